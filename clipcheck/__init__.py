@@ -1,0 +1,6 @@
+"""A conformance suite for distributed gradient-norm clipping. The names below are the whole public API."""
+
+from clipcheck.api import Case, Clipper, Context, Facts
+
+__version__ = "0.1.0.dev0"
+__all__ = ["Case", "Clipper", "Context", "Facts"]

@@ -1,0 +1,32 @@
+"""`torch.nn.utils.clip_grad_norm_`."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from clipcheck import Clipper, Context
+
+NO_PIPELINE = "it takes no pipeline group, and sees one stage's parameters only"
+NO_PLAIN_SHARDS = "it takes no process group, so a plain tensor is whole"
+
+
+class TorchUtils(Clipper):
+    package = "torch"
+    limits = {
+        "pipeline": NO_PIPELINE,
+        "plain-shards": NO_PLAIN_SHARDS,
+        "several-meshes": "DTensor rejects an operation across meshes",
+        "plain-beside-dtensor": "DTensor rejects an operation that mixes it with plain tensors",
+    }
+
+    def clip(
+        self,
+        parameters: Iterable[torch.Tensor],
+        max_norm: Any,
+        norm_type: Any,
+        context: Context,
+        error_if_nonfinite: bool = False,
+        foreach: bool | None = None,
+    ) -> Any:
+        return torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type, error_if_nonfinite, foreach)

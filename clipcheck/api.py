@@ -1,0 +1,88 @@
+"""The interface between clipcheck and the code that it tests. Importing this does not import torch."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.distributed.device_mesh import DeviceMesh
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    """What an implementation may know of a case when it decides whether it supports it."""
+
+    layout: Mapping[str, int]
+    """The size of each axis in the layout, such as `{"fsdp": 2, "tp": 2}`."""
+    norm_type: float
+    dtypes: frozenset[str]
+    """Of "fp16", "bf16", "fp32" and "fp64"."""
+    features: frozenset[str]
+    device: str
+    backend: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Facts:
+    """What a parameter's placements do not say."""
+
+    name: str = ""
+    expert: bool = False
+    tied: tuple[int, ...] = ()
+    """The pipeline stages that each hold this weight, with equal gradients. Empty if only one does."""
+    split_over: DeviceMesh | None = None
+    """For a plain tensor that is a shard: the mesh whose ranks each hold a different part."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context:
+    """Where a clipper is running."""
+
+    layout: Mapping[str, int]
+    device: str
+    mesh: DeviceMesh | None
+    """The ranks of this pipeline stage, with named axes. None if the layout has no axis but `pp`."""
+    expert_mesh: DeviceMesh | None
+    """The same ranks as experts see them. None without an `ep` axis."""
+    pp_mesh: DeviceMesh | None
+    facts: Mapping[Tensor, Facts]
+    """Has an entry for every parameter on this rank."""
+
+
+class Implementation:
+    """What clippers and trainers both declare. One instance is made for each case, on each rank."""
+
+    eps: float = 1e-6
+    """The epsilon in `max_norm / (norm + eps)`."""
+    package: str | None = None
+    """The distribution whose version the report shows, and known failures are matched against."""
+    shim: str | None = None
+    """Anything the adapter changes so that the code runs here. The report shows it."""
+    limits: Mapping[str, str] = {}
+    """Features that the framework documents as unsupported or rejects on purpose, each with the reason."""
+
+    def unsupported(self, case: Case) -> str | None:
+        """Why this case is outside the contract, or None. Called outside the ranks, with no process group."""
+        return next((why for feature, why in self.limits.items() if feature in case.features), None)
+
+    def logged(self, norm: Any) -> float:
+        """The number that the framework's users would log, given what the clip returned."""
+        return float(norm)
+
+
+class Clipper(Implementation, ABC):
+    """A clip function that needs the meshes, or facts that placements do not carry."""
+
+    measures: bool = False
+    """Whether `max_norm=None` means: return the norm and change nothing."""
+
+    @abstractmethod
+    def clip(self, parameters: Iterable[Tensor], max_norm: Any, norm_type: Any, context: Context) -> Any:
+        """Clip in place, and return the norm as a number, a tensor or a DTensor.
+
+        Add keyword parameters named `foreach` or `error_if_nonfinite` to get the cases that set them.
+        """

@@ -1,0 +1,80 @@
+"""How far a right implementation can be from the reference. docs/bounds.md derives each line."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from clipcheck.floats import FORMATS
+
+LEVELS = 4
+"""Times that a norm may be rooted and raised again: shard, bucket, mesh and pipeline."""
+RESCALING = 2
+"""Roundings in dividing by the largest element, and multiplying back."""
+COEFFICIENT = 4
+"""Roundings from the norm to the coefficient: epsilon, max_norm, the quotient and a reciprocal."""
+APPLYING = 2
+"""Roundings in applying it: the cast to the gradient's dtype, and the product."""
+
+
+@dataclass(frozen=True)
+class Summand:
+    """One logical gradient, as far as its rounding errors go."""
+
+    dtype: str
+    norm: float
+    additions: int
+    """The longest chain of inexact additions within it."""
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """Relative bounds."""
+
+    norm: float
+    coefficient: float
+
+    def element(self, dtype: str) -> float:
+        return compound(self.coefficient + APPLYING * FORMATS[dtype].roundoff)
+
+
+def compound(first_order: float) -> float:
+    """Covers the products of errors that a first-order count leaves out."""
+    return math.expm1(first_order)
+
+
+def additions(values: np.ndarray, dtype: str, p: float, unit: float | None) -> int:
+    """`unit` divides every value, if any such power of two is known."""
+    if values.size <= 1 or math.isinf(p):
+        return 0
+    capacity = 2.0 ** max(FORMATS[dtype].digits, FORMATS["fp32"].digits)
+    exact = unit is not None and p == int(p) and float((np.abs(values / unit) ** p).sum()) <= capacity
+    return math.ceil(math.log2(values.size)) if exact else values.size - 1
+
+
+def derive(summands: Sequence[Summand], p: float, ranks: int, norm: float) -> Bounds:
+    stored = _weighted([FORMATS[s.dtype].roundoff for s in summands], summands, p, norm)
+    wide = min(stored, FORMATS["fp32"].roundoff)
+    if math.isinf(p):
+        error = RESCALING * stored
+    else:
+        per_level = 1 if p == 1 else 1 + 1 / p
+        inexact_exponent = 0 if p in (1, 2) else max(map(_log_size, [norm, *(s.norm for s in summands)]))
+        chain = max(len(summands) - 1, 0) + max((s.additions for s in summands), default=0)
+        error = stored * (LEVELS * per_level + (ranks - 1) / p + RESCALING)
+        error += wide * (LEVELS * (per_level + inexact_exponent) + chain / p)
+    return Bounds(compound(error), compound(error + COEFFICIENT * stored))
+
+
+def _log_size(value: float) -> float:
+    return abs(math.log(value)) if value else 0.0
+
+
+def _weighted(roundoffs: list[float], summands: Sequence[Summand], p: float, norm: float) -> float:
+    """Each dtype's roundoff counts by its share of the norm."""
+    if not norm or len(set(roundoffs)) == 1:
+        return max(roundoffs, default=FORMATS["fp32"].roundoff)
+    if math.isinf(p):
+        return max(u for u, s in zip(roundoffs, summands, strict=True) if s.norm == norm)
+    return sum(u * (s.norm / norm) ** p for u, s in zip(roundoffs, summands, strict=True))

@@ -1,0 +1,82 @@
+"""The `clipcheck` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+import clipcheck
+from clipcheck.errors import InputError
+
+USAGE_ERROR = 4
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(USAGE_ERROR, f"{self.format_usage()}{self.prog}: {message}\n")
+
+
+class _Invocation:
+    """Tells the plugin what the user typed."""
+
+    def __init__(self, arguments: Sequence[str]) -> None:
+        self.clipcheck_arguments = arguments
+
+
+def _run(arguments: Sequence[str]) -> int:
+    import pytest
+
+    from clipcheck import suites
+
+    if "-h" in arguments or "--help" in arguments:
+        from clipcheck.fixtures.plugin.options import add_options
+
+        parser = _Parser(prog="clipcheck run", epilog="pytest's own options, such as -n, -k and -x, work too.")
+        add_options(parser.add_argument)
+        parser.print_help()
+        return 0
+    folder = str(Path(suites.__file__).resolve().parent)
+    fixed = ["-p", "clipcheck.fixtures.plugin", "-p", "no:cacheprovider", "--import-mode=importlib"]
+    fixed += ["-c", str(Path(__file__).with_name("run.ini")), f"--rootdir={folder}", f"--confcutdir={folder}"]
+    is_serial = any(word in ("--pdb", "no:xdist", "--case") or word.startswith("--case=") for word in arguments)
+    workers = [] if is_serial else ["-n", "auto"]
+    return pytest.main([folder, *fixed, *workers, *arguments], plugins=[_Invocation(arguments)])
+
+
+def _list(options: argparse.Namespace) -> int:
+    from clipcheck import listing
+
+    print("\n".join(listing.lines(options)))
+    return 0
+
+
+def _parser() -> _Parser:
+    from clipcheck.fixtures.plugin.options import add_selection_options
+    from clipcheck.listing import TOPICS
+
+    parser = _Parser(prog="clipcheck", description="Checks distributed gradient-norm clipping against one device.")
+    parser.add_argument("--version", action="version", version=f"clipcheck {clipcheck.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("run", help="run the conformance suite")
+
+    command = commands.add_parser("list", help="list implementations, layouts, cases or features")
+    command.add_argument("topic", nargs="?", choices=TOPICS, help="default: implementations and layouts")
+    add_selection_options(command.add_argument)
+    command.set_defaults(action=_list)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    if arguments[:1] == ["run"]:
+        return _run(arguments[1:])
+    options = _parser().parse_args(arguments)
+    try:
+        return options.action(options)
+    except InputError as error:
+        print(f"clipcheck {options.command}: {error}", file=sys.stderr)
+        return USAGE_ERROR
+    except BrokenPipeError:  # the reader, such as head, has seen enough
+        sys.stderr.close()
+        return 0

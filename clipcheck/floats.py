@@ -1,0 +1,56 @@
+"""The four floating-point formats, as far as the judge needs them. Values are always held in float64."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+
+class Format(NamedTuple):
+    torch_name: str
+    digits: int
+    """Bits of precision, the implicit one included."""
+    lowest_exponent: int
+    """The smallest positive value is 2 to this power."""
+    largest: float
+
+    @property
+    def roundoff(self) -> float:
+        """The largest relative error of one rounding."""
+        return 2.0**-self.digits
+
+
+FORMATS = {
+    "bf16": Format("bfloat16", 8, -133, (2 - 2.0**-7) * 2.0**127),
+    "fp16": Format("float16", 11, -24, 65504.0),
+    "fp32": Format("float32", 24, -149, (2 - 2.0**-23) * 2.0**127),
+    "fp64": Format("float64", 53, -1074, float(np.finfo(np.float64).max)),
+}
+NAMES = {format.torch_name: name for name, format in FORMATS.items()}
+
+
+def spacing(values: ArrayLike, dtype: str) -> np.ndarray:
+    """One unit in the last place (ulp) of each value."""
+    format = FORMATS[dtype]
+    mantissa, exponent = np.frexp(np.asarray(values, dtype=np.float64))
+    power = np.where(mantissa == 0, format.lowest_exponent, exponent - format.digits)
+    return np.ldexp(1.0, np.maximum(power, format.lowest_exponent))
+
+
+def round_to(values: ArrayLike, dtype: str) -> np.ndarray:
+    """Round to nearest, ties to even, overflowing to infinity."""
+    values = np.asarray(values, dtype=np.float64)
+    if dtype == "fp64":
+        return values
+    with np.errstate(over="ignore", invalid="ignore"):
+        if dtype != "bf16":
+            return values.astype(FORMATS[dtype].torch_name).astype(np.float64)
+        step = spacing(values, dtype)
+        rounded = np.rint(values / step) * step
+        return np.where(np.abs(rounded) > FORMATS[dtype].largest, np.copysign(np.inf, values), rounded)
+
+
+def coarsest(dtypes: Iterable[str], value: float = 0.0) -> str:
+    """The least precise of the dtypes that can hold the value."""
+    return min(dtypes, key=lambda name: (FORMATS[name].largest < value, FORMATS[name].digits), default="fp32")

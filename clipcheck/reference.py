@@ -1,0 +1,22 @@
+"""What one device gives: NumPy, float64, whole gradients. Shares no code with anything it judges."""
+
+import math
+
+import numpy as np
+
+
+def norm(gradients: np.ndarray, p: float) -> float:
+    """The p-norm of all elements, each counted once."""
+    sizes = np.abs(np.asarray(gradients, dtype=np.float64)).ravel()
+    if sizes.size == 0:
+        return 0.0
+    if math.isinf(p):
+        return float(sizes.max())
+    total = float((sizes**p).sum())
+    return math.sqrt(total) if p == 2 else total ** (1 / p)
+
+
+def coefficient(norm: float, max_norm: float | None, eps: float) -> float:
+    if max_norm is None or norm + eps == 0:
+        return 1.0
+    return min(1.0, max_norm / (norm + eps))

@@ -1,0 +1,220 @@
+"""Turns an `--impl` value into something to call. Loading runs in launchers and ranks, never in pytest."""
+
+import functools
+import importlib
+import importlib.metadata
+import importlib.util
+import inspect
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import clipcheck
+from clipcheck.adapters import ADAPTERS, DEFAULTS, Adapter
+from clipcheck.api import Case, Clipper, Context, Implementation
+from clipcheck.errors import InputError, suggest
+from clipcheck.features import FEATURES
+from clipcheck.runners.launcher import PreloadError
+
+OPTIONAL_KEYWORDS = ("error_if_nonfinite", "foreach")
+ENTRY_POINTS = "clipcheck.implementations"
+
+
+@dataclass(frozen=True)
+class Subject:
+    """An implementation that was asked for."""
+
+    name: str
+    """As the user wrote it, and as the results show it."""
+    target: str
+    """`module:attribute`, or `/absolute/file.py:attribute`."""
+    install: str = ""
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """What the pytest side needs to know of a loaded implementation."""
+
+    kind: str
+    eps: float
+    package: str | None
+    version: str | None
+    shim: str | None
+
+
+def named_adapters() -> dict[str, Adapter]:
+    registered = importlib.metadata.entry_points(group=ENTRY_POINTS)
+    return {**{point.name: Adapter(f"{point.module}:{point.attr}") for point in registered}, **ADAPTERS}
+
+
+def is_installed(adapter: Adapter) -> bool:
+    return importlib.util.find_spec(adapter.module) is not None
+
+
+def resolve(names: Iterable[str]) -> list[Subject]:
+    """Check what can be checked without importing anything."""
+    adapters = named_adapters()
+    installed = [name for name, adapter in adapters.items() if is_installed(adapter)]
+    wanted = [each for name in names for each in (installed if name == "all" else [name.strip()])]
+    return [_resolve(name, adapters) for name in dict.fromkeys(wanted or DEFAULTS)]
+
+
+def _resolve(name: str, adapters: dict[str, Adapter]) -> Subject:
+    if adapter := adapters.get(name):
+        if not is_installed(adapter):
+            raise InputError(f"--impl {name}: {adapter.module} is not installed. Run: {adapter.install}")
+        return Subject(name, adapter.target, adapter.install)
+    source, _, attribute = name.rpartition(":")
+    if not source or not attribute:
+        hint = suggest(name, adapters) or (f" Name the function too: {name}:my_clip." * name.endswith(".py"))
+        raise InputError(
+            f"--impl {name}: unknown implementation.{hint} Give one of {', '.join(adapters)}, all, "
+            "pkg.module:name or path/file.py:name."
+        )
+    if not source.endswith(".py"):
+        return Subject(name, name)
+    path = Path(source).expanduser().resolve()
+    if not path.is_file():
+        raise InputError(f"--impl {name}: there is no file {path}. Paths are relative to {Path.cwd()}.")
+    return Subject(name, f"{path}:{attribute}")
+
+
+class BareFunction(Clipper):
+    """Presents `fn(parameters, max_norm, norm_type)` as a clipper that needs no facts."""
+
+    def __init__(self, function: Callable[..., Any], named: frozenset[str]) -> None:
+        self._function = function
+        self._named = named
+        self.limits = {
+            "plain-shards": "a bare function cannot know that a plain tensor is a shard; write a Clipper",
+            "tied": "a bare function cannot know that a weight is tied across stages; write a Clipper",
+        }
+        if "pp_mesh" not in named:
+            self.limits = {"pipeline": "its signature does not name pp_mesh", **self.limits}
+
+    def arguments(self, parameters: Any, max_norm: Any, norm_type: Any, pp_mesh: Any) -> tuple[tuple, dict]:
+        keywords = {"pp_mesh": pp_mesh} if "pp_mesh" in self._named else {}
+        if "norm_type" not in self._named:
+            return (parameters, max_norm, norm_type), keywords
+        if "max_norm" not in self._named:
+            return (parameters, max_norm), {"norm_type": norm_type, **keywords}
+        return (parameters,), {"max_norm": max_norm, "norm_type": norm_type, **keywords}
+
+    def clip(self, parameters: Any, max_norm: Any, norm_type: Any, context: Context, **options: Any) -> Any:
+        positional, keywords = self.arguments(parameters, max_norm, norm_type, context.pp_mesh)
+        return self._function(*positional, **keywords, **options)
+
+
+@dataclass(frozen=True)
+class Loaded:
+    make: Callable[[], Any]
+    kind: str
+    keywords: frozenset[str] = frozenset()
+
+
+def adapt(found: Any) -> Loaded:
+    """Work out which kind of implementation an object is, and check its signature."""
+    if isinstance(found, Clipper) or (isinstance(found, type) and issubclass(found, Clipper)):
+        make = found if isinstance(found, type) else lambda: found
+        clip = make().clip
+        _check_signature(clip, (None,) * 4, {}, "clip(self, parameters, max_norm, norm_type, context)")
+        return Loaded(make, "clipper", _keyword_names(clip))
+    if isinstance(found, type):
+        raise InputError(f"{found.__name__} is a class. Make it a subclass of clipcheck.Clipper.")
+    if not callable(found):
+        raise InputError(f"it is a {type(found).__name__}, not a function. Name a function or a Clipper.")
+    if inspect.iscoroutinefunction(found) or inspect.isgeneratorfunction(found):
+        raise InputError("calling it would not run it. Make it an ordinary function that returns the norm.")
+    named = _keyword_names(found)
+    positional, keywords = BareFunction(found, named).arguments(None, None, None, None)
+    _check_signature(found, positional, keywords, "fn(parameters, max_norm, norm_type)")
+    return Loaded(lambda: BareFunction(found, named), "function", named)
+
+
+def _keyword_names(function: Callable[..., Any]) -> frozenset[str]:
+    parameters = inspect.signature(function).parameters.values()
+    return frozenset(p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY))
+
+
+def _check_signature(function: Callable[..., Any], positional: tuple, keywords: dict, form: str) -> None:
+    signature = inspect.signature(function)
+    options = {name: None for name in OPTIONAL_KEYWORDS if name in _keyword_names(function)}
+    try:
+        signature.bind(*positional, **keywords)
+        signature.bind(*positional, **keywords, **options)
+    except TypeError as error:
+        raise InputError(
+            f"its signature is {signature}, which does not fit ({error}). It must be callable as {form}; "
+            "give any other parameter a default, or wrap it in a small function."
+        ) from error
+
+
+@functools.cache
+def load(subject: Subject) -> Loaded:
+    source, _, attribute = subject.target.rpartition(":")
+    found: Any = _import(source)
+    for part in attribute.split("."):
+        if not hasattr(found, part):
+            public = [name for name in dir(found) if callable(getattr(found, name, None))]
+            raise InputError(f"{source} has no {attribute!r}.{suggest(part, public) or ' Check the name.'}")
+        found = getattr(found, part)
+    return adapt(found)
+
+
+def _import(source: str) -> ModuleType:
+    if not source.endswith(".py"):
+        sys.path.append(str(Path.cwd()))
+        return importlib.import_module(source)
+    path = Path(source)
+    sys.path.insert(0, str(path.parent))
+    name = path.stem if path.stem not in sys.modules else f"{path.stem}_under_test"
+    specification = importlib.util.spec_from_file_location(name, path)
+    assert specification is not None and specification.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(specification)
+    specification.loader.exec_module(module)
+    return module
+
+
+def declare(subject: Subject) -> Declaration:
+    """Load an implementation and read its declarations. Any failure becomes one message for the user."""
+    try:
+        loaded = load(subject)
+        instance: Implementation = loaded.make()
+        for feature in instance.limits.keys() - FEATURES.keys():
+            raise InputError(f"its limits name an unknown feature, {feature!r}.{suggest(feature, FEATURES)}")
+        eps = float(instance.eps)
+    except InputError as error:
+        raise PreloadError(str(error)) from error
+    except BaseException as error:
+        ours = (str(Path(clipcheck.__file__).with_name("subjects.py")), "<frozen", os.sep + "importlib")
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if not any(o in f.filename for o in ours)]
+        trace = "".join(traceback.format_list(frames[-4:]) + traceback.format_exception_only(error))
+        step = f"Install what it needs: {subject.install}" if subject.install else "Fix that and run again."
+        raise PreloadError(f"it could not be loaded.\n{trace}{step}") from error
+    return Declaration(loaded.kind, eps, instance.package, _version(instance.package), instance.shim)
+
+
+def _version(package: str | None) -> str | None:
+    if package in ("torch", "clipcheck"):
+        return str(sys.modules[package].__version__)
+    try:
+        return importlib.metadata.version(package) if package else None
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def why_unsupported(subject: Subject, case: Case) -> str | None:
+    loaded = load(subject)
+    instance = loaded.make()
+    if "measure-only" in case.features and not instance.measures:
+        return "it does not declare a measure-only mode"
+    for keyword in OPTIONAL_KEYWORDS:
+        if keyword in case.features and keyword not in loaded.keywords:
+            return f"its signature does not name {keyword}"
+    reason = instance.unsupported(case)
+    return str(reason) if reason else None

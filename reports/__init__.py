@@ -1,0 +1,1 @@
+"""The results file and every view of it. Nothing here imports torch."""

@@ -1,0 +1,105 @@
+"""`report.md`: the report in brief, small enough for a GitHub step summary."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+from clipcheck.reports import parity, tally, wording
+from clipcheck.reports.failures import check_lines
+from clipcheck.reports.reading import Results
+from clipcheck.reports.results import BAD
+
+MOST_BYTES = 1_000_000  # GitHub's limit is 1 MiB
+_CUT = "\n\n*The rest is left out to keep this file small. The results file has everything.*\n"
+
+
+def text(value: object) -> str:
+    """Users' text stays text, in a paragraph or in a table."""
+    flat = " ".join(str(value).split())
+    flat = flat.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    return re.sub(r"([\\`*_\[\]|~$#!@]|(?<=:)/(?=/)|(?<=www)\.|^[-+=]|(?<=^\d)[.)])", r"\\\1", flat)
+
+
+def fenced(code: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
+    return f"{fence}\n{code}\n{fence}"
+
+
+def table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join("| " + " | ".join(row) + " |" for row in [heads, ["---"] * len(heads), *rows])
+
+
+def _counts(counts: Counter[str]) -> str:
+    words = tally.in_words(counts) or "-"
+    return f"**{words}**" if tally.is_red(counts) else words
+
+
+def _number(value: float | None, digits: int = 9) -> str:
+    return "-" if value is None else f"{value:.{digits}g}"
+
+
+def _failures(group: tally.Group) -> Iterator[str]:
+    kinds: dict[tuple, list] = {}
+    for run, result in group.cases.values():
+        if result.status in BAD:
+            kinds.setdefault((result.known, result.reason, *result.problems), []).append((run, result))
+    for members in (kinds[key] for key in sorted(kinds)):
+        run, result = min(members, key=lambda member: (tally.layout_order(member[1].layout), member[1].id))
+        heading = f"{text(group.label)}: {text(', '.join(result.problems))} in {wording.plural(len(members), 'case')}"
+        yield f"### {heading}{' (known)' * result.known}"
+        if result.reason:
+            yield text(result.reason)
+        yield fenced("\n".join([result.id, *check_lines(result), run.rerun_command(result.impl, result.id)]))
+
+
+def _matrix(group: tally.Group) -> str:
+    layouts, norms, cells = group.matrix()
+    rows = ([text(layout), *(_counts(cells.get((layout, n), Counter())) for n in norms)] for layout in layouts)
+    return table(["layout", *(text(tally.norm_title(norm)) for norm in norms)], rows)
+
+
+def _parity(found: parity.Table) -> str:
+    rows = [["one device", *(_number(value) for value in (found.norm, found.norm, found.coefficient)), "-"]]
+    for row in found.rows:
+        cells = [text(row.result.status)] * len(parity.COLUMNS)
+        for i, (name, cell) in enumerate(row.cells.items()):
+            shown = f"{_number(cell.value, 2 if name == 'grads' else 9)} ({cell.grade})"
+            cells[i] = f"**{shown}**" if cell.grade == "different" else shown
+        rows.append([text(row.placement), *cells])
+    return table(["layout", *parity.COLUMNS.values()], rows)
+
+
+def _folded(summary: str, body: str, is_open: bool = False) -> str:
+    plain = summary.replace("&", "&amp;").replace("<", "&lt;").replace("\n", " ")
+    return f"<details{' open' * is_open}><summary>{plain}</summary>\n\n{body}\n\n</details>"
+
+
+def _blocks(results: Results) -> Iterator[str]:
+    groups, repeats = tally.groups_of(results)
+    yield "# clipcheck report"
+    yield f"**{text(wording.verdict(results, groups))}**"
+    yield from (f"> {text(notice)}" for notice in wording.notices(results, groups, repeats))
+    yield table(["implementation", "cases"], ([text(g.label), _counts(tally.count(g.results))] for g in groups))
+    if failures := [block for group in groups for block in _failures(group)]:
+        yield "## Findings"
+        yield from failures
+    yield "## Conformance"
+    yield from (_folded(group.label, _matrix(group), len(groups) <= 2) for group in groups)
+    if tables := [(group, found) for group in groups for found in parity.tables(group)]:
+        yield "## Cross-placement parity"
+        yield "The same logical gradients on every layout. Each cell shows the rank furthest from one device."
+        for group, found in tables:
+            different = sum(any(c.grade == "different" for c in row.cells.values()) for row in found.rows)
+            note = f": {different} different" if different else ""
+            yield _folded(f"{group.label}, {found.title}{note}", _parity(found))
+
+
+def render(results: Results) -> str:
+    blocks: list[str] = []
+    size = len(_CUT)
+    for block in _blocks(results):
+        size += len(block.encode(errors="replace")) + 2
+        if size > MOST_BYTES:
+            return "\n\n".join(blocks) + _CUT
+        blocks.append(block)
+    return "\n\n".join(blocks) + "\n"

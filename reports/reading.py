@@ -1,0 +1,148 @@
+"""Reads results files, forgiving what can be forgiven and naming the cause of what cannot."""
+
+import dataclasses
+import functools
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from clipcheck.errors import InputError
+from clipcheck.reports.results import KINDS, SCHEMA, STATUSES, End, Result, Run
+from clipcheck.reports.writing import FILE_NAME
+from clipcheck.text_files import read_text
+
+
+@dataclass
+class Section:
+    """One run and its results. A merged file has several."""
+
+    run: Run
+    results: list[Result] = field(default_factory=list)
+    end: End | None = None
+
+
+@dataclass
+class Results:
+    sections: list[Section] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def __iter__(self) -> Iterator[tuple[Run, Result]]:
+        return ((section.run, result) for section in self.sections for result in section.results)
+
+    @property
+    def cut_short(self) -> bool:
+        return any(section.end is None for section in self.sections)
+
+
+def read(paths: Iterable[Path]) -> Results:
+    """A folder stands for the results file in it."""
+    results = Results()
+    for path in paths:
+        _read_file(path / FILE_NAME if path.is_dir() else path, results)
+    return results
+
+
+def _read_file(path: Path, results: Results) -> None:
+    lines = [(n, line) for n, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
+    if not lines:
+        raise InputError(f"{path} is empty: the run ended before its first case. Run it again.")
+    section = None
+    for index, (number, line) in enumerate(lines):
+        where = f"{path}, line {number}"
+        try:
+            data = json.loads(line.lstrip("\ufeff"))
+        except (ValueError, RecursionError) as error:
+            if section is None:
+                raise _not_results(path) from error
+            if index < len(lines) - 1:
+                raise InputError(f"{where} is not JSON ({error}). Restore the file, or delete that line.") from error
+            results.warnings.append(f"The last line of {path.name} was cut off, and is left out.")
+            break
+        kind = data.get("kind") if isinstance(data, dict) else None
+        if kind == "run":
+            _check_schema(data.get("schema"), where)
+            section = Section(parse_record(data, where))
+            results.sections.append(section)
+        elif section is None:
+            raise _not_results(path)
+        elif kind == "result":
+            section.results.append(parse_record(data, where))
+        elif kind == "end":
+            section.end = parse_record(data, where)
+        else:
+            raise InputError(f"{where} is not a run, a result or an end. Restore the file, or delete that line.")
+
+
+def _not_results(path: Path) -> InputError:
+    return InputError(
+        f'{path} is not a clipcheck results file: its first line should be an object with "kind": "run". '
+        f"Give the {FILE_NAME} from a report folder, with one JSON object on each line."
+    )
+
+
+def _check_schema(schema: Any, where: str) -> None:
+    if type(schema) is not int or schema < 1:
+        raise InputError(f'{where}: "schema" should be a version number, not {schema!r}. Restore the file.')
+    if schema > SCHEMA:
+        raise InputError(
+            f"{where} has schema {schema}, and this clipcheck reads up to {SCHEMA}. Upgrade clipcheck to open it."
+        )
+
+
+_NUMBERS = frozenset({"error", "bound", "ulps", "norm", "coefficient", "max_norm", "factor", "loss", "logged"})
+
+
+def _number(value: Any) -> float | None:
+    return None if value is None else float(value)
+
+
+def _numbers_in(details: Any) -> dict[str, Any]:
+    return {key: _number(value) if key in _NUMBERS else value for key, value in details.items()}
+
+
+_DECODERS = {
+    "seconds": float,
+    "checks": lambda checks: {name: _numbers_in(check) for name, check in checks.items()},
+    "expected": _numbers_in,
+    "params": lambda params: [_numbers_in(param) for param in params],
+    **dict.fromkeys(("norms", "logged", "coefficients"), lambda values: [_number(value) for value in values]),
+}
+
+
+@functools.cache
+def _json_types(record_type: type) -> dict[str, tuple[type, ...]]:
+    """What each field may hold in JSON, going by its default."""
+    types: dict[str, tuple[type, ...]] = {}
+    for item in dataclasses.fields(record_type):
+        default = item.default if item.default_factory is dataclasses.MISSING else item.default_factory()
+        if default is None:
+            types[item.name] = (str, type(None)) if "str" in str(item.type) else (int, type(None))
+        elif default is dataclasses.MISSING:
+            types[item.name] = (str,)
+        else:
+            types[item.name] = {tuple: (list,), float: (int, float)}.get(type(default), (type(default),))
+    return types
+
+
+def parse_record(data: dict[str, Any], where: str) -> Any:
+    """Fields that this version does not know are ignored."""
+    record_type = KINDS[data["kind"]]
+    values = {}
+    for name, allowed in _json_types(record_type).items():
+        if name not in data:
+            continue
+        try:
+            if not isinstance(data[name], allowed):
+                raise TypeError
+            values[name] = _DECODERS[name](data[name]) if name in _DECODERS else data[name]
+        except (TypeError, ValueError, AttributeError) as error:
+            raise InputError(f"{where}: {name!r} cannot be {data[name]!r:.60}. Restore the file.") from error
+    if record_type is Result:
+        required = (f.name for f in dataclasses.fields(Result) if f.default is f.default_factory)
+        if missing := [name for name in required if name not in values]:
+            raise InputError(f"{where}: the result has no {missing[0]!r}. Restore the file, or delete that line.")
+        if values["status"] not in STATUSES:
+            raise InputError(f"{where}: unknown status {values['status']!r}. Upgrade clipcheck, or restore the file.")
+    return record_type(**values)

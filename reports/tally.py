@@ -1,0 +1,111 @@
+"""Counts results by implementation, layout and norm."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from clipcheck.reports.reading import Results
+from clipcheck.reports.results import BAD, Result, Run
+
+OUTCOMES = ("fail", "error", "hang", "crash", "known", "pass", "unsupported", "skip")
+"""From the one that most needs attention to the one that least does."""
+
+
+@dataclass
+class Group:
+    """One implementation in one environment."""
+
+    label: str
+    run: Run
+    impl: str
+    cases: dict[str, tuple[Run, Result]] = field(default_factory=dict)
+
+    @property
+    def results(self) -> list[Result]:
+        return [result for _, result in self.cases.values()]
+
+    @property
+    def shim(self) -> str | None:
+        return self.run.impls.get(self.impl, {}).get("shim")
+
+    def matrix(self) -> tuple[list[str], list[str], dict[tuple[str, str], Counter[str]]]:
+        """The layouts, the norms, and the outcomes in each cell."""
+        cells: dict[tuple[str, str], Counter[str]] = {}
+        for result in self.results:
+            cells.setdefault((result.layout, result.norm), Counter())[result.outcome] += 1
+        return (
+            sorted({k[0] for k in cells}, key=layout_order),
+            sorted({k[1] for k in cells}, key=norm_order),
+            cells,
+        )
+
+
+def _environment(run: Run, impl: str) -> dict[str, str]:
+    declared = run.impls.get(impl, {})
+    torch = run.versions.get("torch", "")
+    return {
+        "version": str(declared.get("version") or "") if declared.get("package") not in ("torch", "clipcheck") else "",
+        "torch": torch and f"torch {torch}",
+        "target": f"{run.device}/{run.backend}",
+        "seed": f"seed {run.seed}",
+        "bitwise": "bitwise" if run.bitwise else "",
+    }
+
+
+def groups_of(results: Results) -> tuple[list[Group], int]:
+    """The groups, and how many results repeated a case. Of repeats, the worst is kept, so none is hidden."""
+    groups: dict[tuple, Group] = {}
+    repeats = 0
+    for section in results.sections:
+        keys: dict[str, tuple] = {}
+        for result in section.results:
+            if result.impl not in keys:
+                keys[result.impl] = (result.impl, *_environment(section.run, result.impl).values())
+                groups.setdefault(keys[result.impl], Group(result.impl, section.run, result.impl))
+            cases = groups[keys[result.impl]].cases
+            earlier = cases.get(result.id)
+            repeats += earlier is not None
+            if earlier is None or OUTCOMES.index(result.outcome) <= OUTCOMES.index(earlier[1].outcome):
+                cases[result.id] = (section.run, result)
+    for group in groups.values():
+        own = _environment(group.run, group.impl)
+        peers = [_environment(peer.run, peer.impl) for peer in groups.values() if peer.impl == group.impl]
+        differing = [text for key, text in own.items() if key != "version" and len({p[key] for p in peers}) > 1]
+        group.label = f"{group.impl} {own['version']}".strip()
+        if any(differing):
+            group.label += f" ({', '.join(filter(None, differing))})"
+    return list(groups.values()), repeats
+
+
+def count(results: Iterable[Result]) -> Counter[str]:
+    return Counter(result.outcome for result in results)
+
+
+def in_words(counts: Counter[str]) -> str:
+    """'2 fail, 38 pass, 5 unsupported'."""
+    return ", ".join(f"{counts[outcome]:,} {outcome}" for outcome in OUTCOMES if counts[outcome])
+
+
+def is_red(counts: Counter[str]) -> bool:
+    return any(counts[status] for status in BAD)
+
+
+def layout_ranks(layout: str) -> int:
+    return math.prod(int(size) for axis, size in re.findall(r"([a-z]+)(\d{1,9})", layout) if axis != "ep")
+
+
+def layout_order(layout: str) -> tuple[int, int, str]:
+    return layout_ranks(layout), layout.count("-"), layout
+
+
+def norm_order(norm: str) -> tuple[float, str]:
+    try:
+        return float(norm), norm
+    except ValueError:
+        return math.inf, norm
+
+
+def norm_title(norm: str) -> str:
+    return "inf" if norm == "inf" else f"L{norm}"

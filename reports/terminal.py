@@ -1,0 +1,39 @@
+"""The terminal view: a header, and a matrix of layout by norm for each implementation."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from clipcheck.reports import tally
+from clipcheck.reports.reading import Results
+from clipcheck.reports.results import Run
+from clipcheck.reports.wording import environment, notices
+
+
+def header(run: Run) -> list[str]:
+    return [
+        f"clipcheck {run.versions['clipcheck']}: {environment(run)}, profile {run.profile}, seed {run.seed}",
+        f"implementations: {', '.join(run.impls)}",
+    ]
+
+
+def _colour(counts: Counter[str]) -> str:
+    return "red" if tally.is_red(counts) else "yellow" if counts["known"] else "green" if counts["pass"] else ""
+
+
+def summary(results: Results) -> Iterator[tuple[str, str]]:
+    """Lines, each with a colour or none."""
+    groups, repeats = tally.groups_of(results)
+    for group in groups:
+        layouts, norms, cells = group.matrix()
+        rows = [["layout", *map(tally.norm_title, norms)]]
+        rows += [
+            [layout, *(tally.in_words(cells.get((layout, n), Counter())) or "-" for n in norms)] for layout in layouts
+        ]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        yield f"{group.label}: {tally.in_words(tally.count(group.results))}", "bold"
+        for row in rows:
+            counts = sum((cells.get((row[0], norm), Counter()) for norm in norms), Counter[str]())
+            yield "  " + "   ".join(map(str.ljust, row, widths)).rstrip(), _colour(counts)
+        yield "", ""
+    for notice in notices(results, groups, repeats):
+        yield notice, "yellow"

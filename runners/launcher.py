@@ -1,0 +1,237 @@
+"""A warm process that forks a child for each request. It has imported torch, so its children need not.
+
+Requests arrive on a Unix socket in a folder that only this user can enter. Every descendant holds the
+read end of one pipe, the lifeline, and ends itself when the process that started the launcher has gone.
+"""
+
+import contextlib
+import gc
+import os
+import select
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import traceback
+import uuid
+from collections.abc import Callable
+from multiprocessing.connection import Client, Connection
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+from clipcheck.runners.messages import HarnessError
+
+T = TypeVar("T")
+
+_IMPORT_SECONDS = 600.0
+_LONGEST_FOLDER = 70  # a socket's whole path must fit in about 100 bytes
+_lifeline = -1
+
+
+class PreloadError(Exception):
+    """The function given to `Launcher.derive` raised, hung or killed its process."""
+
+
+class Launcher:
+    """A handle on a launcher. Any process of this user can make one from the address."""
+
+    def __init__(self, address: str) -> None:
+        self.address = address
+        self.folder = Path(address).parent
+        self._session: Connection | None = None
+
+    def fork(self, task: Callable[..., None], *args: Any) -> Connection:
+        """Run `task(connection, *args)` in a new child, and return the other end of the connection."""
+        try:
+            connection = Client(self.address, "AF_UNIX")
+            connection.send((task, args))
+        except OSError as error:
+            raise HarnessError(f"the launcher has gone: {error}\n{self.log()}") from error
+        return connection
+
+    def call(self, function: Callable[..., T], *args: Any) -> T:
+        """Evaluate a function in a long-lived child, which has the launcher's imports."""
+        if self._session is None:
+            self._session = self.fork(_answer_calls)
+        try:
+            self._session.send((function, args))
+            ok, value = _receive(self._session)
+        except (EOFError, OSError) as error:
+            self.close()
+            raise HarnessError(f"{function.__name__} did not return\n{self.log()}") from error
+        if not ok:
+            raise HarnessError(value)
+        return value
+
+    def derive(self, preload: Callable[..., T], *args: Any) -> tuple["Launcher", T]:
+        """Fork a launcher that has also run `preload`, and return it with what `preload` returned."""
+        address = str(self.folder / f"{uuid.uuid4().hex[:12]}.sock")
+        with self.fork(_become_launcher, address, preload, args) as connection:
+            try:
+                ok, value = _receive(connection)
+            except (EOFError, OSError) as error:
+                raise PreloadError(f"the process died or hung while importing\n{self.log()}") from error
+        if not ok:
+            raise PreloadError(value)
+        return Launcher(address), value
+
+    def log(self) -> str:
+        return read_tail(self.folder / "launcher.log")
+
+    def close(self) -> None:
+        if self._session is not None:
+            self._session.close()
+            self._session = None
+
+
+class RootLauncher(Launcher):
+    """Starts the first launcher, and ends it and all its descendants on `close`."""
+
+    def __init__(self) -> None:
+        short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_FOLDER - len("/clipcheck-12345678")
+        folder = Path(tempfile.mkdtemp(prefix="clipcheck-", dir=None if short else "/tmp"))
+        super().__init__(str(folder / "root.sock"))
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        environment = {
+            "GLOO_SOCKET_IFNAME": loopback,
+            "NCCL_SOCKET_IFNAME": loopback,
+            **os.environ,
+            "OMP_NUM_THREADS": "1",
+            "MKL_NUM_THREADS": "1",
+            "OPENBLAS_NUM_THREADS": "1",
+            "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # so that asking about GPUs does not forbid a fork
+        }
+        program = f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as m; m.main(int(sys.argv[1]))"
+        with _listen(self.address) as listener, (folder / "launcher.log").open("ab") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", program, str(listener.fileno()), *sys.path],
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                pass_fds=[listener.fileno()],
+                env=environment,
+                start_new_session=True,
+            )
+
+    def close(self) -> None:
+        super().close()
+        assert self._process.stdin is not None
+        self._process.stdin.close()
+        try:
+            self._process.wait(5)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def read_tail(path: Path, size: int = 6000) -> str:
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - size))
+            return file.read(size).decode(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def lifeline() -> int:
+    """A descriptor that becomes readable once the run is over, however it ended."""
+    return _lifeline
+
+
+def end_group() -> NoReturn:
+    """End this process and whatever it started."""
+    os.killpg(0, signal.SIGKILL)
+    raise AssertionError("SIGKILL returned")
+
+
+def main(descriptor: int) -> NoReturn:
+    global _lifeline
+    _lifeline = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    listener = socket.socket(fileno=descriptor)
+    folder = Path(listener.getsockname()).parent
+    _tether(lambda: shutil.rmtree(folder, ignore_errors=True), grace=0.2)
+    gc.disable()
+    import torch._dynamo  # DTensor would import it late, in every rank
+    import torch.distributed.tensor  # noqa: F401
+
+    import clipcheck.runners.agent  # noqa: F401
+
+    _serve(listener)
+
+
+def _listen(address: str) -> socket.socket:
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(address)
+    listener.listen(128)
+    return listener
+
+
+def _receive(connection: Connection) -> Any:
+    if not connection.poll(_IMPORT_SECONDS):
+        raise TimeoutError(f"no answer in {_IMPORT_SECONDS:.0f} s")
+    return connection.recv()
+
+
+def _tether(clean_up: Callable[[], None] = lambda: None, grace: float = 0.1) -> None:
+    """End this process group when the run is over. The grace lets children go first, and be reaped."""
+
+    def watch() -> None:
+        select.select([_lifeline], [], [])
+        time.sleep(grace)
+        clean_up()
+        end_group()
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _serve(listener: socket.socket) -> NoReturn:
+    gc.freeze()  # the collector would otherwise touch, and so copy, every page in every child
+    gc.enable()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while True:
+        with Connection(listener.accept()[0].detach()) as connection:
+            sys.stdout.flush()
+            if os.fork() == 0:
+                listener.close()
+                _run_task(connection)
+
+
+def _run_task(connection: Connection) -> NoReturn:
+    os.setsid()
+    try:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        task, args = connection.recv()
+        task(connection, *args)
+    except BaseException:
+        traceback.print_exc()
+    end_group()
+
+
+def _answer_calls(connection: Connection) -> None:
+    _tether(grace=0)
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            function, args = connection.recv()
+            try:
+                connection.send((True, function(*args)))
+            except Exception:
+                connection.send((False, traceback.format_exc()))
+
+
+def _become_launcher(connection: Connection, address: str, preload: Callable[..., Any], args: tuple) -> None:
+    _tether()
+    try:
+        value = preload(*args)
+    except BaseException as error:
+        connection.send((False, str(error) if isinstance(error, PreloadError) else traceback.format_exc()))
+        return
+    listener = _listen(address)
+    connection.send((True, value))
+    connection.close()
+    _serve(listener)

@@ -1,0 +1,219 @@
+"""A set of live ranks that runs one job at a time, and says what became of each rank if it goes wrong."""
+
+import pickle
+import selectors
+import signal
+import socket
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any, TypeVar
+
+from clipcheck.runners.devices import Target
+from clipcheck.runners.launcher import Launcher, read_tail
+from clipcheck.runners.messages import Done, HarnessError, Pulse, Raised, RanksFailed, RankState
+from clipcheck.runners.watch import Watch
+
+T = TypeVar("T")
+
+START_SECONDS = 120.0
+_PEER_GRACE_SECONDS = 3.0  # how long peers get to finish or block, once a rank has raised
+
+
+def _start_agent(*args: Any) -> None:
+    from clipcheck.runners import agent  # imports torch, which the pool's own process never does
+
+    agent.run(*args)
+
+
+def _fence(*args: Any) -> None:
+    from clipcheck.runners import rank
+
+    rank.fence(*args)
+
+
+class Pool:
+    """After any failure the ranks are ended and `usable` is false."""
+
+    def __init__(self, launcher: Launcher, size: int, target: Target, timeout: float) -> None:
+        self.size = size
+        self.output: dict[int, str] = {}
+        """What each rank printed during the last job."""
+        self._target = target
+        self._timeout = timeout
+        self._ranks: dict[int, Connection] = {}
+        self._pids: dict[int, int] = {}
+        self._selector = selectors.DefaultSelector()
+        self._folder = Path(tempfile.mkdtemp(prefix="", dir=launcher.folder))
+        with socket.socket(socket.AF_UNIX) as listener:
+            listener.bind(str(self._folder / "pool.sock"))
+            listener.listen(size)
+            self._agent = launcher.fork(_start_agent, self._folder, size, target)
+            try:
+                self._greet(listener)
+            except (EOFError, OSError) as error:
+                logs = "\n".join(read_tail(log) for log in sorted(self._folder.glob("rank*.log")))
+                self.close()
+                raise HarnessError(f"the ranks did not start: {error}\n{logs}\n{launcher.log()}") from error
+
+    def _greet(self, listener: socket.socket) -> None:
+        while len(self._ranks) < self.size:
+            ready = wait([listener, self._agent, *self._ranks.values()], START_SECONDS)
+            if ready != [listener]:
+                raise ConnectionError(self._agent.recv() if self._agent in ready else "one died or hung")
+            connection = Connection(listener.accept()[0].detach())
+            number, self._pids[number] = connection.recv()
+            self._ranks[number] = connection
+            self._selector.register(connection, selectors.EVENT_READ, number)
+        self._agent.send(("adopt", None))
+        self._agent.recv()
+
+    @property
+    def usable(self) -> bool:
+        """An idle rank sends nothing, so a readable connection means that it died between jobs."""
+        return not self._agent.closed and not self._selector.select(0)
+
+    def set_up(self, function: Callable[..., Any], *args: Any) -> None:
+        """Run the harness's own preparation on every rank. No failure here is charged."""
+        try:
+            self._exchange(function, [args] * self.size, START_SECONDS, is_setup=True)
+        except RanksFailed as failure:
+            details = "\n".join(f"{state.stack}\n{state.output}" for state in failure.ranks)
+            raise HarnessError(f"the ranks could not be set up: {failure}\n{details}") from failure
+
+    def run(self, function: Callable[..., T], args: Sequence[tuple]) -> list[T]:
+        """Call `function(*args[rank])` on each rank. Raises `RanksFailed` or `HarnessError`."""
+        replies = self._exchange(function, args, self._timeout)
+        self.output = {rank: reply.output for rank, reply in enumerate(replies) if reply.output}
+        if any(reply.damage for reply in replies):
+            self.close()
+            states = (
+                RankState(rank, "returned", reply.damage and f"but {reply.damage}", output=reply.output)
+                for rank, reply in enumerate(replies)
+            )
+            raise RanksFailed("error", states)
+        if patched := next((reply.patched for reply in replies if reply.patched), ""):
+            self.output[0] = f"{self.output.get(0, '')}\nranks replaced after a change to {patched}".strip()
+            self.close()
+        else:
+            self._check_matched(replies)
+        return [reply.value for reply in replies]
+
+    def _check_matched(self, replies: list[Done]) -> None:
+        """Uneven counts on a group are either point-to-point traffic or a stray collective. Find out."""
+        counts: dict[str, set[int]] = {}
+        for reply in replies:
+            for group, count in reply.operations.items():
+                counts.setdefault(group, set()).add(count)
+        uneven = sorted(group for group, seen in counts.items() if len(seen) > 1)
+        if not uneven:
+            return
+        try:
+            self._exchange(_fence, [(uneven, self._target.device)] * self.size, self._timeout)
+        except RanksFailed as failure:
+            states = (
+                RankState(rank, "returned", f"after {sum(r.operations.get(g, 0) for g in uneven)} operations")
+                for rank, r in enumerate(replies)
+            )
+            raise RanksFailed("error", states, "a collective was left unmatched: ") from failure
+
+    def _exchange(
+        self, function: Callable[..., Any], args: Sequence[tuple], timeout: float, is_setup: bool = False
+    ) -> list[Done]:
+        try:
+            dead: set[int] = set()
+            for number, connection in self._ranks.items():
+                try:
+                    connection.send_bytes(pickle.dumps((function, args[number], is_setup), 5))
+                except OSError:
+                    dead.add(number)
+            return self._collect(Watch(timeout), dead, timeout)
+        except BaseException:
+            self.close()
+            raise
+
+    def _collect(self, watch: Watch, dead: set[int], timeout: float) -> list[Done]:
+        done: dict[int, Done] = {}
+        raised: dict[int, Raised] = {}
+        pending = set(self._ranks)
+        start = last_raise = time.monotonic()
+        lead = ""
+        while pending and not dead and not lead:
+            for key, _ in self._selector.select(0.1):
+                number = key.data
+                try:
+                    message = self._ranks[number].recv()
+                except (EOFError, OSError):
+                    dead.add(number)
+                    continue
+                if isinstance(message, Pulse):
+                    watch.record(number, message)
+                    continue
+                watch.progress()
+                pending.discard(number)
+                if isinstance(message, Done):
+                    done[number] = message
+                else:
+                    raised[number], last_raise = message, time.monotonic()
+            now = time.monotonic()
+            if raised and (watch.all_waiting(pending) or now - last_raise > _PEER_GRACE_SECONDS):
+                break
+            if pending and watch.deadlocked(pending):
+                lead = "deadlock: "
+            elif pending and watch.timed_out(now - start):
+                lead = f"no result within {timeout:g} s: "
+        if len(done) == self.size and not dead:
+            return [done[number] for number in range(self.size)]
+        states = self._examine(watch, done, raised, dead)
+        if dead:
+            raise RanksFailed("crash", states)
+        if raised and not any(reply.charged for reply in raised.values()):
+            number, reply = min(raised.items())
+            raise HarnessError(f"the harness failed on rank {number}:\n{reply.stack}")
+        raise RanksFailed("error", states) if raised else RanksFailed("hang", states, lead)
+
+    def _examine(
+        self, watch: Watch, done: dict[int, Done], raised: dict[int, Raised], dead: set[int]
+    ) -> list[RankState]:
+        def condition(number: int) -> str:
+            if number in dead:
+                return "dead"
+            return "heard" if number in done or number in raised or watch.latest(number) else "silent"
+
+        try:
+            self._agent.send(("examine", {n: (pid, condition(n)) for n, pid in self._pids.items()}))
+            report = self._agent.recv()
+        except (EOFError, OSError) as error:
+            raise HarnessError("torchrun's agent has gone; was it killed?") from error
+        states = []
+        for number in range(self.size):
+            code, log = report[number]
+            pulse = watch.latest(number)
+            if number in dead:
+                states.append(RankState(number, "died", _describe_exit(code), log))
+            elif number in raised:
+                states.append(RankState(number, "raised", raised[number].summary, raised[number].stack, log))
+            elif number in done:
+                states.append(RankState(number, "returned", output=done[number].output))
+            elif pulse and pulse.collective:
+                where = f"in {pulse.collective} at {pulse.caller}"
+                states.append(RankState(number, "waiting", where, pulse.stack, log))
+            elif pulse:
+                states.append(RankState(number, "running", f"at {pulse.caller}", pulse.stack, log))
+            else:
+                states.append(RankState(number, "running", stack=log))
+        return states
+
+    def close(self) -> None:
+        """Hanging up on the agent makes it end the ranks."""
+        for connection in (self._agent, *self._ranks.values()):
+            connection.close()
+        self._selector.close()
+
+
+def _describe_exit(code: int | None) -> str:
+    if code is None:
+        return ""
+    return f"with exit code {code}" if code >= 0 else f"of {signal.Signals(-code).name}"

@@ -1,0 +1,151 @@
+"""The life of one rank: join the group, then run the jobs that the pool sends."""
+
+import contextlib
+import ctypes
+import faulthandler
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Client, Connection
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+
+from clipcheck.runners import blame, devices, vitals
+from clipcheck.runners.launcher import read_tail
+from clipcheck.runners.messages import Done, Pulse, Raised
+
+PULSE_SECONDS = 0.1
+_LARGEST_LOG = 1 << 20
+_PR_SET_PDEATHSIG = 1
+
+
+def log_path(folder: Path, rank: int) -> Path:
+    return folder / f"rank{rank}.log"
+
+
+def main(folder: Path, target: devices.Target, agent: int, listener: int) -> NoReturn:
+    number = int(os.environ["RANK"])
+    log = log_path(folder, number)
+    _detach(log)
+    code = 0
+    try:
+        pool = Client(str(folder / "pool.sock"), "AF_UNIX")
+        pool.send((number, os.getpid()))
+        rank = _Rank(pool, log, agent)
+        devices.join_group(target, int(os.environ["LOCAL_RANK"]), _open_store(number, listener))
+        rank.serve()
+    except SystemExit as stop:
+        traceback.print_exc()
+        code = stop.code if isinstance(stop.code, int) else 1
+    except BaseException:
+        traceback.print_exc()
+        code = 1
+    sys.stderr.flush()
+    os._exit(code)  # tearing down the interpreter with live groups can abort
+
+
+def fence(names: list[str], device: str) -> None:
+    """Sum a token over the named groups. It goes wrong if one of them has an operation outstanding."""
+    groups = vitals.groups()
+    with blame.under_test():
+        for group in (groups[name] for name in names if name in groups):
+            token = torch.full((3,), 41, device=device)
+            dist.all_reduce(token, group=group)
+            if token.tolist() != [41 * group.size()] * 3:
+                raise RuntimeError("the next all_reduce on the group gave a wrong sum")
+
+
+def _open_store(number: int, listener: int) -> dist.Store:
+    host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    if number:
+        os.close(listener)
+        return dist.TCPStore(host, port)
+    return dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener)
+
+
+def _detach(log: Path) -> None:
+    """Send output and stack dumps to the log, and die with the agent even while blocked."""
+    descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
+        signal.signal(number, signal.SIG_DFL)
+    faulthandler.enable(2, all_threads=False)
+    faulthandler.register(signal.SIGUSR1, 2, all_threads=False)
+    faulthandler.register(signal.SIGTERM, 2, all_threads=False, chain=True)
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+class _Rank:
+    def __init__(self, pool: Connection, log: Path, agent: int) -> None:
+        self._pool = pool
+        self._log = log
+        self._agent = agent
+        self._lock = threading.Lock()
+        self._started: float | None = None
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def serve(self) -> None:
+        snapshot = vitals.Snapshot()
+        while True:
+            try:
+                function, args, is_setup = self._pool.recv()
+            except EOFError:
+                return
+            self._started = time.monotonic()
+            reply = self._run(function, args, snapshot)
+            if is_setup:
+                snapshot.protect_groups()
+            with self._lock:
+                self._started = None
+                self._pool.send(reply)
+
+    def _run(self, function: Callable[..., Any], args: tuple, snapshot: vitals.Snapshot) -> Done | Raised:
+        before = vitals.operations()
+        try:
+            value = function(*args)
+        except SystemExit:
+            raise
+        except BaseException as error:
+            lines = "".join(traceback.format_exception_only(error)).strip()
+            stack = vitals.format_stack(traceback.extract_tb(error.__traceback__)) + lines[:4000]
+            charged = blame.is_charged(error) or bool(snapshot.damage() or snapshot.patched())
+            summary = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0].rstrip(": ")
+            return Raised(summary[:300], stack, charged)
+        finally:
+            with contextlib.suppress(OSError, ValueError):
+                sys.stdout.flush()
+        output = ""
+        if os.fstat(2).st_size:
+            output = read_tail(self._log)
+            os.ftruncate(2, 0)
+        issued = {name: count - before.get(name, 0) for name, count in vitals.operations().items()}
+        return Done(value, issued, snapshot.damage(), snapshot.patched(), output)
+
+    def _watch(self) -> None:
+        main_thread = threading.main_thread().ident or 0
+        job, starved_before = None, 0.0
+        while os.getppid() == self._agent:
+            time.sleep(PULSE_SECONDS)
+            started = self._started
+            if started is None or time.monotonic() - started < PULSE_SECONDS:
+                continue
+            if os.fstat(2).st_size > _LARGEST_LOG:
+                os.ftruncate(2, 0)
+            if job != started:
+                job, starved_before = started, vitals.starved_seconds()
+            collective, caller, stack = vitals.locate(sys._current_frames()[main_thread])
+            position = hash((stack, sum(vitals.operations().values())))
+            starved = vitals.starved_seconds() - starved_before
+            with self._lock, contextlib.suppress(OSError):
+                if self._started == started:
+                    self._pool.send(Pulse(position, collective, caller, stack, time.process_time(), starved))
+        os._exit(1)

@@ -1,0 +1,112 @@
+"""What a rank can tell about itself: where it is, what it has sent, and what a job left changed."""
+
+import itertools
+import linecache
+import operator
+import traceback
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d
+
+_TORCH = str(Path(torch.__file__).parent) + "/"
+_OUR_LOOP = str(Path(__file__).with_name("rank.py"))
+_NOT_A_NAME = {"wrapper", "wait", "wait_tensor", "trigger_wait", "unwrap", "forward", "dispatch"}
+
+
+def groups() -> dict[str, Any]:
+    """This rank's process groups of two or more, under names that all their members share."""
+    world = distributed_c10d._world
+    return {
+        f"{name} {list(ranks)}": group
+        for group, name in list(world.pg_names.items())
+        if len(ranks := world.pg_group_ranks.get(group, ())) > 1
+    }
+
+
+def operations() -> dict[str, int]:
+    """How many operations this rank has issued on each of its groups."""
+    return {name: group._get_sequence_number_for_group() for name, group in groups().items()}
+
+
+def format_stack(frames: list[traceback.FrameSummary]) -> str:
+    """The stack from the job downwards, without the frames that started the rank."""
+    start = max((i + 1 for i, frame in enumerate(frames) if frame.filename == _OUR_LOOP), default=0)
+    return "".join(traceback.format_list(frames[start:]))
+
+
+def locate(frame: FrameType) -> tuple[str, str, str]:
+    """The collective that a frame is inside (or empty), the line that called it, and the whole stack."""
+    frames = traceback.extract_stack(frame)
+    inner = list(itertools.takewhile(lambda f: f.filename.startswith(_TORCH), reversed(frames)))
+    caller = frames[max(0, len(frames) - len(inner) - 1)]
+    inner = [f for f in reversed(inner) if f.filename.startswith(_TORCH + "distributed/")]
+    line = linecache.getline(caller.filename, caller.lineno or 0)
+    collective = "wait" if ".wait(" in line else ""
+    if inner:
+        inner.sort(key=lambda f: not f.filename.endswith("distributed_c10d.py"))
+        names = (f.name for f in inner if f.name not in _NOT_A_NAME and not f.name.startswith(("_", "<")))
+        collective = next(names, "a DTensor operation")
+    return collective, f"{Path(caller.filename).name}:{caller.lineno}", format_stack(frames)
+
+
+def starved_seconds() -> float:
+    """How long the main thread has waited for a core in all. Zero where the system does not say."""
+    try:
+        return int(Path("/proc/self/schedstat").read_text().split()[1]) / 1e9
+    except (OSError, IndexError):
+        return 0.0
+
+
+class Snapshot:
+    """The parts of torch that a job could patch, and so change the jobs after it."""
+
+    def __init__(self) -> None:
+        from torch.distributed.tensor import DTensor
+
+        owners = [torch, torch.Tensor, torch.linalg, torch.nn.utils, torch.nn.utils.clip_grad, dist, DTensor]
+        self._owners: list[tuple[Any, dict[str, Any]]] = [(owner, dict(vars(owner))) for owner in owners]
+        self._switches = self._read_switches()
+        self._groups = set(distributed_c10d._world.pg_names)
+
+    @staticmethod
+    def _read_switches() -> dict[str, Any]:
+        return {
+            "the default dtype": torch.get_default_dtype(),
+            "grad mode": torch.is_grad_enabled(),
+            "inference mode": torch.is_inference_mode_enabled(),
+            "the dispatch mode stack": torch._C._len_torch_dispatch_stack(),
+            "the function mode stack": torch._C._len_torch_function_stack(),
+        }
+
+    def patched(self) -> str:
+        """Names of what has been replaced since the snapshot, or empty."""
+        changed = [name for name, value in self._read_switches().items() if value != self._switches[name]]
+        for owner, before in self._owners:
+            now = vars(owner)
+            if len(now) == len(before) and all(map(operator.is_, now.values(), before.values())):
+                continue
+            # A new name is a lazy import, unless it hides something that a class inherits.
+            hidden = (n for n in now if n not in before and any(hasattr(b, n) for b in _bases(owner)))
+            replaced = (n for n, value in before.items() if now.get(n) is not value and callable(value))
+            changed += [f"{owner.__name__}.{name}" for name in itertools.chain(replaced, hidden)]
+            before.clear()
+            before.update(now)
+        return ", ".join(changed)
+
+    def damage(self) -> str:
+        """What a job destroyed that later jobs need, or empty."""
+        if not dist.is_initialized() or not self._groups <= distributed_c10d._world.pg_names.keys():
+            return "destroyed a process group that it did not make"
+        return ""
+
+    def protect_groups(self) -> None:
+        """Count every group that exists now as the harness's own."""
+        self._groups = set(distributed_c10d._world.pg_names)
+
+
+def _bases(owner: Any) -> tuple[type, ...]:
+    return getattr(owner, "__bases__", ())

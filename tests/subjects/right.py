@@ -1,0 +1,77 @@
+"""Right clip functions in styles other than control's. None of them may ever be accused."""
+
+import math
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor, Replicate
+
+
+def _local(tensor):
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def _wholes(parameters):
+    grads = [p.grad for p in parameters if p.grad is not None]
+    return [g.full_tensor() if isinstance(g, DTensor) else g for g in grads]
+
+
+def _over_stages(norm, p, pp_mesh):
+    if pp_mesh is None:
+        return norm
+    norms = [torch.zeros((), dtype=torch.float64) for _ in range(pp_mesh.size())]
+    dist.all_gather(norms, norm.double(), group=pp_mesh.get_group())
+    return torch.linalg.vector_norm(torch.stack(norms), p)
+
+
+@torch.no_grad()
+def gathering(parameters, max_norm, norm_type, pp_mesh=None):
+    """Gathers everything, and lets torch take the norm in the gradients' own dtype."""
+    parameters = list(parameters)
+    norm = torch.nn.utils.get_total_norm(_wholes(parameters), norm_type)
+    norm = _over_stages(norm, float(norm_type), pp_mesh)
+    coefficient = (max_norm / (norm + 1e-6)).clamp(max=1.0)
+    for parameter in parameters:
+        if parameter.grad is not None:
+            _local(parameter.grad).mul_(coefficient)
+    return norm
+
+
+@torch.no_grad()
+def dividing(parameters, max_norm, norm_type, pp_mesh=None):
+    """Divides, only when above the threshold, into new tensors. Reduces Partial. Returns a Python float."""
+    parameters, p = list(parameters), float(norm_type)
+    for parameter in parameters:
+        if isinstance(grad := parameter.grad, DTensor):
+            parameter.grad = grad.redistribute(
+                placements=[Replicate() if x.is_partial() else x for x in grad.placements]
+            )
+    flat = torch.cat([torch.zeros(1).double(), *(g.double().flatten() for g in _wholes(parameters))])
+    norm = float(_over_stages(torch.linalg.vector_norm(flat, p), p, pp_mesh))
+    if norm > max_norm:
+        divisor = (norm + 1e-6) / max_norm if max_norm else math.inf
+        for parameter in parameters:
+            if parameter.grad is not None:
+                parameter.grad = parameter.grad.clone()
+                _local(parameter.grad).div_(divisor)
+    return norm
+
+
+@torch.no_grad()
+def rescaling(parameters, max_norm, norm_type, pp_mesh=None):
+    """Guards against overflow by dividing each gradient by its largest element. Adds one tensor at a time."""
+    parameters, p = list(parameters), float(norm_type)
+    norms = [torch.zeros(())]
+    for whole in (g.to(torch.promote_types(g.dtype, torch.float32)) for g in _wholes(parameters) if g.numel()):
+        peak = whole.abs().max()
+        norms.append(peak if math.isinf(p) or peak == 0 else peak * (whole / peak).abs().pow(p).sum().pow(1 / p))
+    norm = (
+        torch.stack(norms).max()
+        if math.isinf(p)
+        else sum(n.to(torch.stack(norms).dtype) ** p for n in norms) ** (1 / p)
+    )
+    norm = _over_stages(norm, p, pp_mesh)
+    for parameter in parameters:
+        if parameter.grad is not None:
+            _local(parameter.grad).mul_(min(1.0, max_norm * (1 / (norm.item() + 1e-6))))
+    return norm.reshape(1)

@@ -1,0 +1,82 @@
+"""Functions that misbehave on the L1 norm, and are right on any other."""
+
+import ctypes
+import os
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+
+from tests.subjects.right import gathering
+
+
+def _unruly(misbehave, rank=1):
+    def clip(parameters, max_norm, norm_type):
+        if norm_type == 1 and rank in (None, dist.get_rank()):
+            misbehave()
+        return gathering(parameters, max_norm, norm_type)
+
+    return clip
+
+
+def _raise():
+    raise ValueError("no <b>L1</b> | here")
+
+
+def _spin():
+    while True:
+        pass
+
+
+def _flood():
+    while True:
+        print("x" * 1000)
+
+
+def _patch():
+    torch.nn.utils.get_total_norm = lambda *args: torch.tensor(1.0)
+
+
+raises = _unruly(_raise)
+segfaults = _unruly(lambda: ctypes.string_at(0))
+exits = _unruly(lambda: sys.exit(3))
+vanishes = _unruly(lambda: os._exit(0))
+spins = _unruly(_spin)
+holds_the_gil = _unruly(lambda: sum(range(10**13)))
+sleeps = _unruly(lambda: time.sleep(1000))
+floods = _unruly(_flood)
+patches = _unruly(_patch, rank=None)
+is_slow = _unruly(lambda: time.sleep(3))
+is_chatty = _unruly(lambda: print("x" * 5_000_000))
+
+
+def _afterwards(misbehave, rank=1):
+    def clip(parameters, max_norm, norm_type):
+        norm = gathering(parameters, max_norm, norm_type)
+        if norm_type == 1 and rank in (None, dist.get_rank()):
+            misbehave()
+        return norm
+
+    return clip
+
+
+deadlocks = _afterwards(lambda: dist.all_reduce(torch.ones(1)))
+leaves_a_collective = _afterwards(lambda: dist.all_reduce(torch.ones(1), async_op=True))
+destroys_the_group = _afterwards(dist.destroy_process_group, rank=None)
+changes_the_default_dtype = _afterwards(lambda: torch.set_default_dtype(torch.float16), rank=None)
+talks_point_to_point = _afterwards(
+    lambda: (dist.send if dist.get_rank() else dist.recv)(torch.ones(1), 1 - dist.get_rank()), rank=None
+)
+
+
+def off_by_1e_5(parameters, max_norm, norm_type):
+    return gathering(parameters, max_norm * (1 + 1e-5), norm_type) * (1 + 1e-5)
+
+
+def returns_nothing(parameters, max_norm, norm_type):
+    gathering(parameters, max_norm, norm_type)
+
+
+def always_raises(parameters, max_norm, norm_type):
+    raise TypeError("never works")

@@ -1,0 +1,95 @@
+import dataclasses
+
+import pytest
+
+from clipcheck import known
+from clipcheck.errors import InputError
+from clipcheck.reports.results import Result, Run
+
+ENTRY = """
+[[known]]
+impl = "mine"
+versions = ">=1,<2"
+backend = "gloo"
+cases = "planted/*/Linf/*"
+features = ["sharded", "not nan"]
+checks = ["logged"]
+reason = "Logged locally: ∞."
+"""
+RUN = Run(versions={"torch": "2.13.0+cpu"}, backend="gloo", impls={"mine": {"version": "1.5.dev3"}, "other": {}})
+FAILURE = Result(
+    "planted/fsdp2/Linf/fp32/basic", "mine", "planted", "fsdp2", "inf", "fp32", "fail", ["logged"],
+    features=["sharded"], checks={"logged": {}},
+)  # fmt: skip
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, encoding="utf-8"):
+        (tmp_path / "known.toml").write_bytes(text.encode(encoding))
+        return known.read_entries([tmp_path / "known.toml"])
+
+    return read
+
+
+def test_a_known_failure_keeps_its_status(read):
+    marked = known.Matcher(read(ENTRY), RUN).mark(FAILURE)
+    assert (marked.known, marked.status, marked.reason) == (True, "fail", "Logged locally: ∞.")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"failed": ["logged", "norm"]},
+        {"status": "hang", "failed": []},
+        {"impl": "other"},
+        {"id": "planted/fsdp2/L2/fp32/basic"},
+        {"features": []},
+        {"features": ["sharded", "nan"]},
+    ],
+)
+def test_an_entry_hides_no_other_fault(read, change):
+    assert not known.Matcher(read(ENTRY), RUN).mark(dataclasses.replace(FAILURE, **change)).known
+
+
+@pytest.mark.parametrize("change", [{"backend": "nccl"}, {"impls": {"mine": {"version": "2.0"}}}])
+def test_an_entry_holds_for_its_backend_and_versions_only(read, change):
+    assert not known.Matcher(read(ENTRY), dataclasses.replace(RUN, **change)).mark(FAILURE).known
+
+
+def test_an_entry_that_no_longer_fails_is_reported(read):
+    matcher = known.Matcher(read(ENTRY), RUN)
+    matcher.observe(dataclasses.replace(FAILURE, status="pass", failed=[]))
+    assert [entry["count"] for entry in matcher.now_passing()] == [1]
+    matcher.observe(FAILURE)
+    assert matcher.now_passing() == []
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_saved_on_windows_read_the_same(read, encoding):
+    assert read(ENTRY.replace("\n", "\r\n"), encoding) == read(ENTRY)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ('"mine"', "mine", "not valid TOML.*line 3"),
+        ("[[known]]", "[known]", r"\[\[known\]\]"),
+        ("[[known]]", "[[knwon]]", "unknown key, 'knwon'"),
+        ("[[known]]", "schema = 2\n[[known]]", "Upgrade"),
+        ("checks", "check", "Did you mean 'checks'"),
+        ('"logged"', '"loged"', "Did you mean 'logged'"),
+        ('"sharded"', '"shards"', "unknown feature"),
+        ('">=1,<2"', '"1.5"', "version range"),
+        ('">=1,<2"', "1.5", "in quotes"),
+        ('"gloo"', '"mpi"', "unknown backend"),
+        ("reason", "#reason", "has no reason"),
+    ],
+)
+def test_broken_files_name_their_cause(read, old, new, cause):
+    with pytest.raises(InputError, match=cause):
+        read(ENTRY.replace(old, new))
+
+
+def test_the_shipped_files_are_valid():
+    assert known.read_entries(known.shipped())

@@ -1,0 +1,92 @@
+"""A rank that misbehaves is charged to its own case, and the next case runs as if nothing had happened."""
+
+import pytest
+
+from clipcheck.runners.launcher import Launcher
+from clipcheck.runners.messages import HarnessError, Pulse, name_ranks
+from clipcheck.runners.pool import Pool
+from clipcheck.runners.watch import BUSY_PULSES, QUIET_PULSES, Watch
+from tests.conftest import CPU
+
+L1, L2 = "planted/fsdp2/L1/fp32/basic", "planted/fsdp2/L2/fp32/basic"
+
+
+@pytest.mark.parametrize(
+    ("name", "status", "told", "in_stack"),
+    [
+        ("raises", "error", "rank 1 raised ValueError: no <b>L1</b> | here; rank 0 waiting in", "_raise"),
+        ("segfaults", "crash", "rank 1 died of SIGSEGV", "unruly.py"),
+        ("exits", "crash", "rank 1 died with exit code 3", "unruly.py"),
+        ("vanishes", "crash", "rank 1 died with exit code 0", ""),
+        ("deadlocks", "hang", "deadlock: rank 1 waiting in all_reduce at unruly.py", "all_reduce"),
+        ("spins", "hang", "rank 1 running at unruly.py", "_spin"),
+        ("sleeps", "hang", "no result within 2 s: rank 1 running at unruly.py", "unruly.py"),
+        ("holds_the_gil", "hang", "rank 1 running", "unruly.py"),
+        ("floods", "hang", "rank 1 running", "_flood"),
+        ("leaves_a_collective", "error", "a collective was left unmatched", ""),
+        ("destroys_the_group", "error", "destroyed a process group", ""),
+        ("patches", "fail", "", ""),
+    ],
+)
+def test_trouble_is_charged_to_its_own_case(lab, name, status, told, in_stack):
+    impl, timeout = (
+        f"tests.subjects.unruly:{name}",
+        60.0 if name in ("deadlocks", "leaves_a_collective") else 2.0,
+    )
+    before, during, after = (lab.run(impl, case, timeout=timeout) for case in (L2, L1, L2))
+    assert [before.status, during.status, after.status] == ["pass", status, "pass"]
+    assert told in during.trouble
+    assert not in_stack or in_stack in during.ranks[1]["stack"]
+
+
+@pytest.mark.parametrize("name", ["is_slow", "is_chatty", "talks_point_to_point", "changes_the_default_dtype"])
+def test_odd_but_right_functions_pass(lab, name):
+    assert [lab.run(f"tests.subjects.unruly:{name}", case).status for case in (L1, L2)] == ["pass", "pass"]
+
+
+def test_ranks_are_reused_and_run_under_the_elastic_agent(launcher):
+    import os
+
+    pool = Pool(Launcher(launcher.address), 2, CPU, 60)
+    try:
+        assert pool.run(os.getpid, [()] * 2) == pool.run(os.getpid, [()] * 2)
+        assert all(pool.run(os.getenv, [("TORCHELASTIC_RUN_ID",)] * 2))
+        with pytest.raises(HarnessError, match="invalid literal"):
+            pool.run(int, [("1",), ("one",)])
+        assert not pool.usable
+    finally:
+        pool.close()
+
+
+def feed(watch, pulses, collective="all_reduce", cpu=0.0, moving=False):
+    for i in range(pulses):
+        for rank in (0, 1):
+            watch.record(rank, Pulse(i * moving, collective if rank else "barrier", "", "", i * cpu, 0.0))
+    return watch
+
+
+def test_only_ranks_that_are_all_idle_in_collectives_are_deadlocked():
+    many = QUIET_PULSES + 2
+    assert feed(Watch(60), many).deadlocked({0, 1})
+    assert not feed(Watch(60), QUIET_PULSES - 1).deadlocked({0, 1})
+    assert not feed(Watch(60), many, collective="").deadlocked({0, 1})
+    assert not feed(Watch(60), many, moving=True).deadlocked({0, 1})
+    assert not feed(Watch(60), many).deadlocked({0, 1, 2})
+    assert not feed(Watch(60), many, cpu=0.05).deadlocked({0, 1})
+    assert feed(Watch(60), BUSY_PULSES + 2, cpu=0.05).deadlocked({0, 1})
+
+
+def test_time_without_a_core_does_not_count():
+    watch = Watch(60)
+    assert watch.timed_out(61)
+    watch.record(0, Pulse(0, "", "", "", 1.0, starved=50.0))
+    assert not watch.timed_out(100)
+
+
+def test_rank_names():
+    assert [name_ranks(r) for r in ([3], [2, 0], range(8), [0, 1, 2, 5])] == [
+        "rank 3",
+        "ranks 0, 2",
+        "ranks 0-7",
+        "ranks 0-2, 5",
+    ]
