@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
     from torch.distributed.device_mesh import DeviceMesh
 
@@ -86,3 +87,64 @@ class Clipper(Implementation, ABC):
 
         Add keyword parameters named `foreach` or `error_if_nonfinite` to get the cases that set them.
         """
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batch:
+    """One microbatch on one rank."""
+
+    inputs: Tensor
+    loss: Callable[[Tensor], Tensor]
+    """From the model's output to the sum of this microbatch's token losses."""
+    tokens: int
+    """How many tokens count in that sum."""
+    step_tokens: int
+    """The step's loss is the sum over all data-parallel ranks and microbatches, divided by this."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """What a trainer is asked to train."""
+
+    model: Any
+    """A whole `nn.Module`, equal on every rank. `blocks` is a ModuleDict of the layers worth wrapping, and
+    `split_experts(ep_mesh)` spreads the experts over a 1D mesh and returns their modules."""
+    context: Context
+    make_optimizer: Callable[[Iterable[Tensor]], torch.optim.Optimizer]
+    max_norm: float
+    norm_type: float | str
+    data_ranks: int
+    """How many ranks of a stage see different tokens: ddp × fsdp × cp."""
+    microbatches: int
+    compute_dtype: torch.dtype | None
+    reduce_dtype: torch.dtype | None
+    loss_scaling: Mapping[str, Any]
+    """Keyword arguments for a GradScaler. Empty for none."""
+    cpu_offload: bool
+    before_clip: Callable[[Mapping[str, Tensor | None]], None]
+    """Shows the synchronised gradients, by parameter name. Each is a DTensor or the whole tensor."""
+    after_clip: Callable[[Mapping[str, Tensor | None]], None]
+    """Shows them again. If neither is called, the gradients are read off the SGD update."""
+
+
+class Trainer(Implementation, ABC):
+    """Owns the whole step: for engines whose clipping cannot be called apart from their wrapping."""
+
+    handles: frozenset[str] = frozenset({"ddp", "fsdp"})
+    """The axes it lays a model out on, and any of "mixed-precision", "loss-scale" and "cpu-offload"."""
+
+    @abstractmethod
+    def setup(self, job: Job) -> None:
+        """Wrap `job.model`, and make its optimizer."""
+
+    @abstractmethod
+    def step(self, batches: Sequence[Batch]) -> Any:
+        """Run backward on each microbatch, clip, update and clear. Return the norm, or None if it is hidden."""
+
+    @abstractmethod
+    def weights(self) -> Mapping[str, Tensor]:
+        """This rank's weights by their names in the unwrapped model, each a DTensor or the whole tensor."""
+
+    def loss_scale(self) -> float | None:
+        """The scale for the next step. Needed only with "loss-scale"."""
+        return None

@@ -28,4 +28,13 @@ FEATURES = {
     "measure-only": "max_norm is None",
     "foreach": "foreach is passed",
     "error_if_nonfinite": "error_if_nonfinite is passed",
+    "training": "real training steps",
+    "accumulation": "more than one microbatch in a step",
+    "uneven-tokens": "ranks and microbatches hold different numbers of tokens",
+    "mixed-precision": "16-bit computation or reduction, with fp32 weights",
+    "loss-scale": "a GradScaler, through an overflow step and a growth step",
+    "cpu-offload": "weights and gradients are kept on the CPU",
+    "torch-trainer": "a way of taking the step that only the built-in trainer has",
 }
+OPTIONAL_STEP_FEATURES = ("mixed-precision", "loss-scale", "cpu-offload", "torch-trainer")
+"""A trainer gets these only if it says that it handles them."""

@@ -87,7 +87,8 @@ class Check:
 
     @property
     def severity(self) -> tuple[int, float]:
-        return GRADES.index(self.grade), self.error or 0.0
+        """Within a grade, by the share of its bound that the error takes."""
+        return GRADES.index(self.grade), (self.error or 0.0) / (self.bound or 1.0)
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,9 @@ from typing import Any
 
 import clipcheck
 from clipcheck.adapters import ADAPTERS, DEFAULTS, Adapter
-from clipcheck.api import Case, Clipper, Context, Implementation
+from clipcheck.api import Case, Clipper, Context, Implementation, Trainer
 from clipcheck.errors import InputError, suggest
-from clipcheck.features import FEATURES
+from clipcheck.features import FEATURES, OPTIONAL_STEP_FEATURES
 from clipcheck.runners.launcher import PreloadError
 
 OPTIONAL_KEYWORDS = ("error_if_nonfinite", "foreach")
@@ -70,6 +70,8 @@ def _resolve(name: str, adapters: dict[str, Adapter]) -> Subject:
             raise InputError(f"--impl {name}: {adapter.module} is not installed. Run: {adapter.install}")
         return Subject(name, adapter.target, adapter.install)
     source, _, attribute = name.rpartition(":")
+    if source == "fault" and attribute:
+        return Subject(name, f"clipcheck.faults:by_name.{attribute}")
     if not source or not attribute:
         hint = suggest(name, adapters) or (f" Name the function too: {name}:my_clip." * name.endswith(".py"))
         raise InputError(
@@ -119,13 +121,17 @@ class Loaded:
 
 def adapt(found: Any) -> Loaded:
     """Work out which kind of implementation an object is, and check its signature."""
+    if isinstance(found, Trainer):
+        return Loaded(lambda: found, "trainer")
+    if isinstance(found, type) and issubclass(found, Trainer):
+        return Loaded(found, "trainer")
     if isinstance(found, Clipper) or (isinstance(found, type) and issubclass(found, Clipper)):
         make = found if isinstance(found, type) else lambda: found
         clip = make().clip
         _check_signature(clip, (None,) * 4, {}, "clip(self, parameters, max_norm, norm_type, context)")
         return Loaded(make, "clipper", _keyword_names(clip))
     if isinstance(found, type):
-        raise InputError(f"{found.__name__} is a class. Make it a subclass of clipcheck.Clipper.")
+        raise InputError(f"{found.__name__} is a class. Make it a subclass of clipcheck.Clipper or clipcheck.Trainer.")
     if not callable(found):
         raise InputError(f"it is a {type(found).__name__}, not a function. Name a function or a Clipper.")
     if inspect.iscoroutinefunction(found) or inspect.isgeneratorfunction(found):
@@ -161,7 +167,7 @@ def load(subject: Subject) -> Loaded:
     for part in attribute.split("."):
         if not hasattr(found, part):
             public = [name for name in dir(found) if callable(getattr(found, name, None))]
-            raise InputError(f"{source} has no {attribute!r}.{suggest(part, public) or ' Check the name.'}")
+            raise InputError(f"{source} has no {part!r}.{suggest(part, public) or ' Check the name.'}")
         found = getattr(found, part)
     return adapt(found)
 
@@ -211,6 +217,10 @@ def _version(package: str | None) -> str | None:
 def why_unsupported(subject: Subject, case: Case) -> str | None:
     loaded = load(subject)
     instance = loaded.make()
+    if isinstance(instance, Trainer):
+        needs = [*case.layout, *(feature for feature in OPTIONAL_STEP_FEATURES if feature in case.features)]
+        if lacking := [need for need in needs if need not in instance.handles]:
+            return f"the trainer does not handle {lacking[0]}"
     if "measure-only" in case.features and not instance.measures:
         return "it does not declare a measure-only mode"
     for keyword in OPTIONAL_KEYWORDS:

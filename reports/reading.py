@@ -91,7 +91,9 @@ def _check_schema(schema: Any, where: str) -> None:
         )
 
 
-_NUMBERS = frozenset({"error", "bound", "ulps", "norm", "coefficient", "max_norm", "factor", "loss", "logged"})
+_NUMBERS = frozenset(
+    {"error", "bound", "ulps", "norm", "coefficient", "max_norm", "factor", "loss", "due", "due_norm", "due_loss"}
+)
 
 
 def _number(value: Any) -> float | None:
@@ -105,7 +107,9 @@ def _numbers_in(details: Any) -> dict[str, Any]:
 _DECODERS = {
     "seconds": float,
     "checks": lambda checks: {name: _numbers_in(check) for name, check in checks.items()},
+    "first_step": lambda checks: {name: _numbers_in(check) for name, check in checks.items()},
     "expected": _numbers_in,
+    "steps": lambda steps: [_numbers_in(step) for step in steps],
     "params": lambda params: [_numbers_in(param) for param in params],
     **dict.fromkeys(("norms", "logged", "coefficients"), lambda values: [_number(value) for value in values]),
 }

@@ -65,6 +65,9 @@ class Result:
     """The parameters with the largest errors."""
     ranks: Sequence[Mapping[str, Any]] = ()
     """Each rank's state, stack and output, where there is anything to tell."""
+    first_step: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """In training: the first step's norm, logged norm, coefficient and gradients beside one device's."""
+    steps: Sequence[Mapping[str, float | None]] = ()
 
     @property
     def variant(self) -> str:

@@ -6,6 +6,7 @@ read end of one pipe, the lifeline, and ends itself when the process that starte
 
 import contextlib
 import gc
+import importlib
 import os
 import select
 import shutil
@@ -18,7 +19,7 @@ import threading
 import time
 import traceback
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from multiprocessing.connection import Client, Connection
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -91,7 +92,7 @@ class Launcher:
 class RootLauncher(Launcher):
     """Starts the first launcher, and ends it and all its descendants on `close`."""
 
-    def __init__(self) -> None:
+    def __init__(self, imports: Sequence[str] = ()) -> None:
         short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_FOLDER - len("/clipcheck-12345678")
         folder = Path(tempfile.mkdtemp(prefix="clipcheck-", dir=None if short else "/tmp"))
         super().__init__(str(folder / "root.sock"))
@@ -105,10 +106,10 @@ class RootLauncher(Launcher):
             "OPENBLAS_NUM_THREADS": "1",
             "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # so that asking about GPUs does not forbid a fork
         }
-        program = f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as m; m.main(int(sys.argv[1]))"
+        program = f"import sys; sys.path[:] = sys.argv[3:]; import {__name__} as m; m.main(*sys.argv[1:3])"
         with _listen(self.address) as listener, (folder / "launcher.log").open("ab") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-c", program, str(listener.fileno()), *sys.path],
+                [sys.executable, "-c", program, str(listener.fileno()), " ".join(imports), *sys.path],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
@@ -149,19 +150,17 @@ def end_group() -> NoReturn:
     raise AssertionError("SIGKILL returned")
 
 
-def main(descriptor: int) -> NoReturn:
+def main(descriptor: str, imports: str) -> NoReturn:
     global _lifeline
     _lifeline = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    listener = socket.socket(fileno=descriptor)
+    listener = socket.socket(fileno=int(descriptor))
     folder = Path(listener.getsockname()).parent
     _tether(lambda: shutil.rmtree(folder, ignore_errors=True), grace=0.2)
     gc.disable()
-    import torch._dynamo  # DTensor would import it late, in every rank
-    import torch.distributed.tensor  # noqa: F401
-
-    import clipcheck.runners.agent  # noqa: F401
-
+    # DTensor would import torch._dynamo late, in every rank.
+    for module in ("torch._dynamo", "torch.distributed.tensor", "clipcheck.runners.agent", *imports.split()):
+        importlib.import_module(module)
     _serve(listener)
 
 

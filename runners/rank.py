@@ -62,6 +62,11 @@ def fence(names: list[str], device: str) -> None:
                 raise RuntimeError("the next all_reduce on the group gave a wrong sum")
 
 
+def _describe(error: BaseException) -> str:
+    lines = "".join(traceback.format_exception_only(error)).strip()
+    return vitals.format_stack(traceback.extract_tb(error.__traceback__)) + lines[:4000]
+
+
 def _open_store(number: int, listener: int) -> dist.Store:
     host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     if number:
@@ -115,8 +120,9 @@ class _Rank:
         except SystemExit:
             raise
         except BaseException as error:
-            lines = "".join(traceback.format_exception_only(error)).strip()
-            stack = vitals.format_stack(traceback.extract_tb(error.__traceback__)) + lines[:4000]
+            stack = _describe(error)
+            if error.__cause__ is not None:
+                stack += f"\ncaused by:\n{_describe(error.__cause__)}"
             charged = blame.is_charged(error) or bool(snapshot.damage() or snapshot.patched())
             summary = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0].rstrip(": ")
             return Raised(summary[:300], stack, charged)

@@ -8,12 +8,11 @@ from hypothesis import settings
 
 from clipcheck import subjects
 from clipcheck.fixtures import registry
-from clipcheck.fixtures.bench import Bench, host
+from clipcheck.fixtures.bench import Bench, host, start_launcher
 from clipcheck.fixtures.layouts import parse_layout
 from clipcheck.fixtures.selection import Selection
 from clipcheck.fixtures.trials import run_case
 from clipcheck.runners.devices import Target
-from clipcheck.runners.launcher import RootLauncher
 
 ROOT = Path(__file__).parent.parent
 CPU = Target("cpu", "gloo")
@@ -31,7 +30,7 @@ def cases(*patterns, layout=None, profile="full"):
 
 @pytest.fixture(scope="session")
 def launcher():
-    root = RootLauncher()
+    root = start_launcher()
     yield root
     root.close()
 

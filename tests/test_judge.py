@@ -65,7 +65,11 @@ def test_a_perfect_call_is_bitwise():
     assert judge_call(perfect(BASIC)).failed(bitwise=True) == []
 
 
-ORDINARY = [c for c in registry.all_cases(Selection()) if c.dtype == "fp32" and c.recipe.name in ("basic", "uneven")]
+ORDINARY = [
+    c
+    for c in registry.all_cases(Selection())
+    if c.suite != "trained" and c.dtype == "fp32" and c.recipe.name in ("basic", "uneven")
+]
 
 
 @given(st.sampled_from(ORDINARY), st.integers(0, 1000), st.sampled_from([1e-5, -1e-5]))
@@ -79,7 +83,7 @@ def test_one_part_in_100_000_fails_on_ordinary_fp32_cases(case, seed, error):
     ]
 
 
-ONE_RANK = [c for c in cases("*", layout="fsdp1") if c.recipe.model != "large" and not c.recipe.draws[0].absent]
+ONE_RANK = [c for c in cases("planted/*", layout="fsdp1") if c.recipe.model != "large" and not c.recipe.draws[0].absent]
 
 
 @pytest.mark.parametrize("seed", [0, 1, 2])

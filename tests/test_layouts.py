@@ -83,7 +83,13 @@ def any_layout(draw):
 
 @given(any_layout(), st.randoms(use_true_random=False))
 def test_the_ranks_hold_exactly_the_logical_gradients(layout, random):
-    case = random.choice([c for c in registry.all_cases(Selection("full", (layout,))) if c.recipe.model != "large"])
+    case = random.choice(
+        [
+            c
+            for c in registry.all_cases(Selection("full", (layout,)))
+            if c.suite == "planted" and c.recipe.model != "large"
+        ]
+    )
     plan = plan_of(case)
     planting = plant(case, plan, case.recipe.draws[0], seed=1)
     sums = {}

@@ -32,7 +32,10 @@ def test_verdicts_do_not_depend_on_workers_or_order(run_suite, tmp_path):
 
 def test_a_failure_gives_a_command_that_reruns_it(run_suite, tmp_path):
     impl = "tests/subjects/unruly.py:off_by_1e_5"
-    first = run_suite("--impl", impl, "--layout", "tp3", "--norm", "1.5", "--seed", "7", "-k", "one_device and basic")
+    first = run_suite(
+        "--impl", impl, "--layout", "tp3", "--norm", "4", "--seed", "7", "-k", "clips_as_one_device and basic"
+    )
+    assert first.returncode == 1, first.stdout + first.stderr
     command = next(line for line in first.stdout.splitlines() if line.startswith("rerun: "))
     again = run_suite(*shlex.split(command)[3:], folder="again")
     assert (first.returncode, again.returncode) == (1, 1)
@@ -48,7 +51,7 @@ def test_a_failure_gives_a_command_that_reruns_it(run_suite, tmp_path):
         ["--layout", "fsdp4-ep3"],
         ["--layout", "fsdp128"],
         ["--norm", "zero"],
-        ["--known", "README.md"],
+        ["--known", "Makefile"],
         ["--case", "planted/fsdp2/L2/fp32/basik"],
         ["--seed", "-1"],
         ["--device", "cpu", "--backend", "nccl"],

@@ -18,16 +18,15 @@ def judge_call(call: Call) -> Verdict:
     return dataclasses.replace(verdict, checks={**norms.check_norms(call), **verdict.checks})
 
 
-def judge_calls(calls: Sequence[Call], label: str = "call") -> tuple[Verdict, int]:
-    """The worst result of each check over several calls, and which call to show."""
-    verdicts = [judge_call(call) for call in calls]
-    shown = next((i for i, verdict in enumerate(verdicts) if verdict.failed()), len(calls) - 1)
+def merge(verdicts: Sequence[Verdict], label: str) -> tuple[Verdict, int]:
+    """The worst result of each check over several calls or steps, and which of them to show."""
+    shown = next((i for i, verdict in enumerate(verdicts) if verdict.failed()), len(verdicts) - 1)
     checks: dict[str, Check] = {}
     for number, verdict in enumerate(verdicts, 1):
         for name, check in verdict.checks.items():
             held = checks.get(name)
             if held is None or (held.grade != OUTSIDE and check.severity > held.severity):
-                prefix = f"{label} {number}: " if len(calls) > 1 and check.message else ""
+                prefix = f"{label} {number}: " if len(verdicts) > 1 and check.message else ""
                 checks[name] = dataclasses.replace(check, message=prefix + check.message)
     return dataclasses.replace(verdicts[shown], checks=checks), shown
 

@@ -1,0 +1,73 @@
+"""The trained suite catches what it says it does. The main job shows that control passes it."""
+
+import math
+
+import numpy as np
+import pytest
+
+from clipcheck.faults import catalogue
+from clipcheck.fixtures.trained import trial
+from clipcheck.fixtures.trained.trainer import TorchTrainer
+from tests.conftest import cases
+
+STEP_FAULTS = [fault for fault in catalogue().values() if issubclass(fault.implementation, TorchTrainer)]
+
+
+@pytest.mark.parametrize("fault", STEP_FAULTS, ids=lambda fault: fault.name)
+def test_every_step_fault_is_caught(lab, fault):
+    assert lab.run(f"fault:{fault.name}", fault.shown_by).status == "fail"
+
+
+@pytest.mark.parametrize(("case", "count"), [("fsdp2/L2/fp32/transformer", 19), ("fsdp2/L2/fp32/moe", 12)])
+def test_any_one_gradient_scaled_by_1_001_fails(lab, case, count):
+    results = [lab.run("tests.subjects.trainers:Nudged", f"trained/{case}") for _ in range(count)]
+    assert all("synced" in result.failed for result in results)
+    assert all([param["factor"] for param in result.params] == [pytest.approx(1.001)] for result in results)
+    assert len({result.params[0]["name"] for result in results}) == count
+
+
+def test_hidden_gradients_are_read_off_the_update(lab):
+    case = "trained/fsdp2/L2/fp32/mlp+3-microbatches"
+    right = lab.run("tests.subjects.trainers:Hidden", case)
+    assert (right.status, sorted(right.checks)) == ("pass", ["grads", "trajectory"])
+    assert lab.run("tests.subjects.trainers:HiddenAndOff", case).failed == ["grads", "trajectory"]
+    assert lab.run("tests.subjects.trainers:Hidden", "trained/tp2/L2/fp32/mlp").status == "unsupported"
+
+
+@pytest.mark.parametrize(
+    "case", ["pp2-fsdp2/L2/fp64/mlp+3-microbatches", "tp2/L2/fp64/mlp+partial", "fsdp2-ep2/L1/fp64/moe"]
+)
+def test_a_bare_function_runs_in_training_with_no_more_code(lab, case):
+    assert lab.run("tests.subjects.right:dividing", f"trained/{case}").status == "pass"
+
+
+def test_logged_norm_under_two_placements(lab):
+    both = cases("trained/fsdp2-cp2/L2/fp32/logged-norm*")
+    wholes, logged = [], []
+    for case in both:
+        single, (ranks,) = trial.observe(lab.bench(), lab.host("control"), case)
+        shards = {(name, part.box[0].start): part.values for seen in ranks for name, part in seen.before.items()}
+        wholes.append(np.concatenate([shards[key] for key in sorted(shards)]))
+        logged.append({seen.reading.logged for seen in ranks})
+    assert wholes[0].any() and wholes[0].tobytes() == wholes[1].tobytes()
+    assert logged[0] == logged[1] == {single.exact[0].norm}
+
+    sharded, replicated = (lab.run("fault:trainer-logs-local-norm", case) for case in both)
+    assert sharded.failed == replicated.failed == ["logged"]
+    assert math.hypot(*replicated.logged) / math.hypot(*sharded.logged) == pytest.approx(math.sqrt(2))
+
+
+def test_the_root_of_an_inf_norm_is_caught_under_adam(lab):
+    result = lab.run("fault:inf-root", "trained/ddp2-fsdp2/Linf/fp32/inf-norm-adam+string-inf")
+    assert ("trajectory" in result.failed, result.norms) == (True, [1.0] * 4)
+
+
+def test_expert_divide_factor(lab):
+    result = lab.run("fault:expert-factor-missing", "trained/fsdp8-ep4/L2/fp64/expert-divide-factor")
+    assert [(".experts." in param["name"], round(param["factor"], 9)) for param in result.params] == [(True, 4)] * 4
+    assert lab.run("fault:expert-divide-after", "trained/fsdp4-ep2/L2/fp64/expert-divide-factor").status == "pass"
+
+
+def test_collectives_in_the_clip_are_counted(lab):
+    # One for each sharded axis of each set of placements: (fsdp) and (fsdp, tp).
+    assert lab.run("control", "trained/fsdp2-tp2/L3/fp32/layernorm-transformer").collectives == 3
