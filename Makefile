@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: check test lint
+.PHONY: check test lint matrix
 
 check: $(READY)  ## Run the conformance suite. Pass options in ARGS.
 	$(BIN)/pytest suites/ -n auto $(ARGS)
@@ -11,10 +11,14 @@ check: $(READY)  ## Run the conformance suite. Pass options in ARGS.
 test: $(READY)  ## Test the harness itself.
 	$(BIN)/pytest tests/ -n 2 $(ARGS)
 
+matrix: $(READY)  ## Run each framework in an environment of its own. Name some in ONLY.
+	$(BIN)/python matrix/run.py $(ONLY) -- $(ARGS)
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy -p clipcheck
+	$(BIN)/mypy matrix benchmarks
 
 $(READY): requirements/dev.txt pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "clipcheck needs Python 3.11 or later. Name one: make PYTHON=python3.11")'

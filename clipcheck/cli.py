@@ -51,6 +51,15 @@ def _list(options: argparse.Namespace) -> int:
     return 0
 
 
+def _report(options: argparse.Namespace) -> int:
+    from clipcheck.reports import reading, terminal, views
+
+    results = reading.read(options.results)
+    written = views.write_report(results, options.out)
+    print("\n".join([*(line for line, _ in terminal.summary(results)), *(f"wrote {path}" for path in written)]))
+    return 0
+
+
 def _parser() -> _Parser:
     from clipcheck.fixtures.plugin.options import add_selection_options
     from clipcheck.listing import TOPICS
@@ -64,6 +73,11 @@ def _parser() -> _Parser:
     command.add_argument("topic", nargs="?", choices=TOPICS, help="default: implementations and layouts")
     add_selection_options(command.add_argument)
     command.set_defaults(action=_list)
+
+    command = commands.add_parser("report", help="merge results files, and write the reports")
+    command.add_argument("results", nargs="+", type=Path, metavar="RESULTS", help="results files, or their folders")
+    command.add_argument("--out", type=Path, default=Path("clipcheck-report/merged"), metavar="DIR")
+    command.set_defaults(action=_report)
     return parser
 
 

@@ -9,6 +9,7 @@ FEATURES = {
     "plain-beside-dtensor": "both kinds in one call",
     "plain-shards": "a plain tensor that differs across ranks",
     "several-meshes": "DTensors on more than one mesh in one call",
+    "submeshes": "DTensors on more than one mesh, even apart from the experts",
     "sharded": "some gradient is split over more than one rank",
     "multi-axis-shards": "a gradient with a shard placement on two or more mesh axes",
     "replicated": "some gradient is held, or partly held, by more than one rank of its stage",

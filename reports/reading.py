@@ -27,6 +27,7 @@ class Section:
 class Results:
     sections: list[Section] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    sources: set[Path] = field(default_factory=set)
 
     def __iter__(self) -> Iterator[tuple[Run, Result]]:
         return ((section.run, result) for section in self.sections for result in section.results)
@@ -40,7 +41,10 @@ def read(paths: Iterable[Path]) -> Results:
     """A folder stands for the results file in it."""
     results = Results()
     for path in paths:
-        _read_file(path / FILE_NAME if path.is_dir() else path, results)
+        file = path / FILE_NAME if path.is_dir() else path
+        if file.resolve() not in results.sources:
+            results.sources.add(file.resolve())
+            _read_file(file, results)
     return results
 
 

@@ -12,6 +12,7 @@ from clipcheck.errors import InputError
 from clipcheck.reports.results import End, Result, Run, to_object
 
 FILE_NAME = "results.jsonl"
+MERGED_MARK = ".merged"
 
 
 def strict(value: Any) -> Any:
@@ -54,7 +55,7 @@ class Writer:
     def write(self, line: str) -> None:
         if not self.started:
             self._file.truncate(0)
-            for view in ("report.md", "report.html"):
+            for view in ("report.md", "report.html", MERGED_MARK):
                 (self.folder / view).unlink(missing_ok=True)
             self.started = True
         self._file.write(line)

@@ -10,8 +10,37 @@ class Adapter(NamedTuple):
     install: str = ""
 
 
+def _adapter(target: str, module: str = "torch", install: str = "") -> Adapter:
+    return Adapter(f"{__name__}.{target}", module, install and f"pip install {install}")
+
+
+_TITAN = ("torchtitan", "torchtitan")
+_D9D = ("d9d", "d9d")
+_TORCHREC = ("torchrec", "torchrec")
+_DEEPSPEED = ("deepspeed", "deepspeed")
+
 ADAPTERS = {
-    "control": Adapter("clipcheck.adapters.control:Control"),
-    "torch": Adapter("clipcheck.adapters.torch_utils:TorchUtils"),
+    "control": _adapter("control:Control"),
+    "torch": _adapter("torch_utils:TorchUtils"),
+    "fsdp1": _adapter("fsdp1:FullShard"),
+    "fsdp1-flat": _adapter("fsdp1:FlatParameters"),
+    "fsdp1-grad-op": _adapter("fsdp1:ShardGradOp"),
+    "fsdp2": _adapter("fsdp2:DivideFactor"),
+    "torchtitan": _adapter("torchtitan:Torchtitan", *_TITAN),
+    "simplefsdp": _adapter("simplefsdp:SimpleFSDP", *_TITAN),
+    "simplefsdp-no-factor": _adapter("simplefsdp:WithoutDivideFactor", *_TITAN),
+    "d9d": _adapter("d9d:D9d", *_D9D),
+    "d9d-sync": _adapter("d9d_sync:Synchronizer", *_D9D),
+    "torchrec": _adapter("torchrec:GlobalClipping", *_TORCHREC),
+    "torchrec-default": _adapter("torchrec:DefaultClipping", *_TORCHREC),
+    "deepspeed": _adapter("deepspeed:Function", *_DEEPSPEED),
+    **{f"deepspeed-zero{n}": _adapter(f"deepspeed_zero:Zero{n}", *_DEEPSPEED) for n in range(4)},
+    "megatron": _adapter("megatron:Megatron", "megatron", "megatron-core"),
+    "accelerate": _adapter("accelerate:Accelerate", "accelerate", "accelerate"),
+    "fabric": _adapter("fabric:Fabric", "lightning_fabric", "lightning-fabric"),
+    "automodel": _adapter("automodel:Automodel", "nemo_automodel", "nemo-automodel"),
+    "veomni": _adapter("veomni:VeOmni", "veomni", "veomni"),
+    "verl": _adapter("verl:Verl", "verl", "verl"),
+    "olmo-core": _adapter("olmo_core:OlmoCore", "olmo_core", "ai2-olmo-core"),
 }
 DEFAULTS = ("control", "torch")

@@ -1,0 +1,40 @@
+"""torchtitan's `clip_grad_norm_`, with its pipeline and expert paths."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+from torchtitan.distributed.utils import clip_grad_norm_
+
+from clipcheck import Case, Clipper, Context
+from clipcheck.adapters.torch_utils import NO_PLAIN_SHARDS, TorchUtils
+
+
+class Torchtitan(Clipper):
+    package = "torchtitan"
+    limits = {
+        "plain-shards": NO_PLAIN_SHARDS,
+        "plain-beside-dtensor": TorchUtils.limits["plain-beside-dtensor"],
+        "tied": "torchtitan refuses weight tying together with pipeline parallelism",
+    }
+
+    def unsupported(self, case: Case) -> str | None:
+        if "ep" in case.layout and "plain" in case.features:
+            return "the expert path asserts that every parameter is a DTensor"
+        if "submeshes" in case.features:
+            return TorchUtils.limits["several-meshes"]
+        return super().unsupported(case)
+
+    def clip(
+        self,
+        parameters: Iterable[Tensor],
+        max_norm: Any,
+        norm_type: Any,
+        context: Context,
+        error_if_nonfinite: bool = False,
+        foreach: bool | None = None,
+    ) -> Any:
+        ep_enabled = context.expert_mesh is not None
+        return clip_grad_norm_(
+            parameters, max_norm, norm_type, error_if_nonfinite, foreach, context.pp_mesh, ep_enabled
+        )

@@ -1,0 +1,136 @@
+"""Builds one pinned environment for each framework and version, runs the suite in each, and merges the results.
+
+python matrix/run.py [NAME ...] [--build-only] [-- options for pytest]
+
+A NAME is a file in matrix/environments/, without .toml, or a pattern. The default is all of them.
+"""
+
+import argparse
+import fcntl
+import fnmatch
+import importlib.metadata
+import os
+import shutil
+import subprocess
+import sys
+import tomllib
+from dataclasses import dataclass, field
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+BUILT = ROOT / ".envs"
+HARNESS = ["jinja2==3.1.6", "packaging==26.4", "pytest==9.2.0", "pytest-xdist==3.9.0"]
+
+
+@dataclass(frozen=True)
+class Environment:
+    name: str
+    impls: list[str]
+    """Clip functions. They get the quick profile, unless the options name another."""
+    trainers: list[str] = field(default_factory=list)
+    torch: str = "2.13.0"
+    python: str = "3.11"
+    """Used only where torch comes from conda-forge."""
+    packages: list[str] = field(default_factory=list)
+    """Installed without their dependencies, which would bring another torch. So list every one, pinned."""
+    variables: dict[str, str] = field(default_factory=dict)
+
+
+def call(*command: str | Path, **variables: str) -> None:
+    subprocess.run(command, check=True, env=os.environ | variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+
+
+def base_python(environment: Environment) -> Path:
+    """An interpreter with the right torch. Environments share it, since torch is most of their size."""
+    if importlib.metadata.version("torch").partition("+")[0] == environment.torch:
+        return Path(sys.executable)
+    folder = BUILT / f"base-torch-{environment.torch}"
+    python = folder / "bin/python"
+    if not (folder / ".ready").exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        if shutil.which("micromamba"):  # conda-forge has small CPU builds
+            wanted = [f"python={environment.python}", f"pytorch={environment.torch}=cpu*", "numpy", "pip"]
+            call("micromamba", "create", "--yes", "--prefix", folder, "--channel", "conda-forge", *wanted)
+        else:
+            call(sys.executable, "-m", "venv", folder)
+            call(python, "-m", "pip", "install", f"torch=={environment.torch}", "numpy")
+        call(python, "-m", "pip", "install", *HARNESS)
+        (folder / ".ready").touch()
+    return python
+
+
+def site_packages(python: Path) -> str:
+    return subprocess.check_output([python, "-c", "import site; print(site.getsitepackages()[0])"], text=True).strip()
+
+
+def build(environment: Environment) -> Path:
+    BUILT.mkdir(exist_ok=True)
+    with (BUILT / f"{environment.name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        base, folder = base_python(environment), BUILT / environment.name
+        python, stamp, recipe = folder / "bin/python", folder / ".ready", f"{base} {environment.packages}"
+        if stamp.exists() and stamp.read_text() == recipe:
+            return python
+        shutil.rmtree(folder, ignore_errors=True)
+        call(base, "-m", "venv", "--without-pip", folder)
+        Path(site_packages(python), "base.pth").write_text(f"{ROOT}\n{site_packages(base)}\n")
+        if environment.packages:
+            options = ["--no-deps", "--no-build-isolation", "--no-compile", "--ignore-installed"]
+            call(python, "-m", "pip", "install", *options, *environment.packages, **environment.variables)
+        stamp.write_text(recipe)
+        return python
+
+
+def run(environment: Environment, python: Path, options: list[str], out: Path) -> list[tuple[Path, int]]:
+    """Each report folder, with pytest's exit code."""
+    path = f"{python.parent}{os.pathsep}{os.environ['PATH']}"
+    outcomes = []
+    for kind, names, profile in (("clip", environment.impls, "quick"), ("step", environment.trainers, "default")):
+        if not names or (kind == "step" and "quick" in " ".join(options)):
+            continue
+        folder = out / f"{environment.name}-{kind}"
+        (folder / "results.jsonl").unlink(missing_ok=True)
+        command = [str(python), "-m", "pytest", "suites/", "-n", "auto", "-q", "--tb=no", "-rN", f"--profile={profile}"]
+        command += [*(f"--impl={name}" for name in names), f"--report-dir={folder}", *options]
+        variables = os.environ | environment.variables | {"PATH": path}
+        outcomes.append((folder, subprocess.run(command, cwd=ROOT, env=variables).returncode))
+    return outcomes
+
+
+def main() -> int:
+    words = sys.argv[1:]
+    cut = words.index("--") if "--" in words else len(words)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", default=["*"], metavar="NAME")
+    parser.add_argument("--build-only", action="store_true")
+    parser.add_argument("--out", type=Path, default=ROOT / "clipcheck-report/matrix")
+    options = parser.parse_args(words[:cut])
+    files = {path.stem: path for path in sorted((ROOT / "matrix/environments").glob("*.toml"))}
+    for pattern in options.names:
+        if not fnmatch.filter(files, pattern):
+            parser.error(f"no environment is named {pattern}. There are: {', '.join(files)}")
+
+    summary, folders = {}, []
+    for name in (name for name in files if any(fnmatch.fnmatch(name, pattern) for pattern in options.names)):
+        print(f"== {name}", flush=True)
+        environment = Environment(name, **{"impls": [], **tomllib.loads(files[name].read_text())})
+        try:
+            python = build(environment)
+        except subprocess.CalledProcessError as error:
+            print((error.stdout or b"")[-3000:].decode(errors="replace"), flush=True)
+            summary[name] = "could not be installed"
+            continue
+        outcomes = [] if options.build_only else run(environment, python, words[cut + 1 :], options.out.resolve())
+        folders += [folder for folder, _ in outcomes if (folder / "results.jsonl").exists()]
+        summary[name] = next((f"pytest exited {code}" for _, code in outcomes if code), "ok")
+    if folders:
+        merge = [sys.executable, "-m", "clipcheck", "report", *folders, "--out", options.out.resolve()]
+        merged = subprocess.run(merge, cwd=ROOT, stdout=subprocess.DEVNULL).returncode == 0
+        summary["merged report"] = "ok" if merged else "could not be written"
+    print("\n".join(f"{name:28}{state}" for name, state in summary.items()))
+    print(f"The reports are in {options.out}" * bool(folders))
+    return int(set(summary.values()) != {"ok"})
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
