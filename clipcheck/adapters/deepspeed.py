@@ -1,0 +1,89 @@
+"""DeepSpeed's `runtime.utils.clip_grad_norm_`, given flagged plain shards and a model-parallel unit (mpu).
+
+Axes that only replicate make up the data-parallel group. All the others make up the model-parallel group.
+"""
+
+import functools
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from deepspeed.runtime.utils import clip_grad_norm_
+from deepspeed.utils import groups
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from clipcheck import Case, Clipper, Context
+
+NO_SHARED_MEMORY_OP = "the shared-memory all-reduce op, which only inference calls, is not compiled"
+
+
+def join_deepspeed() -> None:
+    """Let DeepSpeed adopt the running process group. On the CPU it would first compile an op that no clip uses."""
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.init_distributed(dist.get_backend())
+
+
+class ModelParallelUnit:
+    def __init__(self, mesh: DeviceMesh) -> None:
+        self._mesh = mesh
+
+    def get_data_parallel_group(self) -> dist.ProcessGroup:
+        return self._mesh.get_group("data")
+
+    def get_model_parallel_group(self) -> dist.ProcessGroup:
+        return self._mesh.get_group("model")
+
+    def get_model_parallel_rank(self) -> int:
+        return self._mesh.get_local_rank("model")
+
+
+@functools.cache
+def _unit(device: str, stage: DeviceMesh | None) -> ModelParallelUnit:
+    join_deepspeed()
+    names = (stage.mesh_dim_names or ()) if stage else ()
+    copies = ("ddp", "cp_ddp", "cp") if "fsdp" in names else ("ddp", "cp_ddp")
+    data = [axis for axis, name in enumerate(names, 1) if name in copies]
+    ranks = torch.arange(dist.get_world_size()).view(-1, *(stage.shape if stage else ()))
+    ranks = ranks.movedim(data, list(range(len(data))))
+    ranks = ranks.reshape(math.prod(ranks.shape[: len(data)]), -1)
+    return ModelParallelUnit(DeviceMesh(device, ranks, mesh_dim_names=("data", "model")))
+
+
+def _flagged(parameter: Tensor, context: Context) -> Any:
+    """A plain stand-in whose gradient shares memory with this rank's part of the real one."""
+    grad, facts = parameter.grad, context.facts[parameter]
+    if grad is None:
+        return torch.empty(0)
+    split = facts.split_over is not None and facts.split_over.size() > 1
+    if isinstance(grad, DTensor):
+        split = any(
+            not p.is_replicate() and n > 1 for p, n in zip(grad.placements, grad.device_mesh.shape, strict=True)
+        )
+        grad = grad.to_local()
+    shard: Any = grad.detach()
+    shard.grad = grad.detach()
+    shard.model_parallel = split or (context.pp_mesh is not None and not facts.tied)
+    return shard
+
+
+class Function(Clipper):
+    package = "deepspeed"
+    shim = NO_SHARED_MEMORY_OP
+    limits = {"partial": "it takes plain gradients that are already reduced"}
+
+    def unsupported(self, case: Case) -> str | None:
+        size = {"pp": 1, "fsdp": 1, "cp": 1, "tp": 1, **case.layout}
+        model_axes = sum(n > 1 for n in (size["pp"], size["fsdp"] * size["cp"], size["tp"]))
+        if model_axes > 1 and case.features & {"replicated", "tied"}:
+            return "a parameter is split over the whole model-parallel group or copied over it, never some of each"
+        return super().unsupported(case)
+
+    @torch.no_grad()
+    def clip(self, parameters: Iterable[Tensor], max_norm: Any, norm_type: Any, context: Context) -> Any:
+        mpu = groups.mpu = _unit(context.device, context.mesh)  # the engine registers its mpu in the same way
+        return clip_grad_norm_((_flagged(each, context) for each in parameters), max_norm, norm_type, mpu)
