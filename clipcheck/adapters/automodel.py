@@ -1,0 +1,45 @@
+"""NeMo Automodel's `clip_grad_norm`, with its pipeline and expert paths."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from nemo_automodel.components.training.utils import clip_grad_norm
+from torch import Tensor, nn
+
+from clipcheck import Case, Clipper, Context
+
+
+class Automodel(Clipper):
+    package = "nemo-automodel"
+    limits = {
+        "partial": "it documents that gradients must be synchronised before the call",
+        "tied": "Automodel refuses weight tying together with pipeline parallelism",
+        "string-norm": "norm_type is documented as a float",
+    }
+
+    def unsupported(self, case: Case) -> str | None:
+        dense_are_split = "dtensor" not in case.features and {"fsdp", "cp", "tp"} & set(case.layout)
+        if "plain-shards" in case.features and dense_are_split:
+            return "a plain tensor is whole, unless it is an expert split over ep"
+        return super().unsupported(case)
+
+    def clip(
+        self, parameters: Iterable[Tensor], max_norm: Any, norm_type: Any, context: Context, foreach: bool = True
+    ) -> Any:
+        parts = []
+        for parameter in parameters:
+            part: Any = nn.Module()
+            part.register_parameter("weight", parameter)
+            part._nemo_ep_local_expert_params = context.facts[parameter].expert  # as its grouped experts are marked
+            parts.append(part)
+        return clip_grad_norm(
+            max_norm,
+            parts,
+            norm_type=norm_type,
+            pp_enabled=context.pp_mesh is not None,
+            device_mesh=context.pp_mesh,
+            pp_axis_name="pp",
+            moe_mesh=context.expert_mesh,
+            ep_axis_name="ep",
+            foreach=foreach,
+        )

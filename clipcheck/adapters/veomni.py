@@ -1,0 +1,67 @@
+"""VeOmni's `veomni_clip_grad_norm`, with its DDP, FSDP2 and expert paths."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor, nn
+from veomni.distributed.clip_grad_norm import veomni_clip_grad_norm
+from veomni.distributed.parallel_state import init_parallel_state
+
+from clipcheck import Case, Clipper, Context
+from clipcheck.adapters.torch_utils import TorchUtils
+
+ALL_SHARDED = "the expert path reads no placements: every weight must be sharded as VeOmni's own wrapping does"
+
+
+@functools.cache
+def _init_state(
+    device: str, ddp: int = 1, fsdp: int | None = None, cp: int | None = None, ep: int = 1, **_: int
+) -> None:
+    init_parallel_state(
+        dp_size=ddp * (fsdp or 1),
+        dp_replicate_size=ddp,
+        dp_shard_size=fsdp or 1,
+        ulysses_size=cp or 1,
+        dp_mode="fsdp2" if fsdp or cp else "ddp",
+        device_type=device,
+        extra_parallel_sizes=(ep,),
+    )
+
+
+class VeOmni(Clipper):
+    package = "veomni"
+
+    def unsupported(self, case: Case) -> str | None:
+        size = {"tp": 1, "pp": 1, "ep": 1, "fsdp": 1, "cp": 1, **case.layout}
+        if size["tp"] > 1 or size["pp"] > 1:
+            return "VeOmni's arguments reject tensor and pipeline parallelism"
+        if size["ep"] == 1:
+            return TorchUtils().unsupported(case)
+        if "fsdp" not in case.layout or size["fsdp"] * size["cp"] % size["ep"]:
+            return "VeOmni takes the ranks for ep from those that FSDP shards over"
+        if case.features & {"replicated", "plain", "submeshes"}:
+            return ALL_SHARDED
+        if "string-norm" in case.features:
+            return "norm_type is declared as a float"
+        return None
+
+    def clip(
+        self,
+        parameters: Iterable[Tensor],
+        max_norm: Any,
+        norm_type: Any,
+        context: Context,
+        error_if_nonfinite: bool = False,
+        foreach: bool | None = None,
+    ) -> Any:
+        _init_state(context.device, **context.layout)
+        model: Any = nn.ParameterList(parameters)
+        if context.layout.get("ep", 1) > 1:
+            # VeOmni's build_optimizer leaves these lists on the model.
+            trained = [parameter for parameter in model if parameter.requires_grad]
+            model._extra_parallel_param_groups = {
+                "ep": [parameter for parameter in trained if context.facts[parameter].expert],
+                "non_extra_parallel": [parameter for parameter in trained if not context.facts[parameter].expert],
+            }
+        return veomni_clip_grad_norm(model, max_norm, norm_type, error_if_nonfinite, foreach)
