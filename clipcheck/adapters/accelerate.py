@@ -1,0 +1,25 @@
+"""`Accelerator.clip_grad_norm_`, which groups DTensor gradients by mesh."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+from accelerate import Accelerator
+from torch import Tensor
+
+from clipcheck import Clipper, Context
+from clipcheck.adapters.torch_utils import NO_PIPELINE, NO_PLAIN_SHARDS
+
+
+@functools.cache
+def _accelerator(device: str) -> Accelerator:
+    """It adopts the process group that the rank has already joined."""
+    return Accelerator(cpu=device == "cpu")
+
+
+class Accelerate(Clipper):
+    package = "accelerate"
+    limits = {"pipeline": NO_PIPELINE, "plain-shards": NO_PLAIN_SHARDS}
+
+    def clip(self, parameters: Iterable[Tensor], max_norm: Any, norm_type: Any, context: Context) -> Any:
+        return _accelerator(context.device).clip_grad_norm_(parameters, max_norm, norm_type)
