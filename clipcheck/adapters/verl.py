@@ -1,0 +1,36 @@
+"""verl's `fsdp2_clip_grad_norm_`."""
+
+import contextlib
+from collections.abc import Iterable
+from typing import Any
+from unittest import mock
+
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from verl.utils import fsdp_utils
+
+from clipcheck import Clipper, Context
+from clipcheck.adapters.torch_utils import TorchUtils
+
+
+class Verl(Clipper):
+    package = "verl"
+    shim = 'on the CPU, get_device_id returns "cpu" in place of a CUDA index'
+    limits = TorchUtils.limits
+
+    def clip(
+        self,
+        parameters: Iterable[Tensor],
+        max_norm: Any,
+        norm_type: Any,
+        context: Context,
+        error_if_nonfinite: bool = False,
+        foreach: bool | None = None,
+    ) -> Any:
+        on_cpu = mock.patch.object(fsdp_utils, "get_device_id", lambda: "cpu")
+        with on_cpu if context.device == "cpu" else contextlib.nullcontext():
+            return fsdp_utils.fsdp2_clip_grad_norm_(parameters, max_norm, norm_type, error_if_nonfinite, foreach)
+
+    def logged(self, norm: Any) -> float:
+        """verl's FSDP engine reduces the norm before it reports it."""
+        return float(norm.full_tensor() if isinstance(norm, DTensor) else norm)
