@@ -1,0 +1,23 @@
+"""deepspeed: fp64 gradients are cast to fp32 for the norm.
+
+DS_ACCELERATOR=cpu torchrun --nproc-per-node 1 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 \\
+    --local-addr 127.0.0.1 THIS_FILE
+"""
+
+import os
+
+import deepspeed
+import torch
+from deepspeed.runtime.utils import clip_grad_norm_
+
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # an inference op, slow to compile
+deepspeed.init_distributed("gloo")
+
+wrong = False
+for value in (1 + 2.0**-30, 2.0**200):
+    weight = torch.nn.Parameter(torch.zeros(1, dtype=torch.float64))
+    weight.grad = torch.full_like(weight, value)
+    norm = clip_grad_norm_([weight], 1.0).item()
+    print(f"got {norm}, should be {value}", flush=True)
+    wrong |= norm != value
+os._exit(wrong)
