@@ -107,8 +107,9 @@ class Job:
     """What a trainer is asked to train."""
 
     model: Any
-    """A whole `nn.Module`, equal on every rank. `blocks` is a ModuleDict of the layers worth wrapping, and
-    `split_experts(ep_mesh)` spreads the experts over a 1D mesh and returns their modules."""
+    """A whole `nn.Module`, equal on every rank. `blocks` is a ModuleDict of the layers worth wrapping.
+    `split_experts(ep_mesh)` spreads the experts over a 1D mesh and returns their modules. `tie()` ties the head
+    to the embedding again, after a wrapper has replaced parameters."""
     context: Context
     make_optimizer: Callable[[Iterable[Tensor]], torch.optim.Optimizer]
     max_norm: float

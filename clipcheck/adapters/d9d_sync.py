@@ -1,0 +1,64 @@
+"""d9d's own step: its parallel styles, its `GradientSynchronizer` with accumulation, and its clip."""
+
+import contextlib
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+from d9d.internals.grad_sync import GradientSynchronizer
+from d9d.module.parallelism.api import parallelize_fsdp, parallelize_hsdp, parallelize_replicate
+
+from clipcheck import Batch, Job, Trainer
+from clipcheck.adapters.d9d import D9d
+
+
+def _without_streams(device: str) -> contextlib.AbstractContextManager:
+    if device != "cpu":
+        return contextlib.nullcontext()
+    return mock.patch.multiple(
+        torch.cuda, Stream=torch.cpu.Stream, current_stream=torch.cpu.current_stream, stream=torch.cpu.stream
+    )
+
+
+class Synchronizer(Trainer):
+    package = "d9d"
+    shim = "without a GPU, CUDA streams are torch.cpu's, which do nothing"
+    limits = {"string-norm": D9d.limits["string-norm"]}
+
+    def setup(self, job: Job) -> None:
+        self.job, model, mesh, layout = job, job.model, job.context.mesh, job.context.layout
+        if "fsdp" not in layout:
+            parallelize_replicate(model, mesh)
+            model.tie()
+        elif "ddp" not in layout:
+            parallelize_fsdp(model, mesh)
+        else:
+            parallelize_hsdp(model, mesh, shard_dim="fsdp")
+        self.parameters = dict(model.named_parameters())
+        self.optimizer = job.make_optimizer(self.parameters.values())
+        groups = [list(self.parameters.values())]
+        if "require_accumulations" in inspect.signature(GradientSynchronizer).parameters:
+            self.synchronizer = GradientSynchronizer(groups, 1, job.microbatches)
+        else:
+            self.synchronizer = GradientSynchronizer(groups, 1)
+            self.synchronizer.set_required_accumulations(job.microbatches)
+        with _without_streams(job.context.device):
+            self.synchronizer.bind()
+
+    def step(self, batches: Sequence[Batch]) -> Any:
+        job = self.job
+        with _without_streams(job.context.device):
+            for batch in batches:
+                (batch.loss(job.model(batch.inputs)) / batch.step_tokens).backward()  # d9d sums over ranks
+            self.synchronizer.wait()
+        job.before_clip({name: parameter.grad for name, parameter in self.parameters.items()})
+        norm = D9d().clip(self.parameters.values(), job.max_norm, job.norm_type, job.context)
+        job.after_clip({name: parameter.grad for name, parameter in self.parameters.items()})
+        self.optimizer.step()
+        self.synchronizer.zero_grad()
+        return norm
+
+    def weights(self) -> Mapping[str, torch.Tensor]:
+        return self.parameters

@@ -1,0 +1,69 @@
+"""torch's `FullyShardedDataParallel` and its `clip_grad_norm_`.
+
+The layout picks the strategy: NO_SHARD for ddp, FULL_SHARD or SHARD_GRAD_OP for fsdp, and their hybrid forms
+for both.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.distributed.fsdp import CPUOffload, MixedPrecision, ShardingStrategy
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+from torch.distributed.fsdp.wrap import CustomPolicy
+
+from clipcheck import Batch, Job, Trainer
+
+
+class FullShard(Trainer):
+    package = "torch"
+    handles = frozenset({"ddp", "fsdp", "mixed-precision", "loss-scale", "cpu-offload"})
+    use_orig_params = True
+    sharded, hybrid = ShardingStrategy.FULL_SHARD, ShardingStrategy.HYBRID_SHARD
+
+    def setup(self, job: Job) -> None:
+        self.job, layout = job, job.context.layout
+        strategy = (
+            ShardingStrategy.NO_SHARD if "fsdp" not in layout else self.hybrid if "ddp" in layout else self.sharded
+        )
+        # Adapters are wrapped apart, since a flat parameter is either frozen or trainable as a whole.
+        adapters = [module for name, module in job.model.named_modules() if "adapter" in name]
+        units = {*job.model.blocks.values(), *adapters}
+        self.model = FSDP(
+            job.model,
+            sharding_strategy=strategy,
+            device_mesh=job.context.mesh,
+            auto_wrap_policy=CustomPolicy(lambda module: module in units),
+            mixed_precision=MixedPrecision(job.compute_dtype, job.reduce_dtype),
+            cpu_offload=CPUOffload(job.cpu_offload and job.context.device != "cpu"),
+            use_orig_params=self.use_orig_params,
+            device_id=torch.empty(0, device=job.context.device).device,
+        )
+        self.optimizer = job.make_optimizer(self.model.parameters())
+        self.scaler = ShardedGradScaler(job.context.device, enabled=bool(job.loss_scaling), **job.loss_scaling)
+
+    def step(self, batches: Sequence[Batch]) -> Any:
+        for batch in batches:
+            self.scaler.scale(batch.loss(self.model(batch.inputs)) * self.job.data_ranks / batch.step_tokens).backward()
+        self.scaler.unscale_(self.optimizer)
+        norm = self.model.clip_grad_norm_(self.job.max_norm, self.job.norm_type)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+        return norm
+
+    def weights(self) -> Mapping[str, torch.Tensor]:
+        with FSDP.summon_full_params(self.model, writeback=False):
+            return {name: weight.detach().clone() for name, weight in self.model.named_parameters()}
+
+    def loss_scale(self) -> float | None:
+        return self.scaler.get_scale()
+
+
+class FlatParameters(FullShard):
+    use_orig_params = False
+
+
+class ShardGradOp(FullShard):
+    sharded, hybrid = ShardingStrategy.SHARD_GRAD_OP, ShardingStrategy._HYBRID_SHARD_ZERO2
