@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: check test lint matrix
+.PHONY: check test lint matrix faults
 
 check: $(READY)  ## Run the conformance suite. Pass options in ARGS.
 	$(BIN)/pytest suites/ -n auto $(ARGS)
@@ -13,6 +13,9 @@ test: $(READY)  ## Test the harness itself.
 
 matrix: $(READY)  ## Run each framework in an environment of its own. Name some in ONLY.
 	$(BIN)/python matrix/run.py $(ONLY) -- $(ARGS)
+
+faults: $(READY)  ## Run the catalogue of wrong implementations.
+	$(BIN)/python matrix/faults.py $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

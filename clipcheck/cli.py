@@ -60,6 +60,14 @@ def _report(options: argparse.Namespace) -> int:
     return 0
 
 
+def _repro(options: argparse.Namespace) -> int:
+    from clipcheck import repro
+    from clipcheck.reports import reading
+
+    print(repro.script(*repro.find(reading.read([options.results]), options.case_id, options.impl)), end="")
+    return 0
+
+
 def _parser() -> _Parser:
     from clipcheck.fixtures.plugin.options import add_selection_options
     from clipcheck.listing import TOPICS
@@ -78,6 +86,12 @@ def _parser() -> _Parser:
     command.add_argument("results", nargs="+", type=Path, metavar="RESULTS", help="results files, or their folders")
     command.add_argument("--out", type=Path, default=Path("clipcheck-report/merged"), metavar="DIR")
     command.set_defaults(action=_report)
+
+    command = commands.add_parser("repro", help="print a standalone script that shows one failure")
+    command.add_argument("results", type=Path, metavar="RESULTS")
+    command.add_argument("case_id", metavar="CASE_ID")
+    command.add_argument("--impl", metavar="X", help="needed only if several implementations failed the case")
+    command.set_defaults(action=_repro)
     return parser
 
 

@@ -8,6 +8,8 @@ import numpy as np
 
 from clipcheck.bounds import Bounds
 
+ALLOWED_RAISE = "raised on the non-finite norm:"
+
 
 class Reading(NamedTuple):
     """What one rank saw of one call, apart from the gradients' values."""

@@ -45,6 +45,9 @@ class Declaration:
     package: str | None
     version: str | None
     shim: str | None
+    target: str
+    keywords: tuple[str, ...]
+    """The names in its signature that clipcheck passes by keyword."""
 
 
 def named_adapters() -> dict[str, Adapter]:
@@ -202,7 +205,9 @@ def declare(subject: Subject) -> Declaration:
         trace = "".join(traceback.format_list(frames[-4:]) + traceback.format_exception_only(error))
         step = f"Install what it needs: {subject.install}" if subject.install else "Fix that and run again."
         raise PreloadError(f"it could not be loaded.\n{trace}{step}") from error
-    return Declaration(loaded.kind, eps, instance.package, _version(instance.package), instance.shim)
+    keywords = tuple(sorted(loaded.keywords & {*OPTIONAL_KEYWORDS, "pp_mesh", "max_norm", "norm_type"}))
+    version = _version(instance.package)
+    return Declaration(loaded.kind, eps, instance.package, version, instance.shim, subject.target, keywords)
 
 
 def _version(package: str | None) -> str | None:

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from clipcheck.reports import parity, tally, wording
 from clipcheck.reports.failures import check_lines
+from clipcheck.reports.findings import findings_of
 from clipcheck.reports.reading import Results
-from clipcheck.reports.results import BAD
 
 MOST_BYTES = 1_000_000  # GitHub's limit is 1 MiB
 _CUT = "\n\n*The rest is left out to keep this file small. The results file has everything.*\n"
@@ -18,6 +18,15 @@ def text(value: object) -> str:
     flat = " ".join(str(value).split())
     flat = flat.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     return re.sub(r"([\\`*_\[\]|~$#!@]|(?<=:)/(?=/)|(?<=www)\.|^[-+=]|(?<=^\d)[.)])", r"\\\1", flat)
+
+
+def prose(value: str) -> str:
+    """As `text`, but a plain name in backticks stays code."""
+    parts = re.split(r"`([\w.]+)`", value)
+    return "".join(
+        f"`{part}`" if i % 2 else text(f"x{part}x")[1:-1] if i else text(f"{part}x")[:-1]
+        for i, part in enumerate(parts)
+    )
 
 
 def fenced(code: str) -> str:
@@ -39,17 +48,12 @@ def _number(value: float | None, digits: int = 9) -> str:
 
 
 def _failures(group: tally.Group) -> Iterator[str]:
-    kinds: dict[tuple, list] = {}
-    for run, result in group.cases.values():
-        if result.status in BAD:
-            kinds.setdefault((result.known, result.reason, *result.problems), []).append((run, result))
-    for members in (kinds[key] for key in sorted(kinds)):
-        run, result = min(members, key=lambda member: (tally.layout_order(member[1].layout), member[1].id))
-        heading = f"{text(group.label)}: {text(', '.join(result.problems))} in {wording.plural(len(members), 'case')}"
-        yield f"### {heading}{' (known)' * result.known}"
-        if result.reason:
-            yield text(result.reason)
-        yield fenced("\n".join([result.id, *check_lines(result), run.rerun_command(result.impl, result.id)]))
+    for finding in findings_of(group):
+        result = finding.smallest
+        yield f"### {text(group.label)}: {text(finding.title)}{' (known)' * result.known}"
+        yield from (prose(words) for words in (result.diagnosis, result.reason) if words)
+        yield f"{text(finding.extent)}. The smallest:"
+        yield fenced("\n".join([result.id, *check_lines(result), finding.rerun]))
 
 
 def _matrix(group: tally.Group) -> str:

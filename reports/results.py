@@ -48,6 +48,10 @@ class Result:
     known: bool = False
     diagnosis: str | None = None
     seconds: float = 0.0
+    cause: str = ""
+    """The kind of cause that the diagnosis names."""
+    cause_detail: str = ""
+    """Tells apart findings of one kind, such as two different exceptions."""
     reason: str = ""
     """Why the case is unsupported, skipped or known."""
     trouble: str = ""

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Iterator
 
 from clipcheck.reports import tally
+from clipcheck.reports.failures import check_lines
+from clipcheck.reports.findings import findings_of
 from clipcheck.reports.reading import Results
 from clipcheck.reports.results import Run
 from clipcheck.reports.wording import environment, notices
@@ -35,5 +37,10 @@ def summary(results: Results) -> Iterator[tuple[str, str]]:
             counts = sum((cells.get((row[0], norm), Counter()) for norm in norms), Counter[str]())
             yield "  " + "   ".join(map(str.ljust, row, widths)).rstrip(), _colour(counts)
         yield "", ""
+    for finding in (finding for group in groups for finding in findings_of(group)):
+        result = finding.smallest
+        yield f"{finding.group.label}: {finding.title}{' (known)' * result.known}", "yellow" if result.known else "red"
+        for line in (result.diagnosis or check_lines(result)[0], finding.extent, finding.rerun):
+            yield f"  {line}", ""
     for notice in notices(results, groups, repeats):
         yield notice, "yellow"

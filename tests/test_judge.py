@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from clipcheck import reference
 from clipcheck.fixtures import registry
 from clipcheck.fixtures.planted.job import Seen
+from clipcheck.fixtures.planted.observe import pieces_of
 from clipcheck.fixtures.planted.plan import plan_of
-from clipcheck.fixtures.planted.trial import pieces_of
 from clipcheck.fixtures.planted.values import expect, plant
 from clipcheck.fixtures.selection import Selection
 from clipcheck.floats import FORMATS, round_to

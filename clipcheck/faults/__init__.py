@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T", bound=type)
 
-_MODULES = ("counting", "steps")
+_MODULES = ("counting", "arithmetic", "scaling", "steps")
 
 
 class Fault(NamedTuple):

@@ -12,7 +12,7 @@ from clipcheck.runners.messages import name_ranks
 
 def check_gradients(call: Call) -> Verdict:
     pieces = [piece for piece in call.pieces if piece.before.size]
-    checks = {"replicas_agree": _check_replicas(pieces), "untouched": _check_untouched(call, pieces)}
+    checks = {"replicas_agree": check_replicas(pieces), "untouched": _check_untouched(call, pieces)}
     tables = [
         _Table([piece for piece in pieces if piece.dtype == dtype], call.expected)
         for dtype in sorted({piece.dtype for piece in pieces})
@@ -126,7 +126,7 @@ def _check_flaws(call: Call) -> Check | None:
     return Check(OUTSIDE, message=f"the gradient of {param} on rank {ranks[0]} {flaw}", ranks=ranks)
 
 
-def _check_replicas(pieces: Sequence[Piece]) -> Check:
+def check_replicas(pieces: Sequence[Piece]) -> Check:
     first: dict[Hashable, Piece] = {}
     for piece in pieces:
         other = first.setdefault((piece.param, piece.copy), piece)

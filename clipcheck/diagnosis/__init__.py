@@ -1,0 +1,71 @@
+"""Names the cause of a failure by measurement, knowing nothing of the implementation's source.
+
+A cause is named only if it accounts for what was seen. Otherwise the diagnosis says that none fits.
+"""
+
+import math
+from collections.abc import Sequence
+
+from clipcheck.diagnosis import counting, formula, scaling
+from clipcheck.diagnosis.evidence import Cause, Evidence, ProbeFailed, unexplained
+from clipcheck.judge.norms import by_value
+from clipcheck.runners.messages import name_ranks
+
+
+def diagnose(evidence: Evidence) -> Cause:
+    """A wrong norm makes all that follows wrong, so causes are sought in the order that the clip works."""
+    failed, checks = evidence.failed, evidence.checks
+    try:
+        if "nonfinite" in failed:
+            return _nonfinite(evidence)
+        if "norm" in failed:
+            return _norm(evidence)
+        if {"coefficient", "grads", "replicas_agree", "untouched"} & set(failed):
+            return scaling.explain(evidence)
+    except ProbeFailed as failure:
+        return unexplained(f"{checks[failed[0]].message}. A probe gave no answer: {failure}")
+    if "logged" in failed:
+        return _logged(evidence)
+    if "repeatable" in failed:
+        return Cause("unrepeatable", f"The result is right each time, but {checks['repeatable'].message}.")
+    if "ranks_agree" in failed:
+        norms = by_value([reading.norm for reading in evidence.call.readings])
+        return Cause("rank-rounding", f"Ranks round the norm differently, as when each adds in its own order: {norms}.")
+    return unexplained(checks[failed[0]].message)
+
+
+def _norm(evidence: Evidence) -> Cause:
+    if missing := [reading.returned for reading in evidence.call.readings if reading.norm is None]:
+        who = name_ranks(evidence.checks["norm"].ranks)
+        return Cause("no-norm", f"It returns {missing[0]} on {who}, instead of the norm.")
+    if cause := formula.carried_over(evidence) or formula.explain(evidence):
+        return cause
+    counted = counting.explain(evidence, each_parameter=False)
+    cause = counted.cause or formula.triggered(evidence)
+    if cause is None:
+        counted = counting.explain(evidence, each_parameter=True)
+        cause = counted.cause or (formula.imprecise(evidence) if counted.all_once else None)
+    return cause or unexplained(f"{evidence.checks['norm'].message}. {counted.summary}")
+
+
+def _nonfinite(evidence: Evidence) -> Cause:
+    call, ranks = evidence.call, evidence.checks["nonfinite"].ranks
+    what = "NaN" if math.isnan(call.expected.norm) else "infinity"
+    holders = [piece for piece in call.pieces if not math.isfinite(piece.before.sum())]
+    where = f" in `{holders[0].param}` on {name_ranks(r for piece in holders for r in piece.ranks)}" if holders else ""
+    norms = [call.readings[rank].norm for rank in ranks]
+    if all(norm is not None and math.isfinite(norm) for norm in norms):
+        seen = by_value([reading.norm for reading in call.readings], ranks)
+        return Cause("nan-lost", f"The {what}{where} is lost: the norm is {seen}.")
+    if len(ranks) < len(call.readings):
+        return Cause("raises-unevenly", f"The {what}{where} makes some ranks raise, but not {name_ranks(ranks)}.")
+    return Cause("nonfinite-ignored", "The norm is non-finite, and error_if_nonfinite=True is ignored.")
+
+
+def _logged(evidence: Evidence) -> Cause:
+    readings, due = evidence.call.readings, evidence.call.expected.norm
+    logged: Sequence[float] = [math.nan if reading.logged is None else reading.logged for reading in readings]
+    seen = f"{by_value(logged)}, where {due!r} is due"
+    if len(set(map(repr, logged))) > 1 and not any(value > due * 1.01 for value in logged):
+        return Cause("local-logged", f"The clip is right, but each rank logs a value that is not reduced: {seen}.")
+    return unexplained(f"the clip is right, but the logged norm is {seen}")

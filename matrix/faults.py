@@ -1,0 +1,53 @@
+"""Runs the catalogue of wrong implementations, and prints whether each is caught, by what, and its diagnosis.
+
+python matrix/faults.py [NAME ...] [--whole-layout]
+
+Each fault runs on the case that is named for it. With --whole-layout it also runs every quick case on that
+case's layout, and the causes given there are counted.
+"""
+
+import argparse
+from collections import Counter
+
+from clipcheck import subjects
+from clipcheck.faults import catalogue
+from clipcheck.fixtures import registry
+from clipcheck.fixtures.bench import Bench, host, start_launcher
+from clipcheck.fixtures.selection import Selection
+from clipcheck.fixtures.trials import run_case
+from clipcheck.runners.devices import Target
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", metavar="NAME")
+    parser.add_argument("--whole-layout", action="store_true")
+    options = parser.parse_args()
+    if unknown := set(options.names) - catalogue().keys():
+        parser.error(f"no fault is named {unknown.pop()}. There are: {', '.join(catalogue())}")
+    target, root = Target("cpu", "gloo"), start_launcher()
+    bench = Bench(target, seed=0, timeout=60, bitwise=False)
+    faults = [catalogue()[name] for name in options.names or catalogue()]
+    caught = named = 0
+    for fault in faults:
+        subject, case = host(root, subjects.resolve([f"fault:{fault.name}"])[0], target), registry.find(fault.shown_by)
+        assert case is not None
+        result = run_case(bench, subject, case)
+        caught += bool(result.problems)
+        named += result.cause == fault.cause
+        verdict = f"caught by {', '.join(result.problems)}" if result.problems else "SURVIVED"
+        cause = result.cause if result.cause == fault.cause else f"{result.cause}, SHOULD BE {fault.cause}"
+        print(f"{fault.name}: {verdict}, on {case.id}\n    [{cause}] {result.diagnosis}", flush=True)
+        if options.whole_layout and case.suite != "trained":
+            others = registry.all_cases(Selection("quick", (case.layout,)))
+            print(
+                "    on the whole layout:", dict(Counter(run_case(bench, subject, c).cause or "none" for c in others))
+            )
+    bench.close()
+    root.close()
+    print(f"{len(faults)} faults, {caught} caught, {named} given the right cause")
+    return int(not caught == named == len(faults))
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,100 @@
+"""Groups failures by cause, so that hundreds of red cases read as a few findings."""
+
+from dataclasses import dataclass
+
+from clipcheck.reports import tally
+from clipcheck.reports.results import BAD, Result, Run
+from clipcheck.reports.wording import plural
+
+TITLES = {
+    "over-counted": "Counted more than once",
+    "under-counted": "Counted less than once",
+    "miscounted": "Counted a wrong number of times",
+    "left-out": "Left out of the norm",
+    "never-reduced": "Never reduced over an axis",
+    "reduce-op": "Wrong reduce op",
+    "partial-not-summed": "Partial parts not added first",
+    "exponent": "Wrong exponent or root",
+    "sign": "No absolute value",
+    "constant": "Constant norm",
+    "stale": "State carried over",
+    "overflow": "Overflow",
+    "underflow": "Underflow",
+    "precision": "Lost precision",
+    "epsilon": "Wrong epsilon",
+    "threshold": "Wrong threshold",
+    "not-scaled": "Not scaled",
+    "scaled-twice": "Scaled twice",
+    "uneven": "Scaled unevenly",
+    "nonfinite-scaling": "Finite gradients made non-finite",
+    "side-effect": "Side effect",
+    "local-logged": "Local value logged",
+    "no-norm": "No norm returned",
+    "rank-rounding": "Ranks round differently",
+    "unrepeatable": "Not repeatable",
+    "nan-lost": "NaN or inf lost",
+    "raises-unevenly": "Only some ranks raise",
+    "nonfinite-ignored": "error_if_nonfinite ignored",
+    "trigger": "Wrong on one kind of input",
+    "gradient-factor": "Gradients off by a factor",
+    "never-summed": "Gradients never summed",
+    "microbatches-dropped": "Microbatches dropped",
+    "token-weighting": "Tokens weighed unevenly",
+    "reduction-overflow": "Overflow in the reduction",
+    "overflow-disagreement": "Ranks disagree on overflow",
+    "clipped-early": "Clipped before the sync",
+    "update-factor": "Update off by a factor",
+    "raises": "Raises",
+    "deadlock": "Deadlock",
+    "stuck": "Never returns",
+    "crash": "Kills its process",
+    "mismatched-collective": "Mismatched collective",
+    "damage": "Leaves the ranks unusable",
+    "not-bitwise": "Within its bound, but not bitwise",
+    "unexplained": "No cause found",
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    group: tally.Group
+    run: Run
+    smallest: Result
+    results: list[Result]
+
+    @property
+    def title(self) -> str:
+        return TITLES.get(self.smallest.cause) or self.smallest.cause or f"Fails {', '.join(self.smallest.problems)}"
+
+    @property
+    def extent(self) -> str:
+        """'12 cases: L2, L3 on fsdp2, fsdp4 and 3 more layouts'."""
+        layouts = sorted({result.layout for result in self.results}, key=tally.layout_order)
+        norms = sorted({result.norm for result in self.results}, key=tally.norm_order)
+        more = f" and {plural(len(layouts) - 4, 'more layout')}" if len(layouts) > 4 else ""
+        where = f"{', '.join(map(tally.norm_title, norms))} on {', '.join(layouts[:4])}{more}"
+        return f"{plural(len(self.results), 'case')}: {where}"
+
+    @property
+    def rerun(self) -> str:
+        return self.run.rerun_command(self.smallest.impl, self.smallest.id)
+
+
+def _size(result: Result) -> tuple:
+    """Fewest ranks, planted before trained, then the plainest."""
+    plain = (result.suite != "planted", result.dtype != "fp32", result.variant != "basic", len(result.features))
+    return result.suite == "trained", tally.layout_order(result.layout), *plain, result.id
+
+
+def findings_of(group: tally.Group) -> list[Finding]:
+    """New findings first, the largest first."""
+    kinds: dict[tuple, list[tuple[Run, Result]]] = {}
+    for run, result in group.cases.values():
+        if result.status in BAD:
+            detail = tuple(result.problems) if result.cause in ("", "unexplained") else result.cause_detail
+            kinds.setdefault((result.known, result.cause, detail), []).append((run, result))
+    found = [
+        Finding(group, *min(members, key=lambda member: _size(member[1])), [result for _, result in members])
+        for members in kinds.values()
+    ]
+    return sorted(found, key=lambda finding: (finding.smallest.known, -len(finding.results), finding.smallest.id))
