@@ -5,17 +5,8 @@ import math
 import numpy as np
 import pytest
 
-from clipcheck.faults import catalogue
 from clipcheck.fixtures.trained import trial
-from clipcheck.fixtures.trained.trainer import TorchTrainer
 from tests.conftest import cases
-
-STEP_FAULTS = [fault for fault in catalogue().values() if issubclass(fault.implementation, TorchTrainer)]
-
-
-@pytest.mark.parametrize("fault", STEP_FAULTS, ids=lambda fault: fault.name)
-def test_every_step_fault_is_caught(lab, fault):
-    assert lab.run(f"fault:{fault.name}", fault.shown_by).status == "fail"
 
 
 @pytest.mark.parametrize(("case", "count"), [("fsdp2/L2/fp32/transformer", 19), ("fsdp2/L2/fp32/moe", 12)])

@@ -80,3 +80,8 @@ def returns_nothing(parameters, max_norm, norm_type):
 
 def always_raises(parameters, max_norm, norm_type):
     raise TypeError("never works")
+
+
+def adds_a_sine(parameters, max_norm, norm_type):
+    norm = gathering(parameters, max_norm, norm_type)
+    return norm + norm.sin() if norm > 20 else norm

@@ -1,0 +1,80 @@
+"""Every fault in the catalogue is caught, and is given its own cause."""
+
+import re
+
+import pytest
+
+from clipcheck.faults import catalogue
+from clipcheck.fixtures import registry
+from clipcheck.fixtures.selection import Selection
+from clipcheck.fixtures.trained.trainer import TorchTrainer
+from clipcheck.reports.findings import TITLES
+from tests.conftest import ROOT, cases
+
+FAULTS = catalogue()
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_the_fault_is_caught_and_named(lab, name):
+    result = lab.run(f"fault:{name}", FAULTS[name].shown_by)
+    assert result.problems
+    assert result.cause == FAULTS[name].cause, result.diagnosis
+
+
+def test_the_quick_profile_holds_the_case_of_every_clip_fault():
+    quick = {case.id for case in registry.all_cases(Selection("quick"))}
+    clip_faults = [fault for fault in FAULTS.values() if not issubclass(fault.implementation, TorchTrainer)]
+    assert [fault.name for fault in clip_faults if fault.shown_by not in quick] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        (
+            "replicated-over-counted",
+            "(Shard(0), Replicate) on (fsdp, tp) is counted 2 times, once for each rank of `tp`",
+        ),
+        ("stage-local-norm", "never reduced over `pp`"),
+        ("expert-factor-missing", "2 is the size of `ep`"),
+        ("accumulation-summed", "3 is the number of microbatches"),
+        ("gradless-rank-returns-early", "ranks 1, 2 waiting in all_reduce"),
+    ],
+)
+def test_the_diagnosis_names_the_axis(lab, name, words):
+    assert words in lab.run(f"fault:{name}", FAULTS[name].shown_by).diagnosis
+
+
+@pytest.mark.parametrize("name", ["summed-over-replicas", "norm-in-bf16", "only-one-rank-clips", "always-squares"])
+def test_no_other_case_gets_a_wrong_cause(lab, name):
+    results = [
+        lab.run(f"fault:{name}", case)
+        for case in cases("*", layout=FAULTS[name].shown_by.split("/")[1], profile="quick")
+    ]
+    assert {result.cause for result in results if result.problems} - {"unexplained"} == {FAULTS[name].cause}
+
+
+def test_evidence_that_fits_no_cause_is_shown(lab):
+    result = lab.run("tests.subjects.unruly:adds_a_sine", "planted/fsdp2/L2/fp32/basic")
+    assert result.cause == "unexplained"
+    assert result.checks["norm"]["message"] in result.diagnosis
+
+
+def test_a_passing_case_is_never_probed_and_a_group_is_probed_once(lab, monkeypatch):
+    bench, jobs = lab.bench(), []
+    run = bench.run
+    monkeypatch.setattr(bench, "run", lambda *args: jobs.append(args) or run(*args))
+
+    def count(impl, recipe):
+        jobs.clear()
+        lab.run(impl, f"planted/ddp2-fsdp2/L2/fp32/{recipe}")
+        return len(jobs)
+
+    assert count("control", "basic") == 1
+    assert count("fault:summed-over-replicas", "basic") > 1
+    assert count("fault:summed-over-replicas", "max-norm-above") == 1
+
+
+def test_the_docs_list_every_fault_and_cause():
+    assert set(FAULTS) <= set(re.findall(r"`([\w-]+)`", (ROOT / "docs/faults.md").read_text()))
+    assert set(TITLES) <= set(re.findall(r"`([\w-]+)`", (ROOT / "docs/diagnosis.md").read_text()))
+    assert {fault.cause for fault in FAULTS.values()} <= set(TITLES)
