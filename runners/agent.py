@@ -7,6 +7,7 @@ import os
 import shutil
 import signal
 import socket
+import tempfile
 import threading
 import time
 import traceback
@@ -25,13 +26,16 @@ from torch.distributed.elastic.rendezvous import (
     RendezvousStoreInfo,
     rendezvous_handler_registry,
 )
+from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-from clipcheck.runners import rank
+from clipcheck.runners import devices, rank, sealed
 from clipcheck.runners.devices import Target
-from clipcheck.runners.launcher import end_group, lifeline, read_tail
+from clipcheck.runners.launcher import end_group, lifeline, read_tail, run_folder
+from clipcheck.runners.messages import Muster
 
 LOOPBACK = "127.0.0.1"
+_MEET_SECONDS = 86_400  # a later node may be waiting for its GPUs; the pool keeps the deadlines
 
 
 class LoopbackRendezvous(RendezvousHandler):
@@ -66,33 +70,67 @@ class LoopbackRendezvous(RendezvousHandler):
         return True
 
 
-def run(pool: Connection, folder: Path, size: int, target: Target) -> None:
-    """Start `size` ranks, and stay until the pool hangs up."""
+class StaticRendezvous(StaticTCPRendezvous):
+    """Several nodes, by torchrun's static rendezvous. Its c10d one would unpickle what anyone puts in the store.
+
+    Every agent is a client of the store, which has a process of its own, for the same reason as above.
+    """
+
+    def __init__(self, parameters: RendezvousParameters) -> None:
+        muster: Muster = parameters.get("muster")
+        assert muster.store is not None
+        super().__init__(*muster.store, muster.node, muster.nodes, muster.run_id, _MEET_SECONDS)
+        self._store = dist.TCPStore(*muster.store, timeout=self.timeout)
+
+    def get_backend(self) -> str:
+        return "static-client"
+
+
+def host_store(pool: Connection, host: str) -> None:
+    """Serve the store of a pool that spans nodes, until the pool hangs up."""
+    listener = sealed.listen(host)
+    port = listener.getsockname()[1]
+    store = dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    pool.send((host, store.port))
+    wait([pool, lifeline()])
+
+
+def run(pool: Connection, muster: Muster, target: Target) -> None:
+    """Start this node's ranks, and stay until the pool hangs up."""
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
-    rendezvous_handler_registry.register("loopback", LoopbackRendezvous)
+    folder = Path(tempfile.mkdtemp(prefix="", dir=run_folder()))
     keeper = threading.Thread(target=_keep, args=(pool, folder), daemon=True)
     keeper.start()
-    listener = socket.create_server((LOOPBACK, 0), backlog=max(128, size))
+    try:
+        _lease = devices.reserve(target, muster.ranks)  # the ranks inherit it, so it lasts until all are gone
+        pool.send("")
+        _launch(folder, muster, target)
+    except ChildFailedError:
+        pass  # the pool has seen the rank's connection close, and will ask what happened
+    except Exception:
+        pool.send(traceback.format_exc())
+    keeper.join()
+
+
+def _launch(folder: Path, muster: Muster, target: Target) -> None:
+    listener = None if muster.store else socket.create_server((LOOPBACK, 0), backlog=max(128, muster.ranks))
+    handler = LoopbackRendezvous if listener else StaticRendezvous
+    backend = "loopback" if listener else "static-client"
+    rendezvous_handler_registry.register(backend, handler)
     config = LaunchConfig(
-        min_nodes=1,
-        max_nodes=1,
-        nproc_per_node=size,
-        run_id=folder.name,
-        rdzv_backend="loopback",
-        rdzv_configs={"port": listener.getsockname()[1]},
+        min_nodes=muster.nodes,
+        max_nodes=muster.nodes,
+        nproc_per_node=muster.ranks,
+        run_id=muster.run_id,
+        rdzv_backend=backend,
+        rdzv_configs={"port": listener and listener.getsockname()[1], "muster": muster},
         local_addr=LOOPBACK,
         start_method="fork",
         max_restarts=0,
         monitor_interval=0.25,
         logs_specs=DefaultLogsSpecs(log_dir=str(folder)),
     )
-    try:
-        elastic_launch(config, rank.main)(folder, target, os.getpid(), listener.fileno())
-    except ChildFailedError:
-        pass  # the pool has seen the rank's connection close, and will ask what happened
-    except Exception:
-        pool.send(traceback.format_exc())
-    keeper.join()
+    elastic_launch(config, rank.main)(folder, muster, target, os.getpid(), listener and listener.fileno())
 
 
 def _keep(pool: Connection, folder: Path) -> None:
@@ -102,7 +140,10 @@ def _keep(pool: Connection, folder: Path) -> None:
         while wait([pool, lifeline()]) == [pool]:
             request, pids = pool.recv()
             children.update({cast(int, child.pid): child for child in multiprocessing.active_children()})
-            pool.send(_examine(children, pids, folder) if request == "examine" else None)
+            if request == "logs":
+                pool.send("\n".join(read_tail(log) for log in sorted(folder.glob("rank*.log"))))
+            else:
+                pool.send(_examine(children, pids, folder) if request == "examine" else None)
     except (EOFError, OSError):
         pass
     finally:

@@ -1,12 +1,22 @@
 """Everything that differs between CPU and CUDA. Torch is imported inside the functions that need it."""
 
 import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
+from clipcheck.runners.leases import Lease
+
 if TYPE_CHECKING:
     from torch.distributed import Store
+
+ENVIRONMENT = {
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # so that asking about GPUs does not forbid a fork
+    "CUBLAS_WORKSPACE_CONFIG": ":4096:8",  # cuBLAS is deterministic only with a fixed workspace
+    "NVIDIA_TF32_OVERRIDE": "0",  # holds even if a framework turns TF32 on again
+}
 
 
 @dataclass(frozen=True)
@@ -16,18 +26,22 @@ class Target:
     device: str
     backend: str
     gpus: int = 0
+    """On each node."""
+    nodes: int = 1
+    offloads: bool = False
+    """Whether CPU tensors must travel too, which NCCL alone refuses."""
 
     def shortfall(self, ranks: int) -> str | None:
-        """Why this machine cannot run that many ranks, if it cannot."""
-        if self.backend == "nccl" and ranks > self.gpus:
+        """Why these machines cannot run that many ranks, if they cannot."""
+        if self.backend == "nccl" and ranks > self.gpus * self.nodes:
             return (
-                f"needs {ranks} GPUs under NCCL and there are {self.gpus}; "
+                f"needs {ranks} GPUs under NCCL and there are {self.gpus * self.nodes}; "
                 "--device cuda --backend gloo lets ranks share a GPU"
             )
         return None
 
 
-def choose_target(device: str | None, backend: str | None, gpus: int) -> Target:
+def choose_target(device: str | None, backend: str | None, gpus: int, nodes: int = 1) -> Target:
     """Fill in the defaults. Raises ValueError for a choice that cannot work here."""
     device = device or ("cuda" if gpus or backend == "nccl" else "cpu")
     backend = backend or ("nccl" if device == "cuda" else "gloo")
@@ -35,10 +49,10 @@ def choose_target(device: str | None, backend: str | None, gpus: int) -> Target:
         raise ValueError("NCCL does not run on the CPU. Use --backend gloo, or --device cuda.")
     if device == "cuda" and not gpus:
         raise ValueError(
-            "CUDA was asked for, but torch sees no GPU. Check the torch build and CUDA_VISIBLE_DEVICES, "
-            "or use --device cpu --backend gloo."
+            f"CUDA was asked for, but torch sees no GPU{' on one of the nodes' * (nodes > 1)}. "
+            "Check the torch build and CUDA_VISIBLE_DEVICES, or use --device cpu --backend gloo."
         )
-    return Target(device, backend, gpus if device == "cuda" else 0)
+    return Target(device, backend, gpus if device == "cuda" else 0, nodes)
 
 
 def survey() -> tuple[str, int]:
@@ -55,17 +69,78 @@ def can_use_cuda() -> bool:
     return not torch.cuda._is_in_bad_fork()
 
 
-def join_group(target: Target, local_rank: int, store: "Store") -> None:
+def visible_gpus(count: int) -> list[str]:
+    """The GPUs that torch has counted, by the names that CUDA_VISIBLE_DEVICES knows them by."""
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return [name.strip() for name in listed.split(",")][:count] if listed else [str(i) for i in range(count)]
+
+
+def reserve(target: Target, ranks: int) -> Lease | None:
+    """Wait for GPUs, and hide all others from the ranks to come: frameworks pick a GPU by LOCAL_RANK."""
+    if not target.gpus:
+        return None
+    lease = Lease(visible_gpus(target.gpus), min(ranks, target.gpus))
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(lease.devices)
+    return lease
+
+
+def join_group(target: Target, store: "Store") -> None:
     """Bind this rank to its device and make the default process group."""
     import torch
     import torch.distributed as dist
 
+    backend, bound = target.backend, None
     if target.device == "cuda":
-        torch.cuda.set_device(local_rank % target.gpus)
+        index = int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()
+        torch.cuda.set_device(index)
+        torch.cuda.init()  # or DeviceMesh would choose a device by itself
+        if backend == "nccl" and target.offloads:
+            backend = "cuda:nccl,cpu:gloo"
+        elif backend == "nccl":
+            bound = torch.device("cuda", index)  # communicators form now, so their failures are not charged
     dist.init_process_group(
-        target.backend,
+        backend,
         store=store,
         rank=int(os.environ["RANK"]),
         world_size=int(os.environ["WORLD_SIZE"]),
         timeout=timedelta(hours=1),  # the pool keeps the deadlines
+        device_id=bound,
     )
+
+
+def queue_watcher(target: Target) -> Callable[[], bool]:
+    """Tells any thread whether the device has work outstanding.
+
+    An NCCL collective returns at once, and its rank then waits wherever it first reads a value.
+    """
+    import torch
+
+    if target.backend != "nccl":
+        return lambda: False
+    stream = torch.cuda.current_stream()
+
+    def is_busy() -> bool:
+        try:
+            return not stream.query()
+        except RuntimeError:  # the main thread will meet the same error
+            return False
+
+    return is_busy
+
+
+@contextmanager
+def exact_arithmetic() -> Iterator[None]:
+    """No TF32, no 16-bit accumulation, and deterministic kernels wherever torch has them."""
+    import torch
+    import torch.utils.deterministic
+
+    matmul = torch.backends.cuda.matmul
+    matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+    matmul.allow_fp16_reduced_precision_reduction = matmul.allow_bf16_reduced_precision_reduction = False
+    # Left on, this would fill every torch.empty with NaN, which no real job sees.
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch._C._set_deterministic_algorithms(False)

@@ -24,6 +24,7 @@ from multiprocessing.connection import Client, Connection
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
+from clipcheck.runners import devices
 from clipcheck.runners.messages import HarnessError
 
 T = TypeVar("T")
@@ -31,6 +32,7 @@ T = TypeVar("T")
 _IMPORT_SECONDS = 600.0
 _LONGEST_FOLDER = 70  # a socket's whole path must fit in about 100 bytes
 _lifeline = -1
+_folder = Path()
 
 
 class PreloadError(Exception):
@@ -92,22 +94,21 @@ class Launcher:
 class RootLauncher(Launcher):
     """Starts the first launcher, and ends it and all its descendants on `close`."""
 
-    def __init__(self, imports: Sequence[str] = ()) -> None:
+    def __init__(self, imports: Sequence[str] = (), on_loopback: bool = True) -> None:
         short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_FOLDER - len("/clipcheck-12345678")
         folder = Path(tempfile.mkdtemp(prefix="clipcheck-", dir=None if short else "/tmp"))
         super().__init__(str(folder / "root.sock"))
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         environment = {
-            "GLOO_SOCKET_IFNAME": loopback,
-            "NCCL_SOCKET_IFNAME": loopback,
             **os.environ,
+            **({"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback} if on_loopback else {}),
+            **devices.ENVIRONMENT,
             "OMP_NUM_THREADS": "1",
             "MKL_NUM_THREADS": "1",
             "OPENBLAS_NUM_THREADS": "1",
-            "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # so that asking about GPUs does not forbid a fork
         }
         program = f"import sys; sys.path[:] = sys.argv[3:]; import {__name__} as m; m.main(*sys.argv[1:3])"
-        with _listen(self.address) as listener, (folder / "launcher.log").open("ab") as log:
+        with listen(self.address) as listener, (folder / "launcher.log").open("ab") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-c", program, str(listener.fileno()), " ".join(imports), *sys.path],
                 stdin=subprocess.PIPE,
@@ -144,6 +145,11 @@ def lifeline() -> int:
     return _lifeline
 
 
+def run_folder() -> Path:
+    """In a launcher's descendants: the private folder that is removed when the run is over."""
+    return _folder
+
+
 def end_group() -> NoReturn:
     """End this process and whatever it started."""
     os.killpg(0, signal.SIGKILL)
@@ -151,12 +157,12 @@ def end_group() -> NoReturn:
 
 
 def main(descriptor: str, imports: str) -> NoReturn:
-    global _lifeline
+    global _lifeline, _folder
     _lifeline = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     listener = socket.socket(fileno=int(descriptor))
-    folder = Path(listener.getsockname()).parent
-    _tether(lambda: shutil.rmtree(folder, ignore_errors=True), grace=0.2)
+    _folder = Path(listener.getsockname()).parent
+    _tether(lambda: shutil.rmtree(_folder, ignore_errors=True), grace=0.2)
     gc.disable()
     # DTensor would import torch._dynamo late, in every rank.
     for module in ("torch._dynamo", "torch.distributed.tensor", "clipcheck.runners.agent", *imports.split()):
@@ -164,7 +170,7 @@ def main(descriptor: str, imports: str) -> NoReturn:
     _serve(listener)
 
 
-def _listen(address: str) -> socket.socket:
+def listen(address: str) -> socket.socket:
     listener = socket.socket(socket.AF_UNIX)
     listener.bind(address)
     listener.listen(128)
@@ -230,7 +236,7 @@ def _become_launcher(connection: Connection, address: str, preload: Callable[...
     except BaseException as error:
         connection.send((False, str(error) if isinstance(error, PreloadError) else traceback.format_exc()))
         return
-    listener = _listen(address)
+    listener = listen(address)
     connection.send((True, value))
     connection.close()
     _serve(listener)

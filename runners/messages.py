@@ -1,8 +1,21 @@
-"""What ranks tell their pool, and how a pool reports trouble."""
+"""What pools, agents and ranks tell each other, and how a pool reports trouble."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
+
+
+class Muster(NamedTuple):
+    """What an agent is told to start."""
+
+    run_id: str
+    pool: str | tuple[str, int]
+    """Where the ranks report: a Unix socket or, across nodes, a host and port."""
+    ranks: int
+    node: int
+    nodes: int
+    store: tuple[str, int] | None
+    """Where the agents of several nodes meet."""
 
 
 class Done(NamedTuple):

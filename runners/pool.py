@@ -3,33 +3,22 @@
 import pickle
 import selectors
 import signal
-import socket
-import tempfile
 import time
 from collections.abc import Callable, Sequence
-from multiprocessing.connection import Connection, wait
-from pathlib import Path
 from typing import Any, TypeVar
 
+from clipcheck.runners.crew import START_SECONDS, Crew, Site
 from clipcheck.runners.devices import Target
-from clipcheck.runners.launcher import Launcher, read_tail
 from clipcheck.runners.messages import Done, HarnessError, Pulse, Raised, RanksFailed, RankState
 from clipcheck.runners.watch import Watch
 
 T = TypeVar("T")
 
-START_SECONDS = 120.0
 _PEER_GRACE_SECONDS = 3.0  # how long peers get to finish or block, once a rank has raised
 
 
-def _start_agent(*args: Any) -> None:
-    from clipcheck.runners import agent  # imports torch, which the pool's own process never does
-
-    agent.run(*args)
-
-
 def _fence(*args: Any) -> None:
-    from clipcheck.runners import rank
+    from clipcheck.runners import rank  # imports torch, which the pool's own process never does
 
     rank.fence(*args)
 
@@ -37,43 +26,22 @@ def _fence(*args: Any) -> None:
 class Pool:
     """After any failure the ranks are ended and `usable` is false."""
 
-    def __init__(self, launcher: Launcher, size: int, target: Target, timeout: float) -> None:
+    def __init__(self, site: Site, size: int, target: Target, timeout: float) -> None:
         self.size = size
         self.output: dict[int, str] = {}
         """What each rank printed during the last job."""
         self._target = target
         self._timeout = timeout
-        self._ranks: dict[int, Connection] = {}
-        self._pids: dict[int, int] = {}
+        self._crew = Crew(site, size, target)
+        self._ranks = self._crew.ranks
         self._selector = selectors.DefaultSelector()
-        self._folder = Path(tempfile.mkdtemp(prefix="", dir=launcher.folder))
-        with socket.socket(socket.AF_UNIX) as listener:
-            listener.bind(str(self._folder / "pool.sock"))
-            listener.listen(size)
-            self._agent = launcher.fork(_start_agent, self._folder, size, target)
-            try:
-                self._greet(listener)
-            except (EOFError, OSError) as error:
-                logs = "\n".join(read_tail(log) for log in sorted(self._folder.glob("rank*.log")))
-                self.close()
-                raise HarnessError(f"the ranks did not start: {error}\n{logs}\n{launcher.log()}") from error
-
-    def _greet(self, listener: socket.socket) -> None:
-        while len(self._ranks) < self.size:
-            ready = wait([listener, self._agent, *self._ranks.values()], START_SECONDS)
-            if ready != [listener]:
-                raise ConnectionError(self._agent.recv() if self._agent in ready else "one died or hung")
-            connection = Connection(listener.accept()[0].detach())
-            number, self._pids[number] = connection.recv()
-            self._ranks[number] = connection
+        for number, connection in self._ranks.items():
             self._selector.register(connection, selectors.EVENT_READ, number)
-        self._agent.send(("adopt", None))
-        self._agent.recv()
 
     @property
     def usable(self) -> bool:
         """An idle rank sends nothing, so a readable connection means that it died between jobs."""
-        return not self._agent.closed and not self._selector.select(0)
+        return not self._crew.closed and not self._selector.select(0)
 
     def set_up(self, function: Callable[..., Any], *args: Any) -> None:
         """Run the harness's own preparation on every rank. No failure here is charged."""
@@ -129,7 +97,7 @@ class Pool:
                     connection.send_bytes(pickle.dumps((function, args[number], is_setup), 5))
                 except OSError:
                     dead.add(number)
-            return self._collect(Watch(timeout), dead, timeout)
+            return self._collect(Watch(timeout, self._target.backend == "nccl"), dead, timeout)
         except BaseException:
             self.close()
             raise
@@ -182,11 +150,7 @@ class Pool:
                 return "dead"
             return "heard" if number in done or number in raised or watch.latest(number) else "silent"
 
-        try:
-            self._agent.send(("examine", {n: (pid, condition(n)) for n, pid in self._pids.items()}))
-            report = self._agent.recv()
-        except (EOFError, OSError) as error:
-            raise HarnessError("torchrun's agent has gone; was it killed?") from error
+        report = self._crew.examine({number: condition(number) for number in self._ranks})
         states = []
         for number in range(self.size):
             code, log = report[number]
@@ -207,9 +171,7 @@ class Pool:
         return states
 
     def close(self) -> None:
-        """Hanging up on the agent makes it end the ranks."""
-        for connection in (self._agent, *self._ranks.values()):
-            connection.close()
+        self._crew.close()
         self._selector.close()
 
 

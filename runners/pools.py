@@ -14,7 +14,9 @@ class Pools:
     comes back after that shows that the jobs are interleaved, and its pool is then kept.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, only_one: bool = False) -> None:
+        """Pools that lease GPUs are kept one at a time: to wait for more while holding some could deadlock."""
+        self._only_one = only_one
         self._open: dict[Hashable, Pool] = {}
         self._retired: set[Hashable] = set()
 
@@ -32,7 +34,7 @@ class Pools:
     def _make_room(self) -> None:
         for key in list(self._open):  # least recently used first
             crowded = sum(pool.size for pool in self._open.values()) > MOST_IDLE_RANKS
-            if crowded or key not in self._retired:
+            if self._only_one or crowded or key not in self._retired:
                 self._retired.add(key)
                 self._open.pop(key).close()
 

@@ -10,16 +10,16 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from multiprocessing.connection import Client, Connection
+from multiprocessing.connection import Client
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 
-from clipcheck.runners import blame, devices, vitals
+from clipcheck.runners import blame, devices, sealed, vitals
 from clipcheck.runners.launcher import read_tail
-from clipcheck.runners.messages import Done, Pulse, Raised
+from clipcheck.runners.messages import Done, Muster, Pulse, Raised
 
 PULSE_SECONDS = 0.1
 _LARGEST_LOG = 1 << 20
@@ -30,17 +30,17 @@ def log_path(folder: Path, rank: int) -> Path:
     return folder / f"rank{rank}.log"
 
 
-def main(folder: Path, target: devices.Target, agent: int, listener: int) -> NoReturn:
+def main(folder: Path, muster: Muster, target: devices.Target, agent: int, listener: int | None) -> NoReturn:
     number = int(os.environ["RANK"])
     log = log_path(folder, number)
     _detach(log)
     code = 0
     try:
-        pool = Client(str(folder / "pool.sock"), "AF_UNIX")
+        pool = Client(muster.pool, "AF_UNIX") if isinstance(muster.pool, str) else sealed.connect(muster.pool)
         pool.send((number, os.getpid()))
         rank = _Rank(pool, log, agent)
-        devices.join_group(target, int(os.environ["LOCAL_RANK"]), _open_store(number, listener))
-        rank.serve()
+        devices.join_group(target, _open_store(number, listener))
+        rank.serve(devices.queue_watcher(target))
     except SystemExit as stop:
         traceback.print_exc()
         code = stop.code if isinstance(stop.code, int) else 1
@@ -67,12 +67,13 @@ def _describe(error: BaseException) -> str:
     return vitals.format_stack(traceback.extract_tb(error.__traceback__)) + lines[:4000]
 
 
-def _open_store(number: int, listener: int) -> dist.Store:
+def _open_store(number: int, listener: int | None) -> dist.Store:
     host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    if number:
+    if listener is not None and not number:
+        return dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener)
+    if listener is not None:
         os.close(listener)
-        return dist.TCPStore(host, port)
-    return dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener)
+    return dist.TCPStore(host, port)
 
 
 def _detach(log: Path) -> None:
@@ -90,15 +91,17 @@ def _detach(log: Path) -> None:
 
 
 class _Rank:
-    def __init__(self, pool: Connection, log: Path, agent: int) -> None:
+    def __init__(self, pool: sealed.Channel, log: Path, agent: int) -> None:
         self._pool = pool
         self._log = log
         self._agent = agent
         self._lock = threading.Lock()
         self._started: float | None = None
+        self._device_is_busy: Callable[[], bool] = bool
         threading.Thread(target=self._watch, daemon=True).start()
 
-    def serve(self) -> None:
+    def serve(self, device_is_busy: Callable[[], bool]) -> None:
+        self._device_is_busy = device_is_busy
         snapshot = vitals.Snapshot()
         while True:
             try:
@@ -149,6 +152,7 @@ class _Rank:
             if job != started:
                 job, starved_before = started, vitals.starved_seconds()
             collective, caller, stack = vitals.locate(sys._current_frames()[main_thread])
+            collective = collective or ("a collective on the GPU" if self._device_is_busy() else "")
             position = hash((stack, sum(vitals.operations().values())))
             starved = vitals.starved_seconds() - starved_before
             with self._lock, contextlib.suppress(OSError):

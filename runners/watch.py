@@ -23,7 +23,9 @@ class _Track:
 class Watch:
     """Counts pulses, not seconds, so that a loaded machine slows the verdict and never changes it."""
 
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, timeout: float, slow_to_connect: bool = False) -> None:
+        """NCCL is slow to connect: it may idle for seconds inside the first collective on a group."""
+        self._quiet_pulses = BUSY_PULSES if slow_to_connect else QUIET_PULSES
         self._timeout = timeout
         self._tracks: dict[int, _Track] = {}
 
@@ -54,7 +56,7 @@ class Watch:
         if not self.all_waiting(ranks):
             return False
         tracks = [self._tracks[rank] for rank in ranks]
-        return all(t.quiet >= QUIET_PULSES for t in tracks) or all(t.still >= BUSY_PULSES for t in tracks)
+        return all(t.quiet >= self._quiet_pulses for t in tracks) or all(t.still >= BUSY_PULSES for t in tracks)
 
     def timed_out(self, elapsed: float) -> bool:
         """Time spent waiting for a core does not count against the limit."""

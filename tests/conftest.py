@@ -1,8 +1,12 @@
 import json
+import os
+import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
+import psutil
 import pytest
 from hypothesis import settings
 
@@ -78,3 +82,63 @@ def run_suite(tmp_path):
         return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=500)
 
     return run
+
+
+class Runs:
+    """Starts `pytest suites/` in the background, and finds every process that descends from it."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.witness = folder / "witness"
+        self.witness.mkdir()
+        self.started = []
+
+    def start(self, *arguments, **variables):
+        command = [sys.executable, "-m", "pytest", "suites/", "-q", "-p", "no:cacheprovider", *arguments]
+        log = self.folder / f"{len(self.started)}.log"
+        with log.open("w") as file:
+            process = subprocess.Popen(
+                [*command, f"--report-dir={self.folder / 'report'}"],
+                cwd=ROOT,
+                env={**os.environ, "WITNESS": str(self.witness), **variables},
+                stdout=file,
+                stderr=file,
+                start_new_session=True,
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's `&` ignores it
+            )
+        process.output = log.read_text
+        self.started.append(process)
+        return process
+
+    def seen(self):
+        return [json.loads(line) for path in self.witness.glob("*.jsonl") for line in path.read_text().splitlines()]
+
+    def wait_until_blocked(self):
+        assert eventually((self.witness / "blocked").exists, 120), self.started[0].output()
+        return [child for process in self.started for child in psutil.Process(process.pid).children(recursive=True)]
+
+
+def eventually(condition, seconds):
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return condition()
+
+
+def living(processes):
+    def lives(process):
+        try:
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return list(filter(lives, processes))
+
+
+@pytest.fixture
+def runs(tmp_path):
+    made = Runs(tmp_path)
+    yield made
+    for process in made.started:
+        process.kill()
+        process.wait()

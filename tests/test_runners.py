@@ -2,7 +2,7 @@
 
 import pytest
 
-from clipcheck.runners.launcher import Launcher
+from clipcheck.runners.crew import Site
 from clipcheck.runners.messages import HarnessError, Pulse, name_ranks
 from clipcheck.runners.pool import Pool
 from clipcheck.runners.watch import BUSY_PULSES, QUIET_PULSES, Watch
@@ -47,7 +47,7 @@ def test_odd_but_right_functions_pass(lab, name):
 def test_ranks_are_reused_and_run_under_the_elastic_agent(launcher):
     import os
 
-    pool = Pool(Launcher(launcher.address), 2, CPU, 60)
+    pool = Pool(Site(launcher.address), 2, CPU, 60)
     try:
         assert pool.run(os.getpid, [()] * 2) == pool.run(os.getpid, [()] * 2)
         assert all(pool.run(os.getenv, [("TORCHELASTIC_RUN_ID",)] * 2))

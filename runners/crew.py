@@ -1,0 +1,125 @@
+"""Starts the ranks of one pool, under one agent on each node, and keeps the connections to them."""
+
+import contextlib
+import socket
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+from clipcheck.runners import sealed
+from clipcheck.runners.devices import Target
+from clipcheck.runners.gateway import RemoteLauncher
+from clipcheck.runners.launcher import Launcher, listen
+from clipcheck.runners.messages import HarnessError, Muster
+from clipcheck.runners.sealed import Channel, NotAuthentic, Sealed
+
+START_SECONDS = 120.0
+
+
+@dataclass(frozen=True)
+class Site:
+    """The launchers that a pool's ranks are forked from."""
+
+    launcher: str
+    others: tuple[RemoteLauncher, ...] = ()
+    """One for each further node."""
+    host: str = ""
+    """The address at which those nodes reach this one."""
+
+
+def spread(ranks: int, nodes: int) -> list[int]:
+    """How many ranks each node gets: as evenly as can be, so that even a small layout crosses the network."""
+    return [ranks // nodes + (node < ranks % nodes) for node in range(min(ranks, nodes))]
+
+
+def _in_agent(connection: Connection, name: str, *args: Any) -> None:
+    from clipcheck.runners import agent  # imports torch, which the pool's own process never does
+
+    getattr(agent, name)(connection, *args)
+
+
+class Crew:
+    def __init__(self, site: Site, size: int, target: Target) -> None:
+        self.ranks: dict[int, Channel] = {}
+        self._pids: dict[int, int] = {}
+        self._agents: list[Channel] = []
+        self._store: Connection | None = None
+        self._shares = spread(size, 1 + len(site.others))
+        local = Launcher(site.launcher)
+        path = local.folder / f"{uuid.uuid4().hex[:12]}.sock"
+        try:
+            with sealed.listen(site.host) if len(self._shares) > 1 else listen(str(path)) as listener:
+                self._start_agents(local, site, listener, target)
+                self._greet(listener, size)
+        except (EOFError, OSError) as error:
+            logs = self._logs()
+            self.close()
+            raise HarnessError(f"the ranks did not start: {error}\n{logs}\n{local.log()}") from error
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            path.unlink(missing_ok=True)
+
+    def _start_agents(self, local: Launcher, site: Site, listener: socket.socket, target: Target) -> None:
+        """Each agent leases its GPUs before the next is started, so that two pools never wait for each other."""
+        address, store = listener.getsockname(), None
+        if len(self._shares) > 1:
+            self._store = local.fork(_in_agent, "host_store", site.host)
+            address, store = address[:2], self._store.recv()
+        launchers: Sequence[Launcher | RemoteLauncher] = [local, *site.others]
+        run_id = uuid.uuid4().hex
+        for node, share in enumerate(self._shares):
+            muster = Muster(run_id, address, share, node, len(self._shares), store)
+            self._agents.append(launchers[node].fork(_in_agent, "run", muster, target))
+            if trouble := self._agents[-1].recv():
+                raise ConnectionError(trouble)
+
+    def _greet(self, listener: socket.socket, size: int) -> None:
+        while len(self.ranks) < size:
+            others = [channel.fileno() for channel in (*self._agents, *self.ranks.values())]
+            if wait([listener, *others], START_SECONDS) != [listener]:
+                raise ConnectionError("one died or hung")
+            accepted = listener.accept()[0]
+            try:
+                channel: Channel = Sealed(accepted, True) if self._store else Connection(accepted.detach())
+            except NotAuthentic:
+                continue
+            number, self._pids[number] = channel.recv()
+            self.ranks[number] = channel
+        for agent in self._agents:
+            _ask(agent, "adopt")
+
+    def _logs(self) -> str:
+        logs = []
+        for agent in self._agents:
+            with contextlib.suppress(EOFError, OSError):
+                logs.append(str(_ask(agent, "logs")))
+        return "\n".join(logs)
+
+    def examine(self, conditions: Mapping[int, str]) -> dict[int, tuple[int | None, str]]:
+        """Each rank's exit code and last output, given whether it is "dead", "silent" or "heard"."""
+        report: dict[int, tuple[int | None, str]] = {}
+        for agent, share in zip(self._agents, self._shares, strict=True):
+            own = range(len(report), len(report) + share)
+            try:
+                report |= _ask(agent, "examine", {n: (self._pids[n], conditions[n]) for n in own})
+            except (EOFError, OSError) as error:
+                raise HarnessError("torchrun's agent has gone; was it, or its node, killed?") from error
+        return report
+
+    @property
+    def closed(self) -> bool:
+        return self._agents[0].closed
+
+    def close(self) -> None:
+        """Hanging up on an agent makes it end its ranks."""
+        for channel in (*self._agents, *self.ranks.values(), *filter(None, [self._store])):
+            channel.close()
+
+
+def _ask(agent: Channel, request: str, argument: Any = None) -> Any:
+    agent.send((request, argument))
+    return agent.recv()

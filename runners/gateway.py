@@ -1,0 +1,51 @@
+"""Lets the first node use the launchers of another."""
+
+import contextlib
+import socket
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from multiprocessing.connection import wait
+from typing import Any
+
+from clipcheck.runners import sealed
+from clipcheck.runners.launcher import Launcher
+from clipcheck.runners.messages import HarnessError
+from clipcheck.runners.sealed import Address, Sealed
+
+
+@dataclass(frozen=True)
+class RemoteLauncher:
+    gateway: Address
+    address: str
+    """The launcher's address on its own node."""
+
+    def fork(self, task: Callable[..., None], *args: Any) -> Sealed:
+        try:
+            connection = sealed.connect(self.gateway)
+            connection.send((self.address, task, args))
+        except OSError as error:
+            raise HarnessError(f"the node at {self.gateway[0]} has gone: {error}") from error
+        return connection
+
+
+def open_gateway(host: str) -> Address:
+    """Serves until this process ends."""
+    listener = sealed.listen(host)
+
+    def accept() -> None:
+        while True:
+            threading.Thread(target=_relay, args=(listener.accept()[0],), daemon=True).start()
+
+    threading.Thread(target=accept, daemon=True).start()
+    return listener.getsockname()[:2]
+
+
+def _relay(accepted: socket.socket) -> None:
+    """Fork what is asked for, and pass messages both ways until either end hangs up."""
+    with contextlib.suppress(EOFError, OSError, HarnessError), contextlib.closing(Sealed(accepted, True)) as far:
+        address, task, args = far.recv()
+        with Launcher(address).fork(task, *args) as near:
+            while True:
+                source, sink = (near, far) if near.fileno() in wait([near.fileno(), far.fileno()]) else (far, near)
+                sink.send_bytes(source.recv_bytes())

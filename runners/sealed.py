@@ -1,0 +1,120 @@
+"""Connections between nodes. Every message is signed with the run's secret, and checked before it is unpickled.
+
+Messages are not encrypted. The secret itself never travels: each node reads it from its environment.
+"""
+
+import hmac
+import os
+import pickle
+import secrets
+import socket
+import struct
+from multiprocessing.connection import Connection
+from typing import Any
+
+SECRET = "CLIPCHECK_SECRET"
+_HANDSHAKE_SECONDS = 30
+_BYTES = 32
+
+Address = tuple[str, int]
+
+
+class NotAuthentic(ConnectionError):
+    """The other end does not hold the secret, or a message was changed, dropped or replayed."""
+
+
+class Sealed:
+    """Stands in for a `Connection`. Fresh nonces give each connection and direction a key of its own."""
+
+    def __init__(self, connected: socket.socket, is_server: bool) -> None:
+        self.local_host: str = connected.getsockname()[0]
+        connected.settimeout(None)
+        connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        _keep_alive(connected)
+        self._connection = Connection(os.dup(connected.fileno()))
+        self._sent = self._received = 0
+        with connected:
+            try:
+                _limit_reads(connected, _HANDSHAKE_SECONDS)
+                self._shake_hands(is_server)
+                _limit_reads(connected, 0)
+            except (EOFError, OSError) as error:
+                self._connection.close()
+                raise NotAuthentic(f"the other end does not hold the same {SECRET}") from error
+
+    def _shake_hands(self, is_server: bool) -> None:
+        own = secrets.token_bytes(_BYTES)
+        self._connection.send_bytes(own)
+        other = self._connection.recv_bytes(_BYTES)
+        if len(other) != _BYTES:
+            raise NotAuthentic
+        secret, nonces = os.fsencode(os.environ[SECRET]), own + other if is_server else other + own
+        keys = [hmac.digest(secret, side + nonces, "sha256") for side in (b"server", b"client")]
+        self._own_key, self._other_key = keys if is_server else keys[::-1]
+        if not is_server:  # the client proves itself first, so a stranger gets nothing to guess against
+            self.send_bytes(b"")
+        self._receive(_BYTES)
+        if is_server:
+            self.send_bytes(b"")
+
+    def send_bytes(self, payload: bytes) -> None:
+        self._connection.send_bytes(_tag(self._own_key, self._sent, payload) + payload)
+        self._sent += 1
+
+    def _receive(self, longest: int | None = None) -> bytes:
+        frame = self._connection.recv_bytes(longest)
+        tag, payload = frame[:_BYTES], frame[_BYTES:]
+        if not hmac.compare_digest(tag, _tag(self._other_key, self._received, payload)):
+            raise NotAuthentic("a message had the wrong signature")
+        self._received += 1
+        return payload
+
+    def recv_bytes(self) -> bytes:
+        return self._receive()
+
+    def send(self, value: Any) -> None:
+        self.send_bytes(pickle.dumps(value, 5))
+
+    def recv(self) -> Any:
+        return pickle.loads(self._receive())
+
+    def poll(self, timeout: float = 0.0) -> bool:
+        return self._connection.poll(timeout)
+
+    def fileno(self) -> int:
+        return self._connection.fileno()
+
+    @property
+    def closed(self) -> bool:
+        return self._connection.closed
+
+    def close(self) -> None:
+        self._connection.close()
+
+
+Channel = Connection | Sealed
+
+
+def connect(address: Address) -> Sealed:
+    return Sealed(socket.create_connection(address, _HANDSHAKE_SECONDS), is_server=False)
+
+
+def listen(host: str, port: int = 0) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    return socket.create_server((host, port), family=family, backlog=256)
+
+
+def _tag(key: bytes, number: int, payload: bytes) -> bytes:
+    return hmac.digest(key, number.to_bytes(8, "big") + payload, "sha256")
+
+
+def _limit_reads(connected: socket.socket, seconds: int) -> None:
+    connected.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", seconds, 0))
+
+
+def _keep_alive(connected: socket.socket) -> None:
+    """A node that vanishes without a word is noticed in about a minute."""
+    connected.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in (("TCP_KEEPIDLE", 30), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 3)):
+        if hasattr(socket, name):
+            connected.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
