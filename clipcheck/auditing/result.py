@@ -1,0 +1,88 @@
+"""What an audit returns."""
+
+import dataclasses
+import os
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+
+from clipcheck.errors import InputError
+from clipcheck.reports import reading
+from clipcheck.reports.failures import check_lines, rank_blocks
+from clipcheck.reports.results import End, Result, Run
+from clipcheck.reports.tally import norm_title
+from clipcheck.reports.writing import FILE_NAME, to_line
+
+
+class AuditResult:
+    """The same on every rank. `print` shows all of it."""
+
+    def __init__(self, run: Run, result: Result, notes: Sequence[str], rank: int) -> None:
+        self._run, self._result, self._notes, self._rank = run, result, notes, rank
+
+    @property
+    def ok(self) -> bool:
+        """True only if the clip was judged, and every check held."""
+        return self._result.status == "pass"
+
+    @property
+    def status(self) -> str:
+        """One of "pass", "fail", "error" (it raised) and "skip" (it could not be judged)."""
+        return self._result.status
+
+    @property
+    def failed(self) -> tuple[str, ...]:
+        """The names of the checks that failed."""
+        return tuple(self._result.failed)
+
+    @property
+    def diagnosis(self) -> str | None:
+        """The cause of a failure, or why nothing could be judged."""
+        return self._result.diagnosis or self._result.reason or None
+
+    @property
+    def norm(self) -> float | None:
+        """The true norm of the gradients, in float64."""
+        return self._result.expected.get("norm")
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        return f"<AuditResult {' '.join([self.status, *self.failed])}>"
+
+    def __str__(self) -> str:
+        result = self._result
+        verdict = {"pass": "PASS", "skip": "NOT JUDGED"}.get(result.status, result.status.upper())
+        lines = check_lines(result)
+        lines += [f"{'why' if result.status == 'skip' else 'cause'}: {self.diagnosis}"] * bool(self.diagnosis)
+        lines += [f"{heading}:\n{textwrap.indent(text, '  ')}" for heading, text in rank_blocks(result)]
+        if held := [name for name in result.checks if name not in result.failed]:
+            lines.append(f"held: {', '.join(held)}")
+        if self.norm is not None:
+            bound = result.checks.get("norm", {}).get("bound")
+            lines.append(
+                f"true norm {self.norm:.9g}, coefficient {result.expected['coefficient']:.9g}"
+                + (f"; the norm may be off by {bound:.2g} of itself" if bound else "")
+            )
+        lines += [f"note: {note}" for note in self._notes]
+        title = f"clipcheck audit {verdict}: {result.impl}, {norm_title(result.norm)} norm, on {result.layout}"
+        return "\n".join([title, *(textwrap.indent(line, "  ") for line in lines)])
+
+    def save(self, path: str | os.PathLike[str], label: str = "job") -> None:
+        """Add this to a results file for `clipcheck report`. Only rank 0 writes.
+
+        `path` is a `.jsonl` file or a folder. `label` ends the case id, and tells audits apart.
+        """
+        if self._rank:
+            return
+        file = Path(path).expanduser()
+        file = file if file.suffix == ".jsonl" or file.is_file() else file / FILE_NAME
+        result = dataclasses.replace(self._result, id=f"{self._result.id}/{str(label).replace('/', '-')}")
+        try:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            reading.check_appendable(file)
+            with file.open("a", encoding="utf-8") as out:
+                out.write("".join(map(to_line, (self._run, result, End(result.seconds)))))
+        except OSError as error:
+            raise InputError(f"cannot write {file}: {error.strerror}. Choose another path.") from error

@@ -1,0 +1,185 @@
+"""`clipcheck.audit`, on real ranks."""
+
+import functools
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import clipcheck
+from clipcheck import cli
+from clipcheck.faults import catalogue
+from clipcheck.fixtures.planted.job import Input
+from clipcheck.fixtures.planted.plan import plan_of
+from clipcheck.fixtures.planted.values import plant
+from clipcheck.runners.crew import Site
+from clipcheck.runners.messages import RanksFailed
+from clipcheck.runners.pool import Pool
+from tests.conftest import CPU, ROOT, cases
+from tests.subjects import audited, right
+
+
+@pytest.fixture(scope="module")
+def ranks(launcher):
+    """Runs a job on four ranks, and returns what all of them returned alike."""
+    pools = []
+
+    def run(job, *args, same=True):
+        if not pools or not pools[-1].usable:
+            pools.append(Pool(Site(launcher.address), 4, CPU, 300))
+        values = pools[-1].run(job, [args] * 4)
+        assert not same or values == values[:1] * 4
+        return values[0] if same else values
+
+    yield run
+    for pool in pools:
+        pool.close()
+
+
+def audit_planted(lab, impl, case):
+    plan = plan_of(case)
+    plantings = [plant(case, plan, draw, 0) for draw in case.recipe.draws]
+    planting = min(plantings, key=lambda each: np.isfinite(each.whole).all())
+    if planting.max_norm is None or not any(map(any, planting.present)):
+        return ("pass", "an audit needs a max_norm and a gradient")
+    inputs = [Input(*own, planting.max_norm, False) for own in zip(planting.local, planting.present, strict=True)]
+    args = [(impl, case, given) for given in inputs]
+    values = lab.bench().run(lab.host("control"), case.layout, plan.arrangement.grids, audited.planted, args)
+    assert values == values[:1] * len(values)
+    return values[0]
+
+
+@pytest.mark.parametrize("layout", ["ddp2", "fsdp2-tp2", "fsdp2-ep2", "pp2-fsdp2"])
+def test_control_passes_on_every_kind_of_planted_gradient(lab, layout):
+    chosen = cases("planted/*", layout=layout, profile="quick")
+    results = {case.id: audit_planted(lab, "control", case) for case in chosen}
+    assert {case: text for case, (status, *_, text) in results.items() if status != "pass"} == {}
+
+
+FAULTS = """replicated-over-counted summed-over-replicas stage-local-norm experts-left-out tied-counted-twice inf-root
+    norm-of-partial plain-shards-taken-as-whole max-drops-nan fp16-squares local-norm-logged only-one-rank-clips
+    scaled-twice weights-scaled vectors-left-out coefficient-not-capped clipped-group-by-group"""
+
+
+@pytest.mark.parametrize("name", FAULTS.split())
+def test_a_fault_gets_the_cause_that_the_suite_gives(lab, name):
+    fault = catalogue()[name]
+    status, _, cause, text = audit_planted(lab, f"fault:{name}", cases(fault.shown_by)[0])
+    assert (status, cause) == ("fail", fault.cause), text
+
+
+@pytest.mark.parametrize("p", [1, 2, 3, "inf"])
+@pytest.mark.parametrize("clip", [right.gathering, right.dividing, "control"])
+def test_right_functions_pass_on_real_gradients(ranks, clip, p):
+    status, *_, text = ranks(functools.partial(audited.on_hsdp, norm_type=p, max_norm=1e-4), clip)
+    assert (status, "scaling was not tried" in text) == ("pass", False), text
+
+
+def test_it_names_the_users_parameters_and_axes(ranks):
+    text = ranks(audited.on_hsdp, "fault:summed-over-replicas")[-1]
+    assert "`0.weight` (Replicate, Shard(0)) on (ddp, fsdp) is counted 2 times" in text
+    assert "once for each rank of `ddp`" in text
+
+
+def test_one_wrong_element_of_a_large_tensor_is_found(ranks):
+    _, failed, _, text = ranks(audited.on_hsdp, audited.misses_one_element)
+    assert ("grads" in failed, "3.weight on rank" in text, "local element 70001" in text) == (True, True, True), text
+
+
+def test_everything_is_put_back_after_a_function_that_raises(ranks):
+    status, _, cause, text = ranks(audited.on_hsdp, audited.vandal)
+    assert (status, cause, "in vandal" in text) == ("error", "raises", True)
+
+
+def test_a_rank_that_raises_alone_says_so_and_does_not_hang(ranks):
+    with pytest.raises(RanksFailed) as failure:
+        ranks(audited.strands_its_peers)
+    assert "the clip raised KeyError: 'alone' on rank 1, and other ranks" in failure.value.ranks[1].stack
+
+
+def test_ten_audited_steps_end_in_the_same_bits(ranks):
+    assert ranks(audited.train, True, same=False) == ranks(audited.train, False, same=False)
+
+
+@pytest.mark.parametrize(
+    ("flaw", "words"),
+    [
+        (None, "PASS"),
+        ("factor", "The gradients of `3.weight` are 2 times what one device gives"),
+        ("unsummed", "The gradients of `1.weight` are never summed over `ddp`"),
+        ("noise", "pass rtol="),
+    ],
+)
+def test_a_reference_shows_what_went_wrong_before_the_clip(ranks, flaw, words):
+    _, failed, _, text = ranks(audited.against_reference, flaw)
+    assert (failed, words in text) == (("synced",) * bool(flaw), True), text
+
+
+@pytest.mark.parametrize(
+    ("kind", "status", "words"),
+    [
+        ("ddp", "pass", "synced"),
+        ("rounding", "pass", "differ by rounding"),
+        ("declared", "pass", "on tp4"),
+        ("unexplained", "skip", "`0.weight` holds different values on ranks 0 and 1, and 5 more"),
+        ("unsynchronised", "fail", "never summed over `world`"),
+    ],
+)
+def test_plain_tensors_are_never_guessed_at(ranks, kind, status, words):
+    got, *_, text = ranks(audited.on_plain_tensors, kind)
+    assert (got, words in text) == (status, True), text
+
+
+@pytest.mark.parametrize(
+    ("clip", "knows", "words"),
+    [
+        ("control", True, "PASS"),
+        ("fault:stage-local-norm", True, "`weight (stage 0)` (Replicate) on (dp) is never reduced over `pp`"),
+        ("control", False, "pass pp_mesh"),
+    ],
+)
+def test_pipeline_parts(ranks, clip, knows, words):
+    assert words in ranks(audited.on_a_pipeline, clip, knows)[-1]
+
+
+@pytest.mark.parametrize(
+    ("kind", "words"),
+    [
+        ("model", "Pass a module"),
+        ("signature", "fn(parameters, max_norm, norm_type)"),
+        ("name", "Did you mean 'control'"),
+        ("one rank", "on rank 2: max_norm is -1"),
+        ("differs", "the same max_norm"),
+        ("facts", "Did you mean '0.weight'"),
+        ("no gradients", "after backward()"),
+        ("reference", "the reference has no gradients"),
+        ("itself", "Copy it before wrapping"),
+    ],
+)
+def test_bad_input_raises_alike_on_every_rank(ranks, kind, words):
+    assert words in ranks(audited.with_bad_input, kind)
+
+
+def test_saved_audits_make_a_report(ranks, tmp_path):
+    ranks(audited.saves, tmp_path)
+    assert cli.main(["report", str(tmp_path), "--out", str(tmp_path)]) == 0
+    report = (tmp_path / "report.md").read_text()
+    assert "1 of 2 judged cases failed" in report and "audit/ddp2-fsdp2/L2/fp32/step 2" in report
+
+
+def test_one_process_needs_no_group_and_never_writes_into_another_file(tmp_path):
+    model = torch.nn.Linear(2, 1, bias=False)
+    model.weight.grad = torch.tensor([[3.0, 4.0]])
+    result = clipcheck.audit(model.named_parameters(), torch.nn.utils.clip_grad_norm_)
+    assert (result.ok, result.norm, model.weight.grad.tolist()) == (True, 5.0, [[3.0, 4.0]])
+    (tmp_path / "notes.txt").write_text("mine\n")
+    with pytest.raises(ValueError, match="not a whole results file"):
+        result.save(tmp_path / "notes.txt")
+    assert (tmp_path / "notes.txt").read_text() == "mine\n"
+
+
+def test_importing_clipcheck_does_not_import_torch():
+    program = "import sys, clipcheck; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program], cwd=ROOT).returncode == 0
