@@ -60,6 +60,29 @@ def _report(options: argparse.Namespace) -> int:
     return 0
 
 
+def _diff(options: argparse.Namespace) -> int:
+    from clipcheck.reports import diff, reading
+
+    old, new = reading.read([options.old]), reading.read([options.new])
+    found = diff.compare(old, new)
+    regressions = found.regressions(options.bitwise, options.allow_missing)
+    print("\n".join(diff.lines(old, new, found, regressions, options.all)))
+    if not found.compared and not regressions:
+        raise InputError("no case was judged in both. Compare runs of the same --impl, with the same options.")
+    return int(bool(regressions))
+
+
+def _known(options: argparse.Namespace) -> int:
+    from clipcheck.known.writing import known_file
+    from clipcheck.reports import reading
+
+    results = reading.read(options.results)
+    if results.cut_short:
+        print("clipcheck known: the run was cut short, so failures may be missing.", file=sys.stderr)
+    sys.stdout.buffer.write(known_file(results).encode())
+    return 0
+
+
 def _repro(options: argparse.Namespace) -> int:
     from clipcheck import repro
     from clipcheck.reports import reading
@@ -86,6 +109,18 @@ def _parser() -> _Parser:
     command.add_argument("results", nargs="+", type=Path, metavar="RESULTS", help="results files, or their folders")
     command.add_argument("--out", type=Path, default=Path("clipcheck-report/merged"), metavar="DIR")
     command.set_defaults(action=_report)
+
+    command = commands.add_parser("diff", help="list what changed between two runs, and exit 1 on a regression")
+    command.add_argument("old", type=Path, metavar="OLD")
+    command.add_argument("new", type=Path, metavar="NEW")
+    command.add_argument("--bitwise", action="store_true", help="count the loss of bitwise parity as a regression")
+    command.add_argument("--allow-missing", action="store_true", help="do not count a case that is no longer run")
+    command.add_argument("--all", action="store_true", help="list every case, not the smallest few")
+    command.set_defaults(action=_diff)
+
+    command = commands.add_parser("known", help="print a known-failures file that covers a run's failures")
+    command.add_argument("results", nargs="+", type=Path, metavar="RESULTS")
+    command.set_defaults(action=_known)
 
     command = commands.add_parser("repro", help="print a standalone script that shows one failure")
     command.add_argument("results", type=Path, metavar="RESULTS")

@@ -38,3 +38,13 @@ def describe_failure(run: Run, result: Result) -> str:
     for heading, text in rank_blocks(result):
         lines += [f"{heading}:", textwrap.indent(text, "  ")]
     return "\n".join([*lines, f"rerun: {run.rerun_command(result.impl, result.id)}"])
+
+
+def ranks_at_fault(result: Result) -> list[int]:
+    """Where nothing was checked: the ranks that did not return or wait, or else those that left others waiting."""
+    if result.failed:
+        return sorted({rank for name in result.failed for rank in result.checks.get(name, {}).get("ranks", ())})
+    for worst in ("died", "raised", "running", "returned", "waiting"):
+        if ranks := [state["rank"] for state in result.ranks if state.get("state") == worst]:
+            return ranks
+    return []

@@ -38,6 +38,8 @@ TITLES = {
     "trigger": "Wrong on one kind of input",
     "gradient-factor": "Gradients off by a factor",
     "never-summed": "Gradients never summed",
+    "stray-gradient": "Gradients for frozen parameters",
+    "lost-gradient": "Gradients missing",
     "microbatches-dropped": "Microbatches dropped",
     "token-weighting": "Tokens weighed unevenly",
     "reduction-overflow": "Overflow in the reduction",
@@ -80,7 +82,7 @@ class Finding:
         return self.run.rerun_command(self.smallest.impl, self.smallest.id)
 
 
-def _size(result: Result) -> tuple:
+def smallest_first(result: Result) -> tuple:
     """Fewest ranks, planted before trained, then the plainest."""
     plain = (result.suite != "planted", result.dtype != "fp32", result.variant != "basic", len(result.features))
     return result.suite == "trained", tally.layout_order(result.layout), *plain, result.id
@@ -94,7 +96,7 @@ def findings_of(group: tally.Group) -> list[Finding]:
             detail = tuple(result.problems) if result.cause in ("", "unexplained") else result.cause_detail
             kinds.setdefault((result.known, result.cause, detail), []).append((run, result))
     found = [
-        Finding(group, *min(members, key=lambda member: _size(member[1])), [result for _, result in members])
+        Finding(group, *min(members, key=lambda member: smallest_first(member[1])), [result for _, result in members])
         for members in kinds.values()
     ]
     return sorted(found, key=lambda finding: (finding.smallest.known, -len(finding.results), finding.smallest.id))

@@ -1,17 +1,21 @@
 """Reads results files, forgiving what can be forgiven and naming the cause of what cannot."""
 
 import dataclasses
-import functools
 import json
+import os
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from clipcheck.errors import InputError
+from clipcheck.reports.decoding import DECODERS
 from clipcheck.reports.results import KINDS, SCHEMA, STATUSES, End, Result, Run
 from clipcheck.reports.writing import FILE_NAME
 from clipcheck.text_files import read_text
+
+_REQUIRED = [f.name for f in dataclasses.fields(Result) if f.default is f.default_factory]
 
 
 @dataclass
@@ -95,62 +99,31 @@ def _check_schema(schema: Any, where: str) -> None:
         )
 
 
-_NUMBERS = frozenset(
-    {"error", "bound", "ulps", "norm", "coefficient", "max_norm", "factor", "loss", "due", "due_norm", "due_loss"}
-)
-
-
-def _number(value: Any) -> float | None:
-    return None if value is None else float(value)
-
-
-def _numbers_in(details: Any) -> dict[str, Any]:
-    return {key: _number(value) if key in _NUMBERS else value for key, value in details.items()}
-
-
-_DECODERS = {
-    "seconds": float,
-    "checks": lambda checks: {name: _numbers_in(check) for name, check in checks.items()},
-    "first_step": lambda checks: {name: _numbers_in(check) for name, check in checks.items()},
-    "expected": _numbers_in,
-    "steps": lambda steps: [_numbers_in(step) for step in steps],
-    "params": lambda params: [_numbers_in(param) for param in params],
-    **dict.fromkeys(("norms", "logged", "coefficients"), lambda values: [_number(value) for value in values]),
-}
-
-
-@functools.cache
-def _json_types(record_type: type) -> dict[str, tuple[type, ...]]:
-    """What each field may hold in JSON, going by its default."""
-    types: dict[str, tuple[type, ...]] = {}
-    for item in dataclasses.fields(record_type):
-        default = item.default if item.default_factory is dataclasses.MISSING else item.default_factory()
-        if default is None:
-            types[item.name] = (str, type(None)) if "str" in str(item.type) else (int, type(None))
-        elif default is dataclasses.MISSING:
-            types[item.name] = (str,)
-        else:
-            types[item.name] = {tuple: (list,), float: (int, float)}.get(type(default), (type(default),))
-    return types
-
-
 def parse_record(data: dict[str, Any], where: str) -> Any:
     """Fields that this version does not know are ignored."""
     record_type = KINDS[data["kind"]]
     values = {}
-    for name, allowed in _json_types(record_type).items():
-        if name not in data:
-            continue
-        try:
-            if not isinstance(data[name], allowed):
-                raise TypeError
-            values[name] = _DECODERS[name](data[name]) if name in _DECODERS else data[name]
-        except (TypeError, ValueError, AttributeError) as error:
-            raise InputError(f"{where}: {name!r} cannot be {data[name]!r:.60}. Restore the file.") from error
+    for name, decode in DECODERS[record_type].items():
+        if name in data:
+            try:
+                values[name] = decode(data[name])
+            except (TypeError, ValueError, OverflowError) as error:
+                raise InputError(f"{where}: {name!r} cannot be {data[name]!r:.60}. Restore the file.") from error
     if record_type is Result:
-        required = (f.name for f in dataclasses.fields(Result) if f.default is f.default_factory)
-        if missing := [name for name in required if name not in values]:
+        if missing := [name for name in _REQUIRED if name not in values]:
             raise InputError(f"{where}: the result has no {missing[0]!r}. Restore the file, or delete that line.")
         if values["status"] not in STATUSES:
             raise InputError(f"{where}: unknown status {values['status']!r}. Upgrade clipcheck, or restore the file.")
     return record_type(**values)
+
+
+def check_appendable(path: Path) -> None:
+    """Another run may be added only to a new file, or to a results file whose last line is whole."""
+    if not path.exists() or not path.stat().st_size:
+        return
+    with path.open("rb") as file:
+        first = file.readline(1 << 20)
+        file.seek(-1, os.SEEK_END)
+        is_whole = file.read() == b"\n"
+    if not is_whole or not re.search(rb'"kind":\s*"run"', first):
+        raise InputError(f"{path} is not a whole results file, so nothing was added to it. Choose another path.")

@@ -19,6 +19,7 @@ class Run:
     versions: Mapping[str, str] = field(default_factory=dict)
     device: str = ""
     backend: str = ""
+    nodes: int = 1
     seed: int = 0
     command: str = ""
     started: str = ""
@@ -27,10 +28,10 @@ class Run:
     impls: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """For each implementation: its kind, eps, package, version and shim."""
     rerun: Sequence[str] = ("clipcheck", "run")
-    """The words that start the command for one case."""
+    """The words that start the command for one case. Empty for an audit, which only its own job can repeat."""
 
     def rerun_command(self, impl: str, case_id: str) -> str:
-        return shlex.join([*self.rerun, "--impl", impl, "--case", case_id])
+        return shlex.join([*self.rerun, "--impl", impl, "--case", case_id]) if self.rerun else self.command
 
 
 @dataclass(frozen=True)

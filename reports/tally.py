@@ -49,9 +49,15 @@ def _environment(run: Run, impl: str) -> dict[str, str]:
         "version": str(declared.get("version") or "") if declared.get("package") not in ("torch", "clipcheck") else "",
         "torch": torch and f"torch {torch}",
         "target": f"{run.device}/{run.backend}",
+        "nodes": f"{run.nodes} nodes" if run.nodes > 1 else "",
         "seed": f"seed {run.seed}",
         "bitwise": "bitwise" if run.bitwise else "",
     }
+
+
+def _natural(label: str) -> list[str]:
+    """Puts 2.9 before 2.10."""
+    return [part.zfill(9) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", label))]
 
 
 def groups_of(results: Results) -> tuple[list[Group], int]:
@@ -76,7 +82,7 @@ def groups_of(results: Results) -> tuple[list[Group], int]:
         group.label = f"{group.impl} {own['version']}".strip()
         if any(differing):
             group.label += f" ({', '.join(filter(None, differing))})"
-    return list(groups.values()), repeats
+    return sorted(groups.values(), key=lambda group: _natural(group.label)), repeats
 
 
 def count(results: Iterable[Result]) -> Counter[str]:

@@ -3,14 +3,14 @@
 from pathlib import Path
 
 from clipcheck.errors import InputError
-from clipcheck.reports import markdown
+from clipcheck.reports import html, markdown
 from clipcheck.reports.reading import Results
 from clipcheck.reports.writing import FILE_NAME, MERGED_MARK, to_line
 
 
 def write_views(results: Results, folder: Path) -> list[Path]:
     written = []
-    for name, render in (("report.md", markdown.render),):
+    for name, render in (("report.md", markdown.render), ("report.html", html.render)):
         written.append(folder / name)
         written[-1].write_text(render(results), encoding="utf-8", errors="replace")
     return written

@@ -14,7 +14,8 @@ def plural(count: int, noun: str) -> str:
 
 
 def environment(run: Run) -> str:
-    return f"torch {run.versions.get('torch', 'of unknown version')} on {run.device} with {run.backend}"
+    nodes = f" across {run.nodes} nodes" if run.nodes > 1 else ""
+    return f"torch {run.versions.get('torch', 'of unknown version')} on {run.device} with {run.backend}{nodes}"
 
 
 def verdict(results: Results, groups: Sequence[tally.Group]) -> str:

@@ -142,3 +142,14 @@ def runs(tmp_path):
     for process in made.started:
         process.kill()
         process.wait()
+
+
+@pytest.fixture(scope="session")
+def sample(launcher, tmp_path_factory):
+    """The path of a real results file."""
+    from tests.samples import write_sample
+
+    path, made = tmp_path_factory.mktemp("sample") / "results.jsonl", Lab(launcher)
+    write_sample(made, path)
+    made.bench().close()
+    return path

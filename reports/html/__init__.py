@@ -1,0 +1,58 @@
+"""`report.html`: one file that works offline. The verdict and findings are plain HTML; scripts draw the rest."""
+
+import base64
+import hashlib
+import re
+from pathlib import Path
+
+import jinja2
+from markupsafe import Markup
+
+from clipcheck.reports import tally, wording
+from clipcheck.reports.failures import check_lines
+from clipcheck.reports.findings import findings_of
+from clipcheck.reports.html.packing import pack
+from clipcheck.reports.reading import Results
+
+_FOLDER = Path(__file__).parent
+_SCRIPTS = ("base.js", "plots.js", "case.js", "matrix.js", "parity.js", "main.js")
+GLYPHS = {
+    "fail": "✗",
+    "error": "!",
+    "hang": "∞",
+    "crash": "↯",
+    "known": "◆",
+    "pass": "✓",
+    "unsupported": "⊘",
+    "skip": "○",
+}
+
+
+def _prose(text: str) -> Markup:
+    """Names in backticks become code. Everything stays text."""
+    parts = re.split(r"`([^`]+)`", text)
+    return Markup("").join(Markup("<code>{}</code>").format(part) if i % 2 else part for i, part in enumerate(parts))
+
+
+def render(results: Results) -> str:
+    groups, repeats = tally.groups_of(results)
+    findings = [findings_of(group) for group in groups]
+    counts = [tally.count(group.results) for group in groups]
+    script = "\n".join((_FOLDER / name).read_text(encoding="utf-8") for name in _SCRIPTS)
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_FOLDER), autoescape=True, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters.update(prose=_prose, check_lines=check_lines, plural=wording.plural)
+    packed = pack(groups, findings, GLYPHS)
+    return environment.get_template("report.html.jinja").render(
+        verdict=wording.verdict(results, groups),
+        is_red=any(map(tally.is_red, counts)),
+        notices=[*wording.notices(results, groups, repeats), *packed.notices],
+        groups=list(zip(groups, findings, counts, strict=True)),
+        runs=[section.run for section in results.sections],
+        glyphs=GLYPHS,
+        blocks=packed.blocks,
+        style=Markup((_FOLDER / "style.css").read_text(encoding="utf-8")),
+        script=Markup(script),
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )

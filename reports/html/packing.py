@@ -1,0 +1,97 @@
+"""The page's data: a small index of every case, and compressed blocks that are opened only when needed."""
+
+import base64
+import gzip
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from clipcheck.reports import parity, tally
+from clipcheck.reports.failures import ranks_at_fault
+from clipcheck.reports.findings import Finding
+from clipcheck.reports.results import BAD, Result, Run, to_object
+from clipcheck.reports.wording import plural
+from clipcheck.reports.writing import strict
+
+CASES_IN_A_BLOCK = 400
+DETAIL_BYTES = 7_000_000
+"""Past this, cases are listed without their values, so that the page stays under 10 MB."""
+
+
+class Packed(NamedTuple):
+    blocks: dict[str, str]
+    notices: list[str]
+
+
+def _block(value: Any) -> str:
+    text = json.dumps(strict(value), allow_nan=False, separators=(",", ":"))
+    return base64.b64encode(gzip.compress(text.encode(), 6, mtime=0)).decode()
+
+
+def _details(run: Run, result: Result) -> dict[str, Any]:
+    details = to_object(result) | {"rerun": run.rerun_command(result.impl, result.id)}
+    for name in ("kind", "id", "seconds", "layout", "norm", "dtype", "first_step"):
+        details.pop(name, None)
+    # Three digits are shown, and the other fourteen would be most of the page.
+    details["checks"] = {name: _shortened(check) for name, check in result.checks.items()}
+    details["params"] = [_shortened(param) for param in result.params]
+    return details | ({"at_fault": ranks_at_fault(result)} if result.status in BAD else {})
+
+
+def _shortened(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: float(f"{v:.3g}") if k in ("error", "bound", "ulps") and v else v for k, v in values.items()}
+
+
+def _parity(group: tally.Group) -> list[dict[str, Any]]:
+    def row(found: parity.Row) -> dict[str, Any]:
+        result = found.result
+        steps = [[step.get("norm"), step.get("due_norm")] for step in result.steps]
+        return {
+            "placement": found.placement,
+            "id": result.id,
+            "cells": found.cells,
+            "steps": steps,
+            "departs": "trajectory" in result.failed,
+        }
+
+    return [
+        {"title": table.title, "norm": table.norm, "coefficient": table.coefficient, "rows": list(map(row, table.rows))}
+        for table in parity.tables(group)
+    ]
+
+
+def pack(groups: Sequence[tally.Group], findings: Sequence[Sequence[Finding]], glyphs: Mapping[str, str]) -> Packed:
+    """Failures come first, so they are the last to lose their values."""
+    finding_of = {id(r): number for own in findings for number, finding in enumerate(own) for r in finding.results}
+    cases = [(number, run, result) for number, group in enumerate(groups) for run, result in group.cases.values()]
+    cases.sort(key=lambda case: (case[2].outcome not in BAD, case[2].status not in BAD, case[0], case[2].id))
+    results = [result for _, _, result in cases]
+    blocks = {f"parity-{number}": _block(_parity(group)) for number, group in enumerate(groups)}
+    size, notices = sum(map(len, blocks.values())), []
+    for start in range(0, len(cases), CASES_IN_A_BLOCK):
+        block = _block([_details(run, result) for _, run, result in cases[start : start + CASES_IN_A_BLOCK]])
+        size += len(block)
+        if size > DETAIL_BYTES:
+            notices.append(
+                f"To keep this page small, {plural(len(cases) - start, 'case')} are listed without their values. "
+                "The results file has them."
+            )
+            break
+        blocks[f"cases-{start // CASES_IN_A_BLOCK}"] = block
+    index = {
+        "groups": [group.label for group in groups],
+        "layouts": sorted({result.layout for result in results}, key=tally.layout_order),
+        "norms": [[n, tally.norm_title(n)] for n in sorted({r.norm for r in results}, key=tally.norm_order)],
+        "glyphs": glyphs,
+        "columns": parity.COLUMNS,
+        "block": CASES_IN_A_BLOCK,
+        "cases": {
+            "group": [number for number, _, _ in cases],
+            "finding": [finding_of.get(id(result), -1) for result in results],
+            **{
+                name: [getattr(result, name) for result in results]
+                for name in ("id", "layout", "norm", "dtype", "status", "outcome")
+            },
+        },
+    }
+    return Packed({"index": _block(index), **blocks}, notices)
