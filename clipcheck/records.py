@@ -28,6 +28,16 @@ class Reading(NamedTuple):
     collectives: int = 0
 
 
+class Whole(NamedTuple):
+    """What is known of the rest, where a piece holds only a few telling elements of a large tensor."""
+
+    positions: Sequence[int]
+    power: float
+    """The sum of |g|^p before the call, or the maximum for inf."""
+    checksum: int
+    """Of every element after the call."""
+
+
 class Piece(NamedTuple):
     """The part of one gradient that one rank holds. The parts of a Partial gradient are already added."""
 
@@ -41,6 +51,10 @@ class Piece(NamedTuple):
     magnitude: np.ndarray | None = None
     """For a Partial gradient, the sum of its parts' sizes: roundings scale with that, not with the sum."""
     parts: int = 1
+    whole: Whole | None = None
+
+    def position(self, index: int) -> int:
+        return self.whole.positions[index] if self.whole else int(index)
 
 
 @dataclass(frozen=True)

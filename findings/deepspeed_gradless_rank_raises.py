@@ -1,10 +1,11 @@
 """deepspeed: a rank with no gradient, such as a frozen pipeline stage, raises.
 
 DS_ACCELERATOR=cpu torchrun --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 \\
-    --local-addr 127.0.0.1 THIS_FILE
+    --local-addr 127.0.0.1 THIS_FILE [inf]
 """
 
 import os
+import sys
 from types import SimpleNamespace
 
 import deepspeed
@@ -21,7 +22,7 @@ weight.model_parallel = True
 weight.grad = torch.tensor([3.0]) if dist.get_rank() == 0 else None
 
 try:
-    got = clip_grad_norm_([weight], 1.0, 2, mpu).item()
+    got = clip_grad_norm_([weight], 1.0, float(sys.argv[1]) if sys.argv[1:] else 2, mpu).item()
 except (IndexError, RuntimeError) as error:
     got = repr(error)[:100]
 print(f"rank {dist.get_rank()}: got {got}, should be 3.0", flush=True)

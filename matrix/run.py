@@ -124,7 +124,15 @@ def main() -> int:
         folders += [folder for folder, _ in outcomes if (folder / "results.jsonl").exists()]
         summary[name] = next((f"pytest exited {code}" for _, code in outcomes if code), "ok")
     if folders:
-        merge = [sys.executable, "-m", "clipcheck", "report", *folders, "--out", options.out.resolve()]
+        merge: list[str | Path] = [
+            sys.executable,
+            "-m",
+            "clipcheck",
+            "report",
+            *folders,
+            "--out",
+            options.out.resolve(),
+        ]
         merged = subprocess.run(merge, cwd=ROOT, stdout=subprocess.DEVNULL).returncode == 0
         summary["merged report"] = "ok" if merged else "could not be written"
     print("\n".join(f"{name:28}{state}" for name, state in summary.items()))

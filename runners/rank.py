@@ -151,7 +151,7 @@ class _Rank:
                 os.ftruncate(2, 0)
             if job != started:
                 job, starved_before = started, vitals.starved_seconds()
-            collective, caller, stack = vitals.locate(sys._current_frames()[main_thread])
+            collective, caller, stack = vitals.locate(main_thread)
             collective = collective or ("a collective on the GPU" if self._device_is_busy() else "")
             position = hash((stack, sum(vitals.operations().values())))
             starved = vitals.starved_seconds() - starved_before

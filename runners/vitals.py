@@ -1,11 +1,13 @@
 """What a rank can tell about itself: where it is, what it has sent, and what a job left changed."""
 
+import faulthandler
 import itertools
 import linecache
 import operator
+import re
+import tempfile
 import traceback
 from pathlib import Path
-from types import FrameType
 from typing import Any
 
 import torch
@@ -38,9 +40,22 @@ def format_stack(frames: list[traceback.FrameSummary]) -> str:
     return "".join(traceback.format_list(frames[start:]))
 
 
-def locate(frame: FrameType) -> tuple[str, str, str]:
-    """The collective that a frame is inside (or empty), the line that called it, and the whole stack."""
-    frames = traceback.extract_stack(frame)
+def _stack_of(thread: int) -> list[traceback.FrameSummary]:
+    """From faulthandler's dump, since walking a running thread's frame objects can crash CPython 3.11."""
+    with tempfile.TemporaryFile() as file:
+        faulthandler.dump_traceback(file, all_threads=True)
+        file.seek(0)
+        dump = file.read().decode("unicode_escape", errors="replace")
+    own = re.search(rf"hread 0x0*{thread:x}\b.*\n((?:  .*\n)*)", dump)
+    found = re.findall(r'File "(.*)", line (\d+) in (.*)', own[1] if own else "")
+    return [traceback.FrameSummary(path, int(line), name, lookup_line=False) for path, line, name in reversed(found)]
+
+
+def locate(thread: int) -> tuple[str, str, str]:
+    """The collective that a thread is inside (or empty), the line that called it, and the whole stack."""
+    frames = _stack_of(thread)
+    if not frames:
+        return "", "an unknown place", ""
     inner = list(itertools.takewhile(lambda f: f.filename.startswith(_TORCH), reversed(frames)))
     caller = frames[max(0, len(frames) - len(inner) - 1)]
     inner = [f for f in reversed(inner) if f.filename.startswith(_TORCH + "distributed/")]

@@ -79,7 +79,9 @@ class Function(Clipper):
     def unsupported(self, case: Case) -> str | None:
         size = {"pp": 1, "fsdp": 1, "cp": 1, "tp": 1, **case.layout}
         model_axes = sum(n > 1 for n in (size["pp"], size["fsdp"] * size["cp"], size["tp"]))
-        if model_axes > 1 and case.features & {"replicated", "tied"}:
+        inner = size["fsdp"] * size["cp"] * size["tp"]
+        copied_experts = {"experts", "plain-shards"} <= case.features and 1 < size.get("ep", 1) < inner
+        if copied_experts or (model_axes > 1 and case.features & {"replicated", "tied"}):
             return "a parameter is split over the whole model-parallel group or copied over it, never some of each"
         return super().unsupported(case)
 

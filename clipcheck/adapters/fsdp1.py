@@ -47,7 +47,7 @@ class FullShard(Trainer):
         for batch in batches:
             self.scaler.scale(batch.loss(self.model(batch.inputs)) * self.job.data_ranks / batch.step_tokens).backward()
         self.scaler.unscale_(self.optimizer)
-        norm = self.model.clip_grad_norm_(self.job.max_norm, self.job.norm_type)
+        norm = self.model.clip_grad_norm_(self.job.max_norm, self.job.norm_type)  # type: ignore[arg-type]
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()

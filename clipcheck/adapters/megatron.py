@@ -41,9 +41,12 @@ def _axes(mesh: DeviceMesh | None) -> tuple[str, ...]:
 @functools.cache
 def _group(mesh: DeviceMesh | None, axes: frozenset[str], stage: int | None = None) -> ProcessGroup:
     """The ranks that differ from this one only along `axes`, in one stage or in all."""
-    place = (stage, *(mesh.get_local_rank(axis) for axis in _axes(mesh) if mesh is not None and axis not in axes))
-    places: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(places, place)
+    place = (stage or 0, *(mesh.get_local_rank(axis) for axis in _axes(mesh) if mesh is not None and axis not in axes))
+    table = torch.zeros(dist.get_world_size(), len(place), dtype=torch.int64)
+    table[dist.get_rank()] = torch.tensor(place)
+    table = table.to("cuda" if "nccl" in dist.get_backend() else "cpu")
+    dist.all_reduce(table)
+    places = list(map(tuple, table.tolist()))
     members = [[rank for rank, other in enumerate(places) if other == each] for each in dict.fromkeys(places)]
     return dist.new_subgroups_by_enumeration(members)[0]
 

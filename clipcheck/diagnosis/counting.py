@@ -7,6 +7,7 @@ reports is fitted with one operation for each mesh axis, and the fit must also p
 import functools
 import itertools
 import math
+import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from clipcheck.diagnosis.evidence import Cause, Evidence, Lab, Member, Spike, nu
 
 MOST_PARAMETERS = 16
 """Up to this many are probed one by one, if probing one of each group explains nothing."""
+MOST_CLASSES = 48
 TIGHT, LOOSE = 2e-6, 2e-2
 
 
@@ -58,6 +60,14 @@ def _add_parts(member: Member, values: np.ndarray) -> np.ndarray:
     return added
 
 
+def _signs(member: Member) -> np.ndarray:
+    """By rank: Partial parts alternate in sign, or the sum of their norms could pass for the norm of their sum."""
+    indices = np.indices(member.ranks.shape)[[role == "partial" for role in member.roles.values()]]
+    signs = np.empty(member.sizes.size)
+    signs[member.ranks] = (-1.0) ** indices.sum(0)
+    return signs
+
+
 def _candidates(member: Member, p: float) -> Iterator[tuple[tuple[str, ...], bool]]:
     """The right way first, so that a tie never accuses."""
     right, wrong = ("max", "sum") if math.isinf(p) else ("sum", "max")
@@ -86,7 +96,7 @@ def _measure(lab: Lab, members: Sequence[Member], p: float) -> Fit | None:
             chosen.append(member)
             held |= member.sizes > 0
     rising = np.float32(1.1 + np.sqrt(np.arange(held.size) * 1.7)).astype(float)
-    inputs = [rising * held, rising[::-1] ** 2 / 4 * held]
+    inputs = [rising * held, rising[::-1] ** 2 / 4 * held * _signs(model)]
     reported = lab.probe([[Spike(m.name, 0, values * (m.sizes > 0)) for m in chosen] for values in inputs])
     seen = np.abs(np.concatenate(reported)) ** exponent
     if not np.isfinite(seen).all():
@@ -94,7 +104,7 @@ def _measure(lab: Lab, members: Sequence[Member], p: float) -> Fit | None:
     for tolerance in (TIGHT, LOOSE):
         for operations, summed in _candidates(model, p):
             fit = Fit(operations, summed, 1.0, tolerance)
-            own = [(_add_parts(model, values) if summed else values) ** exponent for values in inputs]
+            own = [np.abs(_add_parts(model, values) if summed else values) ** exponent for values in inputs]
             predicted = np.concatenate([_apply(fit, model, powers, p) for powers in own])
             factor = seen.sum() / predicted.sum() if predicted.any() else 1.0
             if np.allclose(factor * predicted, seen, rtol=tolerance * exponent, atol=1e-30):
@@ -153,17 +163,25 @@ def _interpret(fit: Fit, member: Member, p: float) -> Cause | None:
     return Cause("miscounted", f"is counted {number(count)} times, which matches no mesh axis")
 
 
+def _finer_classes(members: Sequence[Member]) -> dict[str, str]:
+    """Each parameter by itself if they are few, or else those together whose names differ only in numbers."""
+    if len(members) <= MOST_PARAMETERS:
+        return {member.name: member.name for member in members}
+    classes = {member.name: re.sub(r"\d+", "*", member.name) for member in members}
+    return classes if len(set(classes.values())) <= MOST_CLASSES else {}
+
+
 def explain(evidence: Evidence, each_parameter: bool) -> Counted:
     lab, p = evidence.lab, evidence.p
     if lab is None:
         return Counted(None, False, "")
     groups: dict[Hashable, list[Member]] = {}
-    alone = each_parameter and len(lab.members) <= MOST_PARAMETERS
+    finer = _finer_classes(lab.members) if each_parameter else {}
     for member in (member for member in lab.members if member.sizes.any()):
-        groups.setdefault((member.group, alone and (member.name, len(lab.members))), []).append(member)
+        groups.setdefault((member.group, bool(finer) and (finer[member.name], len(lab.members))), []).append(member)
     fits = {}
     for key, members in groups.items():
-        holders = sum(member.sizes for member in members) > 0
+        holders = np.any([member.sizes for member in members], axis=0)
         fits[key] = lab.remember(("count", key, holders.tobytes()), functools.partial(_measure, lab, members, p))
     if unfitted := [groups[key][0].name for key, fit in fits.items() if fit is None]:
         return Counted(

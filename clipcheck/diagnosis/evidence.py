@@ -24,6 +24,10 @@ def unexplained(evidence: str) -> Cause:
     return Cause("unexplained", f"No known cause fits the evidence: {evidence.rstrip('. ')}.")
 
 
+NEVER_CLIPS = 2.0**40
+"""The max_norm of a probe."""
+
+
 class ProbeFailed(Exception):
     """The implementation raised, hung or returned no number on a probe."""
 

@@ -64,6 +64,7 @@ def _one_factor(evidence: Evidence, check: str, factor: float, slack: float) -> 
     due = evidence.call.expected
     n, limit, c = due.norm, due.max_norm, due.coefficient
     setting = f"a norm of {number(n)} and max_norm={limit if limit is None else number(limit)}"
+    order = evidence.p if math.isfinite(evidence.p) else 1
     twins = evidence.lab.twins if evidence.lab else ()
     ordinary = {twin.trigger: twin for twin in twins if twin.trigger in ("threshold", "scale")}
 
@@ -90,6 +91,11 @@ def _one_factor(evidence: Evidence, check: str, factor: float, slack: float) -> 
         return Cause("not-scaled", f"The norm is right, but no gradient is scaled, with {setting}.{when}")
     if c < 1 and factor != 1 and is_(c * c):
         return Cause("scaled-twice", f"The coefficient {number(c)} is applied twice.")
+    if limit and 0 < factor < 1 and due.eps:
+        eps, blur = limit / factor - n, 2 * slack * n
+        times = round((eps / due.eps) ** order) if 1 < eps / due.eps < 64 and blur < 1e-3 * due.eps else 1
+        if times > 1 and abs(due.eps * times ** (1 / order) - eps) <= blur:
+            return _other_epsilon(eps, due.eps)
     narrow = formula.narrower_format(abs(factor / c - 1), due.dtype) if c and factor != 1 else None
     if narrow and (narrow == "fp32" or any(is_(float(round_to(factor, name))) for name in ("fp16", "bf16"))):
         return Cause("precision", f"The coefficient loses precision: it is {factor!r}, where {c!r} is due.")
@@ -103,12 +109,16 @@ def _one_factor(evidence: Evidence, check: str, factor: float, slack: float) -> 
     if limit and 0 < factor < 1:
         eps = limit / factor - n
         if abs(eps) < 2e-2 * min(n, 1) and _is_round(eps):
-            return Cause(
-                "epsilon", f"It acts as if epsilon were {eps:.1g}, not {due.eps:g}. If that is meant, declare `eps`."
-            )
+            return _other_epsilon(float(f"{eps:.1g}"), due.eps)
         text = f"as if max_norm were {number(factor * (n + due.eps))}, not {number(limit)}"
         return Cause("threshold", f"The norm is right, but every gradient is scaled by {number(factor)}: {text}.")
     return None
+
+
+def _other_epsilon(seen: float, declared: float) -> Cause:
+    return Cause(
+        "epsilon", f"It acts as if epsilon were {seen:.2g}, not {declared:g}. If that is meant, declare `eps`."
+    )
 
 
 def _is_round(eps: float) -> bool:
@@ -132,7 +142,9 @@ def _many_factors(evidence: Evidence, factors: Factors, slack: float) -> Cause:
         """Whether each piece is clipped by the norm of the pieces that share its key."""
         shares: dict[object, dict[object, float]] = {}
         for i, (piece, _) in enumerate(factors):
-            shares.setdefault(key_of[i], {})[piece.param, piece.copy] = power(piece.before, p)
+            shares.setdefault(key_of[i], {})[piece.param, piece.copy] = (
+                piece.whole.power if piece.whole else power(piece.before, p)
+            )
         norms = {k: max(v.values()) if math.isinf(p) else sum(v.values()) ** (1 / p) for k, v in shares.items()}
         own = [reference.coefficient(norms[key_of[i]], due.max_norm, due.eps) for i in range(len(factors))]
         return bool(np.allclose(own, [factor for _, factor in factors], rtol=2 * slack, atol=0))

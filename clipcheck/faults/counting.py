@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
@@ -243,3 +244,14 @@ class NormOnRankZeroOnly(Control):
     def clip(self, parameters: Any, max_norm: Any, norm_type: Any, context: Any, *_: Any, **__: Any) -> Any:
         norm = super().clip(parameters, max_norm, norm_type, context)
         return None if dist.get_rank() else norm
+
+
+@fault("norms-of-parts-added", "partial-not-summed", "planted/ddp2/L2/fp32/partial-data")
+class NormsOfPartsAdded(Control):
+    """Takes the norm of each Partial part, and lets the Partial placement add those norms up."""
+
+    def values(self, grad: Tensor) -> Tensor:
+        if not isinstance(grad, DTensor) or not all(p.is_partial() for p in grad.placements):
+            return super().values(grad)
+        own = torch.linalg.vector_norm(grad.to_local().double(), self.p)
+        return DTensor.from_local(own, grad.device_mesh, grad.placements).full_tensor()

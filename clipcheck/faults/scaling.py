@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from clipcheck.adapters.control import Control, local
@@ -157,3 +158,11 @@ class MissingGradientsFilled(Control):
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
         return super().norm(parameters)
+
+
+@fault("epsilon-for-each-rank", "epsilon", "planted/fsdp4/L2/fp64/basic")
+class EpsilonForEachRank(Control):
+    """Adds epsilon to each rank's share of the norm, as arithmetic on an unreduced DTensor does."""
+
+    def coefficient(self, norm: float, max_norm: float) -> float:
+        return min(max_norm / (norm + self.eps * dist.get_world_size() ** (1 / self.p)), 1.0)

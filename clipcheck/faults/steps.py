@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from clipcheck import Batch
+from clipcheck import Batch, Job
 from clipcheck.adapters.control import local
 from clipcheck.faults import fault
 from clipcheck.fixtures.trained.trainer import TorchTrainer
@@ -172,3 +172,21 @@ class TrainerLogsLocalNorm(TorchTrainer):
 
     def logged(self, norm: Any) -> float:
         return float(self._local_norm)
+
+
+@fault("frozen-parameters-trained", "stray-gradient", "trained/ddp2/L2/fp32/adapters")
+class FrozenParametersTrained(TorchTrainer):
+    """Makes new parameters when it wraps the model, and forgets which were frozen."""
+
+    def setup(self, job: Job) -> None:
+        job.model.requires_grad_(True)
+        super().setup(job)
+
+
+@fault("head-frozen", "lost-gradient", "trained/fsdp2/L2/fp32/mlp")
+class HeadFrozen(TorchTrainer):
+    """Freezes more than it was asked to."""
+
+    def setup(self, job: Job) -> None:
+        job.model.head.requires_grad_(False)
+        super().setup(job)

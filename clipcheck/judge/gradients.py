@@ -34,6 +34,17 @@ def check_gradients(call: Call) -> Verdict:
     return Verdict(checks, coefficients, params, wrong)
 
 
+def telling_elements(piece: Piece, expected: Expected) -> list[int]:
+    """A few elements on which the checks come out as they do on the whole piece."""
+    marks = [~np.isfinite(piece.before), ~np.isfinite(piece.after), piece.before != piece.after]
+    if not math.isfinite(expected.norm):
+        return sorted({int(np.argmax(mark)) for mark in marks})
+    table = _Table([piece], expected)
+    marks += [table.error, np.where(table.outside, table.error, -1), table.outside, table.size]
+    marks.append(np.where(table.is_exact(slice(None)), -1, table.error))
+    return sorted({int(table.witnesses[0]), *(int(np.argmax(mark)) for mark in marks)})
+
+
 class _Table:
     """All the pieces of one dtype, end to end, so that each step is one array operation."""
 
@@ -86,14 +97,16 @@ class _Table:
     def check_factors(self) -> Check:
         return self._check(self.witnesses[self.size[self.witnesses] > 0], factors=True)
 
+    def is_exact(self, where: slice | np.ndarray) -> np.ndarray:
+        """One device rounds the coefficient to the dtype first, or keeps it wide: both count as bitwise."""
+        before, after, narrow = self.before[where], self.after[where], float(round_to(self.due, self.dtype))
+        return (after == round_to(self.due * before, self.dtype)) | (after == round_to(narrow * before, self.dtype))
+
     def _check(self, where: slice | np.ndarray, factors: bool) -> Check:
         before, after, error = self.before[where], self.after[where], self.error[where]
         if not before.size:
             return Check(BITWISE, 0.0, self.bound, 0.0)
-        due = round_to(self.due * before, self.dtype)
-        # One device rounds the coefficient to the dtype first, or keeps it wide: both count as bitwise.
-        exact = (after == due) | (after == round_to(float(round_to(self.due, self.dtype)) * before, self.dtype))
-        outside = self.outside[where]
+        exact, outside = self.is_exact(where), self.outside[where]
         if exact.all() and not outside.any():
             return Check(BITWISE, float(error.max()), self.bound, 0.0)
         positions = np.arange(self.before.size)[where]
@@ -102,12 +115,12 @@ class _Table:
         piece = self.pieces[index]
         got, was = float(after[worst]), float(before[worst])
         step = float(spacing(self.due * self.scale[where][worst], self.dtype))
-        ulps = abs(got - float(due[worst])) / step if math.isfinite(got) else math.inf
+        ulps = abs(got - float(round_to(self.due * was, self.dtype))) / step if math.isfinite(got) else math.inf
         place = f"{piece.param} on {name_ranks(piece.ranks)}"
         if factors:
             message = f"{place} was scaled by {got / was!r}; should be {self.due!r}"
         else:
-            element = positions[worst] - self.starts[index]
+            element = piece.position(positions[worst] - self.starts[index])
             message = f"{place}, local element {element}: {was!r} became {got!r}; should be {self.due * was!r}"
         at_fault = np.unique(np.searchsorted(self.starts, positions[outside], side="right") - 1)
         ranks = tuple(sorted({rank for i in at_fault for rank in self.pieces[i].ranks}))
@@ -130,6 +143,11 @@ def check_replicas(pieces: Sequence[Piece]) -> Check:
     first: dict[Hashable, Piece] = {}
     for piece in pieces:
         other = first.setdefault((piece.param, piece.copy), piece)
+        if other.whole and piece.whole:
+            if other.whole.checksum == piece.whole.checksum:
+                continue
+            message = f"{piece.param} differs between {name_ranks(other.ranks)} and {name_ranks(piece.ranks)}"
+            return Check(OUTSIDE, message=f"{message}; copies should be equal", ranks=(*other.ranks, *piece.ranks))
         if other is piece or other.after.tobytes() == piece.after.tobytes():
             continue
         differs = (other.after != piece.after) & ~(np.isnan(other.after) & np.isnan(piece.after))
@@ -161,7 +179,7 @@ def _check_untouched(call: Call, pieces: Sequence[Piece]) -> Check:
     piece = changed[0]
     at = int(np.argmax(piece.before != piece.after))
     message = (
-        f"{piece.param} on {name_ranks(piece.ranks)}, local element {at}: {float(piece.before[at])!r} became "
-        f"{float(piece.after[at])!r}; below the threshold it should keep its bits"
+        f"{piece.param} on {name_ranks(piece.ranks)}, local element {piece.position(at)}: "
+        f"{float(piece.before[at])!r} became {float(piece.after[at])!r}; below the threshold it should keep its bits"
     )
     return Check(OUTSIDE, message=message, ranks=tuple(sorted({r for p in changed for r in p.ranks})))

@@ -72,9 +72,9 @@ def _calls(case: PlantedCase, seed: int, eps: float) -> list[dict[str, Any]]:
 
 
 def script(run: Run, result: Result) -> str:
-    """For a trained case, which no short script can hold, the command that reruns it."""
+    """For a trained case or an audit, which no short script can hold, the command that reruns it."""
     case = registry.find(result.id)
-    if case is None:
+    if case is None and result.suite != "audit":
         raise InputError(f"this version of clipcheck has no case {result.id}. Use the version that wrote the results.")
     if not isinstance(case, PlantedCase):
         return run.rerun_command(result.impl, result.id) + "\n"
