@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: check test lint matrix faults
+.PHONY: check test install lint matrix findings faults example
 
 check: $(READY)  ## Run the conformance suite. Pass options in ARGS.
 	$(BIN)/pytest suites/ -n auto $(ARGS)
@@ -11,17 +11,26 @@ check: $(READY)  ## Run the conformance suite. Pass options in ARGS.
 test: $(READY)  ## Test the harness itself.
 	$(BIN)/pytest tests/ -n 2 $(ARGS)
 
+install: $(READY)  ## Only build the environment.
+
 matrix: $(READY)  ## Run each framework in an environment of its own. Name some in ONLY.
-	$(BIN)/python matrix/run.py $(ONLY) -- $(ARGS)
+	$(BIN)/python -m matrix.run $(ONLY) -- $(ARGS)
+
+findings: $(READY)  ## Run the scripts that confirm each finding. Name some in ONLY.
+	$(BIN)/python -m matrix.findings $(ONLY)
+
+example: $(READY)  ## Audit distilgpt2, which is downloaded from Hugging Face.
+	$(BIN)/pip install --quiet -r requirements/example.txt
+	$(BIN)/pytest examples/ $(ARGS)
 
 faults: $(READY)  ## Run the catalogue of wrong implementations.
-	$(BIN)/python matrix/faults.py $(ARGS)
+	$(BIN)/python -m matrix.faults $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p clipcheck
-	$(BIN)/mypy matrix benchmarks
+	$(BIN)/mypy -p matrix -p benchmarks
 
 $(READY): requirements/dev.txt pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "clipcheck needs Python 3.11 or later. Name one: make PYTHON=python3.11")'

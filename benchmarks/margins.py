@@ -1,6 +1,6 @@
 """How much of each bound right code uses, over many seeds. Exits 1 on any false alarm.
 
-python benchmarks/margins.py [--seeds 20] [--case PATTERN]
+python -m benchmarks.margins [--seeds 20] [--case PATTERN]
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Runs the catalogue of wrong implementations, and prints whether each is caught, by what, and its diagnosis.
 
-python matrix/faults.py [NAME ...] [--whole-layout]
+python -m matrix.faults [NAME ...] [--whole-layout]
 
 Each fault runs on the case that is named for it. With --whole-layout it also runs every quick case on that
 case's layout, and the causes given there are counted.

@@ -1,6 +1,6 @@
 """Builds one pinned environment for each framework and version, runs the suite in each, and merges the results.
 
-python matrix/run.py [NAME ...] [--build-only] [-- options for pytest]
+python -m matrix.run [NAME ...] [--build-only] [-- options for pytest]
 
 A NAME is a file in matrix/environments/, without .toml, or a pattern. The default is all of them.
 """
@@ -25,7 +25,7 @@ HARNESS = ["jinja2==3.1.6", "packaging==26.4", "pytest==9.2.0", "pytest-xdist==3
 @dataclass(frozen=True)
 class Environment:
     name: str
-    impls: list[str]
+    impls: list[str] = field(default_factory=list)
     """Clip functions. They get the quick profile, unless the options name another."""
     trainers: list[str] = field(default_factory=list)
     torch: str = "2.13.0"
@@ -34,6 +34,10 @@ class Environment:
     packages: list[str] = field(default_factory=list)
     """Installed without their dependencies, which would bring another torch. So list every one, pinned."""
     variables: dict[str, str] = field(default_factory=dict)
+
+
+def read(name: str) -> Environment:
+    return Environment(name, **tomllib.loads((ROOT / f"matrix/environments/{name}.toml").read_text()))
 
 
 def call(*command: str | Path, **variables: str) -> None:
@@ -105,7 +109,7 @@ def main() -> int:
     parser.add_argument("--build-only", action="store_true")
     parser.add_argument("--out", type=Path, default=ROOT / "clipcheck-report/matrix")
     options = parser.parse_args(words[:cut])
-    files = {path.stem: path for path in sorted((ROOT / "matrix/environments").glob("*.toml"))}
+    files = sorted(path.stem for path in (ROOT / "matrix/environments").glob("*.toml"))
     for pattern in options.names:
         if not fnmatch.filter(files, pattern):
             parser.error(f"no environment is named {pattern}. There are: {', '.join(files)}")
@@ -113,7 +117,7 @@ def main() -> int:
     summary, folders = {}, []
     for name in (name for name in files if any(fnmatch.fnmatch(name, pattern) for pattern in options.names)):
         print(f"== {name}", flush=True)
-        environment = Environment(name, **{"impls": [], **tomllib.loads(files[name].read_text())})
+        environment = read(name)
         try:
             python = build(environment)
         except subprocess.CalledProcessError as error:
@@ -124,15 +128,7 @@ def main() -> int:
         folders += [folder for folder, _ in outcomes if (folder / "results.jsonl").exists()]
         summary[name] = next((f"pytest exited {code}" for _, code in outcomes if code), "ok")
     if folders:
-        merge: list[str | Path] = [
-            sys.executable,
-            "-m",
-            "clipcheck",
-            "report",
-            *folders,
-            "--out",
-            options.out.resolve(),
-        ]
+        merge = [sys.executable, "-m", "clipcheck", "report", *map(str, folders), f"--out={options.out.resolve()}"]
         merged = subprocess.run(merge, cwd=ROOT, stdout=subprocess.DEVNULL).returncode == 0
         summary["merged report"] = "ok" if merged else "could not be written"
     print("\n".join(f"{name:28}{state}" for name, state in summary.items()))

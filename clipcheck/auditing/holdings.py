@@ -124,7 +124,7 @@ class Holding:
                 self.grad.memory.copy_(self.grad.bits if scale == 1 else self.grad.bits * scale)
             else:
                 self.grad.memory.zero_()
-        self.parameter.grad = self.grad and self.grad.tensor
+        self.parameter.grad = self.grad.tensor if self.grad else None
 
     def given(self, scale: float, sizes: bool = False) -> Tensor:
         """The elements that `load(scale)` gives this rank, or their sizes, with Partial parts added."""

@@ -83,6 +83,6 @@ class AuditResult:
             file.parent.mkdir(parents=True, exist_ok=True)
             reading.check_appendable(file)
             with file.open("a", encoding="utf-8") as out:
-                out.write("".join(map(to_line, (self._run, result, End(result.seconds)))))
+                out.write(to_line(self._run) + to_line(result) + to_line(End(result.seconds)))
         except OSError as error:
             raise InputError(f"cannot write {file}: {error.strerror}. Choose another path.") from error

@@ -54,7 +54,7 @@ def _compare(holding: Holding, whole: Tensor) -> list[Any]:
         return facts
     sums = np.zeros(3)
     with np.errstate(all="ignore"):
-        for _, right, got in chunks(due[window(box_of(holding.tensor))], holding.grad and holding.given(1)):
+        for _, right, got in chunks(due[window(box_of(holding.tensor))], holding.given(1) if holding.grad else None):
             miss = -right if got is None else got - right
             sums += right @ right, miss @ right, miss @ miss
     return [*facts, *sums.tolist()]

@@ -1,0 +1,47 @@
+"""The floor's work as tests of PyTorch's MultiProcContinuousTest. Importing that freezes torch's backend flags,
+so this runs in a process of its own.
+"""
+
+import functools
+import pickle
+import sys
+import time
+from pathlib import Path
+
+from torch.testing._internal.common_distributed import MultiProcContinuousTest
+
+from benchmarks.floor import Loop
+from benchmarks.launching import tell
+
+ORDERS = Path(sys.argv[1])
+_, CASES = pickle.loads(ORDERS.read_bytes())
+_loop = functools.cache(Loop)
+
+
+class Clipping(MultiProcContinuousTest):
+    world_size = CASES[0].layout.ranks
+
+    @classmethod
+    def backend_str(cls) -> str:
+        return "gloo"
+
+
+for _number in range(len(CASES)):
+    setattr(Clipping, f"test_{_number}", lambda self, number=_number: _loop(ORDERS).call(number))
+
+
+def main() -> None:
+    Clipping.setUpClass()
+    seconds = []
+    for number in range(len(CASES)):
+        start = time.perf_counter()
+        outcome = Clipping(f"test_{number}").run()
+        seconds.append(time.perf_counter() - start)
+        if outcome is not None and not outcome.wasSuccessful():
+            raise SystemExit(str(outcome.errors + outcome.failures))
+    Clipping.tearDownClass()
+    tell(seconds)
+
+
+if __name__ == "__main__":
+    main()

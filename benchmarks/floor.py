@@ -1,0 +1,60 @@
+"""The least that a case can cost: on live ranks, build the gradients and call the function. Runs under torchrun.
+
+The values are drawn before the clock starts, and nothing is read back or checked.
+"""
+
+import os
+import pickle
+import sys
+import time
+from pathlib import Path
+
+import torch.distributed as dist
+
+from benchmarks.launching import tell
+from clipcheck import subjects
+from clipcheck.fixtures import meshes
+from clipcheck.fixtures.planted.cases import PlantedCase
+from clipcheck.fixtures.planted.job import Input, call_arguments
+from clipcheck.fixtures.planted.plan import plan_of
+from clipcheck.fixtures.planted.rank import Stage
+from clipcheck.fixtures.planted.values import plant
+
+
+class Loop:
+    def __init__(self, orders: Path) -> None:
+        self._subject, self.cases = pickle.loads(orders.read_bytes())
+        self._inputs = [self._own_inputs(case) for case in self.cases]
+
+    @staticmethod
+    def _own_inputs(case: PlantedCase) -> list[Input]:
+        plan, rank = plan_of(case), dist.get_rank()
+        meshes.build("cpu", plan.arrangement.grids)
+        plantings = [plant(case, plan, draw, 0) for draw in case.recipe.draws]
+        return [Input(each.local[rank], each.present[rank], each.max_norm, False) for each in plantings]
+
+    def call(self, number: int) -> None:
+        case, inputs = self.cases[number], self._inputs[number]
+        stage = Stage(case, "cpu", inputs[0].present)
+        context = meshes.context(case.layout, stage.plan.arrangement, "cpu", stage.facts())
+        clipper = subjects.load(self._subject).make()
+        for given in inputs:
+            stage.plant(given, in_place=False)
+            clipper.clip(stage.parameters, *call_arguments(case, given.max_norm), context, **dict(case.recipe.keywords))
+
+
+def main() -> None:
+    dist.init_process_group("gloo")
+    loop, seconds = Loop(Path(sys.argv[1])), []
+    for number in range(len(loop.cases)):
+        start = time.perf_counter()
+        loop.call(number)
+        seconds.append(time.perf_counter() - start)
+    if not dist.get_rank():
+        tell(seconds)
+    dist.barrier()
+    os._exit(0)  # gloo can abort while the interpreter shuts down
+
+
+if __name__ == "__main__":
+    main()

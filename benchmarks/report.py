@@ -1,0 +1,76 @@
+"""The time, memory and page size of `clipcheck report` for a run's results, and for ten times as many.
+
+python -m benchmarks.report RESULTS_FOLDER
+
+The copies differ in the implementation's name and in every measured number, so that they do not compress away.
+"""
+
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from playwright.sync_api import sync_playwright
+
+from benchmarks.launching import ROOT
+
+
+def varied(line: str, copy: int) -> str:
+    scale = 1 + random.Random(copy).random()
+    record: Any = json.loads(line, parse_float=lambda text: float(text) * scale)
+    if record["kind"] == "run":
+        record["impls"] = {f"{name}-{copy}": declared for name, declared in record["impls"].items()}
+    elif record["kind"] == "result":
+        record["impl"] += f"-{copy}"
+    return json.dumps(record) + "\n"
+
+
+def in_browser(report: Path) -> list[float]:
+    """Seconds to open the page, to filter it, and to open a cell."""
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        steps = [
+            lambda: page.goto(report.as_uri()),
+            lambda: page.get_by_label("Norm", exact=True).select_option("2"),
+            lambda: page.locator(".matrix a").first.click(),
+        ]
+        seconds = []
+        for step in steps:
+            start = time.perf_counter()
+            step()
+            page.wait_for_selector("body[aria-busy=false]")
+            page.evaluate("new Promise(done => requestAnimationFrame(() => setTimeout(done)))")
+            seconds.append(time.perf_counter() - start)
+        return seconds
+
+
+def main() -> None:
+    source = Path(sys.argv[1], "results.jsonl")
+    print("| cases | time | peak memory | page | opens in | filters in | a cell opens in |")
+    for copies in (1, 10):
+        with tempfile.TemporaryDirectory() as name:
+            path, page = Path(name, "copies.jsonl"), Path(name, "report.html")
+            with path.open("w") as out:
+                for copy in range(copies):
+                    with source.open() as lines:
+                        out.writelines(varied(line, copy) for line in lines)
+            start = time.perf_counter()
+            command = [sys.executable, "-m", "clipcheck", "report", str(path), "--out", name]
+            _, status, used = os.wait4(subprocess.Popen(command, cwd=ROOT, stdout=subprocess.DEVNULL).pid, 0)
+            seconds = time.perf_counter() - start
+            if status:
+                raise SystemExit("clipcheck report failed")
+            cases = copies * source.read_text().count('"kind":"result"')
+            cells = [f"{cases:,}", f"{seconds:.1f} s", f"{used.ru_maxrss / 1024:.0f} MiB"]
+            cells += [f"{page.stat().st_size / 1e6:.1f} MB", *(f"{each:.2f} s" for each in in_browser(page))]
+            print("|", " | ".join(cells), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()

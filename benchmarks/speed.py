@@ -1,0 +1,85 @@
+"""What a planted case costs in clipcheck, in a bare loop, in MultiProcContinuousTest and with a fresh torchrun.
+
+python -m benchmarks.speed [--impl X] [--repeats N] [LAYOUT ...]
+"""
+
+import argparse
+import pickle
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from benchmarks import launching
+from clipcheck import subjects
+from clipcheck.fixtures import registry
+from clipcheck.fixtures.bench import Bench, Host, host, start_launcher
+from clipcheck.fixtures.layouts import parse_layout
+from clipcheck.fixtures.selection import Selection
+from clipcheck.fixtures.trials import run_case
+from clipcheck.runners.devices import Target
+
+CPU = Target("cpu", "gloo")
+
+
+def timed(function: Callable[..., Any], *arguments: Any) -> float:
+    start = time.perf_counter()
+    function(*arguments)
+    return time.perf_counter() - start
+
+
+def on_new_ranks(subject: Host, cases: list[registry.AnyCase]) -> list[registry.AnyCase]:
+    """The cases that pass."""
+    bench = Bench(CPU, seed=0, timeout=600, bitwise=False)
+    passing = [case for case in cases if run_case(bench, subject, case).status == "pass"]
+    bench.close()
+    return passing
+
+
+def measure(subject: Host, layout: str, repeats: int, folder: Path) -> None:
+    selection = Selection(layouts=(parse_layout(layout),), patterns=("planted/*",))
+    # The bare loop has no way to survive a call that raises.
+    cases = on_new_ranks(subject, [case for case in registry.all_cases(selection) if "error-if" not in case.id])
+    ranks, count, every, one = cases[0].layout.ranks, len(cases), folder / "every", folder / "one"
+    every.write_bytes(pickle.dumps((subject.subject, cases * 2)))
+    one.write_bytes(pickle.dumps((subject.subject, cases[:1])))
+    options = ["--keep-duplicates", *["suites/test_planted.py"] * 2, f"--impl={subject.subject.name}"]
+    options += [f"--case={case.id}" for case in cases]
+    ways: dict[str, Callable[[], list[float]]] = {
+        "clipcheck": lambda: launching.suite(*options, "--profile=default")["cases"],
+        "the floor": lambda: launching.torchrun(ranks, "benchmarks.floor", every),
+        "MultiProcContinuousTest": lambda: launching.python("-m", "benchmarks.continuous", every),
+    }
+    runs = [{name: way() for name, way in ways.items()} for _ in range(repeats)]
+    assert all(len(seconds) == 2 * count for run in runs for seconds in run.values())
+    cold = timed(launching.torchrun, ranks, "benchmarks.floor", one)
+    replace = statistics.median(timed(on_new_ranks, subject, cases[:1]) for _ in range(5))
+
+    print(f"{layout}: {ranks} ranks, {count} cases, {subject.subject.name}")
+    # The very first case pays for starting the ranks. The second time, DTensor has planned every operation.
+    for title, part in (("first time", slice(1, count)), ("second time", slice(count, None))):
+        cost = {name: statistics.median(statistics.fmean(run[name][part]) for run in runs) for name in ways}
+        print(f"  {title}: {cost['clipcheck'] * 1e3:.1f} ms a case, 1/{cold / cost['clipcheck']:.0f} of a torchrun")
+        for name in list(ways)[1:]:
+            print(f"    {cost['clipcheck'] / cost[name]:.2f} times {name} ({cost[name] * 1e3:.1f} ms)")
+    print(f"  new ranks and one case: {replace:.2f} s, 1/{cold / replace:.0f} of a torchrun ({cold:.1f} s)", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("layouts", nargs="*", default=["fsdp2-tp2", "fsdp4-tp2"], metavar="LAYOUT")
+    parser.add_argument("--impl", default="torch")
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    root = start_launcher()
+    subject = host(root, subjects.resolve([options.impl])[0], CPU)
+    with tempfile.TemporaryDirectory() as folder:
+        for layout in options.layouts:
+            measure(subject, layout, options.repeats, Path(folder))
+    root.close()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,42 @@
+"""A pytest plugin that times each case, with all that pytest and clipcheck do around it, and the probes."""
+
+import time
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from benchmarks.launching import tell
+from clipcheck.fixtures.planted import probing
+
+_seen: dict[str, Any] = {"cases": [], "probes": 0.0, "failed": 0}
+_start = time.perf_counter()
+_explain = probing.explain
+
+
+def _timed_explain(*arguments: Any) -> Any:
+    start = time.perf_counter()
+    try:
+        return _explain(*arguments)
+    finally:
+        _seen["probes"] += time.perf_counter() - start
+
+
+def pytest_configure() -> None:
+    vars(probing)["explain"] = _timed_explain
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_protocol() -> Generator[None, object, object]:
+    start = time.perf_counter()
+    outcome = yield
+    _seen["cases"].append(time.perf_counter() - start)
+    return outcome
+
+
+def pytest_runtest_logreport(report: pytest.TestReport) -> None:
+    _seen["failed"] += report.failed
+
+
+def pytest_unconfigure() -> None:
+    tell(_seen | {"seconds": time.perf_counter() - _start})
