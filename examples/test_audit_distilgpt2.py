@@ -1,4 +1,4 @@
-"""Runs the example as its header says. It downloads the model, so `make example` runs this, and `make test` does not."""
+"""Runs the example. It downloads the model, so `make example` runs this and `make test` does not."""
 
 import os
 import subprocess

@@ -3,7 +3,7 @@
 python -m matrix.faults [NAME ...] [--whole-layout]
 
 Each fault runs on the case that is named for it. With --whole-layout it also runs every quick case on that
-case's layout, and the causes given there are counted.
+case's layout, counts the causes given there, and shows one case for each further cause.
 """
 
 import argparse
@@ -39,10 +39,12 @@ def main() -> int:
         cause = result.cause if result.cause == fault.cause else f"{result.cause}, SHOULD BE {fault.cause}"
         print(f"{fault.name}: {verdict}, on {case.id}\n    [{cause}] {result.diagnosis}", flush=True)
         if options.whole_layout and case.suite != "trained":
-            others = registry.all_cases(Selection("quick", (case.layout,)))
-            print(
-                "    on the whole layout:", dict(Counter(run_case(bench, subject, c).cause or "none" for c in others))
-            )
+            others = [run_case(bench, subject, each) for each in registry.all_cases(Selection("quick", (case.layout,)))]
+            causes = Counter(other.cause for other in others if other.cause)
+            print(f"    on the whole layout: {dict(causes)}")
+            for kind in causes.keys() - {fault.cause}:
+                other = next(other for other in others if other.cause == kind)
+                print(f"    also [{kind}] on {other.id}: {other.diagnosis}")
     bench.close()
     root.close()
     print(f"{len(faults)} faults, {caught} caught, {named} given the right cause")

@@ -21,12 +21,13 @@ _SHOWN = re.compile(r"should be|: got |^\S* ?\w+Error: |EnforceNotMet")
 def confirm(script: Path, name: str, has_fault: bool) -> bool:
     environment = read(name)
     python = build(environment)
-    options = shlex.split(re.findall(r"torchrun (.*) THIS_FILE", script.read_text())[0])
+    options = shlex.split(re.findall(r"(?s)torchrun (.*?) THIS_FILE", script.read_text())[0].replace("\\", ""))
     variables = {"PATH": f"{python.parent}{os.pathsep}{os.environ['PATH']}", **environment.variables}
     variables["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     command = [str(python), "-m", "torch.distributed.run", *options, str(script)]
     done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=600)
     shown = [line for line in f"{done.stdout}\n{done.stderr}".splitlines() if _SHOWN.search(line)]
+    shown = [line for line in shown if "ChildFailedError" not in line]
     agrees = "should be" in done.stdout and bool(done.returncode) == has_fault
     verdict = ("has the fault" if has_fault else "is right") if agrees else f"UNEXPECTED: exit {done.returncode}"
     print(

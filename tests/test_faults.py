@@ -44,7 +44,13 @@ def test_the_diagnosis_names_the_axis(lab, name, words):
     assert words in lab.run(f"fault:{name}", FAULTS[name].shown_by).diagnosis
 
 
-@pytest.mark.parametrize("name", ["summed-over-replicas", "norm-in-bf16", "only-one-rank-clips", "always-squares"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("summed-over-replicas", "norm-in-bf16", "only-one-rank-clips", "always-squares"),
+        *("max-norm-ignored", "wrong-epsilon", "coefficient-in-bf16", "clipped-group-by-group"),
+    ],
+)
 def test_no_other_case_gets_a_wrong_cause(lab, name):
     results = [
         lab.run(f"fault:{name}", case)

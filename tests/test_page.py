@@ -1,6 +1,7 @@
 """`report.html`, in a real browser."""
 
 import os
+import random
 import shutil
 
 import pytest
@@ -124,8 +125,11 @@ def test_users_text_stays_text(visit, tmp_path):
 
 def test_past_its_size_limit_it_keeps_the_failures_and_says_so(visit, tmp_path, monkeypatch):
     monkeypatch.setattr(packing, "CASES_IN_A_BLOCK", 1)
-    monkeypatch.setattr(packing, "DETAIL_BYTES", 500)
-    results = [samples.result("a"), samples.result("z", "fail", diagnosis="Wrong.")]
+    monkeypatch.setattr(packing, "DETAIL_BYTES", 2000)
+    results = [
+        samples.result("a", reason=random.Random(0).randbytes(2000).hex()),
+        samples.result("z", "fail", diagnosis="Wrong."),
+    ]
     page = visit(f"#of=mine&case={results[1].id}", samples.write(tmp_path / "r.jsonl", results))
     expect(page.locator("#diagnosis")).to_have_text("Wrong.")
     expect(page.locator("#notices")).to_contain_text("without their values")

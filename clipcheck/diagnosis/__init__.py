@@ -44,7 +44,7 @@ def _norm(evidence: Evidence) -> Cause:
     cause = counted.cause or formula.triggered(evidence)
     if cause is None:
         counted = counting.explain(evidence, each_parameter=True)
-        cause = counted.cause or (formula.imprecise(evidence) if counted.all_once else None)
+        cause = counted.cause or (formula.imprecise(evidence, counted.blurred) if counted.all_once else None)
     return cause or unexplained(f"{evidence.checks['norm'].message}. {counted.summary}")
 
 

@@ -34,6 +34,8 @@ class Counted(NamedTuple):
     cause: Cause | None
     all_once: bool
     summary: str
+    blurred: bool = False
+    """Whether even the probes came back with 16 bits of precision."""
 
 
 def _apply(fit: Fit, member: Member, powers: np.ndarray, p: float) -> np.ndarray:
@@ -151,7 +153,9 @@ def _interpret(fit: Fit, member: Member, p: float) -> Cause | None:
     count, tolerance = fit.factor * math.prod(copies.values()), fit.tolerance * (1 if math.isinf(p) else p)
     if math.isclose(count, 1, rel_tol=tolerance):
         return None
-    if len(matches := _matching_axes(copies, count, tolerance)) >= 1:
+    # Once Partial parts are added the copies are equal, so a further sum over them shows only as a factor.
+    partial = {axis: sizes[axis] for axis in done if member.roles[axis] == "partial"}
+    if matches := _matching_axes(copies, count, tolerance) or _matching_axes(copies | partial, count, tolerance):
         each = " or of ".join(map(_axes, matches))
         each = "stage that holds it" if [member.roles[axis] for axis in matches[0]] == ["tied"] else f"rank of {each}"
         return Cause("over-counted", f"is counted {count:.3g} times, once for each {each}")
@@ -190,7 +194,8 @@ def explain(evidence: Evidence, each_parameter: bool) -> Counted:
     fitted = [(fit, groups[key]) for key, fit in fits.items() if fit is not None]
     faults = [(cause, members) for fit, members in fitted if (cause := _interpret(fit, members[0], p))]
     if not faults:
-        return Counted(None, True, "Probed by itself, each parameter is counted once")
+        blurred = any(fit.tolerance == LOOSE for fit, _ in fitted)
+        return Counted(None, True, "Probed by itself, each parameter is counted once", blurred)
     cause = faults[0][0]
     alike = [member for other, members in faults if other == cause for member in members]
     sentence = f"{alike[0]} {cause.sentence}"

@@ -66,6 +66,8 @@ class Twin(NamedTuple):
     trigger: str
     """"scale", "dtype", "history", "threshold", or words for whatever else was changed."""
     failed: Callable[[], Sequence[str]]
+    cause: Callable[[], Cause] | None = None
+    """Why it fails too, if it does."""
 
 
 class Lab(Protocol):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from clipcheck.diagnosis.evidence import Cause, Evidence, Lab, Member, Spike, number
-from clipcheck.floats import FORMATS
+from clipcheck.floats import FORMATS, round_to
 from clipcheck.judge.norms import by_value
 
 TOLERANCE = 0.01  # wide, so that a norm held in 16 bits is not taken for another formula
@@ -116,6 +116,8 @@ def triggered(evidence: Evidence, check: str = "norm") -> Cause | None:
             return Cause(
                 "underflow", f"An intermediate value underflows: {seen}. The same gradients {other} are right."
             )
+        if narrower_format(evidence.checks[check].error or math.inf, due.dtype):
+            continue  # the twin may pass only because a 16-bit gradient widens its bound
         return Cause("trigger", f"It is wrong only at this scale of gradients: {seen}.", "scale")
     return None
 
@@ -126,11 +128,15 @@ def narrower_format(error: float, dtype: str) -> str | None:
     return next((name for name in coarser if error <= 4 * FORMATS[name].roundoff), None)
 
 
-def imprecise(evidence: Evidence) -> Cause | None:
+def imprecise(evidence: Evidence, probes_are_blurred: bool) -> Cause | None:
     """Call only when every parameter is known to be counted once."""
     error, dtype = evidence.checks["norm"].error, evidence.call.expected.dtype
     if error is None or not (narrow := narrower_format(error, dtype)):
         return None
+    norms = np.array([reading.norm for reading in evidence.call.readings], dtype=float)
+    is_short = any((round_to(norms, name) == norms).all() for name in ("fp16", "bf16"))
+    if narrow != "fp32" and not (probes_are_blurred or is_short):
+        return None  # an error of this size has many other causes
     width = "fp32" if narrow == "fp32" else "16 bits"
     text = f"Precision is lost: each parameter is counted once, but the norm of {dtype} gradients is off by"
     return Cause("precision", f"{text} {error:.1e}, as rounding to {width} would leave it.")

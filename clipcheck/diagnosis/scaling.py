@@ -25,6 +25,10 @@ def explain(evidence: Evidence) -> Cause:
     if cause := formula.carried_over(evidence, check):
         return cause
     if check == "replicas_agree":
+        idle = [piece for piece in call.pieces if piece.before.any() and (piece.after == piece.before).all()]
+        if idle and "ranks_agree" not in evidence.failed:
+            where = f"`{idle[0].param}` on {name_ranks(idle[0].ranks)}"
+            return Cause("uneven", f"It leaves {where} unscaled, and scales others: {checks[check].message}.")
         return Cause("rank-rounding", f"Ranks round the scaling differently: {checks[check].message}.")
     pieces = [piece for piece in call.pieces if piece.before.any()]
     if not all(np.isfinite(piece.after).all() for piece in call.pieces):
@@ -35,16 +39,15 @@ def explain(evidence: Evidence) -> Cause:
     factors = [(piece, float(piece.after @ piece.before / (piece.before @ piece.before))) for piece in pieces]
     error, dtype = checks["grads"].error or 0.0, call.expected.dtype
     slack = max(call.expected.bounds.element(piece.dtype) for piece in pieces)
-    is_scaled = all(
-        np.allclose(piece.after, factor * piece.before, rtol=slack, atol=_noise(piece, factor))
-        for piece, factor in factors
-    )
-    values = [factor for _, factor in factors]
-    if is_scaled and math.isclose(min(values), max(values), rel_tol=slack):
-        return _one_factor(evidence, check, values[0], slack) or unexplained(
-            f"every gradient is scaled by {number(values[0])}, where {number(call.expected.coefficient)} is due"
-        )
-    if is_scaled:
+
+    def is_scaled(piece: Piece, factor: float) -> bool:
+        return bool(np.allclose(piece.after, factor * piece.before, rtol=slack, atol=_noise(piece, factor)))
+
+    _, main = max(factors, key=lambda each: power(each[0].after, math.inf))  # the least blurred by subnormals
+    if all(is_scaled(piece, main) for piece in pieces):
+        seen = f"every gradient is scaled by {number(main)}, where {number(call.expected.coefficient)} is due"
+        return _one_factor(evidence, check, main, slack) or _ordinary_cause(evidence) or unexplained(seen)
+    if all(is_scaled(piece, factor) for piece, factor in factors):
         return _many_factors(evidence, factors, slack)
     if error and formula.narrower_format(error, dtype) and all((p.after != p.before).any() for p in pieces):
         return Cause(
@@ -53,6 +56,15 @@ def explain(evidence: Evidence) -> Cause:
     return formula.triggered(evidence, check) or Cause(
         "uneven", f"Elements of one gradient are scaled by different factors: {checks[check].message}."
     )
+
+
+def _ordinary_cause(evidence: Evidence) -> Cause | None:
+    """An extreme threshold or scale can hide how the factor arose. If the ordinary call fails too, it tells."""
+    for twin in evidence.lab.twins if evidence.lab else ():
+        if twin.trigger in ("threshold", "scale") and twin.cause and "grads" in twin.failed():
+            cause = twin.cause()
+            return cause._replace(sentence=f"It fails at an ordinary {twin.trigger} too. {cause.sentence}")
+    return None
 
 
 def _noise(piece: Piece, factor: float) -> float:
@@ -78,27 +90,34 @@ def _one_factor(evidence: Evidence, check: str, factor: float, slack: float) -> 
         return Cause(
             "threshold", f"The coefficient is not capped at 1: with {setting}, it scales up by {number(factor)}."
         )
-    if limit and factor > 0 and c < 1 and cured_by("scale") and n < 1e-3:
-        eps = limit / factor - n
-        text = "about 0" if abs(eps) < due.eps / 100 else f"{eps:.2g}"
-        return Cause(
-            "epsilon",
-            f"At {setting} it acts as if epsilon were {text}, not {due.eps:g}. If that is meant, declare `eps`.",
-        )
+    eps = limit / factor - n if limit and factor > 0 else math.nan  # the epsilon that would give this factor
+    if c < 1 and n < 1e-3 and abs(eps - due.eps) > 0.05 * due.eps and cured_by("scale"):
+        return _other_epsilon(0 if abs(eps) < due.eps / 100 else eps, due.eps, f"At {setting} it")
     if factor == 1 and not cured_by("threshold"):
+        if (cause := _ordinary_cause(evidence)) and cause.kind != "not-scaled":
+            return cause
         cause = formula.triggered(evidence, check)
         when = f" This happens only with {cause.detail}." if cause and cause.kind == "trigger" else ""
         return Cause("not-scaled", f"The norm is right, but no gradient is scaled, with {setting}.{when}")
     if c < 1 and factor != 1 and is_(c * c):
         return Cause("scaled-twice", f"The coefficient {number(c)} is applied twice.")
-    if limit and 0 < factor < 1 and due.eps:
-        eps, blur = limit / factor - n, 2 * slack * n
+    if math.isfinite(eps) and factor < 1 and due.eps:
+        blur = 2 * slack * n
+        nearest = 10.0 ** round(math.log10(eps)) if eps > blur else 0.0
+        if blur < 1e-3 * due.eps and abs(eps - nearest) <= blur and nearest != due.eps:
+            return _other_epsilon(nearest, due.eps)
         times = round((eps / due.eps) ** order) if 1 < eps / due.eps < 64 and blur < 1e-3 * due.eps else 1
         if times > 1 and abs(due.eps * times ** (1 / order) - eps) <= blur:
             return _other_epsilon(eps, due.eps)
     narrow = formula.narrower_format(abs(factor / c - 1), due.dtype) if c and factor != 1 else None
-    if narrow and (narrow == "fp32" or any(is_(float(round_to(factor, name))) for name in ("fp16", "bf16"))):
+    is_rounded = narrow == "fp32" or (narrow and any(is_(float(round_to(factor, name))) for name in ("fp16", "bf16")))
+    lacks_epsilon = limit and n and factor < 1 and is_(limit / n)
+    if is_rounded and lacks_epsilon:
+        return unexplained(f"the coefficient is {factor!r} for {c!r}, as rounding it or omitting epsilon would give")
+    if is_rounded:
         return Cause("precision", f"The coefficient loses precision: it is {factor!r}, where {c!r} is due.")
+    if lacks_epsilon:
+        return _other_epsilon(0, due.eps)
     if cured_by("threshold"):
         return Cause(
             "threshold",
@@ -107,7 +126,6 @@ def _one_factor(evidence: Evidence, check: str, factor: float, slack: float) -> 
     if cause := formula.triggered(evidence, check):
         return cause
     if limit and 0 < factor < 1:
-        eps = limit / factor - n
         if abs(eps) < 2e-2 * min(n, 1) and _is_round(eps):
             return _other_epsilon(float(f"{eps:.1g}"), due.eps)
         text = f"as if max_norm were {number(factor * (n + due.eps))}, not {number(limit)}"
@@ -115,10 +133,9 @@ def _one_factor(evidence: Evidence, check: str, factor: float, slack: float) -> 
     return None
 
 
-def _other_epsilon(seen: float, declared: float) -> Cause:
-    return Cause(
-        "epsilon", f"It acts as if epsilon were {seen:.2g}, not {declared:g}. If that is meant, declare `eps`."
-    )
+def _other_epsilon(seen: float, declared: float, subject: str = "It") -> Cause:
+    text = f"{subject} acts as if epsilon were {seen:.2g}, not {declared:g}. If that is meant, declare `eps`."
+    return Cause("epsilon", text)
 
 
 def _is_round(eps: float) -> bool:

@@ -23,7 +23,7 @@ async function drawPage() {
   for (const name of FILTERS) form.elements[name].value = chosen[name];
   byGroup = casesOf.map((own) => [...own.values()].filter(matches));
   const count = byGroup.reduce((sum, entries) => sum + entries.length, 0);
-  byId("shown").value = `${count < cases.length ? `${grouped(count)} of ` : ""}${grouped(cases.length)} cases`;
+  byId("shown").textContent = `${count < cases.length ? `${grouped(count)} of ` : ""}${grouped(cases.length)} cases`;
   filterFindings();
   drawMatrices(byGroup);
   await drawParity(byGroup, false);
