@@ -69,7 +69,7 @@ def measure(subject: Host, layout: str, repeats: int, folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("layouts", nargs="*", default=["fsdp2-tp2", "fsdp4-tp2"], metavar="LAYOUT")
+    parser.add_argument("layouts", nargs="*", default=["fsdp4", "fsdp8", "fsdp2-tp2"], metavar="LAYOUT")
     parser.add_argument("--impl", default="torch")
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()

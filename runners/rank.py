@@ -153,7 +153,7 @@ class _Rank:
                 job, starved_before = started, vitals.starved_seconds()
             collective, caller, stack = vitals.locate(main_thread)
             collective = collective or ("a collective on the GPU" if self._device_is_busy() else "")
-            position = hash((stack, sum(vitals.operations().values())))
+            position = hash((stack, vitals.count_operations()))
             starved = vitals.starved_seconds() - starved_before
             with self._lock, contextlib.suppress(OSError):
                 if self._started == started:

@@ -34,6 +34,12 @@ def operations() -> dict[str, int]:
     return {name: group._get_sequence_number_for_group() for name, group in groups().items()}
 
 
+def count_operations() -> int:
+    world = distributed_c10d._world
+    shared = (group for group in list(world.pg_names) if len(world.pg_group_ranks.get(group, ())) > 1)
+    return sum(group._get_sequence_number_for_group() for group in shared)
+
+
 def format_stack(frames: list[traceback.FrameSummary]) -> str:
     """The stack from the job downwards, without the frames that started the rank."""
     start = max((i + 1 for i, frame in enumerate(frames) if frame.filename == _OUR_LOOP), default=0)
