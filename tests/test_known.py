@@ -1,10 +1,12 @@
 import dataclasses
+import tomllib
 
 import pytest
 
 from clipcheck import known
 from clipcheck.errors import InputError
 from clipcheck.reports.results import Result, Run
+from tests.conftest import ROOT
 
 ENTRY = """
 [[known]]
@@ -93,3 +95,9 @@ def test_broken_files_name_their_cause(read, old, new, cause):
 
 def test_the_shipped_files_are_valid():
     assert known.read_entries(known.shipped())
+
+
+def test_a_file_of_schema_1_opens_whole():
+    path = ROOT / "tests/formats/known-1.toml"
+    (entry,), (kept,) = known.read_entries([path]), tomllib.loads(path.read_text())["known"]
+    assert {key: list(value) if isinstance(value, tuple) else value for key, value in vars(entry).items()} == kept

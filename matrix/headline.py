@@ -1,0 +1,47 @@
+"""Rewrites the README's conformance table and screenshot from the merged results of `make matrix`.
+
+python -m matrix.headline [FOLDER]
+"""
+
+import re
+import shutil
+import sys
+from pathlib import Path
+
+from playwright.sync_api import sync_playwright
+
+from clipcheck.reports import reading, tally
+from clipcheck.reports.findings import findings_of
+from clipcheck.reports.results import BAD
+from matrix.run import ROOT
+
+_TABLE = re.compile(r"(?s)(?<=<!-- conformance -->\n).*(?=<!-- /conformance -->)")
+
+
+def table(folder: Path) -> str:
+    rows = ["| implementation | pass | fail | unsupported | causes |", "| --- | ---: | ---: | ---: | --- |"]
+    for group in sorted(tally.groups_of(reading.read([folder]))[0], key=lambda group: group.impl):
+        statuses = [result.status for result in group.results]
+        counts = statuses.count("pass"), sum(status in BAD for status in statuses), statuses.count("unsupported")
+        causes = ", ".join(sorted({finding.smallest.cause for finding in findings_of(group)}))
+        rows.append(f"| {group.label} | {' | '.join(f'{count:,}' for count in counts)} | {causes} |")
+    return "\n".join(rows) + "\n"
+
+
+def photograph(report: Path, picture: Path) -> None:
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page = browser.new_page(viewport={"width": 1280, "height": 760})
+        page.goto(f"{report.resolve().as_uri()}#impl=torchtitan 0.3.0")
+        page.wait_for_selector("body[aria-busy=false]")
+        page.screenshot(path=picture)
+
+
+def main() -> None:
+    folder, readme = Path(sys.argv[1]) if sys.argv[1:] else ROOT / "clipcheck-report/matrix", ROOT / "README.md"
+    readme.write_text(_TABLE.sub(lambda _: table(folder), readme.read_text()))
+    photograph(folder / "report.html", ROOT / "docs/report.png")
+
+
+if __name__ == "__main__":
+    main()
