@@ -59,11 +59,17 @@ def measure(subject: Host, layout: str, repeats: int, folder: Path) -> None:
 
     print(f"{layout}: {ranks} ranks, {count} cases, {subject.subject.name}")
     # The very first case pays for starting the ranks. The second time, DTensor has planned every operation.
-    for title, part in (("first time", slice(1, count)), ("second time", slice(count, None))):
-        cost = {name: statistics.median(statistics.fmean(run[name][part]) for run in runs) for name in ways}
-        print(f"  {title}: {cost['clipcheck'] * 1e3:.1f} ms a case, 1/{cold / cost['clipcheck']:.0f} of a torchrun")
-        for name in list(ways)[1:]:
-            print(f"    {cost['clipcheck'] / cost[name]:.2f} times {name} ({cost[name] * 1e3:.1f} ms)")
+    first, second = slice(1, count), slice(count, None)
+    averages: list[tuple[str, slice, Callable[[list[float]], float]]] = [
+        ("median case", first, statistics.median),
+        ("mean case", first, statistics.fmean),
+        ("mean case, second time", second, statistics.fmean),
+    ]
+    for title, part, average in averages:
+        cost = {name: statistics.median(average(run[name][part]) for run in runs) for name in ways}
+        own = cost.pop("clipcheck")
+        ratios = "; ".join(f"{own / other:.2f} times {name}" for name, other in cost.items())
+        print(f"  {title}: {own * 1e3:.1f} ms; {ratios}; 1/{cold / own:.0f} of a torchrun")
     print(f"  new ranks and one case: {replace:.2f} s, 1/{cold / replace:.0f} of a torchrun ({cold:.1f} s)", flush=True)
 
 
