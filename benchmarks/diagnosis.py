@@ -7,7 +7,14 @@ import sys
 
 from benchmarks import launching
 
-IMPLS = ["control", "torch", "fault:summed-over-replicas", "fault:norm-in-bf16", "fault:clip-not-applied"]
+IMPLS = [
+    "control",
+    "torch",
+    "fault:summed-over-replicas",
+    "fault:vectors-left-out",
+    "fault:norm-in-bf16",
+    "fault:clip-not-applied",
+]
 
 
 def main() -> None:

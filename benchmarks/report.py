@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -35,10 +36,16 @@ def in_browser(report: Path) -> list[float]:
     """Seconds to open the page, to filter it, and to open a cell."""
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-        steps = [
+
+        def open_a_cell() -> None:
+            if not page.locator(".matrix a").count():  # with many implementations, the matrices start closed
+                page.locator("#matrices summary").first.click()
+            page.locator(".matrix a").first.click()
+
+        steps: list[Callable[[], Any]] = [
             lambda: page.goto(report.as_uri()),
             lambda: page.get_by_label("Norm", exact=True).select_option("2"),
-            lambda: page.locator(".matrix a").first.click(),
+            open_a_cell,
         ]
         seconds = []
         for step in steps:

@@ -85,7 +85,8 @@ class Finding:
 def smallest_first(result: Result) -> tuple:
     """Fewest ranks, planted before trained, then the plainest."""
     plain = (result.suite != "planted", result.dtype != "fp32", result.variant != "basic", len(result.features))
-    return result.suite == "trained", tally.layout_order(result.layout), *plain, result.id
+    ranks, axes, _ = tally.layout_order(result.layout)
+    return result.suite == "trained", ranks, axes, "cp" in result.layout, result.layout, *plain, result.id
 
 
 def findings_of(group: tally.Group) -> list[Finding]:

@@ -40,11 +40,16 @@ def _norm(evidence: Evidence) -> Cause:
         return Cause("no-norm", f"It returns {missing[0]} on {who}, instead of the norm.")
     if cause := formula.carried_over(evidence) or formula.explain(evidence):
         return cause
-    counted = counting.explain(evidence, each_parameter=False)
+    counted = counting.explain(evidence)
     cause = counted.cause or formula.triggered(evidence)
-    if cause is None:
-        counted = counting.explain(evidence, each_parameter=True)
-        cause = counted.cause or (formula.imprecise(evidence, counted.blurred) if counted.all_once else None)
+    if cause is None and counted.blurred:
+        cause = formula.imprecise(evidence, counted.blurred)
+    for classes in counting.finer_classes(evidence.lab.members if evidence.lab else ()):
+        if cause is None:
+            counted = counting.explain(evidence, classes)
+            cause = counted.cause
+    if cause is None and counted.all_once:
+        cause = formula.imprecise(evidence, counted.blurred)
     return cause or unexplained(f"{evidence.checks['norm'].message}. {counted.summary}")
 
 

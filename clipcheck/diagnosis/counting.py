@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 import re
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -167,26 +167,29 @@ def _interpret(fit: Fit, member: Member, p: float) -> Cause | None:
     return Cause("miscounted", f"is counted {number(count)} times, which matches no mesh axis")
 
 
-def _finer_classes(members: Sequence[Member]) -> dict[str, str]:
-    """Each parameter by itself if they are few, or else those together whose names differ only in numbers."""
-    if len(members) <= MOST_PARAMETERS:
-        return {member.name: member.name for member in members}
+def finer_classes(members: Sequence[Member]) -> Iterator[dict[str, str]]:
+    """Parameters whose names differ only in numbers together, and then, if they are few, each by itself."""
     classes = {member.name: re.sub(r"\d+", "*", member.name) for member in members}
-    return classes if len(set(classes.values())) <= MOST_CLASSES else {}
+    if len({(classes[member.name], member.sizes.tobytes()) for member in members}) <= MOST_CLASSES:
+        yield classes
+    if len(set(classes.values())) < len(members) <= MOST_PARAMETERS:
+        yield {member.name: member.name for member in members}
 
 
-def explain(evidence: Evidence, each_parameter: bool) -> Counted:
+def explain(evidence: Evidence, classes: Mapping[str, str] | None = None) -> Counted:
+    """One parameter is probed for each placement or, given `classes`, for each class."""
     lab, p = evidence.lab, evidence.p
     if lab is None:
         return Counted(None, False, "")
     groups: dict[Hashable, list[Member]] = {}
-    finer = _finer_classes(lab.members) if each_parameter else {}
     for member in (member for member in lab.members if member.sizes.any()):
-        groups.setdefault((member.group, bool(finer) and (finer[member.name], len(lab.members))), []).append(member)
+        groups.setdefault((member.group, classes and (classes[member.name], member.sizes.tobytes())), []).append(member)
     fits = {}
     for key, members in groups.items():
-        holders = np.any([member.sizes for member in members], axis=0)
-        fits[key] = lab.remember(("count", key, holders.tobytes()), functools.partial(_measure, lab, members, p))
+        first, holders = members[0], np.any([member.sizes for member in members], axis=0)
+        # Remembered by what is probed, so that a fit also serves other classes and models that have this parameter.
+        probed = ("count", first.group, holders.tobytes(), classes and (first.name, first.sizes.tobytes()))
+        fits[key] = lab.remember(probed, functools.partial(_measure, lab, members, p))
     if unfitted := [groups[key][0].name for key, fit in fits.items() if fit is None]:
         return Counted(
             None, False, f"No sum, maximum or mean over mesh axes gives what it reports for {some(unfitted)}"
