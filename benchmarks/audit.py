@@ -30,7 +30,9 @@ def on_a_rank(layers: int, width: int) -> None:
     mesh = dist.init_device_mesh("cpu", (2,), mesh_dim_names=("fsdp",))
 
     def model_of(layers: int, width: int) -> Any:
-        model = torch.nn.Sequential(*(fully_shard(torch.nn.Linear(width, width), mesh=mesh) for _ in range(layers)))
+        model = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(layers)))
+        for layer in model:
+            fully_shard(layer, mesh=mesh)
         for parameter in model.parameters():
             parameter.grad = parameter.detach() * 3
         return model

@@ -7,6 +7,7 @@ import operator
 import re
 import tempfile
 import traceback
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,7 @@ def operations() -> dict[str, int]:
 
 def count_operations() -> int:
     world = distributed_c10d._world
-    shared = (group for group in list(world.pg_names) if len(world.pg_group_ranks.get(group, ())) > 1)
+    shared: Iterable[Any] = (group for group in list(world.pg_names) if len(world.pg_group_ranks.get(group, ())) > 1)
     return sum(group._get_sequence_number_for_group() for group in shared)
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import subprocess
 import sys
 from xml.etree import ElementTree
@@ -151,6 +152,13 @@ def test_reports_never_import_torch(sample, tmp_path):
     program = "import sys; from clipcheck import cli; sys.exit(cli.main(sys.argv[1:]) or 'torch' in sys.modules)"
     command = [sys.executable, "-c", program, "report", sample, "--out", tmp_path]
     assert subprocess.run(command, cwd=ROOT, capture_output=True).returncode == 0
+
+
+def test_a_terminal_that_has_only_ascii_still_gets_the_report(tmp_path):
+    path = samples.write(tmp_path / "r.jsonl", [samples.result(status="fail", diagnosis="`ddp` × `tp`")])
+    command = [sys.executable, "-m", "clipcheck", "report", path, "--out", tmp_path / "out"]
+    done = subprocess.run(command, cwd=ROOT, env=os.environ | {"PYTHONIOENCODING": "ascii"}, capture_output=True)
+    assert (done.returncode, rb"`ddp` \xd7 `tp`" in done.stdout) == (0, True), done.stderr
 
 
 def test_a_project_adopts_the_suite_and_gets_junit_xml(run_suite, tmp_path, capsys):

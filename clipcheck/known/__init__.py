@@ -128,6 +128,8 @@ def _read_file(path: Path) -> list[Entry]:
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}. Mend that line and run again.") from error
     schema = data.pop("schema", SCHEMA)
+    if not isinstance(schema, int):
+        raise InputError(f"{path}: schema is {schema!r}. Write it as a number: schema = {SCHEMA}.")
     if schema != SCHEMA:
         raise InputError(f"{path} has schema {schema!r}, and this clipcheck reads {SCHEMA}. Upgrade clipcheck.")
     tables = data.pop("known", [])
