@@ -20,6 +20,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 BUILT = ROOT / ".envs"
 HARNESS = ["jinja2==3.1.6", "packaging==26.4", "pytest==9.2.0", "pytest-xdist==3.9.0"]
+_OWN_PLUGINS_ONLY = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}  # a plugin in the shared base may not suit a pinned package
 
 
 @dataclass(frozen=True)
@@ -95,8 +96,8 @@ def run(environment: Environment, python: Path, options: list[str], out: Path) -
         folder = out / f"{environment.name}-{kind}"
         (folder / "results.jsonl").unlink(missing_ok=True)
         command = [str(python), "-m", "pytest", "suites/", "-n", "auto", "-q", "--tb=no", "-rN", f"--profile={profile}"]
-        command += [*(f"--impl={name}" for name in names), f"--report-dir={folder}", *options]
-        variables = os.environ | environment.variables | {"PATH": path}
+        command += ["-p", "xdist", *(f"--impl={name}" for name in names), f"--report-dir={folder}", *options]
+        variables = os.environ | environment.variables | {"PATH": path, **_OWN_PLUGINS_ONLY}
         outcomes.append((folder, subprocess.run(command, cwd=ROOT, env=variables).returncode))
     return outcomes
 

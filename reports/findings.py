@@ -30,6 +30,7 @@ TITLES = {
     "side-effect": "Side effect",
     "local-logged": "Local value logged",
     "no-norm": "No norm returned",
+    "other-value": "Another value returned",
     "rank-rounding": "Ranks round differently",
     "unrepeatable": "Not repeatable",
     "nan-lost": "NaN or inf lost",

@@ -38,19 +38,36 @@ def _norm(evidence: Evidence) -> Cause:
     if missing := [reading.returned for reading in evidence.call.readings if reading.norm is None]:
         who = name_ranks(evidence.checks["norm"].ranks)
         return Cause("no-norm", f"It returns {missing[0]} on {who}, instead of the norm.")
-    if cause := formula.carried_over(evidence) or formula.explain(evidence):
+    if cause := _other_value(evidence) or formula.carried_over(evidence) or formula.explain(evidence):
         return cause
     counted = counting.explain(evidence)
     cause = counted.cause or formula.triggered(evidence)
     if cause is None and counted.blurred:
         cause = formula.imprecise(evidence, counted.blurred)
-    for classes in counting.finer_classes(evidence.lab.members if evidence.lab else ()):
+    # Finer probes are dear. Once they have left a failure unexplained, later ones on this layout and norm go without.
+    lab = evidence.lab
+    fruitless: list[bool] = lab.remember("fruitless", list) if lab else []
+    for classes in counting.finer_classes(lab.members if lab and not fruitless else ()):
         if cause is None:
             counted = counting.explain(evidence, classes)
             cause = counted.cause
     if cause is None and counted.all_once:
         cause = formula.imprecise(evidence, counted.blurred)
+    if cause is None and lab and lab.members and counted.all_once:
+        fruitless.append(True)
     return cause or unexplained(f"{evidence.checks['norm'].message}. {counted.summary}")
+
+
+def _other_value(evidence: Evidence) -> Cause | None:
+    """The gradients are scaled rightly, so the right norm was known, and something else is returned."""
+    due, readings = evidence.call.expected, evidence.call.readings
+    if {"grads", "coefficient"} & set(evidence.failed) or not due.norm:
+        return None
+    others = {"the norm after clipping": due.norm * due.coefficient, "the coefficient": due.coefficient}
+    for what, value in others.items() if due.coefficient < 1 else ():
+        if all(math.isclose(r.norm or 0, value, rel_tol=2 * due.bounds.coefficient) for r in readings):
+            return Cause("other-value", f"The clip is right, but it returns {what}: {value:.6g} for {due.norm:.6g}.")
+    return None
 
 
 def _nonfinite(evidence: Evidence) -> Cause:

@@ -33,6 +33,9 @@ def explain(evidence: Evidence) -> Cause | None:
     if not usable:
         return None
     cause = lab.remember("formula", functools.partial(_measure, lab, usable, evidence.p))
+    if cause and cause.kind == "constant":  # only if the failing call gave that constant too
+        agrees = all(reading.norm == float(cause.detail) for reading in evidence.call.readings)
+        return cause._replace(detail="") if agrees else None
     if cause and cause.kind == "epsilon":  # only if it is large enough to matter here
         errors = [abs((r.norm or 0) - evidence.call.expected.norm) for r in evidence.call.readings]
         return cause._replace(detail="") if max(errors) <= 1.01 * float(cause.detail) else None
@@ -58,7 +61,7 @@ def _measure(lab: Lab, usable: Sequence[Member], p: float) -> Cause | None:
         return Cause("stale", "It returns the norm of its first call again, whatever the gradients have become.")
     if one == doubled == negative != 0:
         why = ", as the 1/p root does for p = inf" if one == 1 and math.isinf(p) else ""
-        return Cause("constant", f"It returns {number(one)} whatever the gradients are{why}.")
+        return Cause("constant", f"It returns {number(one)} whatever the gradients are{why}.", repr(one))
     if one <= 0 or doubled <= 0 or nothing > one * TOLERANCE:
         return None  # this parameter is not counted here, or other things are
     if not math.isclose(one, negative, rel_tol=TOLERANCE):

@@ -1,11 +1,13 @@
 """Clippers that find the right norm, and do the wrong thing with it."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from clipcheck import Context
 from clipcheck.adapters.control import Control, local
 from clipcheck.faults import fault
 
@@ -166,3 +168,15 @@ class EpsilonForEachRank(Control):
 
     def coefficient(self, norm: float, max_norm: float) -> float:
         return min(max_norm / (norm + self.eps * dist.get_world_size() ** (1 / self.p)), 1.0)
+
+
+@fault("returns-norm-after-clipping", "other-value", "planted/fsdp4/L2/fp32/basic")
+class ReturnsNormAfterClipping(Control):
+    """Clips rightly, and reports the norm that the gradients have afterwards."""
+
+    def clip(  # type: ignore[override]
+        self, parameters: Iterable[Tensor], max_norm: Any, norm_type: Any, context: Context
+    ) -> Any:
+        held = list(parameters)
+        super().clip(held, max_norm, norm_type, context)
+        return super().clip(held, None, norm_type, context)

@@ -64,14 +64,14 @@ function checkTable({ checks, failed }) {
     shown(check.bound, 3),
     h("td", { class: check.message && "words" }, check.message),
   ];
-  return names.length > 0 && table(["check", "grade", "relative error", "bound", "what was seen"], names.map((name) => row(name)));
+  return names.length > 0 && table(["check", "grade", "relative error", "bound", "what was seen"], names.map((name) => row(name)), { class: "figures" });
 }
 
 function parameterTable({ params }) {
   const row = (param) => [
     param.name, param.placement, marked(param.ranks?.length > 0, shown(param.error, 3)), shown(param.factor, 9), param.ranks?.join(", ") ?? "–",
   ];
-  return params.length > 0 && table(["parameter", "placement", "relative error", "factor", "ranks at fault"], params.map(row));
+  return params.length > 0 && table(["parameter", "placement", "relative error", "factor", "ranks at fault"], params.map(row), { class: "figures" });
 }
 
 // Ranks that left the same text share one block.
