@@ -65,6 +65,16 @@ def test_evidence_that_fits_no_cause_is_shown(lab):
     assert result.checks["norm"]["message"] in result.diagnosis
 
 
+def test_a_parity_failure_is_charged_to_the_side_that_is_wrong(lab):
+    result = lab.run("tests.subjects.unruly:skips_a_world_of_one", "parity/fsdp2/L2/fp32/basic")
+    assert (list(result.failed), result.cause) == (["parity"], "left-out")
+    assert result.diagnosis.startswith("This layout is right, and fsdp1 is not.")
+
+
+def test_a_mean_over_copies_is_not_blamed_for_another_fault(lab):
+    assert lab.run("tests.subjects.unruly:averages_copies_in_fp32", "planted/ddp2/L2/fp64/basic").cause == "precision"
+
+
 def test_a_passing_case_is_never_probed_and_a_group_is_probed_once(lab, monkeypatch):
     bench, jobs = lab.bench(), []
     run = bench.run

@@ -143,16 +143,18 @@ def _interpret(fit: Fit, member: Member, p: float) -> Cause | None:
             )
         how = {"max": "MAX, where powers must be added", "sum": "SUM, where the inf norm needs MAX"}
         return Cause("reduce-op", f"is reduced over `{axis}` with {how.get(op, 'a sum of norms, not of their powers')}")
-    copies = {}
+    copies, factor = {}, fit.factor
     for axis, op in done.items():
         if member.roles[axis] not in ("split", "stage") and op in ("sum", "norms"):
             holders = (member.sizes > 0)[member.ranks].sum(list(member.roles).index(axis)).max()
             copies[axis] = int(holders) if member.roles[axis] == "tied" else sizes[axis]
-            if op == "norms" or math.isinf(p):
-                return Cause("reduce-op", f"has the norms of its copies on `{axis}` added together")
-    count, tolerance = fit.factor * math.prod(copies.values()), fit.tolerance * (1 if math.isinf(p) else p)
+            factor *= copies[axis] ** (p - 1) if op == "norms" else 1
+    count, tolerance = factor * math.prod(copies.values()), fit.tolerance * (1 if math.isinf(p) else p)
     if math.isclose(count, 1, rel_tol=tolerance):
-        return None
+        return None  # a mean over copies is right too
+    for axis in copies:
+        if done[axis] == "norms" or math.isinf(p):
+            return Cause("reduce-op", f"has the norms of its copies on `{axis}` added together")
     # Once Partial parts are added the copies are equal, so a further sum over them shows only as a factor.
     partial = {axis: sizes[axis] for axis in done if member.roles[axis] == "partial"}
     if matches := _matching_axes(copies, count, tolerance) or _matching_axes(copies | partial, count, tolerance):

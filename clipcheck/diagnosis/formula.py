@@ -115,7 +115,8 @@ def triggered(evidence: Evidence, check: str = "norm") -> Cause | None:
             return Cause(
                 "precision", f"Precision is lost in {due.dtype}: {seen}. The same gradients {other} are right."
             )
-        if check == "norm" and max(norms) < due.norm < 1:
+        is_subnormal = due.dtype == "fp16" and max(norms) < 2 * due.norm  # such squares can also round up
+        if check == "norm" and due.norm < 1 and (max(norms) < due.norm or is_subnormal):
             return Cause(
                 "underflow", f"An intermediate value underflows: {seen}. The same gradients {other} are right."
             )

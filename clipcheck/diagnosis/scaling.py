@@ -110,7 +110,12 @@ def _one_factor(evidence: Evidence, check: str, factor: float, slack: float) -> 
         if times > 1 and abs(due.eps * times ** (1 / order) - eps) <= blur:
             return _other_epsilon(eps, due.eps)
     narrow = formula.narrower_format(abs(factor / c - 1), due.dtype) if c and factor != 1 else None
-    is_rounded = narrow == "fp32" or (narrow and any(is_(float(round_to(factor, name))) for name in ("fp16", "bf16")))
+    # What was rounded is the factor itself, or the divisor that gives it.
+    terms = [factor, *([n + eps, n + eps - due.eps] if narrow == "fp32" and math.isfinite(eps) else [])]
+    formats = ("fp32",) if narrow == "fp32" else ("fp16", "bf16") if narrow else ()
+    is_rounded = any(math.isclose(x, float(round_to(x, name)), rel_tol=slack) for x in terms for name in formats)
+    if narrow == "fp32" and not is_rounded and 0 < eps < 64 * due.eps:
+        return _other_epsilon(eps, due.eps)
     lacks_epsilon = limit and n and factor < 1 and is_(limit / n)
     if is_rounded and lacks_epsilon:
         return unexplained(f"the coefficient is {factor!r} for {c!r}, as rounding it or omitting epsilon would give")

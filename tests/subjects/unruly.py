@@ -85,3 +85,13 @@ def always_raises(parameters, max_norm, norm_type):
 def adds_a_sine(parameters, max_norm, norm_type):
     norm = gathering(parameters, max_norm, norm_type)
     return norm + norm.sin() if norm > 20 else norm
+
+
+def skips_a_world_of_one(parameters, max_norm, norm_type):
+    return gathering(parameters, max_norm, norm_type) if dist.get_world_size() > 1 else 0.0
+
+
+def averages_copies_in_fp32(parameters, max_norm, norm_type):
+    norm = torch.tensor(float(gathering(parameters, max_norm, norm_type)), dtype=torch.float32)
+    dist.all_reduce(norm)
+    return norm / dist.get_world_size()
