@@ -98,6 +98,7 @@ class _Rank:
         self._lock = threading.Lock()
         self._started: float | None = None
         self._device_is_busy: Callable[[], bool] = bool
+        self._read_stack = vitals.stack_reader()
         threading.Thread(target=self._watch, daemon=True).start()
 
     def serve(self, device_is_busy: Callable[[], bool]) -> None:
@@ -140,7 +141,6 @@ class _Rank:
         return Done(value, issued, snapshot.damage(), snapshot.patched(), output)
 
     def _watch(self) -> None:
-        main_thread = threading.main_thread().ident or 0
         job, starved_before = None, 0.0
         while os.getppid() == self._agent:
             time.sleep(PULSE_SECONDS)
@@ -151,7 +151,7 @@ class _Rank:
                 os.ftruncate(2, 0)
             if job != started:
                 job, starved_before = started, vitals.starved_seconds()
-            collective, caller, stack = vitals.locate(main_thread)
+            collective, caller, stack = vitals.locate(self._read_stack())
             collective = collective or ("a collective on the GPU" if self._device_is_busy() else "")
             position = hash((stack, vitals.count_operations()))
             starved = vitals.starved_seconds() - starved_before

@@ -1,13 +1,15 @@
 """What a rank can tell about itself: where it is, what it has sent, and what a job left changed."""
 
-import faulthandler
+import ctypes
 import itertools
 import linecache
 import operator
 import re
+import sys
 import tempfile
+import threading
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -47,20 +49,30 @@ def format_stack(frames: list[traceback.FrameSummary]) -> str:
     return "".join(traceback.format_list(frames[start:]))
 
 
-def _stack_of(thread: int) -> list[traceback.FrameSummary]:
-    """From faulthandler's dump, since walking a running thread's frame objects can crash CPython 3.11."""
-    with tempfile.TemporaryFile() as file:
-        faulthandler.dump_traceback(file, all_threads=True)
-        file.seek(0)
-        dump = file.read().decode("unicode_escape", errors="replace")
-    own = re.search(rf"hread 0x0*{thread:x}\b.*\n((?:  .*\n)*)", dump)
-    found = re.findall(r'File "(.*)", line (\d+) in (.*)', own[1] if own else "")
-    return [traceback.FrameSummary(path, int(line), name, lookup_line=False) for path, line, name in reversed(found)]
+def stack_reader() -> Callable[[], list[traceback.FrameSummary]]:
+    """Lets another thread read the calling thread's stack.
+
+    Both public ways can crash CPython 3.11. `sys._current_frames` meets frames that are being torn down, and
+    faulthandler walks the list of threads while gloo's threads join and leave it. So only this thread is dumped.
+    """
+    dump = getattr(ctypes.pythonapi, "_Py_DumpTraceback", None)
+    if dump is None:  # later versions hide it, and unlink a frame before they tear it down
+        thread = threading.get_ident()
+        return lambda: traceback.extract_stack(sys._current_frames()[thread])
+    state = ctypes.c_void_p(ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_Get", ctypes.pythonapi))())
+
+    def read() -> list[traceback.FrameSummary]:
+        with tempfile.TemporaryFile() as file:
+            dump(file.fileno(), state)
+            file.seek(0)
+            found = re.findall(r'File "(.*)", line (\d+) in (.*)', file.read().decode("unicode_escape", "replace"))
+        return [traceback.FrameSummary(path, int(line), name, lookup_line=False) for path, line, name in found[::-1]]
+
+    return read
 
 
-def locate(thread: int) -> tuple[str, str, str]:
+def locate(frames: list[traceback.FrameSummary]) -> tuple[str, str, str]:
     """The collective that a thread is inside (or empty), the line that called it, and the whole stack."""
-    frames = _stack_of(thread)
     if not frames:
         return "", "an unknown place", ""
     inner = list(itertools.takewhile(lambda f: f.filename.startswith(_TORCH), reversed(frames)))

@@ -3,11 +3,13 @@
 import ctypes
 import os
 import sys
+import threading
 import time
 
 import torch
 import torch.distributed as dist
 
+from clipcheck.runners import vitals
 from tests.subjects.right import gathering
 
 
@@ -95,3 +97,16 @@ def averages_copies_in_fp32(parameters, max_norm, norm_type):
     norm = torch.tensor(float(gathering(parameters, max_norm, norm_type)), dtype=torch.float32)
     dist.all_reduce(norm)
     return norm / dist.get_world_size()
+
+
+def is_watched_closely(parameters, max_norm, norm_type):
+    """Right. Its stack is read without pause while gloo's threads free tensors, and so enter the interpreter."""
+    read, done = vitals.stack_reader(), threading.Event()
+    reader = threading.Thread(target=lambda: [read() and None for _ in iter(done.is_set, True)])
+    reader.start()
+    for _ in range(50):
+        [dist.all_reduce(torch.ones(3), async_op=True) for _ in range(8)]
+        dist.barrier()
+    done.set()
+    reader.join()
+    return gathering(parameters, max_norm, norm_type)
