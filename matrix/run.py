@@ -32,6 +32,8 @@ class Environment:
     torch: str = "2.13.0"
     python: str = "3.11"
     """Used only where torch comes from conda-forge."""
+    conda: bool = True
+    """Whether conda-forge has a CPU build of that torch."""
     packages: list[str] = field(default_factory=list)
     """Installed without their dependencies, which would bring another torch. So list every one, pinned."""
     variables: dict[str, str] = field(default_factory=dict)
@@ -53,7 +55,7 @@ def base_python(environment: Environment) -> Path:
     python = folder / "bin/python"
     if not (folder / ".ready").exists():
         shutil.rmtree(folder, ignore_errors=True)
-        if shutil.which("micromamba"):  # conda-forge has small CPU builds
+        if environment.conda and shutil.which("micromamba"):  # conda-forge has small CPU builds
             wanted = [f"python={environment.python}", f"pytorch={environment.torch}=cpu*", "numpy", "pip"]
             call("micromamba", "create", "--yes", "--prefix", folder, "--channel", "conda-forge", *wanted)
         else:

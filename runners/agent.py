@@ -29,7 +29,7 @@ from torch.distributed.elastic.rendezvous import (
 from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-from clipcheck.runners import devices, rank, sealed
+from clipcheck.runners import devices, placement, rank, sealed
 from clipcheck.runners.devices import Target
 from clipcheck.runners.launcher import end_group, lifeline, read_tail, run_folder
 from clipcheck.runners.messages import Muster
@@ -102,9 +102,9 @@ def run(pool: Connection, muster: Muster, target: Target) -> None:
     keeper = threading.Thread(target=_keep, args=(pool, folder), daemon=True)
     keeper.start()
     try:
-        _lease = devices.reserve(target, muster.ranks)  # the ranks inherit it, so it lasts until all are gone
+        lease = devices.reserve(target, muster.ranks, run_folder())  # the ranks hold it too, until all are gone
         pool.send("")
-        _launch(folder, muster, target)
+        _launch(folder, muster, target, lease.descriptors() if lease else [])
     except ChildFailedError:
         pass  # the pool has seen the rank's connection close, and will ask what happened
     except Exception:
@@ -112,7 +112,7 @@ def run(pool: Connection, muster: Muster, target: Target) -> None:
     keeper.join()
 
 
-def _launch(folder: Path, muster: Muster, target: Target) -> None:
+def _launch(folder: Path, muster: Muster, target: Target, lease: list[int]) -> None:
     listener = None if muster.store else socket.create_server((LOOPBACK, 0), backlog=max(128, muster.ranks))
     handler = LoopbackRendezvous if listener else StaticRendezvous
     backend = "loopback" if listener else "static-client"
@@ -130,7 +130,8 @@ def _launch(folder: Path, muster: Muster, target: Target) -> None:
         monitor_interval=0.25,
         logs_specs=DefaultLogsSpecs(log_dir=str(folder)),
     )
-    elastic_launch(config, rank.main)(folder, muster, target, os.getpid(), listener and listener.fileno())
+    orders = rank.Orders(folder, muster, target)
+    elastic_launch(config, placement.start_rank)(orders, os.getpid(), listener and listener.fileno(), lease)
 
 
 def _keep(pool: Connection, folder: Path) -> None:

@@ -15,7 +15,8 @@ from clipcheck.runners.launcher import Launcher, listen
 from clipcheck.runners.messages import HarnessError, Muster
 from clipcheck.runners.sealed import Channel, NotAuthentic, Sealed
 
-START_SECONDS = 120.0
+START_SECONDS = 300.0
+"""A healthy NCCL start can take a minute, and several may be under way at once."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Site:
     """One for each further node."""
     host: str = ""
     """The address at which those nodes reach this one."""
+    alike: bool = False
+    """Whether to fork every rank of a node from one launcher. Only a diagnosis asks for that."""
 
 
 def spread(ranks: int, nodes: int) -> list[int]:
@@ -72,7 +75,7 @@ class Crew:
         launchers: Sequence[Launcher | RemoteLauncher] = [local, *site.others]
         run_id = uuid.uuid4().hex
         for node, share in enumerate(self._shares):
-            muster = Muster(run_id, address, share, node, len(self._shares), store)
+            muster = Muster(run_id, address, share, node, len(self._shares), store, site.alike)
             self._agents.append(launchers[node].fork(_in_agent, "run", muster, target))
             if trouble := self._agents[-1].recv():
                 raise ConnectionError(trouble)

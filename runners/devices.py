@@ -1,10 +1,14 @@
-"""Everything that differs between CPU and CUDA. Torch is imported inside the functions that need it."""
+"""Choosing, leasing and binding devices. Torch is imported inside the functions that need it.
+
+Simulated GPUs answer to "cuda" and "nccl", so they take the same paths as real ones.
+"""
 
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from clipcheck.runners.leases import Lease
@@ -24,6 +28,7 @@ class Target:
     """Where ranks run."""
 
     device: str
+    """"cpu", "cuda" or "sim"."""
     backend: str
     gpus: int = 0
     """On each node."""
@@ -31,12 +36,17 @@ class Target:
     offloads: bool = False
     """Whether CPU tensors must travel too, which NCCL alone refuses."""
 
+    @property
+    def torch_device(self) -> str:
+        """What the ranks call the device."""
+        return "cpu" if self.device == "cpu" else "cuda"
+
     def shortfall(self, ranks: int) -> str | None:
         """Why these machines cannot run that many ranks, if they cannot."""
         if self.backend == "nccl" and ranks > self.gpus * self.nodes:
             return (
                 f"needs {ranks} GPUs under NCCL and there are {self.gpus * self.nodes}; "
-                "--device cuda --backend gloo lets ranks share a GPU"
+                f"--device {self.device} --backend gloo lets ranks share a GPU"
             )
         return None
 
@@ -44,15 +54,15 @@ class Target:
 def choose_target(device: str | None, backend: str | None, gpus: int, nodes: int = 1) -> Target:
     """Fill in the defaults. Raises ValueError for a choice that cannot work here."""
     device = device or ("cuda" if gpus or backend == "nccl" else "cpu")
-    backend = backend or ("nccl" if device == "cuda" else "gloo")
+    backend = backend or ("nccl" if device != "cpu" else "gloo")
     if device == "cpu" and backend == "nccl":
-        raise ValueError("NCCL does not run on the CPU. Use --backend gloo, or --device cuda.")
+        raise ValueError("NCCL does not run on the CPU. Use --backend gloo, --device cuda or --device sim.")
     if device == "cuda" and not gpus:
         raise ValueError(
             f"CUDA was asked for, but torch sees no GPU{' on one of the nodes' * (nodes > 1)}. "
-            "Check the torch build and CUDA_VISIBLE_DEVICES, or use --device cpu --backend gloo."
+            "Check the torch build and CUDA_VISIBLE_DEVICES, or use --device sim or --device cpu."
         )
-    return Target(device, backend, gpus if device == "cuda" else 0, nodes)
+    return Target(device, backend, gpus if device != "cpu" else 0, nodes)
 
 
 def survey() -> tuple[str, int]:
@@ -60,6 +70,26 @@ def survey() -> tuple[str, int]:
     import torch
 
     return str(torch.__version__), torch.cuda.device_count()
+
+
+def why_unusable(target: Target) -> str | None:
+    """Compute on each GPU. NVML also counts those that CUDA cannot use, as under a driver that is too old.
+
+    This initialises CUDA, so call it in a process that will not fork.
+    """
+    import torch
+    import torch.distributed as dist
+
+    for index, name in enumerate(visible_gpus(target.gpus)):
+        try:
+            weight = torch.ones(2, device=f"cuda:{index}", requires_grad=True)
+            weight.square().sum().backward()
+            weight.sum().item()
+        except Exception as error:
+            return f"torch counts GPU {name}, but cannot compute on it: {str(error).strip().splitlines()[0]}"
+    if target.backend == "nccl" and not dist.is_nccl_available():
+        return "this torch was built without NCCL"
+    return None
 
 
 def can_use_cuda() -> bool:
@@ -75,11 +105,12 @@ def visible_gpus(count: int) -> list[str]:
     return [name.strip() for name in listed.split(",")][:count] if listed else [str(i) for i in range(count)]
 
 
-def reserve(target: Target, ranks: int) -> Lease | None:
+def reserve(target: Target, ranks: int, run_folder: Path) -> Lease | None:
     """Wait for GPUs, and hide all others from the ranks to come: frameworks pick a GPU by LOCAL_RANK."""
     if not target.gpus:
         return None
-    lease = Lease(visible_gpus(target.gpus), min(ranks, target.gpus))
+    folder = run_folder if target.device == "sim" else None  # each run has simulated GPUs of its own
+    lease = Lease(visible_gpus(target.gpus), min(ranks, target.gpus), folder)
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(lease.devices)
     return lease
 
@@ -90,7 +121,7 @@ def join_group(target: Target, store: "Store") -> None:
     import torch.distributed as dist
 
     backend, bound = target.backend, None
-    if target.device == "cuda":
+    if target.torch_device == "cuda":
         index = int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()
         torch.cuda.set_device(index)
         torch.cuda.init()  # or DeviceMesh would choose a device by itself
@@ -98,6 +129,10 @@ def join_group(target: Target, store: "Store") -> None:
             backend = "cuda:nccl,cpu:gloo"
         elif backend == "nccl":
             bound = torch.device("cuda", index)  # communicators form now, so their failures are not charged
+        else:
+            from clipcheck.runners import staging
+
+            staging.replace_kernels(torch._C._dispatch_key_for_device(torch.device("cuda").type), staging.through_host)
     dist.init_process_group(
         backend,
         store=store,

@@ -2,11 +2,15 @@
 
 Requests arrive on a Unix socket in a folder that only this user can enter. Every descendant holds the
 read end of one pipe, the lifeline, and ends itself when the process that started the launcher has gone.
+
+Forked processes share a hash seed and an address space, and the ranks of a real job do not. So a launcher has
+siblings: other interpreters with the same imports, each with a seed and addresses of its own.
 """
 
 import contextlib
 import gc
 import importlib
+import itertools
 import os
 import select
 import shutil
@@ -29,10 +33,13 @@ from clipcheck.runners.messages import HarnessError
 
 T = TypeVar("T")
 
+HASH_SEEDS = (1, 2, 3, 4)
+"""Every two names of mesh axes, and of the usual kinds of parameter, change places in a set among these."""
 _IMPORT_SECONDS = 600.0
 _LONGEST_FOLDER = 70  # a socket's whole path must fit in about 100 bytes
 _lifeline = -1
 _folder = Path()
+_address = ""
 
 
 class PreloadError(Exception):
@@ -46,6 +53,11 @@ class Launcher:
         self.address = address
         self.folder = Path(address).parent
         self._session: Connection | None = None
+
+    def family(self) -> list["Launcher"]:
+        """This launcher and its siblings."""
+        addresses = (_sibling_address(self.address, index) for index in itertools.count())
+        return list(map(Launcher, itertools.takewhile(os.path.exists, addresses))) or [self]
 
     def fork(self, task: Callable[..., None], *args: Any) -> Connection:
         """Run `task(connection, *args)` in a new child, and return the other end of the connection."""
@@ -71,16 +83,21 @@ class Launcher:
         return value
 
     def derive(self, preload: Callable[..., T], *args: Any) -> tuple["Launcher", T]:
-        """Fork a launcher that has also run `preload`, and return it with what `preload` returned."""
+        """Fork a family of launchers that have also run `preload`. Return the first, with what `preload` returned."""
         address = str(self.folder / f"{uuid.uuid4().hex[:12]}.sock")
-        with self.fork(_become_launcher, address, preload, args) as connection:
+        with contextlib.ExitStack() as stack:
+            connections = [
+                stack.enter_context(member.fork(_become_launcher, _sibling_address(address, index), preload, args))
+                for index, member in enumerate(self.family())
+            ]
             try:
-                ok, value = _receive(connection)
+                answers = list(map(_receive, connections))
             except (EOFError, OSError) as error:
                 raise PreloadError(f"the process died or hung while importing\n{self.log()}") from error
-        if not ok:
-            raise PreloadError(value)
-        return Launcher(address), value
+        for ok, value in answers:
+            if not ok:
+                raise PreloadError(value)
+        return Launcher(address), answers[0][1]
 
     def log(self) -> str:
         return read_tail(self.folder / "launcher.log")
@@ -92,9 +109,10 @@ class Launcher:
 
 
 class RootLauncher(Launcher):
-    """Starts the first launcher, and ends it and all its descendants on `close`."""
+    """Starts the first launcher and its siblings, and ends them and all their descendants on `close`."""
 
-    def __init__(self, imports: Sequence[str] = (), on_loopback: bool = True) -> None:
+    def __init__(self, imports: Sequence[str] = (), on_loopback: bool = True, ranks: int = len(HASH_SEEDS)) -> None:
+        """`ranks` is the size of the largest pool to come, which needs no more launchers than that."""
         short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_FOLDER - len("/clipcheck-12345678")
         folder = Path(tempfile.mkdtemp(prefix="clipcheck-", dir=None if short else "/tmp"))
         super().__init__(str(folder / "root.sock"))
@@ -108,27 +126,41 @@ class RootLauncher(Launcher):
             "OPENBLAS_NUM_THREADS": "1",
         }
         program = f"import sys; sys.path[:] = sys.argv[3:]; import {__name__} as m; m.main(*sys.argv[1:3])"
-        with listen(self.address) as listener, (folder / "launcher.log").open("ab") as log:
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", program, str(listener.fileno()), " ".join(imports), *sys.path],
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                pass_fds=[listener.fileno()],
-                env=environment,
-                start_new_session=True,
-            )
+        self._processes = []
+        for index, seed in enumerate(HASH_SEEDS[:ranks]):
+            with listen(_sibling_address(self.address, index)) as listener, (folder / "launcher.log").open("ab") as log:
+                process = subprocess.Popen(
+                    [sys.executable, "-c", program, str(listener.fileno()), " ".join(imports), *sys.path],
+                    stdin=subprocess.PIPE,
+                    stdout=log,
+                    stderr=log,
+                    pass_fds=[listener.fileno()],
+                    env={**environment, "PYTHONHASHSEED": str(seed)},
+                    start_new_session=True,
+                )
+            self._processes.append(process)
 
     def close(self) -> None:
         super().close()
-        assert self._process.stdin is not None
-        self._process.stdin.close()
-        try:
-            self._process.wait(5)
-        except subprocess.TimeoutExpired:
-            self._process.kill()
-            self._process.wait()
+        for process in self._processes:
+            assert process.stdin is not None
+            process.stdin.close()
+        for process in self._processes:
+            try:
+                process.wait(5)
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.wait()
         shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def _sibling_address(address: str, index: int) -> str:
+    return f"{address}{index}" if index else address
+
+
+def parent_launcher() -> Launcher:
+    """In a launcher's descendants: the launcher that they were forked from."""
+    return Launcher(_address)
 
 
 def read_tail(path: Path, size: int = 6000) -> str:
@@ -196,6 +228,8 @@ def _tether(clean_up: Callable[[], None] = lambda: None, grace: float = 0.1) -> 
 
 
 def _serve(listener: socket.socket) -> NoReturn:
+    global _address
+    _address = listener.getsockname()
     gc.freeze()  # the collector would otherwise touch, and so copy, every page in every child
     gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)

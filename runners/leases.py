@@ -48,6 +48,10 @@ class Lease:
         self.close()
         return False
 
+    def descriptors(self) -> list[int]:
+        """Any process that is sent these holds the lease too."""
+        return [file.fileno() for file in self._held.values()]
+
     def close(self) -> None:
         while self._held:
             self._held.popitem()[1].close()

@@ -16,6 +16,8 @@ class Muster(NamedTuple):
     nodes: int
     store: tuple[str, int] | None
     """Where the agents of several nodes meet."""
+    alike: bool
+    """Whether all ranks are forked from one launcher, and so share its hash seed and address space."""
 
 
 class Done(NamedTuple):
@@ -48,6 +50,8 @@ class Pulse(NamedTuple):
     cpu: float
     starved: float
     """Seconds of this job that the rank spent ready to run, but without a core."""
+    connecting: bool = False
+    """Whether the rank is making a process group."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,14 @@ class RankState:
 
 class HarnessError(RuntimeError):
     """The harness itself failed. Never charged to the code under test."""
+
+
+class CollectiveMismatch(BaseException):
+    """Simulated ranks disagree on a collective. NCCL would raise nothing, so `except Exception` does not catch it."""
+
+
+class NotSimulated(BaseException):
+    """The code needs something that real GPUs have and simulated ones lack, so it cannot be judged on them."""
 
 
 class RanksFailed(Exception):

@@ -1,5 +1,6 @@
 """A set of live ranks that runs one job at a time, and says what became of each rank if it goes wrong."""
 
+import math
 import pickle
 import selectors
 import signal
@@ -10,17 +11,27 @@ from typing import Any, TypeVar
 from clipcheck.runners.crew import START_SECONDS, Crew, Site
 from clipcheck.runners.devices import Target
 from clipcheck.runners.messages import Done, HarnessError, Pulse, Raised, RanksFailed, RankState
-from clipcheck.runners.watch import Watch
+from clipcheck.runners.watch import BUSY_PULSES, QUIET_PULSES, Watch
 
 T = TypeVar("T")
 
 _PEER_GRACE_SECONDS = 3.0  # how long peers get to finish or block, once a rank has raised
 
 
-def _fence(*args: Any) -> None:
+def _in_rank(name: str, *args: Any) -> None:
     from clipcheck.runners import rank  # imports torch, which the pool's own process never does
 
-    rank.fence(*args)
+    getattr(rank, name)(*args)
+
+
+def watch_for(target: Target, timeout: float) -> Watch:
+    """The deadlines of a case."""
+    if target.backend != "nccl":
+        return Watch(timeout)
+    if target.device == "sim":
+        return Watch(timeout, QUIET_PULSES, START_SECONDS)
+    # NCCL may idle for seconds as it connects two ranks. With offload it also forms whole communicators that late.
+    return Watch(timeout, math.inf if target.offloads else BUSY_PULSES, START_SECONDS)
 
 
 class Pool:
@@ -44,16 +55,21 @@ class Pool:
         return not self._crew.closed and not self._selector.select(0)
 
     def set_up(self, function: Callable[..., Any], *args: Any) -> None:
-        """Run the harness's own preparation on every rank. No failure here is charged."""
+        """Run the harness's own preparation on every rank, and connect the groups that it makes.
+
+        No failure here is charged, and no wait is taken for a deadlock.
+        """
         try:
-            self._exchange(function, [args] * self.size, START_SECONDS, is_setup=True)
+            self._exchange(function, [args] * self.size, is_setup=True)
+            if self._target.backend == "nccl":
+                self._exchange(_in_rank, [("connect_groups", self._target.torch_device)] * self.size, is_setup=True)
         except RanksFailed as failure:
             details = "\n".join(f"{state.stack}\n{state.output}" for state in failure.ranks)
             raise HarnessError(f"the ranks could not be set up: {failure}\n{details}") from failure
 
     def run(self, function: Callable[..., T], args: Sequence[tuple]) -> list[T]:
         """Call `function(*args[rank])` on each rank. Raises `RanksFailed` or `HarnessError`."""
-        replies = self._exchange(function, args, self._timeout)
+        replies = self._exchange(function, args)
         self.output = {rank: reply.output for rank, reply in enumerate(replies) if reply.output}
         if any(reply.damage for reply in replies):
             self.close()
@@ -79,7 +95,7 @@ class Pool:
         if not uneven:
             return
         try:
-            self._exchange(_fence, [(uneven, self._target.device)] * self.size, self._timeout)
+            self._exchange(_in_rank, [("fence", uneven, self._target.torch_device)] * self.size)
         except RanksFailed as failure:
             states = (
                 RankState(rank, "returned", f"after {sum(r.operations.get(g, 0) for g in uneven)} operations")
@@ -87,9 +103,9 @@ class Pool:
             )
             raise RanksFailed("error", states, "a collective was left unmatched: ") from failure
 
-    def _exchange(
-        self, function: Callable[..., Any], args: Sequence[tuple], timeout: float, is_setup: bool = False
-    ) -> list[Done]:
+    def _exchange(self, function: Callable[..., Any], args: Sequence[tuple], is_setup: bool = False) -> list[Done]:
+        timeout = START_SECONDS if is_setup else self._timeout
+        watch = Watch(timeout, patience=math.inf) if is_setup else watch_for(self._target, timeout)
         try:
             dead: set[int] = set()
             for number, connection in self._ranks.items():
@@ -97,7 +113,7 @@ class Pool:
                     connection.send_bytes(pickle.dumps((function, args[number], is_setup), 5))
                 except OSError:
                     dead.add(number)
-            return self._collect(Watch(timeout, self._target.backend == "nccl"), dead, timeout)
+            return self._collect(watch, dead, timeout)
         except BaseException:
             self.close()
             raise

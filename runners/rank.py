@@ -12,7 +12,7 @@ import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Client
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -30,15 +30,25 @@ def log_path(folder: Path, rank: int) -> Path:
     return folder / f"rank{rank}.log"
 
 
-def main(folder: Path, muster: Muster, target: devices.Target, agent: int, listener: int | None) -> NoReturn:
+class Orders(NamedTuple):
+    """What every rank of an agent is told."""
+
+    folder: Path
+    muster: Muster
+    target: devices.Target
+
+
+def main(orders: Orders, parent: int, worker: int, listener: int | None) -> NoReturn:
+    """`worker` is the process that the agent knows as this rank: this one, or its proxy."""
+    folder, muster, target = orders
     number = int(os.environ["RANK"])
     log = log_path(folder, number)
     _detach(log)
     code = 0
     try:
         pool = Client(muster.pool, "AF_UNIX") if isinstance(muster.pool, str) else sealed.connect(muster.pool)
-        pool.send((number, os.getpid()))
-        rank = _Rank(pool, log, agent)
+        pool.send((number, worker))
+        rank = _Rank(pool, log, parent)
         devices.join_group(target, _open_store(number, listener))
         rank.serve(devices.queue_watcher(target))
     except SystemExit as stop:
@@ -62,6 +72,14 @@ def fence(names: list[str], device: str) -> None:
                 raise RuntimeError("the next all_reduce on the group gave a wrong sum")
 
 
+def connect_groups(device: str) -> None:
+    """NCCL may connect a group only at its first collective. Have that happen now, and not inside a case."""
+    for _, group in sorted(vitals.groups().items()):
+        token = torch.zeros(1, device=device)
+        dist.all_reduce(token, group=group)
+        token.item()
+
+
 def _describe(error: BaseException) -> str:
     lines = "".join(traceback.format_exception_only(error)).strip()
     return vitals.format_stack(traceback.extract_tb(error.__traceback__)) + lines[:4000]
@@ -77,7 +95,7 @@ def _open_store(number: int, listener: int | None) -> dist.Store:
 
 
 def _detach(log: Path) -> None:
-    """Send output and stack dumps to the log, and die with the agent even while blocked."""
+    """Send output and stack dumps to the log, and die with the parent even while blocked."""
     descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
@@ -86,15 +104,19 @@ def _detach(log: Path) -> None:
     faulthandler.enable(2, all_threads=False)
     faulthandler.register(signal.SIGUSR1, 2, all_threads=False)
     faulthandler.register(signal.SIGTERM, 2, all_threads=False, chain=True)
+    die_with_parent()
+
+
+def die_with_parent() -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 class _Rank:
-    def __init__(self, pool: sealed.Channel, log: Path, agent: int) -> None:
+    def __init__(self, pool: sealed.Channel, log: Path, parent: int) -> None:
         self._pool = pool
         self._log = log
-        self._agent = agent
+        self._parent = parent
         self._lock = threading.Lock()
         self._started: float | None = None
         self._device_is_busy: Callable[[], bool] = bool
@@ -142,7 +164,7 @@ class _Rank:
 
     def _watch(self) -> None:
         job, starved_before = None, 0.0
-        while os.getppid() == self._agent:
+        while os.getppid() == self._parent:
             time.sleep(PULSE_SECONDS)
             started = self._started
             if started is None or time.monotonic() - started < PULSE_SECONDS:
@@ -151,11 +173,13 @@ class _Rank:
                 os.ftruncate(2, 0)
             if job != started:
                 job, starved_before = started, vitals.starved_seconds()
-            collective, caller, stack = vitals.locate(self._read_stack())
+            frames = self._read_stack()
+            collective, caller, stack = vitals.locate(frames)
             collective = collective or ("a collective on the GPU" if self._device_is_busy() else "")
             position = hash((stack, vitals.count_operations()))
             starved = vitals.starved_seconds() - starved_before
+            pulse = Pulse(position, collective, caller, stack, time.process_time(), starved, vitals.connects(frames))
             with self._lock, contextlib.suppress(OSError):
                 if self._started == started:
-                    self._pool.send(Pulse(position, collective, caller, stack, time.process_time(), starved))
+                    self._pool.send(pulse)
         os._exit(1)

@@ -1,5 +1,6 @@
 """What a rank can tell about itself: where it is, what it has sent, and what a job left changed."""
 
+import contextlib
 import ctypes
 import itertools
 import linecache
@@ -9,7 +10,7 @@ import sys
 import tempfile
 import threading
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,9 @@ from torch.distributed import distributed_c10d
 
 _TORCH = str(Path(torch.__file__).parent) + "/"
 _OUR_LOOP = str(Path(__file__).with_name("rank.py"))
+_PLUMBING = (str(Path(__file__).with_name("staging.py")), str(Path(__file__).parent.with_name("sim")) + "/")
+"""Code of ours that stands where real GPUs would have torch's C++."""
+_MAKES_GROUPS = {"new_group", "split_group", "_new_process_group_helper"}
 _NOT_A_NAME = {"wrapper", "wait", "wait_tensor", "trigger_wait", "unwrap", "forward", "dispatch"}
 
 
@@ -32,21 +36,40 @@ def groups() -> dict[str, Any]:
     }
 
 
+def _sequence_number(group: Any) -> int:
+    """A group such as "cpu:gloo" has no number of its own, and a "fake" backend has none at all."""
+    with contextlib.suppress(RuntimeError):
+        return group._get_sequence_number_for_group()
+    for device in group._device_types:
+        with contextlib.suppress(RuntimeError):
+            return group._get_backend(device)._get_sequence_number_for_group()
+    return 0
+
+
 def operations() -> dict[str, int]:
     """How many operations this rank has issued on each of its groups."""
-    return {name: group._get_sequence_number_for_group() for name, group in groups().items()}
+    return {name: _sequence_number(group) for name, group in groups().items()}
 
 
 def count_operations() -> int:
     world = distributed_c10d._world
-    shared: Iterable[Any] = (group for group in list(world.pg_names) if len(world.pg_group_ranks.get(group, ())) > 1)
-    return sum(group._get_sequence_number_for_group() for group in shared)
+    shared = (group for group in list(world.pg_names) if len(world.pg_group_ranks.get(group, ())) > 1)
+    return sum(map(_sequence_number, shared))
+
+
+def _without_plumbing(frames: list[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
+    return [frame for frame in frames if not frame.filename.startswith(_PLUMBING)]
+
+
+def connects(frames: list[traceback.FrameSummary]) -> bool:
+    """Whether the stack is inside torch's making of a process group."""
+    return any(frame.name in _MAKES_GROUPS and frame.filename.startswith(_TORCH) for frame in frames)
 
 
 def format_stack(frames: list[traceback.FrameSummary]) -> str:
     """The stack from the job downwards, without the frames that started the rank."""
     start = max((i + 1 for i, frame in enumerate(frames) if frame.filename == _OUR_LOOP), default=0)
-    return "".join(traceback.format_list(frames[start:]))
+    return "".join(traceback.format_list(_without_plumbing(frames[start:])))
 
 
 def stack_reader() -> Callable[[], list[traceback.FrameSummary]]:
@@ -73,6 +96,7 @@ def stack_reader() -> Callable[[], list[traceback.FrameSummary]]:
 
 def locate(frames: list[traceback.FrameSummary]) -> tuple[str, str, str]:
     """The collective that a thread is inside (or empty), the line that called it, and the whole stack."""
+    frames = _without_plumbing(frames)
     if not frames:
         return "", "an unknown place", ""
     inner = list(itertools.takewhile(lambda f: f.filename.startswith(_TORCH), reversed(frames)))

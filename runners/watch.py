@@ -23,13 +23,19 @@ class _Track:
 class Watch:
     """Counts pulses, not seconds, so that a loaded machine slows the verdict and never changes it."""
 
-    def __init__(self, timeout: float, slow_to_connect: bool = False) -> None:
-        """NCCL is slow to connect: it may idle for seconds inside the first collective on a group."""
-        self._quiet_pulses = BUSY_PULSES if slow_to_connect else QUIET_PULSES
+    def __init__(self, timeout: float, patience: float = QUIET_PULSES, connect_seconds: float = 0.0) -> None:
+        """Idle ranks are deadlocked after `patience` pulses, which may be infinite.
+
+        Making process groups may take `connect_seconds` beyond the timeout, and is then never a deadlock.
+        """
+        self._patience = patience
         self._timeout = timeout
+        self._connect_seconds = connect_seconds
         self._tracks: dict[int, _Track] = {}
+        self._has_connected = False
 
     def record(self, rank: int, pulse: Pulse) -> None:
+        self._has_connected |= pulse.connecting
         track = self._tracks.get(rank)
         if track is None or track.latest.position != pulse.position:
             self.progress()
@@ -56,9 +62,13 @@ class Watch:
         if not self.all_waiting(ranks):
             return False
         tracks = [self._tracks[rank] for rank in ranks]
-        return all(t.quiet >= self._quiet_pulses for t in tracks) or all(t.still >= BUSY_PULSES for t in tracks)
+        if self._connect_seconds and any(track.latest.connecting for track in tracks):
+            return False
+        busy_patience = max(self._patience, BUSY_PULSES)
+        return all(t.quiet >= self._patience for t in tracks) or all(t.still >= busy_patience for t in tracks)
 
     def timed_out(self, elapsed: float) -> bool:
         """Time spent waiting for a core does not count against the limit."""
         starved = max((track.latest.starved for track in self._tracks.values()), default=0.0)
-        return elapsed - starved > self._timeout
+        allowance = self._connect_seconds if self._has_connected else 0.0
+        return elapsed - starved > self._timeout + allowance

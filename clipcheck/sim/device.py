@@ -1,0 +1,209 @@
+"""A second torch device, whose memory and arithmetic are the host's.
+
+Its tensors are plain `torch.Tensor`s on torch's spare backend, PrivateUse1, so autograd, DDP, DTensor and FSDP
+treat them as a GPU's. An operator relabels them as CPU tensors, which copies nothing, runs the CPU kernel, and
+relabels the results.
+"""
+
+import ctypes
+import functools
+import warnings
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet
+from torch._ops import OpOverload
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+from clipcheck.runners.messages import NotSimulated
+
+NAME = "cuda_sim"
+KEY = "PrivateUse1"
+
+_CPU = torch.device("cpu")
+_CPU_KERNEL = DispatchKeySet(DispatchKey.CPU)
+_DLPACK_CPU, _DLPACK_EXTENSION = 1, 12
+_DLPACK_DEVICE_OFFSET = 8
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+_MAY_BE_ON_THE_CPU = {"indices"}
+"""CUDA takes these arguments of the indexing operators from either device."""
+_METADATA_ONLY = ("set_.source_Storage_storage_offset", "set_.source_Storage", "set_.source_Tensor", "is_set_to")
+_libraries: list[torch.library.Library] = []
+
+aten = torch.ops.aten
+
+
+def _relabel(tensor: Tensor, dlpack_device: int) -> Tensor:
+    capsule = torch._C._to_dlpack(tensor)
+    fields = (ctypes.c_int32 * 2).from_address(_capsule_pointer(capsule, b"dltensor") + _DLPACK_DEVICE_OFFSET)
+    fields[:] = dlpack_device, 0
+    return torch._C._from_dlpack(capsule)
+
+
+def on_host(tensor: Tensor) -> Tensor:
+    """The same memory, as a CPU tensor."""
+    if tensor.is_cpu:
+        return tensor
+    if not tensor.numel():  # a kernel may want to resize it, which borrowed memory forbids
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype)
+    return _relabel(tensor, _DLPACK_CPU)
+
+
+def _on_device(tensor: Tensor) -> Tensor:
+    return _relabel(tensor, _DLPACK_EXTENSION)
+
+
+def _take_over(tensor: Tensor, new: Tensor) -> None:
+    """Give `tensor` the memory and shape of the CPU tensor `new`."""
+    storage = _on_device(new).untyped_storage()
+    aten.set_.source_Storage_storage_offset.redispatch(_CPU_KERNEL, tensor, storage, 0, new.shape, new.stride())
+
+
+@functools.cache
+def _signature(operator: OpOverload) -> tuple[list[str], set[str]]:
+    """The names of an operator's arguments, and of those that it writes."""
+    arguments = operator._schema.arguments
+    return [each.name for each in arguments], {each.name for each in arguments if each.is_write}
+
+
+def _check_device(operator: OpOverload, name: str, tensor: Tensor) -> None:
+    """Beside GPU tensors, CUDA reads a CPU tensor only if it is a scalar or an index."""
+    is_read_scalar = tensor.dim() == 0 and name not in _signature(operator)[1]
+    if not is_read_scalar and not (name in _MAY_BE_ON_THE_CPU and "index" in operator.name()):
+        raise RuntimeError(
+            f"Expected all tensors to be on the same device, but found at least two devices, {NAME}:0 and cpu! "
+            f"(when checking argument {name} of {operator.name()})"
+        )
+
+
+def _compute(operator: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    if operator.is_view:
+        return operator.redispatch(_CPU_KERNEL, *args, **kwargs)
+    originals: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def lower(name: str, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            if value.is_cpu:
+                _check_device(operator, name, value)
+                return value
+            host = on_host(value)
+            originals[id(host)] = value, host
+            return host
+        if isinstance(value, list | tuple):
+            return [lower(name, item) for item in value]
+        return _CPU if isinstance(value, torch.device) else value
+
+    def lift(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return originals[id(value)][0] if id(value) in originals else _on_device(value)
+        return type(value)(map(lift, value)) if isinstance(value, list | tuple) else value
+
+    names, written = _signature(operator)
+    try:
+        result = operator(*map(lower, names, args), **{name: lower(name, value) for name, value in kwargs.items()})
+    except NotImplementedError as error:
+        if "'CPU' backend" in str(error):
+            raise NotSimulated(f"{operator.name()} has no CPU kernel") from error
+        raise
+    if written:
+        for original, host in originals.values():
+            if original.shape != host.shape:  # an out= argument was resized
+                _take_over(original, host)
+    return lift(result)
+
+
+def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    aten.copy_.default.redispatch(_CPU_KERNEL, on_host(target), on_host(source))
+    return target
+
+
+def _to_copy(tensor: Tensor, *, device: torch.device | None = None, **options: Any) -> Tensor:
+    """torch's own would pin the memory of a non-blocking copy."""
+    options |= {"pin_memory": None, "non_blocking": False}
+    if device is not None and device.type == "meta":
+        return aten._to_copy.default(on_host(tensor), device=device, **options)
+    copy = aten._to_copy.default(on_host(tensor), **options)
+    return copy if device is not None and device.type == "cpu" else _on_device(copy)
+
+
+def _resize(tensor: Tensor, size: list[int], *, memory_format: torch.memory_format | None = None) -> Tensor:
+    if list(tensor.shape) != list(size):
+        new = torch.empty(size, dtype=tensor.dtype)
+        kept = min(new.numel(), tensor.numel())
+        new.view(-1)[:kept] = on_host(tensor).reshape(-1)[:kept]
+        _take_over(tensor, new)
+    return tensor
+
+
+def _as_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A kernel's own calls are seen by neither autograd nor the mode that translates "cuda"."""
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        with torch._C.DisableTorchFunction(), torch._C._AutoDispatchBelowADInplaceOrView():
+            return function(*args, **kwargs)
+
+    return kernel
+
+
+def _operator(name: str) -> OpOverload:
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(aten, packet), overload or "default")
+
+
+def _register_kernels() -> None:
+    kernels: dict[str, Callable[..., Any]] = {
+        "copy_": _copy,
+        "_to_copy": _to_copy,
+        "resize_": _resize,
+        "record_stream": lambda tensor, stream: None,
+    }
+    for name in _METADATA_ONLY:
+        kernels[name] = functools.partial(_operator(name).redispatch, _CPU_KERNEL)
+    # Left to the fallback, many of these would first be taken apart by a composite kernel, which is slower.
+    for qualified in torch._C._dispatch_get_registrations_for_dispatch_key("CPU"):
+        namespace, _, name = qualified.partition("::")
+        if namespace == "aten" and name not in kernels:
+            kernels[name] = lambda *args, _name=name, **kwargs: _compute(_operator(_name), *args, **kwargs)
+    everything, library = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+    _libraries.extend([everything, library])
+    everything.fallback(_as_kernel(_compute), KEY)
+    with warnings.catch_warnings(action="ignore"):  # torch warns of each kernel that is replaced
+        for name, kernel in kernels.items():
+            library.impl(name, _as_kernel(kernel), KEY)
+        # This lets `cpu_weight.data = gpu_tensor` through, as CUDA does.
+        library.impl("_has_compatible_shallow_copy_type", _are_both_dense, f"Autograd{KEY}")
+        library.impl("_has_compatible_shallow_copy_type", _are_both_dense, KEY)
+
+
+def _are_both_dense(one: Tensor, other: Tensor) -> bool:
+    return all(tensor.layout == torch.strided and not tensor.is_meta for tensor in (one, other))
+
+
+def _let_storages_be_freed() -> None:
+    """FSDP resizes storages to nothing and back. Borrowed memory cannot be resized, so only its size changes."""
+    storage: Any = torch.UntypedStorage
+    real_resize, real_size = storage.resize_, storage.nbytes
+
+    def resize(self: Any, size: int) -> Any:
+        if self.device.type != NAME:
+            return real_resize(self, size)
+        if size > real_size(self):
+            raise NotSimulated("a GPU storage cannot grow past its first size")
+        self.simulated_size = size
+        return self
+
+    storage.resize_ = resize
+    storage.nbytes = storage.size = lambda self: getattr(self, "simulated_size", real_size(self))
+
+
+def install(module: ModuleType) -> None:
+    """`module` becomes the device's counterpart of `torch.cuda`."""
+    _setup_privateuseone_for_python_backend(NAME, module)
+    torch.autograd.set_multithreading_enabled(False)  # a device that is written in Python has no thread to offer
+    _register_kernels()
+    _let_storages_be_freed()

@@ -1,0 +1,90 @@
+"""Makes "nccl" name a backend that exists. torch builds its groups as usual, and gloo carries their messages.
+
+Such a group has no backend for the CPU, so torch itself refuses CPU tensors on it, in the words that it uses
+under NCCL.
+"""
+
+import functools
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d
+
+from clipcheck.runners import staging
+from clipcheck.sim import collectives
+from clipcheck.sim.device import KEY, NAME
+from clipcheck.sim.wire import Wire
+
+_wires: dict[Any, Wire] = {}
+"""For each gloo backend that stands in for NCCL."""
+
+
+class _Options:
+    """Takes whatever is set on NCCL's options. Only the timeout has an effect."""
+
+    def __init__(self, is_high_priority_stream: bool = False) -> None:
+        self._timeout = timedelta(minutes=10)
+        self.config = type("Config", (), {})()
+
+
+class _StandsInForNccl(type):
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, dist.ProcessGroupGloo) and instance in _wires
+
+
+class _ProcessGroupNCCL(metaclass=_StandsInForNccl):
+    Options = _Options
+
+    def __new__(cls, store: dist.Store, rank: int, size: int, options: _Options) -> Any:
+        backend = dist.ProcessGroupGloo(store, rank, size, options._timeout)
+        _wires[backend] = Wire(backend)
+        return backend
+
+
+def _split_group(parent_pg: Any = None, split_ranks: Any = None, timeout: Any = None, **options: Any) -> Any:
+    """NCCL makes these groups faster by splitting a communicator, and they are the same groups."""
+    parent = dist.get_process_group_ranks(parent_pg or dist.group.WORLD)
+    own = None
+    for ranks in split_ranks:
+        members = [parent[rank] for rank in ranks]
+        if dist.get_rank() in members:
+            own = dist.new_group(members, timeout, use_local_synchronization=True)
+    return own
+
+
+@functools.cache
+def _wire_of(group: dist.ProcessGroup) -> Wire | None:
+    """None for a group that was not made with NCCL."""
+    device = torch.device(NAME)
+    return _wires.get(group._get_backend(device)) if device in group._device_types else None
+
+
+def _communicate(request: staging.Request) -> dist.Work:
+    wire = _wire_of(request.group)
+    return collectives.run(request, wire) if wire else staging.through_host(request)
+
+
+def _count_as_nccl_does() -> None:
+    """One collective is one or two of gloo's, so its sequence numbers would not do."""
+    group: Any = dist.ProcessGroup
+    real = group._get_sequence_number_for_group
+
+    def count(self: Any) -> int:
+        wire = _wire_of(self)
+        return wire.collectives if wire else real(self)
+
+    group._get_sequence_number_for_group = count
+
+
+def install() -> None:
+    for module in (dist, distributed_c10d):
+        vars(module).update(ProcessGroupNCCL=_ProcessGroupNCCL, is_nccl_available=lambda: True)
+    for module in (dist, distributed_c10d, dist.device_mesh):
+        vars(module).update(split_group=_split_group)
+    vars(distributed_c10d).update(_get_split_source=lambda group: None)
+    dist.Backend.default_device_backend_map[NAME] = "nccl"
+    staging.replace_kernels(KEY, _communicate)
+    collectives.watch_premul_factors()
+    _count_as_nccl_does()
