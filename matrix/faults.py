@@ -15,7 +15,7 @@ from clipcheck.fixtures import registry
 from clipcheck.fixtures.bench import Bench, host, start_launcher
 from clipcheck.fixtures.selection import Selection
 from clipcheck.fixtures.trials import run_case
-from clipcheck.runners.devices import Target
+from clipcheck.runners.devices import choose_target
 
 
 def main() -> int:
@@ -25,12 +25,16 @@ def main() -> int:
     options = parser.parse_args()
     if unknown := set(options.names) - catalogue().keys():
         parser.error(f"no fault is named {unknown.pop()}. There are: {', '.join(catalogue())}")
-    target, root = Target("cpu", "gloo"), start_launcher()
-    bench = Bench(target, seed=0, timeout=60, bitwise=False)
+    root = start_launcher()
+    benches = {
+        device: Bench(choose_target(device, None, gpus=8), seed=0, timeout=60, bitwise=False)
+        for device in ("cpu", "sim")
+    }
     faults = [catalogue()[name] for name in options.names or catalogue()]
     caught = named = 0
     for fault in faults:
-        subject, case = host(root, subjects.resolve([f"fault:{fault.name}"])[0], target), registry.find(fault.shown_by)
+        bench, case = benches[fault.device], registry.find(fault.shown_by)
+        subject = host(root, subjects.resolve([f"fault:{fault.name}"])[0], bench.target)
         assert case is not None
         result = run_case(bench, subject, case)
         caught += bool(result.problems)
@@ -45,7 +49,8 @@ def main() -> int:
             for kind in causes.keys() - {fault.cause}:
                 other = next(other for other in others if other.cause == kind)
                 print(f"    also [{kind}] on {other.id}: {other.diagnosis}")
-    bench.close()
+    for bench in benches.values():
+        bench.close()
     root.close()
     print(f"{len(faults)} faults, {caught} caught, {named} given the right cause")
     return int(not caught == named == len(faults))

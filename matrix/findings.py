@@ -22,7 +22,7 @@ def confirm(script: Path, name: str, has_fault: bool) -> bool:
     environment = read(name)
     python = build(environment)
     options = shlex.split(re.findall(r"(?s)torchrun (.*?) THIS_FILE", script.read_text())[0].replace("\\", ""))
-    variables = {"PATH": f"{python.parent}{os.pathsep}{os.environ['PATH']}", **environment.variables}
+    variables = {"PATH": f"{python.parent}{os.pathsep}{os.environ['PATH']}", **environment.variables_on("cpu")}
     variables["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     command = [str(python), "-m", "torch.distributed.run", *options, str(script)]
     done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=600)

@@ -3,6 +3,7 @@
 python -m matrix.run [NAME ...] [--build-only] [-- options for pytest]
 
 A NAME is a file in matrix/environments/, without .toml, or a pattern. The default is all of them.
+Every environment runs on one device: the CPU, unless the options for pytest name another with --device.
 """
 
 import argparse
@@ -17,6 +18,10 @@ import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from packaging.version import Version
+
+from clipcheck import sim
+
 ROOT = Path(__file__).resolve().parent.parent
 BUILT = ROOT / ".envs"
 HARNESS = ["jinja2==3.1.6", "packaging==26.4", "pytest==9.2.0", "pytest-xdist==3.9.0"]
@@ -29,6 +34,7 @@ class Environment:
     impls: list[str] = field(default_factory=list)
     """Clip functions. They get the quick profile, unless the options name another."""
     trainers: list[str] = field(default_factory=list)
+    """What gets the trained cases: trainers, and clip functions that are to be tried in training too."""
     torch: str = "2.13.0"
     python: str = "3.11"
     """Used only where torch comes from conda-forge."""
@@ -37,6 +43,11 @@ class Environment:
     packages: list[str] = field(default_factory=list)
     """Installed without their dependencies, which would bring another torch. So list every one, pinned."""
     variables: dict[str, str] = field(default_factory=dict)
+    cpu_variables: dict[str, str] = field(default_factory=dict)
+    """Further variables for building, and for running on the CPU."""
+
+    def variables_on(self, device: str) -> dict[str, str]:
+        return self.variables | (self.cpu_variables if device == "cpu" else {})
 
 
 def read(name: str) -> Environment:
@@ -47,15 +58,16 @@ def call(*command: str | Path, **variables: str) -> None:
     subprocess.run(command, check=True, env=os.environ | variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
 
 
-def base_python(environment: Environment) -> Path:
+def base_python(environment: Environment, needs_cuda: bool) -> Path:
     """An interpreter with the right torch. Environments share it, since torch is most of their size."""
     if importlib.metadata.version("torch").partition("+")[0] == environment.torch:
         return Path(sys.executable)
-    folder = BUILT / f"base-torch-{environment.torch}"
+    takes_cpu_build = environment.conda and not needs_cuda and shutil.which("micromamba")
+    folder = BUILT / f"base-torch-{environment.torch}{'-cuda' if needs_cuda else ''}"
     python = folder / "bin/python"
     if not (folder / ".ready").exists():
         shutil.rmtree(folder, ignore_errors=True)
-        if environment.conda and shutil.which("micromamba"):  # conda-forge has small CPU builds
+        if takes_cpu_build:  # conda-forge has small CPU builds
             wanted = [f"python={environment.python}", f"pytorch={environment.torch}=cpu*", "numpy", "pip"]
             call("micromamba", "create", "--yes", "--prefix", folder, "--channel", "conda-forge", *wanted)
         else:
@@ -70,11 +82,11 @@ def site_packages(python: Path) -> str:
     return subprocess.check_output([python, "-c", "import site; print(site.getsitepackages()[0])"], text=True).strip()
 
 
-def build(environment: Environment) -> Path:
+def build(environment: Environment, device: str = "cpu") -> Path:
     BUILT.mkdir(exist_ok=True)
     with (BUILT / f"{environment.name}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        base, folder = base_python(environment), BUILT / environment.name
+        base, folder = base_python(environment, device == "cuda"), BUILT / environment.name
         python, stamp, recipe = folder / "bin/python", folder / ".ready", f"{base} {environment.packages}"
         if stamp.exists() and stamp.read_text() == recipe:
             return python
@@ -83,12 +95,12 @@ def build(environment: Environment) -> Path:
         Path(site_packages(python), "base.pth").write_text(f"{ROOT}\n{site_packages(base)}\n")
         if environment.packages:
             options = ["--no-deps", "--no-build-isolation", "--no-compile", "--ignore-installed"]
-            call(python, "-m", "pip", "install", *options, *environment.packages, **environment.variables)
+            call(python, "-m", "pip", "install", *options, *environment.packages, **environment.variables_on("cpu"))
         stamp.write_text(recipe)
         return python
 
 
-def run(environment: Environment, python: Path, options: list[str], out: Path) -> list[tuple[Path, int]]:
+def run(environment: Environment, python: Path, device: str, options: list[str], out: Path) -> list[tuple[Path, int]]:
     """Each report folder, with pytest's exit code."""
     path = f"{python.parent}{os.pathsep}{os.environ['PATH']}"
     outcomes = []
@@ -97,11 +109,25 @@ def run(environment: Environment, python: Path, options: list[str], out: Path) -
             continue
         folder = out / f"{environment.name}-{kind}"
         (folder / "results.jsonl").unlink(missing_ok=True)
-        command = [str(python), "-m", "pytest", "suites/", "-n", "auto", "-q", "--tb=no", "-rN", f"--profile={profile}"]
-        command += ["-p", "xdist", *(f"--impl={name}" for name in names), f"--report-dir={folder}", *options]
-        variables = os.environ | environment.variables | {"PATH": path, **_OWN_PLUGINS_ONLY}
+        command = [str(python), "-m", "pytest", "-n", "auto", "-q", "--tb=no", "-rN", f"--profile={profile}"]
+        command += [
+            "-p",
+            "xdist",
+            *(f"--impl={name}" for name in names),
+            f"--report-dir={folder}",
+            f"--device={device}",
+        ]
+        command += [*(["suites/test_trained.py"] if kind == "step" else ["suites/"]), *options]
+        variables = os.environ | environment.variables_on(device) | {"PATH": path, **_OWN_PLUGINS_ONLY}
         outcomes.append((folder, subprocess.run(command, cwd=ROOT, env=variables).returncode))
     return outcomes
+
+
+def _take_device(options: argparse.Namespace, words: list[str]) -> tuple[argparse.Namespace, list[str]]:
+    """Of pytest's options, `--device` also decides how environments are built."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--device", choices=("cpu", "sim", "cuda"), default="cpu")
+    return parser.parse_known_args(words, options)
 
 
 def main() -> int:
@@ -111,7 +137,7 @@ def main() -> int:
     parser.add_argument("names", nargs="*", default=["*"], metavar="NAME")
     parser.add_argument("--build-only", action="store_true")
     parser.add_argument("--out", type=Path, default=ROOT / "clipcheck-report/matrix")
-    options = parser.parse_args(words[:cut])
+    options, for_pytest = _take_device(parser.parse_args(words[:cut]), words[cut + 1 :])
     files = sorted(path.stem for path in (ROOT / "matrix/environments").glob("*.toml"))
     for pattern in options.names:
         if not fnmatch.filter(files, pattern):
@@ -121,13 +147,17 @@ def main() -> int:
     for name in (name for name in files if any(fnmatch.fnmatch(name, pattern) for pattern in options.names)):
         print(f"== {name}", flush=True)
         environment = read(name)
+        if options.device == "sim" and Version(environment.torch) < Version(sim.OLDEST_TORCH):
+            print(f"left out: simulated GPUs need torch {sim.OLDEST_TORCH} or later")
+            continue
         try:
-            python = build(environment)
+            python = build(environment, options.device)
         except subprocess.CalledProcessError as error:
             print((error.stdout or b"")[-3000:].decode(errors="replace"), flush=True)
             summary[name] = "could not be installed"
             continue
-        outcomes = [] if options.build_only else run(environment, python, words[cut + 1 :], options.out.resolve())
+        out = options.out.resolve()
+        outcomes = [] if options.build_only else run(environment, python, options.device, for_pytest, out)
         folders += [folder for folder, _ in outcomes if (folder / "results.jsonl").exists()]
         summary[name] = next((f"pytest exited {code}" for _, code in outcomes if code), "ok")
     if folders:

@@ -8,13 +8,14 @@ from clipcheck.reports.failures import check_lines
 from clipcheck.reports.findings import findings_of
 from clipcheck.reports.reading import Results
 from clipcheck.reports.results import Run
-from clipcheck.reports.wording import environment, notices
+from clipcheck.reports.wording import environment, notices, untried_torch, verdict, want_of_gpus
 
 
 def header(run: Run) -> list[str]:
     return [
         f"clipcheck {run.versions['clipcheck']}: {environment(run)}, profile {run.profile}, seed {run.seed}",
         f"implementations: {', '.join(run.impls)}",
+        *untried_torch(run),
     ]
 
 
@@ -44,3 +45,5 @@ def summary(results: Results) -> Iterator[tuple[str, str]]:
             yield f"  {line}", ""
     for notice in notices(results, groups, repeats):
         yield notice, "yellow"
+    counts = tally.count(result for group in groups for result in group.results)
+    yield verdict(results, groups), "red" if tally.is_red(counts) else "yellow" if want_of_gpus(groups) else "bold"

@@ -1,21 +1,55 @@
 """Sentences that more than one view shows."""
 
+import re
 from collections.abc import Sequence
 
 from clipcheck.reports import tally
 from clipcheck.reports.reading import Results
 from clipcheck.reports.results import BAD, JUDGED, Run
+from clipcheck.torch_versions import NEWEST_TRIED, is_newer_than_tried
 
 MOST_NOTICES = 20
+NEEDS_GPUS = re.compile(r"needs \d+ GPUs")
 
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def hardware(run: Run) -> str:
+    if run.device == "sim":
+        backend = "under NCCL's rules" if run.backend == "nccl" else f"with {run.backend}"
+        return f"simulated GPUs {backend} (no GPU was used)"
+    return f"{run.device} with {run.backend}"
+
+
 def environment(run: Run) -> str:
     nodes = f" across {run.nodes} nodes" if run.nodes > 1 else ""
-    return f"torch {run.versions.get('torch', 'of unknown version')} on {run.device} with {run.backend}{nodes}"
+    return f"torch {run.versions.get('torch', 'of unknown version')} on {hardware(run)}{nodes}"
+
+
+def untried_torch(run: Run) -> list[str]:
+    """A line if the run's torch is newer than any that clipcheck has been tried on."""
+    version = run.versions.get("torch", "")
+    if not is_newer_than_tried(version):
+        return []
+    return [
+        f"torch {version} is newer than any that this clipcheck has been tried on ({NEWEST_TRIED}). "
+        "Known failures that are not known to be fixed stay known."
+    ]
+
+
+def want_of_gpus(groups: Sequence[tally.Group]) -> str:
+    """What a verdict must add if cases were skipped because there are too few GPUs."""
+    cases = [case for group in groups for case in group.cases.values()]
+    runs = [run for run, result in cases if result.status == "skip" and NEEDS_GPUS.match(result.reason)]
+    if not runs:
+        return ""
+    judged = sum(result.status in JUDGED for _, result in cases)
+    return (
+        f"{'Most' if len(runs) > judged else 'Some'} cases were skipped for want of GPUs: {len(runs):,} of "
+        f"{len(runs) + judged:,}. To run them, let ranks share a GPU: --device {runs[0].device} --backend gloo."
+    )
 
 
 def verdict(results: Results, groups: Sequence[tally.Group]) -> str:
@@ -35,12 +69,13 @@ def verdict(results: Results, groups: Sequence[tally.Group]) -> str:
     unjudged = [f"{counts[key]:,} {word}" for key, word in (("unsupported",) * 2, ("skip", "skipped")) if counts[key]]
     text += f" ({' and '.join(unjudged)})" * bool(unjudged)
     environments = dict.fromkeys(environment(section.run) for section in results.sections)
-    return f"{text}, under {'; '.join(environments)}."
+    return f"{text}, under {'; '.join(environments)}. {want_of_gpus(groups)}".rstrip()
 
 
 def notices(results: Results, groups: Sequence[tally.Group], repeats: int) -> list[str]:
     """Whatever qualifies the verdict."""
     lines = list(results.warnings)
+    lines += dict.fromkeys(line for section in results.sections for line in untried_torch(section.run))
     if results.cut_short:
         lines.append("The run was cut short, so cases are missing.")
     if repeats:

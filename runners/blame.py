@@ -1,9 +1,21 @@
 """Marks the stretches of a job that run the code under test."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 _MARK = "_raised_by_code_under_test"
+
+tell_pool: Callable[[bool], None] | None = None
+"""Set in a rank. Sends the pool whether the rank is excused."""
+
+
+def excuse(is_excused: bool) -> None:
+    """Say that the code under test is not to blame for what follows in this job, or that it is again.
+
+    While every rank is excused, a hang or a crash counts as the harness's fault too.
+    """
+    if tell_pool is not None:
+        tell_pool(is_excused)
 
 
 @contextmanager

@@ -73,7 +73,7 @@ def survey() -> tuple[str, int]:
 
 
 def why_unusable(target: Target) -> str | None:
-    """Compute on each GPU. NVML also counts those that CUDA cannot use, as under a driver that is too old.
+    """Compute on each GPU, and make a group. NVML also counts GPUs that CUDA cannot use, as under an old driver.
 
     This initialises CUDA, so call it in a process that will not fork.
     """
@@ -86,10 +86,20 @@ def why_unusable(target: Target) -> str | None:
             weight.square().sum().backward()
             weight.sum().item()
         except Exception as error:
-            return f"torch counts GPU {name}, but cannot compute on it: {str(error).strip().splitlines()[0]}"
-    if target.backend == "nccl" and not dist.is_nccl_available():
-        return "this torch was built without NCCL"
+            return f"torch counts GPU {name}, but cannot compute on it: {_first_line(error)}"
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
+    try:
+        join_group(target, dist.HashStore())
+        token = torch.ones(1, device="cuda")
+        dist.all_reduce(token)
+        token.item()
+    except Exception as error:
+        return f"a {target.backend} group of one rank does not work: {_first_line(error)}"
     return None
+
+
+def _first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
 
 
 def can_use_cuda() -> bool:

@@ -33,8 +33,8 @@ from clipcheck.runners.messages import HarnessError
 
 T = TypeVar("T")
 
-HASH_SEEDS = (1, 2, 3, 4)
-"""Every two names of mesh axes, and of the usual kinds of parameter, change places in a set among these."""
+HASH_SEEDS = (3, 266, 431, 465)
+"""Chosen so that a set of any two axis names, or of "dense" and "expert" and the like, has both orders among them."""
 _IMPORT_SECONDS = 600.0
 _LONGEST_FOLDER = 70  # a socket's whole path must fit in about 100 bytes
 _lifeline = -1

@@ -38,6 +38,12 @@ class Raised(NamedTuple):
     """True if the code under test raised, false if the harness did."""
 
 
+class Excused(NamedTuple):
+    """Whether a rank's job has yet to reach the code under test."""
+
+    is_excused: bool
+
+
 class Pulse(NamedTuple):
     """A sign of life from a rank whose job is taking a while."""
 
@@ -71,7 +77,7 @@ class CollectiveMismatch(BaseException):
     """Simulated ranks disagree on a collective. NCCL would raise nothing, so `except Exception` does not catch it."""
 
 
-class NotSimulated(BaseException):
+class NotSimulated(RuntimeError):
     """The code needs something that real GPUs have and simulated ones lack, so it cannot be judged on them."""
 
 
@@ -82,6 +88,11 @@ class RanksFailed(Exception):
         self.status = status
         self.ranks = tuple(ranks)
         super().__init__(lead + summarise(self.ranks))
+
+    def raised(self, kind: type[BaseException]) -> str:
+        """The message of the first rank that raised that kind of exception, or empty."""
+        lead = f"{kind.__name__}: "
+        return next((state.detail.removeprefix(lead) for state in self.ranks if state.detail.startswith(lead)), "")
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

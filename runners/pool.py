@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from clipcheck.runners.crew import START_SECONDS, Crew, Site
 from clipcheck.runners.devices import Target
-from clipcheck.runners.messages import Done, HarnessError, Pulse, Raised, RanksFailed, RankState
+from clipcheck.runners.messages import Done, Excused, HarnessError, Pulse, Raised, RanksFailed, RankState, summarise
 from clipcheck.runners.watch import BUSY_PULSES, QUIET_PULSES, Watch
 
 T = TypeVar("T")
@@ -64,8 +64,7 @@ class Pool:
             if self._target.backend == "nccl":
                 self._exchange(_in_rank, [("connect_groups", self._target.torch_device)] * self.size, is_setup=True)
         except RanksFailed as failure:
-            details = "\n".join(f"{state.stack}\n{state.output}" for state in failure.ranks)
-            raise HarnessError(f"the ranks could not be set up: {failure}\n{details}") from failure
+            raise _harness_error("the ranks could not be set up", failure.ranks) from failure
 
     def run(self, function: Callable[..., T], args: Sequence[tuple]) -> list[T]:
         """Call `function(*args[rank])` on each rank. Raises `RanksFailed` or `HarnessError`."""
@@ -122,6 +121,7 @@ class Pool:
         done: dict[int, Done] = {}
         raised: dict[int, Raised] = {}
         pending = set(self._ranks)
+        excused: dict[int, bool] = {}
         start = last_raise = time.monotonic()
         lead = ""
         while pending and not dead and not lead:
@@ -134,6 +134,9 @@ class Pool:
                     continue
                 if isinstance(message, Pulse):
                     watch.record(number, message)
+                    continue
+                if isinstance(message, Excused):
+                    excused[number] = message.is_excused
                     continue
                 watch.progress()
                 pending.discard(number)
@@ -151,6 +154,8 @@ class Pool:
         if len(done) == self.size and not dead:
             return [done[number] for number in range(self.size)]
         states = self._examine(watch, done, raised, dead)
+        if len(excused) == self.size and all(excused.values()):
+            raise _harness_error("the ranks failed before the code under test was called", states)
         if dead:
             raise RanksFailed("crash", states)
         if raised and not any(reply.charged for reply in raised.values()):
@@ -189,6 +194,11 @@ class Pool:
     def close(self) -> None:
         self._crew.close()
         self._selector.close()
+
+
+def _harness_error(lead: str, states: Sequence[RankState]) -> HarnessError:
+    details = "\n".join(f"{state.stack}\n{state.output}" for state in states)
+    return HarnessError(f"{lead}: {summarise(states)}\n{details}")
 
 
 def _describe_exit(code: int | None) -> str:

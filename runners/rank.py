@@ -19,7 +19,7 @@ import torch.distributed as dist
 
 from clipcheck.runners import blame, devices, sealed, vitals
 from clipcheck.runners.launcher import read_tail
-from clipcheck.runners.messages import Done, Muster, Pulse, Raised
+from clipcheck.runners.messages import Done, Excused, Muster, Pulse, Raised
 
 PULSE_SECONDS = 0.1
 _LARGEST_LOG = 1 << 20
@@ -121,7 +121,12 @@ class _Rank:
         self._started: float | None = None
         self._device_is_busy: Callable[[], bool] = bool
         self._read_stack = vitals.stack_reader()
+        blame.tell_pool = self._excuse
         threading.Thread(target=self._watch, daemon=True).start()
+
+    def _excuse(self, is_excused: bool) -> None:
+        with self._lock:
+            self._pool.send(Excused(is_excused))
 
     def serve(self, device_is_busy: Callable[[], bool]) -> None:
         self._device_is_busy = device_is_busy

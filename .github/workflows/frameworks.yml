@@ -17,7 +17,7 @@ jobs:
     outputs:
       names: ${{ steps.list.outputs.names }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
       - id: list
         run: echo "names=$(basename -s .toml matrix/environments/*.toml | jq -cRn '[inputs]')" >> "$GITHUB_OUTPUT"
 
@@ -30,15 +30,15 @@ jobs:
       matrix:
         name: ${{ fromJSON(needs.list.outputs.names) }}
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
       - run: make matrix ONLY="$NAME"
         env:
           NAME: ${{ matrix.name }}
       - if: always()
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v7
         with:
           name: results-${{ matrix.name }}
           path: clipcheck-report/matrix/results.jsonl
@@ -48,11 +48,11 @@ jobs:
     if: always()
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      - uses: actions/download-artifact@v4
+      - uses: actions/download-artifact@v8
         with:
           pattern: results-*
           path: results

@@ -16,8 +16,8 @@ jobs:
     env:
       GPUS: ${{ vars.CLIPCHECK_GPUS || 8 }}
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
       - run: make install

@@ -1,12 +1,12 @@
 """Lightning's `Fabric.clip_gradients`, under `ModelParallelStrategy`."""
 
 import functools
+import os
 from collections.abc import Iterable
 from typing import Any
 
 import lightning_fabric
 import torch
-import torch.distributed as dist
 from lightning_fabric.strategies import ModelParallelStrategy
 
 from clipcheck import Clipper, Context
@@ -17,7 +17,11 @@ from clipcheck.adapters.torch_utils import TorchUtils
 def _fabric(device: str) -> lightning_fabric.Fabric:
     """Never launched: the ranks already run, and the parameters come already laid out."""
     strategy = ModelParallelStrategy(parallelize_fn=lambda module, mesh: module)
-    return lightning_fabric.Fabric(accelerator=device, devices=dist.get_world_size(), strategy=strategy)
+    devices = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    if device == "cuda":
+        devices = min(devices, torch.cuda.device_count())  # over gloo, ranks may share a GPU
+    nodes = int(os.environ.get("GROUP_WORLD_SIZE", "1"))
+    return lightning_fabric.Fabric(accelerator=device, devices=devices, num_nodes=nodes, strategy=strategy)
 
 
 class Fabric(Clipper):

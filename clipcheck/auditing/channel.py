@@ -8,6 +8,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from clipcheck.errors import InputError
+
 _groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 """One for each default group, so that a job of many audits makes only one."""
 
@@ -17,6 +19,11 @@ class Channel:
 
     def __init__(self) -> None:
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        if self.size > 1 and dist.get_backend() == "fake":
+            raise InputError(
+                'clipcheck.audit: the default process group is "fake", so the other ranks do not exist. '
+                "Audit a job that has real ranks."
+            )
         if self.size > 1 and dist.group.WORLD not in _groups:
             _groups[dist.group.WORLD] = dist.new_group(backend="gloo")
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T", bound=type)
 
-_MODULES = ("counting", "arithmetic", "scaling", "steps")
+_MODULES = ("counting", "arithmetic", "scaling", "communicating", "steps")
 
 
 class Fault(NamedTuple):
@@ -17,14 +17,16 @@ class Fault(NamedTuple):
     """The diagnosis that it should get."""
     shown_by: str
     """The id of one case that it fails."""
+    device: str = "cpu"
+    """"sim" for a fault that only GPUs show."""
 
 
 _found: dict[str, Fault] = {}
 
 
-def fault(name: str, cause: str, shown_by: str) -> Callable[[T], T]:
+def fault(name: str, cause: str, shown_by: str, device: str = "cpu") -> Callable[[T], T]:
     def register(implementation: T) -> T:
-        _found[name] = Fault(name, implementation, cause, shown_by)
+        _found[name] = Fault(name, implementation, cause, shown_by, device)
         return implementation
 
     return register

@@ -19,6 +19,7 @@ from clipcheck.features import FEATURES
 from clipcheck.records import CHECKS, TROUBLES
 from clipcheck.reports.results import BAD, JUDGED, Result, Run
 from clipcheck.text_files import read_text
+from clipcheck.torch_versions import release_before
 
 SCHEMA = 1
 _LISTS = ("impl", "cases", "checks", "features")
@@ -38,14 +39,17 @@ class Entry:
     message: str = ""
 
     def applies_to(self, run: Run, impl: str) -> bool:
-        torch = run.versions.get("torch")
-        version = run.impls.get(impl, {}).get("version") or torch
-        return (
-            impl in self.impl
-            and self.backend in ("", run.backend)
-            and _within(version, self.versions)
-            and _within(torch, self.torch)
+        if impl not in self.impl or self.backend not in ("", run.backend):
+            return False
+        torch, own = run.versions.get("torch"), run.impls.get(impl, {}).get("version")
+        return any(
+            _within(release if own in (None, "", torch) else own, self.versions) and _within(release, self.torch)
+            for release in self._releases(torch)
         )
+
+    def _releases(self, torch: str | None) -> Sequence[str | None]:
+        """The releases of torch that the installed one is taken for."""
+        return [torch]
 
     @functools.cached_property
     def _patterns(self) -> tuple[frozenset[str], list[tuple[str, re.Pattern[str]]]]:
@@ -62,6 +66,13 @@ class Entry:
     def explains(self, result: Result) -> set[str]:
         text = " ".join([result.trouble, *(check.get("message", "") for check in result.checks.values())])
         return set(self.checks).intersection(result.problems) if self.message in text else set()
+
+
+class ShippedEntry(Entry):
+    """A nightly or an NGC build may predate the fixes of the release that it is named after."""
+
+    def _releases(self, torch: str | None) -> Sequence[str | None]:
+        return [torch, *release_before(torch or "")]
 
 
 def _within(version: str | None, specifier: str) -> bool:
@@ -116,6 +127,10 @@ class Matcher:
 
 def shipped() -> list[Path]:
     return sorted(Path(__file__).parent.glob("*.toml"))
+
+
+def read_shipped() -> list[Entry]:
+    return [ShippedEntry(**dataclasses.asdict(entry)) for entry in read_entries(shipped())]
 
 
 def read_entries(paths: Iterable[Path]) -> list[Entry]:

@@ -27,6 +27,8 @@ def known_file(results: Results) -> str:
             for result in finding.results:
                 entries.setdefault((result.impl, tuple(result.problems), reason), set()).add(result.id)
     blocks = [f"# Written by `clipcheck known`. Remove each entry when its fault is fixed.\nschema = {SCHEMA}\n"]
+    if any(section.run.device == "sim" for section in results.sections):
+        blocks.insert(0, "# Seen on simulated GPUs. No GPU was used.")
     for (impl, checks, reason), case_ids in entries.items():
         blocks.append(
             f"[[known]]\nimpl = {_quoted(impl)}\nreason = {_quoted(reason)}\n"

@@ -186,6 +186,9 @@ class _Collective:
         if self._wire.rank == self._root:
             self._deliver("gather", [part for (part,) in parts], outputs[0])
 
+    def gather_into_tensor_(self, whole: Tensor, part: Tensor, *_: Any) -> None:
+        self.gather_([list(on_host(whole.data).view(-1).tensor_split(self._wire.size))], [part])
+
     def scatter_(self, outputs: list[Tensor], inputs: list[list[Tensor]], *_: Any) -> None:
         _require_dense(outputs)
         sent = list(map(_read, inputs[0])) if self._wire.rank == self._root else []

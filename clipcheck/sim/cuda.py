@@ -13,6 +13,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
+import torch.cuda.nccl
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.overrides import TorchFunctionMode
@@ -22,6 +23,7 @@ from clipcheck.sim.device import NAME
 
 _DEVICE_NAME = re.compile(rf"(?:cuda|{NAME})(:\d+)?")
 _MEMORY = 80 << 30
+_NCCL_VERSION = (2, 27, 0)
 _LEGACY_TYPES = {
     "FloatTensor": torch.float32,
     "DoubleTensor": torch.float64,
@@ -82,16 +84,17 @@ def _make_device(type: Any = None, index: int | None = None, *, device: Any = No
     return torch.device(name, 0 if name == NAME else index)
 
 
+def _do_nothing(*args: Any, **kwargs: Any) -> Any:
+    return None
+
+
 class Event:
     """All work is done by the time that it is issued, so there is never anything to wait for."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.device = torch.device(NAME, 0)
 
-    def record(self, *args: Any, **kwargs: Any) -> None:
-        return None
-
-    wait = synchronize = record
+    record = wait = synchronize = _do_nothing
 
     def query(self) -> bool:
         return True
@@ -100,10 +103,19 @@ class Event:
         return 0.0
 
 
-class Stream(Event, contextlib.AbstractContextManager):
-    wait_stream = wait_event = __exit__ = Event.record
+class Stream(torch.Stream):
+    def __new__(cls, *args: Any, **kwargs: Any) -> "Stream":
+        return super().__new__(cls, torch.device(NAME, 0))  # type: ignore[call-arg]
 
-    def record_event(self, event: Event | None = None) -> Event:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """Every stream is the same one, whatever its priority."""
+
+    wait_stream = wait_event = synchronize = __enter__ = __exit__ = _do_nothing
+
+    def query(self) -> bool:
+        return True
+
+    def record_event(self, event: Any = None) -> Any:
         return event or Event()
 
 
@@ -168,6 +180,7 @@ def _replace_torch_cuda() -> None:
     vars(torch.cuda).update({name: value for name, value in vars(device_module()).items() if not name.startswith("__")})
     vars(torch.cuda).update(_lazy_init=_refuse_real_cuda)
     vars(torch.cuda.nvtx).update(dict.fromkeys(["range_push", "range_pop", "mark"], lambda *args: 0))
+    vars(torch.cuda.nccl).update(version=lambda: _NCCL_VERSION)
     vars(torch.accelerator).update(synchronize=torch.cuda.synchronize, device_count=_device_count)
 
 

@@ -21,6 +21,12 @@ _wires: dict[Any, Wire] = {}
 """For each gloo backend that stands in for NCCL."""
 
 
+def _make_backend(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
+    backend = dist.ProcessGroupGloo(store, rank, size, timeout)
+    _wires[backend] = Wire(backend)
+    return backend
+
+
 class _Options:
     """Takes whatever is set on NCCL's options. Only the timeout has an effect."""
 
@@ -35,12 +41,12 @@ class _StandsInForNccl(type):
 
 
 class _ProcessGroupNCCL(metaclass=_StandsInForNccl):
+    """torch up to 2.13 makes the backend by calling this class. Frameworks use it for its options."""
+
     Options = _Options
 
     def __new__(cls, store: dist.Store, rank: int, size: int, options: _Options) -> Any:
-        backend = dist.ProcessGroupGloo(store, rank, size, options._timeout)
-        _wires[backend] = Wire(backend)
-        return backend
+        return _make_backend(store, rank, size, options._timeout)
 
 
 def _split_group(parent_pg: Any = None, split_ranks: Any = None, timeout: Any = None, **options: Any) -> Any:
@@ -83,7 +89,10 @@ def install() -> None:
         vars(module).update(ProcessGroupNCCL=_ProcessGroupNCCL, is_nccl_available=lambda: True)
     for module in (dist, distributed_c10d, dist.device_mesh):
         vars(module).update(split_group=_split_group)
-    vars(distributed_c10d).update(_get_split_source=lambda group: None)
+    vars(distributed_c10d).update(_get_split_source=lambda *args: None)
+    if hasattr(dist.Backend, "_ensure_backend_registered"):  # from 2.14 on, NCCL is a plugin like any other
+        as_nccl: dict[str, Any] = {"devices": ["cuda"], "_backend_type": dist.ProcessGroup.BackendType.NCCL}
+        dist.Backend.register_backend("nccl", _make_backend, **as_nccl)
     dist.Backend.default_device_backend_map[NAME] = "nccl"
     staging.replace_kernels(KEY, _communicate)
     collectives.watch_premul_factors()

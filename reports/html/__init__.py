@@ -42,11 +42,12 @@ def render(results: Results) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_FOLDER), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters.update(prose=_prose, check_lines=check_lines, plural=wording.plural)
+    environment.filters.update(prose=_prose, check_lines=check_lines, plural=wording.plural, hardware=wording.hardware)
     packed = pack(groups, findings, GLYPHS)
     return environment.get_template("report.html.jinja").render(
         verdict=wording.verdict(results, groups),
         is_red=any(map(tally.is_red, counts)),
+        lacks_gpus=bool(wording.want_of_gpus(groups)),
         notices=[*wording.notices(results, groups, repeats), *packed.notices],
         groups=list(zip(groups, findings, counts, strict=True)),
         runs=[section.run for section in results.sections],

@@ -33,7 +33,7 @@ runs:
         KNOWN: ${{ inputs.known }}
         ARGS: ${{ inputs.args }}
     - if: always()
-      uses: actions/upload-artifact@v4
+      uses: actions/upload-artifact@v7
       with:
         name: ${{ inputs.artifact }}
         path: clipcheck-report

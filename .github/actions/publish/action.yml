@@ -16,7 +16,7 @@ runs:
       run: if [ -f "$FOLDER/report.md" ]; then cat "$FOLDER/report.md" >> "$GITHUB_STEP_SUMMARY"; fi
       env:
         FOLDER: ${{ inputs.folder }}
-    - uses: actions/upload-artifact@v4
+    - uses: actions/upload-artifact@v7
       with:
         name: ${{ inputs.artifact }}
         path: ${{ inputs.folder }}
