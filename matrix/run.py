@@ -47,7 +47,9 @@ class Environment:
     """Further variables for building, and for running on the CPU."""
 
     def variables_on(self, device: str) -> dict[str, str]:
-        return self.variables | (self.cpu_variables if device == "cpu" else {})
+        if device != "cpu":
+            return self.variables
+        return self.variables | self.cpu_variables | {"CUDA_VISIBLE_DEVICES": ""}  # or a framework would take a GPU
 
 
 def read(name: str) -> Environment:
@@ -110,14 +112,8 @@ def run(environment: Environment, python: Path, device: str, options: list[str],
         folder = out / f"{environment.name}-{kind}"
         (folder / "results.jsonl").unlink(missing_ok=True)
         command = [str(python), "-m", "pytest", "-n", "auto", "-q", "--tb=no", "-rN", f"--profile={profile}"]
-        command += [
-            "-p",
-            "xdist",
-            *(f"--impl={name}" for name in names),
-            f"--report-dir={folder}",
-            f"--device={device}",
-        ]
-        command += [*(["suites/test_trained.py"] if kind == "step" else ["suites/"]), *options]
+        command += ["-p", "xdist", *(f"--impl={name}" for name in names), f"--report-dir={folder}"]
+        command += [f"--device={device}", "suites/test_trained.py" if kind == "step" else "suites/", *options]
         variables = os.environ | environment.variables_on(device) | {"PATH": path, **_OWN_PLUGINS_ONLY}
         outcomes.append((folder, subprocess.run(command, cwd=ROOT, env=variables).returncode))
     return outcomes

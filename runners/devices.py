@@ -142,7 +142,7 @@ def join_group(target: Target, store: "Store") -> None:
         else:
             from clipcheck.runners import staging
 
-            staging.replace_kernels(torch._C._dispatch_key_for_device(torch.device("cuda").type), staging.through_host)
+            staging.install()
     dist.init_process_group(
         backend,
         store=store,

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import _create_work_from_future
+from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 POINT_TO_POINT = ("send", "recv_", "recv_any_source_")
@@ -77,6 +77,19 @@ def through_host(request: Request) -> dist.Work:
         return Pending(complete)
     complete()
     return finished(request)
+
+
+def install() -> None:
+    """In a rank whose default group is gloo's, and whose tensors are on a GPU."""
+    replace_kernels(torch._C._dispatch_key_for_device(torch.device("cuda").type), through_host)
+
+    def new_gloo_group(*args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("backend") == "cpu:gloo,cuda:nccl":
+            kwargs["backend"] = "gloo"
+        return dist.new_group(*args, **kwargs)
+
+    # Up to torch 2.10, a mesh axis of all ranks is given NCCL as well, which cannot work on a shared GPU.
+    vars(dist.device_mesh).update(new_group=new_gloo_group)
 
 
 def replace_kernels(dispatch_key: str, kernel: Kernel) -> None:

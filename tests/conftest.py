@@ -20,6 +20,8 @@ from clipcheck.runners.devices import Target
 
 ROOT = Path(__file__).parent.parent
 CPU = Target("cpu", "gloo")
+SIM = Target("sim", "nccl", gpus=8)
+SHARED_GPU = Target("sim", "gloo", gpus=1)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -47,17 +49,17 @@ class Lab:
         self.benches = {}
         self.hosts = {}
 
-    def bench(self, timeout=60.0, seed=0):
-        return self.benches.setdefault((timeout, seed), Bench(CPU, seed, timeout, bitwise=False))
+    def bench(self, timeout=60.0, seed=0, target=CPU):
+        return self.benches.setdefault((timeout, seed, target), Bench(target, seed, timeout, bitwise=False))
 
-    def host(self, impl):
-        if impl not in self.hosts:
-            self.hosts[impl] = host(self.launcher, subjects.resolve([impl])[0], CPU)
-        return self.hosts[impl]
+    def host(self, impl, target=CPU):
+        if (impl, target) not in self.hosts:
+            self.hosts[impl, target] = host(self.launcher, subjects.resolve([impl])[0], target)
+        return self.hosts[impl, target]
 
-    def run(self, impl, case, **options):
+    def run(self, impl, case, target=CPU, **options):
         case = cases(case)[0] if isinstance(case, str) else case
-        return run_case(self.bench(**options), self.host(impl), case)
+        return run_case(self.bench(target=target, **options), self.host(impl, target), case)
 
 
 @pytest.fixture

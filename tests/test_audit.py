@@ -17,7 +17,7 @@ from clipcheck.fixtures.planted.values import plant
 from clipcheck.runners.crew import Site
 from clipcheck.runners.messages import RanksFailed
 from clipcheck.runners.pool import Pool
-from tests.conftest import CPU, ROOT, cases
+from tests.conftest import CPU, ROOT, SIM, cases
 from tests.subjects import audited, right
 
 
@@ -183,3 +183,12 @@ def test_one_process_needs_no_group_and_never_writes_into_another_file(tmp_path)
 def test_importing_clipcheck_does_not_import_torch():
     program = "import sys, clipcheck; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program], cwd=ROOT).returncode == 0
+
+
+@pytest.mark.parametrize("target", [CPU, SIM], ids=["cpu", "sim"])
+def test_a_job_may_have_fake_groups_and_groups_for_one_device(lab, target):
+    pool = Pool(lab.host("control", target).site, 2, target, 300)
+    try:
+        assert pool.run(audited.beside_groups_that_count_nothing, [(target.torch_device,)] * 2) == [("pass", 2)] * 2
+    finally:
+        pool.close()

@@ -85,6 +85,24 @@ def test_xdist_workers_lease_only_visible_gpus_and_never_share_them(runs, tmp_pa
         assert not gpus & others or max(times) < min(other_times) or max(other_times) < min(times)
 
 
+def test_ranks_start_once_for_each_layout_however_many_workers_need_the_parity_baseline(runs):
+    layouts = [f"--layout={layout}" for layout in ("fsdp1", "fsdp2", "ddp2", "fsdp3")]
+    cases = ["--case=planted/*/fp32/basic", "--case=parity/*", "--case=trained/*/L2/fp32/mlp*"]
+    process = runs.start("--impl=tests.subjects.witness:clip", "--device=sim", *layouts, *cases, "-n", "2")
+    assert process.wait(300) == 0, process.output()
+    pools = {seen["pool"]: (seen["ranks"], seen["backend"]) for seen in runs.seen()}
+    on_nccl_alone = sorted(ranks for ranks, backend in pools.values() if backend == "nccl")
+    with_offload = sorted(ranks for ranks, backend in pools.values() if backend != "nccl")
+    assert (on_nccl_alone, with_offload) == ([1, 2, 2, 3], [1, 2, 3])
+
+
+def test_gpus_that_are_counted_but_cannot_be_used_stop_the_run_at_once(runs, tmp_path):
+    process = runs.start("-p", "tests.unusable_gpus", CUDA_VISIBLE_DEVICES="")
+    assert process.wait(300) == 4
+    assert "torch counts GPU 0, but cannot compute on it" in process.output()
+    assert not (tmp_path / "report").exists()
+
+
 def test_gpus_are_named_as_cuda_visible_devices_names_them(monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     assert devices.visible_gpus(2) == ["0", "1"]
@@ -94,6 +112,7 @@ def test_gpus_are_named_as_cuda_visible_devices_names_them(monkeypatch):
 
 def test_defaults_and_refusals():
     assert choose_target(None, None, 8) == Target("cuda", "nccl", 8)
+    assert choose_target("sim", None, 8) == Target("sim", "nccl", 8)
     assert choose_target(None, None, 0) == choose_target("cpu", None, 8) == Target("cpu", "gloo")
     for device, backend in (("cuda", None), ("cuda", "gloo"), (None, "nccl")):
         with pytest.raises(ValueError, match="sees no GPU"):

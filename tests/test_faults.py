@@ -9,16 +9,21 @@ from clipcheck.fixtures import registry
 from clipcheck.fixtures.selection import Selection
 from clipcheck.fixtures.trained.trainer import TorchTrainer
 from clipcheck.reports.findings import TITLES
-from tests.conftest import ROOT, cases
+from tests.conftest import CPU, ROOT, SIM, cases
 
 FAULTS = catalogue()
 
 
 @pytest.mark.parametrize("name", FAULTS)
 def test_the_fault_is_caught_and_named(lab, name):
-    result = lab.run(f"fault:{name}", FAULTS[name].shown_by)
+    result = lab.run(f"fault:{name}", FAULTS[name].shown_by, SIM if FAULTS[name].device == "sim" else CPU)
     assert result.problems
     assert result.cause == FAULTS[name].cause, result.diagnosis
+
+
+@pytest.mark.parametrize("name", ["reduces-a-cpu-tensor", "cpu-zero-on-an-empty-stage", "accumulates-on-the-cpu"])
+def test_a_tensor_on_the_wrong_device_shows_only_on_gpus(lab, name):
+    assert lab.run(f"fault:{name}", FAULTS[name].shown_by).status == "pass"
 
 
 def test_the_quick_profile_holds_the_case_of_every_clip_fault():

@@ -5,7 +5,9 @@ import pytest
 
 from clipcheck import known
 from clipcheck.errors import InputError
+from clipcheck.reports import terminal
 from clipcheck.reports.results import Result, Run
+from clipcheck.torch_versions import NEWEST_TRIED
 from tests.conftest import ROOT
 
 ENTRY = """
@@ -95,6 +97,33 @@ def test_broken_files_name_their_cause(read, old, new, cause):
 
 def test_the_shipped_files_are_valid():
     assert known.read_entries(known.shipped())
+
+
+def shipped_reasons(torch):
+    run = Run(versions={"torch": torch}, backend="gloo", impls={"torch": {"version": torch}})
+    return {entry.reason for entry in known.read_shipped() if entry.applies_to(run, "torch")}
+
+
+@pytest.mark.parametrize("torch", ["2.17.0", "2.17.0.dev20261220+cu130", "2.19.0a0+b4e4ee81d3.nv27.04", "3.0.0"])
+def test_what_is_not_known_to_be_fixed_stays_known_on_a_newer_torch(torch):
+    assert shipped_reasons(torch) >= shipped_reasons(f"{NEWEST_TRIED}.0") != set()
+    assert "newer than any" in terminal.header(Run(versions={"clipcheck": "0", "torch": torch}))[-1]
+
+
+def test_a_build_from_before_a_release_may_lack_its_fixes():
+    assert shipped_reasons("2.10.0a0+b4e4ee81d3.nv25.12") == shipped_reasons("2.9.1") | shipped_reasons("2.10.0")
+    assert not shipped_reasons("2.10.0") >= shipped_reasons("2.9.1")
+
+
+def test_the_lost_nan_is_known_on_every_backend():
+    entries = [entry for entry in known.read_shipped() if "drops NaN" in entry.reason]
+    assert entries and {entry.backend for entry in entries} == {""}
+
+
+def test_the_matrix_has_every_minor_version_up_to_the_newest_tried():
+    tried = {path.stem.split(".")[1] for path in (ROOT / "matrix/environments").glob("torch-2.*.toml")}
+    assert tried == {str(minor) for minor in range(9, int(NEWEST_TRIED.split(".")[1]) + 1)}
+    assert len(terminal.header(Run(versions={"clipcheck": "0", "torch": f"{NEWEST_TRIED}.1+cu130"}))) == 2
 
 
 def test_a_file_of_schema_1_opens_whole():

@@ -14,18 +14,18 @@ from clipcheck.errors import InputError
 from clipcheck.reports.reading import Results, Section
 from clipcheck.reports.results import Run
 from clipcheck.reports.writing import to_line
-from tests.conftest import ROOT
+from tests.conftest import CPU, ROOT, SIM
 
 
-def run_of(lab, impl):
+def run_of(lab, impl, target=CPU):
     declared = dataclasses.asdict(lab.host(impl).declaration)
-    return Run({"torch": "2.13.0"}, "cpu", "gloo", impls={impl: declared})
+    return Run({"torch": "2.13.0"}, target.device, target.backend, impls={impl: declared})
 
 
 def torchrun(script, tmp_path):
-    """Runs the command in the script's own header."""
+    """Runs the last command in the script's own header."""
     (tmp_path / "repro.py").write_text(script)
-    arguments = shlex.split(re.search(r"#\s+torchrun (.*)", script)[1])
+    arguments = shlex.split(re.findall(r"#\s+torchrun (.*)", script)[-1])
     command = [sys.executable, "-m", "torch.distributed.run", *arguments]
     environment = {
         **os.environ,
@@ -57,6 +57,14 @@ def test_it_shows_the_fault(lab, tmp_path, impl, case, words):
 def test_it_exits_0_on_right_code(lab, tmp_path, impl, case):
     done = torchrun(repro.script(run_of(lab, impl), lab.run(impl, case)), tmp_path)
     assert (done.returncode, "the norm should be" in done.stdout) == (0, True), done.stdout + done.stderr
+
+
+def test_a_script_for_gpus_runs_on_simulated_ones(lab, tmp_path):
+    impl = "fault:reduces-a-cpu-tensor"
+    script = repro.script(run_of(lab, impl, SIM), lab.run(impl, "planted/fsdp2/L2/fp32/basic", SIM))
+    assert "init_process_group('nccl'" in script
+    done = torchrun(script, tmp_path)
+    assert (done.returncode, "No backend type associated with device type cpu" in done.stderr) == (1, True)
 
 
 def test_a_trained_case_gives_its_rerun_command(lab, tmp_path, capsys):

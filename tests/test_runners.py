@@ -3,10 +3,11 @@
 import pytest
 
 from clipcheck.runners.crew import Site
+from clipcheck.runners.devices import Target
 from clipcheck.runners.messages import HarnessError, Pulse, name_ranks
-from clipcheck.runners.pool import Pool
+from clipcheck.runners.pool import Pool, watch_for
 from clipcheck.runners.watch import BUSY_PULSES, QUIET_PULSES, Watch
-from tests.conftest import CPU
+from tests.conftest import CPU, SIM
 
 L1, L2 = "planted/fsdp2/L1/fp32/basic", "planted/fsdp2/L2/fp32/basic"
 
@@ -58,10 +59,13 @@ def test_ranks_are_reused_and_run_under_the_elastic_agent(launcher):
         pool.close()
 
 
-def feed(watch, pulses, collective="all_reduce", cpu=0.0, moving=False):
+def feed(watch, pulses, collective="all_reduce", cpu=0.0, moving=False, connecting=False):
     for i in range(pulses):
         for rank in (0, 1):
-            watch.record(rank, Pulse(i * moving, collective if rank else "barrier", "", "", i * cpu, 0.0))
+            watch.record(
+                rank,
+                Pulse(i * moving, collective if rank else "barrier", "", "", i * cpu, 0.0, connecting and rank == 1),
+            )
     return watch
 
 
@@ -74,6 +78,23 @@ def test_only_ranks_that_are_all_idle_in_collectives_are_deadlocked():
     assert not feed(Watch(60), many).deadlocked({0, 1, 2})
     assert not feed(Watch(60), many, cpu=0.05).deadlocked({0, 1})
     assert feed(Watch(60), BUSY_PULSES + 2, cpu=0.05).deadlocked({0, 1})
+
+
+def test_nccl_is_given_time_to_connect():
+    a_minute, nccl = 600, Target("cuda", "nccl", 2)
+    assert not feed(watch_for(nccl, 60), BUSY_PULSES - 1).deadlocked({0, 1})
+    assert feed(watch_for(nccl, 60), BUSY_PULSES + 2).deadlocked({0, 1})
+    assert not feed(watch_for(Target("cuda", "nccl", 2, offloads=True), 60), a_minute).deadlocked({0, 1})
+    for target in (nccl, SIM):
+        connecting = feed(watch_for(target, 60), a_minute, connecting=True)
+        assert not connecting.deadlocked({0, 1})
+        assert (connecting.timed_out(120), connecting.timed_out(1000)) == (False, True)
+
+
+def test_a_step_that_dies_before_the_clip_is_not_charged_to_the_clip(lab):
+    with pytest.raises(HarnessError, match=r"before the code under test was called: .*died"):
+        lab.run("tests.subjects.broken_torch:gathering", "trained/fsdp2/L2/fp32/mlp")
+    assert lab.run("tests.subjects.unruly:segfaults", "trained/fsdp2/L1/fp32/mlp").status == "crash"
 
 
 def test_time_without_a_core_does_not_count():

@@ -4,8 +4,10 @@ import os
 import shlex
 import subprocess
 import sys
+from importlib.metadata import distributions
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.conftest import ROOT, read_lines
 
@@ -55,6 +57,8 @@ def test_a_failure_gives_a_command_that_reruns_it(run_suite, tmp_path):
         ["--case", "planted/fsdp2/L2/fp32/basik"],
         ["--seed", "-1"],
         ["--device", "cpu", "--backend", "nccl"],
+        ["--sim-gpus", "2"],
+        ["--device", "sim", "--sim-gpus", "0"],
     ],
 )
 def test_bad_input_exits_4_and_keeps_the_last_report(run_suite, tmp_path, arguments):
@@ -85,6 +89,10 @@ def test_an_installed_wheel_works_from_any_folder(tmp_path):
 
     call("build", "--no-isolation", "--outdir", tmp_path / "dist", ROOT)
     call("pip", "install", "--no-deps", "--target", tmp_path / "site", *(tmp_path / "dist").glob("*.whl"))
+    (installed,) = distributions(path=[str(tmp_path / "site")])
+    (torch_requirement,) = (each for each in map(Requirement, installed.requires) if each.name == "torch")
+    for version in ("2.9.0a0+50eac811a6.nv25.9", "2.16.0", "2.17.0.dev20261220+cu130", "3.0.0"):
+        assert version in torch_requirement.specifier
     assert {path.name.split("-")[0] for path in (tmp_path / "site").iterdir()} == {"bin", "clipcheck"}
     project = tmp_path / "my project"
     project.mkdir()

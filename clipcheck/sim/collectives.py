@@ -27,7 +27,7 @@ _REDUCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "MAX": torch.fmax,  # these two drop NaN, as NCCL's kernels do
     "MIN": torch.fmin,
 }
-_REDUCTION_NAMES = {int(member): name for name, member in dist.ReduceOp.RedOpType.__members__.items()}
+_REDUCTION_NAMES = {member.value: name for name, member in dist.ReduceOp.RedOpType.__members__.items()}
 _premul_factor: Any = 1.0
 
 

@@ -105,7 +105,7 @@ class Event:
 
 class Stream(torch.Stream):
     def __new__(cls, *args: Any, **kwargs: Any) -> "Stream":
-        return super().__new__(cls, torch.device(NAME, 0))  # type: ignore[call-arg]
+        return super().__new__(cls, torch.device(NAME, 0))
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         """Every stream is the same one, whatever its priority."""

@@ -10,7 +10,7 @@ import functools
 import warnings
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,6 +33,8 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 _MAY_BE_ON_THE_CPU = {"indices"}
 """CUDA takes these arguments of the indexing operators from either device."""
 _METADATA_ONLY = ("set_.source_Storage_storage_offset", "set_.source_Storage", "set_.source_Tensor", "is_set_to")
+_CHOOSE_BY_DEVICE = ("aten::convolution", "aten::convolution_backward")
+"""Composite kernels that know only the devices that torch ships with."""
 _libraries: list[torch.library.Library] = []
 
 aten = torch.ops.aten
@@ -41,8 +43,11 @@ aten = torch.ops.aten
 def _relabel(tensor: Tensor, dlpack_device: int) -> Tensor:
     capsule = torch._C._to_dlpack(tensor)
     fields = (ctypes.c_int32 * 2).from_address(_capsule_pointer(capsule, b"dltensor") + _DLPACK_DEVICE_OFFSET)
-    fields[:] = dlpack_device, 0
-    return torch._C._from_dlpack(capsule)
+    fields[:] = [dlpack_device, 0]
+    relabelled = torch._C._from_dlpack(capsule)
+    torch._C._set_conj(relabelled, tensor.is_conj())
+    torch._C._set_neg(relabelled, tensor.is_neg())
+    return relabelled
 
 
 def on_host(tensor: Tensor) -> Tensor:
@@ -64,16 +69,27 @@ def _take_over(tensor: Tensor, new: Tensor) -> None:
     aten.set_.source_Storage_storage_offset.redispatch(_CPU_KERNEL, tensor, storage, 0, new.shape, new.stride())
 
 
+class _Signature(NamedTuple):
+    names: list[str]
+    written: set[str]
+    strictly_tensors: set[str]
+    """torch hands a kernel Python numbers for these, as in `x % 2`, but takes none back."""
+
+
 @functools.cache
-def _signature(operator: OpOverload) -> tuple[list[str], set[str]]:
-    """The names of an operator's arguments, and of those that it writes."""
+def _signature(operator: OpOverload) -> _Signature:
     arguments = operator._schema.arguments
-    return [each.name for each in arguments], {each.name for each in arguments if each.is_write}
+    takes_numbers = torch._C._should_allow_numbers_as_tensors(operator.overloadpacket.__name__)
+    return _Signature(
+        [each.name for each in arguments],
+        {each.name for each in arguments if each.is_write},
+        set() if takes_numbers else {each.name for each in arguments if str(each.type) == "Tensor"},
+    )
 
 
 def _check_device(operator: OpOverload, name: str, tensor: Tensor) -> None:
     """Beside GPU tensors, CUDA reads a CPU tensor only if it is a scalar or an index."""
-    is_read_scalar = tensor.dim() == 0 and name not in _signature(operator)[1]
+    is_read_scalar = tensor.dim() == 0 and name not in _signature(operator).written
     if not is_read_scalar and not (name in _MAY_BE_ON_THE_CPU and "index" in operator.name()):
         raise RuntimeError(
             f"Expected all tensors to be on the same device, but found at least two devices, {NAME}:0 and cpu! "
@@ -84,6 +100,7 @@ def _check_device(operator: OpOverload, name: str, tensor: Tensor) -> None:
 def _compute(operator: OpOverload, *args: Any, **kwargs: Any) -> Any:
     if operator.is_view:
         return operator.redispatch(_CPU_KERNEL, *args, **kwargs)
+    signature = _signature(operator)
     originals: dict[int, tuple[Tensor, Tensor]] = {}
 
     def lower(name: str, value: Any) -> Any:
@@ -96,6 +113,9 @@ def _compute(operator: OpOverload, *args: Any, **kwargs: Any) -> Any:
             return host
         if isinstance(value, list | tuple):
             return [lower(name, item) for item in value]
+        if name in signature.strictly_tensors and isinstance(value, int | float | complex):
+            peer = next(each for each in args if isinstance(each, Tensor))
+            return torch.tensor(value, dtype=torch.result_type(peer, value))
         return _CPU if isinstance(value, torch.device) else value
 
     def lift(value: Any) -> Any:
@@ -103,14 +123,13 @@ def _compute(operator: OpOverload, *args: Any, **kwargs: Any) -> Any:
             return originals[id(value)][0] if id(value) in originals else _on_device(value)
         return type(value)(map(lift, value)) if isinstance(value, list | tuple) else value
 
-    names, written = _signature(operator)
     try:
-        result = operator(*map(lower, names, args), **{name: lower(name, value) for name, value in kwargs.items()})
+        result = operator(*map(lower, signature.names, args), **{name: lower(name, v) for name, v in kwargs.items()})
     except NotImplementedError as error:
         if "'CPU' backend" in str(error):
             raise NotSimulated(f"{operator.name()} has no CPU kernel") from error
         raise
-    if written:
+    if signature.written:
         for original, host in originals.values():
             if original.shape != host.shape:  # an out= argument was resized
                 _take_over(original, host)
@@ -118,7 +137,7 @@ def _compute(operator: OpOverload, *args: Any, **kwargs: Any) -> Any:
 
 
 def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
-    aten.copy_.default.redispatch(_CPU_KERNEL, on_host(target), on_host(source))
+    on_host(target).copy_(on_host(source))
     return target
 
 
@@ -165,7 +184,7 @@ def _register_kernels() -> None:
     for name in _METADATA_ONLY:
         kernels[name] = functools.partial(_operator(name).redispatch, _CPU_KERNEL)
     # Left to the fallback, many of these would first be taken apart by a composite kernel, which is slower.
-    for qualified in torch._C._dispatch_get_registrations_for_dispatch_key("CPU"):
+    for qualified in (*torch._C._dispatch_get_registrations_for_dispatch_key("CPU"), *_CHOOSE_BY_DEVICE):
         namespace, _, name = qualified.partition("::")
         if namespace == "aten" and name not in kernels:
             kernels[name] = lambda *args, _name=name, **kwargs: _compute(_operator(_name), *args, **kwargs)
@@ -205,5 +224,6 @@ def install(module: ModuleType) -> None:
     """`module` becomes the device's counterpart of `torch.cuda`."""
     _setup_privateuseone_for_python_backend(NAME, module)
     torch.autograd.set_multithreading_enabled(False)  # a device that is written in Python has no thread to offer
+    torch.compiler.set_stance("force_eager")  # no compiler knows this device
     _register_kernels()
     _let_storages_be_freed()

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate
 
@@ -183,3 +183,16 @@ def saves(path):
     model = backward(hsdp())
     clipcheck.audit(model, "control", 0.01).save(path, "step 1")
     clipcheck.audit(model, "fault:summed-over-replicas", 0.01).save(path, "step 2")
+
+
+def beside_groups_that_count_nothing(device):
+    """torchtitan gives some axes of its meshes the "fake" backend."""
+    import torch.testing._internal.distributed.fake_pg  # registers it
+
+    dist.new_group(backend="fake")
+    mesh = DeviceMesh.from_group(dist.new_group(backend="cpu:gloo" if device == "cpu" else None), device)
+    torch.manual_seed(0)
+    model = fully_shard(nn.Linear(4, 4).to(device), mesh=mesh)
+    model(torch.ones(2, 4, device=device)).sum().backward()
+    result = clipcheck.audit(model, gathering)
+    return result.status, result._result.collectives

@@ -19,8 +19,9 @@ def _wholes(parameters):
 def _over_stages(norm, p, pp_mesh):
     if pp_mesh is None:
         return norm
-    norms = [torch.zeros((), dtype=torch.float64) for _ in range(pp_mesh.size())]
-    dist.all_gather(norms, norm.double(), group=pp_mesh.get_group())
+    own = norm.to(pp_mesh.device_type, torch.float64)
+    norms = [torch.zeros_like(own) for _ in range(pp_mesh.size())]
+    dist.all_gather(norms, own, group=pp_mesh.get_group())
     return torch.linalg.vector_norm(torch.stack(norms), p)
 
 

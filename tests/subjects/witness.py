@@ -19,6 +19,7 @@ def clip(parameters, max_norm, norm_type):
         "node": int(os.environ["GROUP_RANK"]),
         "rank": dist.get_rank(),
         "ranks": dist.get_world_size(),
+        "backend": str(dist.get_backend()),
         "gpus": os.environ.get("CUDA_VISIBLE_DEVICES"),
         "deterministic": torch.are_deterministic_algorithms_enabled(),
         "tf32": torch.backends.cudnn.allow_tf32 or torch.backends.cuda.matmul.allow_tf32,

@@ -1,0 +1,57 @@
+"""Ranks differ in hash seed and address space, as those of a plain torchrun do."""
+
+import itertools
+import os
+import subprocess
+import sys
+
+import pytest
+
+from clipcheck.fixtures.layouts import AXES
+from clipcheck.runners.crew import Site
+from clipcheck.runners.launcher import HASH_SEEDS
+from clipcheck.runners.placement import launcher_index
+from clipcheck.runners.pool import Pool
+from tests.conftest import CPU, read_lines
+
+
+def test_a_set_of_two_usual_names_has_both_orders_among_the_seeds():
+    pairs = [*itertools.permutations([*AXES, "dp", "efsdp"], 2), ("dense", "expert"), ("sharded", "replicated")]
+    program = f"print(*(list({{a, b}})[0] for a, b in {pairs}))"
+    firsts = [
+        subprocess.check_output([sys.executable, "-c", program], env=os.environ | {"PYTHONHASHSEED": str(seed)}).split()
+        for seed in HASH_SEEDS
+    ]
+    assert [pair for pair, seen in zip(pairs, zip(*firsts, strict=True), strict=True) if len(set(seen)) < 2] == []
+
+
+def test_neighbours_along_every_axis_of_eight_ranks_have_different_launchers():
+    assert all(launcher_index(rank, 4) != launcher_index(rank ^ bit, 4) for rank in range(8) for bit in (1, 2, 4))
+
+
+def _identity():
+    import torch
+
+    return hash("tp"), id(torch.float32), os.environ["LOCAL_RANK"], os.environ["WORLD_SIZE"]
+
+
+@pytest.mark.parametrize(("alike", "kinds"), [(False, 4), (True, 1)])
+def test_ranks_have_their_own_hashes_and_addresses_and_torchruns_variables(launcher, alike, kinds):
+    pool = Pool(Site(launcher.address, alike=alike), 4, CPU, 60)
+    try:
+        hashes, addresses, local_ranks, sizes = zip(*pool.run(_identity, [()] * 4), strict=True)
+    finally:
+        pool.close()
+    assert (len(set(hashes)), len(set(addresses))) == (kinds, kinds)
+    assert (local_ranks, set(sizes)) == (("0", "1", "2", "3"), {"4"})
+
+
+def test_a_walk_over_a_set_is_caught_even_where_the_shell_fixes_the_hash_seed(runs, tmp_path):
+    options = ["--impl=tests.subjects.unordered:Names", "--case=planted/fsdp4/L2/fp32/basic"]
+    assert runs.start(*options, PYTHONHASHSEED="0").wait(300) == 1
+    (result,) = read_lines(tmp_path / "report")[1:-1]
+    assert result["cause"] == "set-order"
+
+
+def test_a_fault_that_alike_ranks_have_too_keeps_its_cause(lab):
+    assert lab.run("tests.subjects.unruly:deadlocks", "planted/fsdp2/L1/fp32/basic").cause == "deadlock"

@@ -1,0 +1,156 @@
+"""Simulated GPUs take what CUDA and NCCL take, and refuse what they refuse."""
+
+import pytest
+
+from clipcheck import cli, sim
+from clipcheck.fixtures.bench import host
+from clipcheck.runners.pool import Pool
+from clipcheck.runners.pools import Pools
+from clipcheck.subjects import resolve
+from tests.conftest import CPU, SHARED_GPU, SIM, read_lines
+
+RANKS = 3
+SUBJECTS = "tests.subjects.on_gpus"
+
+
+def _in_rank(name, *args):
+    from tests.subjects import on_gpus
+
+    return getattr(on_gpus, name)(*args)
+
+
+@pytest.fixture(scope="class")
+def ranks(launcher):
+    """Runs a job of tests/subjects/on_gpus.py on three ranks, and returns what each returned."""
+    pools = Pools(only_one=True)
+
+    def run(target, *job):
+        def start():
+            return Pool(host(launcher, resolve(["control"])[0], target).site, RANKS, target, 60)
+
+        return pools.get(target, start).run(_in_rank, [job] * RANKS)
+
+    yield run
+    pools.close()
+
+
+class TestJobs:
+    @pytest.mark.parametrize("target", [SIM, SHARED_GPU], ids=["nccl", "staged gloo"])
+    def test_every_collective_gives_what_gloo_gives_on_the_cpu(self, ranks, target):
+        assert ranks(target, "every_collective", "cuda") == ranks(CPU, "every_collective", "cpu")
+
+    def test_every_way_to_say_cuda_means_the_simulated_gpu(self, ranks):
+        for sums in ranks(SIM, "sums_of_ones"):
+            assert len(sums) > 10 and sums == dict.fromkeys(sums, RANKS)
+
+    @pytest.mark.parametrize(
+        ("expression", "expected"),
+        [
+            ("gpu(1.0) * torch.tensor(2.0)", [2.0]),
+            ("torch.tensor(2.0) * gpu(1.0)[0]", 2.0),
+            ("gpu(1.0, 2.0)[torch.tensor([1])]", [2.0]),
+            ("gpu(7) % 5", [2]),
+            ("torch.nn.functional.conv1d(gpu([[1.0, 2.0]]), gpu([[3.0]]))", [[[3.0, 6.0]]]),
+            ("torch.zeros(1).copy_(gpu(3.0))", [3.0]),
+            ("(x := gpu(1.0)).to('cuda') is x", True),
+            ("gpu(1.0).device == torch.device('cuda', torch.cuda.current_device())", True),
+            ("init_device_mesh('cuda', (3,)).device_type == 'cuda'", True),
+            ("after(dist.all_reduce, gpu(nan if rank == 0 else 1.0 * rank), dist.ReduceOp.MAX)", [2.0]),
+            ("after(dist.all_reduce, gpu(nan if rank == 1 else 1.0 * rank), dist.ReduceOp.MIN)", [0.0]),
+            ("after(dist.all_reduce, gpu(nan if rank == 2 else 1.0), dist.ReduceOp.SUM).isnan()", [True]),
+            ("after(dist.all_reduce, gpu(nan), dist.ReduceOp.MAX).isnan()", [True]),
+            ("after(dist.all_reduce, gpu(3 * rank), dist.ReduceOp.AVG)", [3]),
+            ("after(dist.all_reduce, gpu(4.0), dist._make_nccl_premul_sum(0.25))", [3.0]),
+            ("after(dist.all_reduce, torch.ones(1), group=dist.new_group(backend='gloo'))", [3.0]),
+            ("after(dist.all_reduce, gpu(1.0), group=dist.new_group(backend='nccl'))", [3.0]),
+            ("after(dist.all_gather, [gpu(*[0] * n) for n in (1, 2, 3)], gpu(*[5] * (rank + 1)))[1]", [5, 5]),
+        ],
+    )
+    def test_what_cuda_takes(self, ranks, expression, expected):
+        assert ranks(SIM, "outcome", expression) == [expected] * RANKS
+
+    @pytest.mark.parametrize(
+        ("expression", "words"),
+        [
+            ("gpu(1.0) + torch.ones(1)", "on the same device"),
+            ("torch.stack([gpu(1.0)[0], torch.tensor(1.0)])", "on the same device"),
+            ("torch.tensor(0.0).add_(gpu(1.0)[0])", "on the same device"),
+            ("torch._foreach_mul_([torch.ones(2)], gpu(2.0)[0])", "on the same device"),
+            ("torch.ones(2)[gpu(1)]", "same device"),
+            ("gpu(1.0).numpy()", "TypeError"),
+            ("dist.all_reduce(torch.ones(1))", "No backend type associated with device type cpu"),
+            ("dist.all_gather([torch.ones(1)] * 3, gpu(1.0))", "Tensors must be CUDA"),
+            ("dist.all_reduce(gpu(1.0, 2.0, 3.0)[::2])", "Tensors must be contiguous"),
+            ("dist.all_reduce(gpu(1.0, 2.0, 3.0, 4.0).view(2, 2).T)", "Tensors must be contiguous"),
+            ("dist.isend(gpu(1.0, 2.0, 3.0)[::2], (rank + 1) % 3)", "non-overlapping and dense"),
+            ("dist.all_reduce(gpu(1), dist.ReduceOp.BOR)", "Cannot use ReduceOp.BOR"),
+        ],
+    )
+    def test_what_cuda_refuses(self, ranks, expression, words):
+        assert [words in str(told) for told in ranks(SIM, "outcome", expression)] == [True] * RANKS
+
+
+def test_a_group_that_is_slow_to_connect_is_no_deadlock_and_no_timeout(lab):
+    pool = Pool(lab.host("control", SIM).site, 2, SIM, timeout=2)
+    try:
+        pool.set_up(_in_rank, "makes_a_group_slowly", 3)
+        assert pool.run(_in_rank, [("makes_a_group_slowly", 0)] * 2) == [2, 2]
+    finally:
+        pool.close()
+
+
+def test_crossed_groups_are_a_deadlock(lab):
+    case = "planted/fsdp2-tp2/L2/fp32/basic"
+    assert lab.run(f"{SUBJECTS}:CrossesTwoGroups", case).status == "pass"
+    result = lab.run(f"{SUBJECTS}:CrossesTwoGroups", case, SIM)
+    assert (result.status, result.cause) == ("hang", "deadlock")
+    assert "waiting in all_reduce at on_gpus.py" in result.diagnosis
+
+
+def test_a_mismatch_is_named_and_cannot_be_caught(lab):
+    result = lab.run(f"{SUBJECTS}:SwallowsAMismatch", "planted/fsdp2/L2/fp32/basic", SIM)
+    assert result.cause == "mismatched-collective"
+    assert "all_reduce (SUM) of 1 float64 on rank 0; all_reduce (SUM) of 2 float64 on rank 1" in result.diagnosis
+    result = lab.run("fault:dtype-differs-by-stage", "planted/pp2/L2/bf16+fp32/dtype-by-stage", SIM)
+    assert "of 1 float32 on rank 0; all_reduce (SUM) of 1 float64 on rank 1" in result.diagnosis
+
+
+def test_what_is_not_simulated_is_not_held_against_the_code(lab):
+    result = lab.run(f"{SUBJECTS}:NeedsACudaGenerator", "planted/fsdp2/L2/fp32/basic", SIM)
+    assert (result.status, "simulated GPUs" in result.reason) == ("skip", True)
+
+
+def test_fsdp_divides_with_premul_sum_under_nccl(lab):
+    result = lab.run(f"{SUBJECTS}:InsistsOnPremulSum", "trained/fsdp4-ep2/L2/fp32/moe", SIM)
+    assert result.status == "pass", result.trouble
+
+
+@pytest.mark.parametrize(
+    "case", ["planted/pp2-fsdp2/Linf/fp32/basic", "trained/pp2-fsdp2/L2/fp64/transformer+2-microbatches"]
+)
+def test_ranks_that_share_a_gpu_run_every_layout(lab, case):
+    assert lab.run("control", case, SHARED_GPU).status == "pass"
+
+
+def test_every_view_says_that_no_gpu_was_used_and_what_was_skipped(run_suite, tmp_path, capsys):
+    cases = ["--case=planted/fsdp1/L2/fp32/basic", "--case=planted/fsdp[24]/L2/fp32/basic"]
+    run = run_suite("--impl=control", "--device=sim", "--sim-gpus=1", *cases)
+    assert run.returncode == 0, run.stdout + run.stderr
+    folder = tmp_path / "report"
+    assert [line["status"] for line in read_lines(folder)[1:-1]] == ["pass", "skip", "skip"]
+    assert read_lines(folder)[0]["device"] == "sim"
+    views = [run.stdout, (folder / "report.md").read_text(), (folder / "report.html").read_text()]
+    for view in views:
+        assert "Most cases were skipped for want of GPUs: 2 of 3" in view and "--device sim --backend gloo" in view
+    for command in (["diff", folder, folder], ["known", folder], ["repro", folder, "planted/fsdp1/L2/fp32/basic"]):
+        assert cli.main(list(map(str, command))) == 0
+        views.append(capsys.readouterr().out)
+    assert ["no gpu was used" in view.lower() for view in views] == [True] * 6
+
+
+def test_a_torch_without_python_devices_is_refused(monkeypatch):
+    import torch
+
+    monkeypatch.delattr(torch._C, "_acc")
+    with pytest.raises(sim.Unavailable, match=r"needs torch 2\.10 or later"):
+        sim.install(2)
