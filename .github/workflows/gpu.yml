@@ -27,5 +27,8 @@ jobs:
           echo "torch sees $found GPUs, and $GPUS are needed"
           test "$found" -ge "$GPUS"
       - run: .venv/bin/pytest suites/ -n auto --device cuda --backend nccl --junitxml=clipcheck-report/junit.xml
+      - name: Judge the layouts that have more ranks than there are GPUs
+        if: ${{ !cancelled() && fromJSON(env.GPUS) < 8 }}
+        run: .venv/bin/pytest suites/ -n auto --device cuda --backend gloo --report-dir=clipcheck-report/shared-gpu
       - if: always()
         uses: ./.github/actions/publish
