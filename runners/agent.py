@@ -130,8 +130,8 @@ def _launch(folder: Path, muster: Muster, target: Target, lease: list[int]) -> N
         monitor_interval=0.25,
         logs_specs=DefaultLogsSpecs(log_dir=str(folder)),
     )
-    orders = rank.Orders(folder, muster, target)
-    elastic_launch(config, placement.start_rank)(orders, os.getpid(), listener and listener.fileno(), lease)
+    spec = rank.RankSpec(folder, muster, target)
+    elastic_launch(config, placement.start_rank)(spec, os.getpid(), listener and listener.fileno(), lease)
 
 
 def _keep(pool: Connection, folder: Path) -> None:

@@ -24,21 +24,21 @@ def launcher_index(number: int, launchers: int) -> int:
     return (number + number // launchers) % launchers
 
 
-def start_rank(orders: rank.Orders, agent: int, listener: int | None, lease: list[int]) -> NoReturn:
+def start_rank(spec: rank.RankSpec, agent: int, listener: int | None, lease: list[int]) -> NoReturn:
     """What the agent's workers run. Rank 0, which serves the store on `listener`, is always the worker itself."""
     family = parent_launcher().family()
-    index = 0 if orders.muster.alike else launcher_index(int(os.environ["RANK"]), len(family))
+    index = 0 if spec.muster.alike else launcher_index(int(os.environ["RANK"]), len(family))
     if index == 0:
-        rank.main(orders, agent, os.getpid(), listener)
+        rank.main(spec, agent, os.getpid(), listener)
     if listener is not None:
         os.close(listener)
-    _be_proxy(family[index], orders, lease)
+    _be_proxy(family[index], spec, lease)
 
 
-def _be_proxy(launcher: Launcher, orders: rank.Orders, lease: list[int]) -> NoReturn:
+def _be_proxy(launcher: Launcher, spec: rank.RankSpec, lease: list[int]) -> NoReturn:
     rank.die_with_parent()
     variables = {name: value for name, value in os.environ.items() if name != "PYTHONHASHSEED"}
-    keeper = launcher.fork(_keep_rank, orders, variables, os.getpid(), len(lease))
+    keeper = launcher.fork(_keep_rank, spec, variables, os.getpid(), len(lease))
     for descriptor in lease:
         reduction.send_handle(keeper, descriptor, 0)
     pid = keeper.recv()
@@ -58,12 +58,12 @@ def _be_proxy(launcher: Launcher, orders: rank.Orders, lease: list[int]) -> NoRe
     os._exit(code)
 
 
-def _keep_rank(proxy: Connection, orders: rank.Orders, variables: dict[str, str], worker: int, locks: int) -> None:
+def _keep_rank(proxy: Connection, spec: rank.RankSpec, variables: dict[str, str], worker: int, locks: int) -> None:
     """In a child of the sibling launcher. The rank lives no longer than its proxy."""
     for _ in range(locks):
         reduction.recv_handle(proxy)
     os.environ.update(variables)
-    process = multiprocessing.get_context("fork").Process(target=rank.main, args=(orders, os.getpid(), worker, None))
+    process = multiprocessing.get_context("fork").Process(target=rank.main, args=(spec, os.getpid(), worker, None))
     process.start()
     with contextlib.suppress(OSError):
         proxy.send(process.pid)

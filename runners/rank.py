@@ -30,7 +30,7 @@ def log_path(folder: Path, rank: int) -> Path:
     return folder / f"rank{rank}.log"
 
 
-class Orders(NamedTuple):
+class RankSpec(NamedTuple):
     """What every rank of an agent is told."""
 
     folder: Path
@@ -38,9 +38,9 @@ class Orders(NamedTuple):
     target: devices.Target
 
 
-def main(orders: Orders, parent: int, worker: int, listener: int | None) -> NoReturn:
+def main(spec: RankSpec, parent: int, worker: int, listener: int | None) -> NoReturn:
     """`worker` is the process that the agent knows as this rank: this one, or its proxy."""
-    folder, muster, target = orders
+    folder, muster, target = spec
     number = int(os.environ["RANK"])
     log = log_path(folder, number)
     _detach(log)

@@ -53,6 +53,14 @@ class Pending(dist.Work):
             self._alive.remove(self)
         return True
 
+    is_completed = wait
+
+    @classmethod
+    def all_so_far(cls) -> "Pending":
+        """One work that completes every transfer that is still open."""
+        works = list(cls._alive)
+        return cls(lambda: [work.wait() for work in works])
+
 
 def finished(request: Request) -> dist.Work:
     """DDP reads its result from the work's future."""

@@ -84,6 +84,13 @@ def _count_as_nccl_does() -> None:
     group._get_sequence_number_for_group = count
 
 
+def _allow_coalescing() -> None:
+    """NCCL can batch calls, and give one work for them all. gloo cannot."""
+    group: Any = dist.ProcessGroup
+    group._start_coalescing = lambda self, device: None
+    group._end_coalescing = lambda self, device: staging.Pending.all_so_far()
+
+
 def install() -> None:
     for module in (dist, distributed_c10d):
         vars(module).update(ProcessGroupNCCL=_ProcessGroupNCCL, is_nccl_available=lambda: True)
@@ -97,3 +104,4 @@ def install() -> None:
     staging.replace_kernels(KEY, _communicate)
     collectives.watch_premul_factors()
     _count_as_nccl_does()
+    _allow_coalescing()

@@ -34,6 +34,7 @@ ZEROS = {
     "a default device": lambda like: _under(torch.device("cuda"), lambda: torch.zeros(1)),
     "a side stream": lambda like: _under(torch.cuda.stream(torch.cuda.Stream()), lambda: like.new_zeros(1)),
     "a compiled function": lambda like: torch.compile(lambda x: x.sum()[None] * 0)(like),
+    "a coalesced sum": lambda like: _coalesced(like),
     "a backward hook": lambda like: _in_backward(like),
 }
 
@@ -41,6 +42,14 @@ ZEROS = {
 def _under(scope, make):
     with scope:
         return make()
+
+
+def _coalesced(like):
+    zeros = [torch.zeros_like(like), torch.zeros_like(like)]
+    with distributed_c10d._coalescing_manager(device=like.device):
+        for zero in zeros:
+            dist.all_reduce(zero)
+    return zeros[0]
 
 
 def _in_backward(like):
