@@ -12,6 +12,7 @@ import gc
 import importlib
 import itertools
 import os
+import random
 import select
 import shutil
 import signal
@@ -40,6 +41,7 @@ _LONGEST_FOLDER = 70  # a socket's whole path must fit in about 100 bytes
 _lifeline = -1
 _folder = Path()
 _address = ""
+_held_blocks: list[bytes] = []
 
 
 class PreloadError(Exception):
@@ -182,6 +184,15 @@ def run_folder() -> Path:
     return _folder
 
 
+def shift_addresses(seed: str) -> None:
+    """Hold some blocks of each of Python's small sizes, so that later objects lie elsewhere than under another seed.
+
+    A set of objects is ordered by the low bits of their addresses, which the system does not randomise.
+    """
+    chance = random.Random(seed)
+    _held_blocks.extend(bytes(size) for size in range(8, 512, 16) for _ in range(chance.randrange(64)))
+
+
 def end_group() -> NoReturn:
     """End this process and whatever it started."""
     os.killpg(0, signal.SIGKILL)
@@ -196,6 +207,7 @@ def main(descriptor: str, imports: str) -> NoReturn:
     _folder = Path(listener.getsockname()).parent
     _tether(lambda: shutil.rmtree(_folder, ignore_errors=True), grace=0.2)
     gc.disable()
+    shift_addresses(os.environ["PYTHONHASHSEED"])
     # DTensor would import torch._dynamo late, in every rank.
     for module in ("torch._dynamo", "torch.distributed.tensor", "clipcheck.runners.agent", *imports.split()):
         importlib.import_module(module)

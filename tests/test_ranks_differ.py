@@ -55,3 +55,12 @@ def test_a_walk_over_a_set_is_caught_even_where_the_shell_fixes_the_hash_seed(ru
 
 def test_a_fault_that_alike_ranks_have_too_keeps_its_cause(lab):
     assert lab.run("tests.subjects.unruly:deadlocks", "planted/fsdp2/L1/fp32/basic").cause == "deadlock"
+
+
+@pytest.mark.parametrize("name", ["Groups", "Dtypes"])
+def test_a_walk_over_a_set_of_objects_is_caught_on_some_layout(lab, name):
+    """Addresses are a matter of chance, and each of these layouts has a good one."""
+    layouts = ["fsdp2-tp2", "ddp2-fsdp2", "fsdp2-cp2", "ddp2-tp2", "ddp3-fsdp2", "fsdp3-tp2", "ddp2-fsdp2-tp2"]
+    layouts += ["fsdp2-cp2-tp2", "ddp2-fsdp2-cp2", "ddp2-cp2-tp2"]
+    results = (lab.run(f"tests.subjects.unordered:{name}", f"planted/{each}/L2/fp32/basic") for each in layouts)
+    assert any(result.status != "pass" for result in results)

@@ -16,7 +16,7 @@ class _Counts(Control):
         keys = self.keys()
         for key in set(keys):
             dist.all_reduce(power.new_zeros(1 + keys.index(key)))
-        return power
+        return super().across_stages(power)
 
 
 class Names(_Counts):
@@ -26,14 +26,9 @@ class Names(_Counts):
 
 class Dtypes(_Counts):
     def keys(self):
-        return [torch.float32, torch.bfloat16]
+        return [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64]
 
 
 class Groups(_Counts):
     def keys(self):
-        return self.context.mesh.get_all_groups()
-
-
-class Parameters(_Counts):
-    def keys(self):
-        return list(map(id, self.context.facts))
+        return self.context.mesh.get_all_groups() if self.context.mesh else []
