@@ -28,7 +28,7 @@ class Target:
     """Where ranks run."""
 
     device: str
-    """"cpu", "cuda" or "sim"."""
+    """One of cpu, cuda and sim."""
     backend: str
     gpus: int = 0
     """On each node."""

@@ -59,10 +59,10 @@ class Pool:
 
         No failure here is charged, and no wait is taken for a deadlock.
         """
+        if self._target.backend == "nccl":
+            function, args = _in_rank, ("set_up_and_connect", function, *args)
         try:
             self._exchange(function, [args] * self.size, is_setup=True)
-            if self._target.backend == "nccl":
-                self._exchange(_in_rank, [("connect_groups", self._target.torch_device)] * self.size, is_setup=True)
         except RanksFailed as failure:
             raise _harness_error("the ranks could not be set up", failure.ranks) from failure
 

@@ -72,10 +72,13 @@ def fence(names: list[str], device: str) -> None:
                 raise RuntimeError("the next all_reduce on the group gave a wrong sum")
 
 
-def connect_groups(device: str) -> None:
+def set_up_and_connect(function: Callable[..., Any], *args: Any) -> None:
     """NCCL may connect a group only at its first collective. Have that happen now, and not inside a case."""
-    for _, group in sorted(vitals.groups().items()):
-        token = torch.zeros(1, device=device)
+    earlier = vitals.groups()
+    function(*args)
+    made = [group for name, group in sorted(vitals.groups().items()) if name not in earlier]
+    for group in (dist.group.WORLD, *made):
+        token = torch.zeros(1, device="cuda")
         dist.all_reduce(token, group=group)
         token.item()
 

@@ -18,7 +18,7 @@ class Fault(NamedTuple):
     shown_by: str
     """The id of one case that it fails."""
     device: str = "cpu"
-    """"sim" for a fault that only GPUs show."""
+    """It is sim for a fault that only GPUs show."""
 
 
 _found: dict[str, Fault] = {}
