@@ -48,7 +48,7 @@ def want_of_gpus(groups: Sequence[tally.Group]) -> str:
     judged = sum(result.status in JUDGED for _, result in cases)
     return (
         f"{'Most' if len(runs) > judged else 'Some'} cases were skipped for want of GPUs: {len(runs):,} of "
-        f"{len(runs) + judged:,}. To run them, let ranks share a GPU: --device {runs[0].device} --backend gloo."
+        f"{len(runs) + judged:,}. To run them, let ranks share a GPU with --share-gpus."
     )
 
 

@@ -35,6 +35,8 @@ class Target:
     nodes: int = 1
     offloads: bool = False
     """Whether CPU tensors must travel too, which NCCL alone refuses."""
+    shares_gpus: bool = False
+    """Whether ranks may share a GPU under NCCL. Under gloo they always may."""
 
     @property
     def torch_device(self) -> str:
@@ -43,15 +45,15 @@ class Target:
 
     def shortfall(self, ranks: int) -> str | None:
         """Why these machines cannot run that many ranks, if they cannot."""
-        if self.backend == "nccl" and ranks > self.gpus * self.nodes:
+        if self.backend == "nccl" and not self.shares_gpus and ranks > self.gpus * self.nodes:
             return (
                 f"needs {ranks} GPUs under NCCL and there are {self.gpus * self.nodes}; "
-                f"--device {self.device} --backend gloo lets ranks share a GPU"
+                "--share-gpus lets ranks share a GPU"
             )
         return None
 
 
-def choose_target(device: str | None, backend: str | None, gpus: int, nodes: int = 1) -> Target:
+def choose_target(device: str | None, backend: str | None, gpus: int, nodes: int = 1, share: bool = False) -> Target:
     """Fill in the defaults. Raises ValueError for a choice that cannot work here."""
     device = device or ("cuda" if gpus or backend == "nccl" else "cpu")
     backend = backend or ("nccl" if device != "cpu" else "gloo")
@@ -62,7 +64,9 @@ def choose_target(device: str | None, backend: str | None, gpus: int, nodes: int
             f"CUDA was asked for, but torch sees no GPU{' on one of the nodes' * (nodes > 1)}. "
             "Check the torch build and CUDA_VISIBLE_DEVICES, or use --device sim or --device cpu."
         )
-    return Target(device, backend, gpus if device != "cpu" else 0, nodes)
+    if device == "cpu" and share:
+        raise ValueError("--share-gpus needs GPUs, and this run is on the CPU. Leave it out, or use --device sim.")
+    return Target(device, backend, gpus if device != "cpu" else 0, nodes, shares_gpus=share)
 
 
 def survey() -> tuple[str, int]:
@@ -87,7 +91,7 @@ def why_unusable(target: Target) -> str | None:
             weight.sum().item()
         except Exception as error:
             return f"torch counts GPU {name}, but cannot compute on it: {_first_line(error)}"
-    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1")
     try:
         join_group(target, dist.HashStore())
         token = torch.ones(1, device="cuda")
@@ -133,6 +137,8 @@ def join_group(target: Target, store: "Store") -> None:
     backend, bound = target.backend, None
     if target.torch_device == "cuda":
         index = int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()
+        if int(os.environ["LOCAL_WORLD_SIZE"]) > torch.cuda.device_count():
+            _share_gpu(index)
         torch.cuda.set_device(index)
         torch.cuda.init()  # or DeviceMesh would choose a device by itself
         if backend == "nccl" and target.offloads:
@@ -151,6 +157,13 @@ def join_group(target: Target, store: "Store") -> None:
         timeout=timedelta(hours=1),  # the pool keeps the deadlines
         device_id=bound,
     )
+
+
+def _share_gpu(index: int) -> None:
+    """Make this rank look like the only one on its GPU, to frameworks and to NCCL."""
+    os.environ["LOCAL_RANK"] = str(index)  # frameworks take it for the index of their GPU
+    # NCCL refuses two ranks of one host on one GPU. Ranks that name different hosts are connected by its sockets.
+    os.environ["NCCL_HOSTID"] = f"clipcheck-rank-{os.environ['RANK']}"
 
 
 def queue_watcher(target: Target) -> Callable[[], bool]:

@@ -1,9 +1,15 @@
-"""Simulated GPUs take what CUDA and NCCL take, and refuse what they refuse."""
+"""Simulated GPUs take what CUDA and NCCL take, and refuse what they refuse.
+
+Where there is a GPU, the same tables run on it, with ranks that share it under real NCCL.
+"""
+
+import dataclasses
 
 import pytest
 
 from clipcheck import cli, sim
-from clipcheck.fixtures.bench import host
+from clipcheck.fixtures.bench import host, survey
+from clipcheck.runners.devices import Target
 from clipcheck.runners.pool import Pool
 from clipcheck.runners.pools import Pools
 from clipcheck.subjects import resolve
@@ -34,13 +40,23 @@ def ranks(launcher):
     pools.close()
 
 
+@pytest.fixture(scope="class", params=["simulated", "real"])
+def gpus(request, launcher):
+    if request.param == "simulated":
+        return SIM
+    if not survey(launcher)[1]:
+        pytest.skip("there is no GPU")
+    return Target("cuda", "nccl", gpus=1, shares_gpus=True)
+
+
 class TestJobs:
-    @pytest.mark.parametrize("target", [SIM, SHARED_GPU], ids=["nccl", "staged gloo"])
-    def test_every_collective_gives_what_gloo_gives_on_the_cpu(self, ranks, target):
+    @pytest.mark.parametrize("backend", ["nccl", "gloo"])
+    def test_every_collective_gives_what_gloo_gives_on_the_cpu(self, ranks, gpus, backend):
+        target = dataclasses.replace(gpus, backend=backend, gpus=1, shares_gpus=True)
         assert ranks(target, "every_collective", "cuda") == ranks(CPU, "every_collective", "cpu")
 
-    def test_every_way_to_say_cuda_means_the_simulated_gpu(self, ranks):
-        for sums in ranks(SIM, "sums_of_ones"):
+    def test_every_way_to_say_cuda_means_the_gpu(self, ranks, gpus):
+        for sums in ranks(gpus, "sums_of_ones"):
             assert len(sums) > 10 and sums == dict.fromkeys(sums, RANKS)
 
     @pytest.mark.parametrize(
@@ -66,8 +82,8 @@ class TestJobs:
             ("after(dist.all_gather, [gpu(*[0] * n) for n in (1, 2, 3)], gpu(*[5] * (rank + 1)))[1]", [5, 5]),
         ],
     )
-    def test_what_cuda_takes(self, ranks, expression, expected):
-        assert ranks(SIM, "outcome", expression) == [expected] * RANKS
+    def test_what_cuda_takes(self, ranks, gpus, expression, expected):
+        assert ranks(gpus, "outcome", expression) == [expected] * RANKS
 
     @pytest.mark.parametrize(
         ("expression", "words"),
@@ -86,8 +102,8 @@ class TestJobs:
             ("dist.all_reduce(gpu(1), dist.ReduceOp.BOR)", "Cannot use ReduceOp.BOR"),
         ],
     )
-    def test_what_cuda_refuses(self, ranks, expression, words):
-        assert [words in str(told) for told in ranks(SIM, "outcome", expression)] == [True] * RANKS
+    def test_what_cuda_refuses(self, ranks, gpus, expression, words):
+        assert [words in str(told) for told in ranks(gpus, "outcome", expression)] == [True] * RANKS
 
 
 def test_a_group_that_is_slow_to_connect_is_no_deadlock_and_no_timeout(lab):
@@ -141,7 +157,7 @@ def test_every_view_says_that_no_gpu_was_used_and_what_was_skipped(run_suite, tm
     assert read_lines(folder)[0]["device"] == "sim"
     views = [run.stdout, (folder / "report.md").read_text(), (folder / "report.html").read_text()]
     for view in views:
-        assert "Most cases were skipped for want of GPUs: 2 of 3" in view and "--device sim --backend gloo" in view
+        assert "Most cases were skipped for want of GPUs: 2 of 3" in view and "--share-gpus" in view
     for command in (["diff", folder, folder], ["known", folder], ["repro", folder, "planted/fsdp1/L2/fp32/basic"]):
         assert cli.main(list(map(str, command))) == 0
         views.append(capsys.readouterr().out)
