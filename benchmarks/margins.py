@@ -8,9 +8,9 @@ from collections import Counter
 
 from clipcheck import subjects
 from clipcheck.fixtures import registry
-from clipcheck.fixtures.bench import Bench, host, start_launcher
+from clipcheck.fixtures.case_runner import CaseRunner, load_implementation, start_launcher
+from clipcheck.fixtures.running import run_case
 from clipcheck.fixtures.selection import Selection
-from clipcheck.fixtures.trials import run_case
 from clipcheck.runners.devices import Target
 
 
@@ -20,8 +20,8 @@ def main() -> int:
     parser.add_argument("--case", default="trained/*")
     options = parser.parse_args()
     target, root = Target("cpu", "gloo"), start_launcher()
-    bench = Bench(target, 0, timeout=600, bitwise=False)
-    control = host(root, subjects.resolve(["control"])[0], target)
+    bench = CaseRunner(target, 0, timeout=600, bitwise=False)
+    control = load_implementation(root, subjects.resolve(["control"])[0], target)
     used: dict[tuple[str, str], float] = {}
     widest: dict[tuple[str, str], float] = {}
     statuses: Counter[str] = Counter()

@@ -11,11 +11,11 @@ import itertools
 import psutil
 
 from clipcheck import subjects
+from clipcheck.core.layouts import parse_layout
 from clipcheck.fixtures import registry
-from clipcheck.fixtures.bench import Bench, host, start_launcher
-from clipcheck.fixtures.layouts import parse_layout
+from clipcheck.fixtures.case_runner import CaseRunner, load_implementation, start_launcher
+from clipcheck.fixtures.running import run_case
 from clipcheck.fixtures.selection import Selection
-from clipcheck.fixtures.trials import run_case
 from clipcheck.runners.devices import Target
 
 
@@ -32,8 +32,10 @@ def main() -> None:
     options = parser.parse_args()
     target, root = Target("cpu", "gloo"), start_launcher()
     default_run = len(subjects.resolve([])) * sum(1 for _ in registry.all_cases(Selection()))
-    control, raising = (host(root, each, target) for each in subjects.resolve(["control", "fault:empty-shard-raises"]))
-    lasting, replaced = (Bench(target, 0, timeout=600, bitwise=False) for _ in range(2))
+    control, raising = (
+        load_implementation(root, each, target) for each in subjects.resolve(["control", "fault:empty-shard-raises"])
+    )
+    lasting, replaced = (CaseRunner(target, 0, timeout=600, bitwise=False) for _ in range(2))
     cases = list(registry.all_cases(Selection(layouts=(parse_layout("fsdp2"),), patterns=("planted/*",))))
     raises = next(case for case in cases if run_case(replaced, raising, case).status == "error")
     endless = enumerate(itertools.cycle(cases))

@@ -14,11 +14,11 @@ from typing import Any
 
 from benchmarks import launching
 from clipcheck import subjects
+from clipcheck.core.layouts import parse_layout
 from clipcheck.fixtures import registry
-from clipcheck.fixtures.bench import Bench, Host, host, start_launcher
-from clipcheck.fixtures.layouts import parse_layout
+from clipcheck.fixtures.case_runner import CaseRunner, LoadedImplementation, load_implementation, start_launcher
+from clipcheck.fixtures.running import run_case
 from clipcheck.fixtures.selection import Selection
-from clipcheck.fixtures.trials import run_case
 from clipcheck.runners.devices import Target
 
 CPU = Target("cpu", "gloo")
@@ -30,15 +30,15 @@ def timed(function: Callable[..., Any], *arguments: Any) -> float:
     return time.perf_counter() - start
 
 
-def on_new_ranks(subject: Host, cases: list[registry.AnyCase]) -> list[registry.AnyCase]:
+def on_new_ranks(subject: LoadedImplementation, cases: list[registry.AnyCase]) -> list[registry.AnyCase]:
     """The cases that pass."""
-    bench = Bench(CPU, seed=0, timeout=600, bitwise=False)
+    bench = CaseRunner(CPU, seed=0, timeout=600, bitwise=False)
     passing = [case for case in cases if run_case(bench, subject, case).status == "pass"]
     bench.close()
     return passing
 
 
-def measure(subject: Host, layout: str, repeats: int, folder: Path) -> None:
+def measure(subject: LoadedImplementation, layout: str, repeats: int, folder: Path) -> None:
     selection = Selection(layouts=(parse_layout(layout),), patterns=("planted/*",))
     # The bare loop has no way to survive a call that raises.
     cases = on_new_ranks(subject, [case for case in registry.all_cases(selection) if "error-if" not in case.id])
@@ -80,7 +80,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     root = start_launcher()
-    subject = host(root, subjects.resolve([options.impl])[0], CPU)
+    subject = load_implementation(root, subjects.resolve([options.impl])[0], CPU)
     with tempfile.TemporaryDirectory() as folder:
         for layout in options.layouts:
             measure(subject, layout, options.repeats, Path(folder))

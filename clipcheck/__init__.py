@@ -2,6 +2,6 @@
 
 from clipcheck.api import Batch, Case, Clipper, Context, Facts, Job, Trainer
 from clipcheck.auditing import AuditResult, audit
+from clipcheck.core.version import __version__ as __version__
 
-__version__ = "0.1.0.dev0"
 __all__ = ["AuditResult", "Batch", "Case", "Clipper", "Context", "Facts", "Job", "Trainer", "audit"]

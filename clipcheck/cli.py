@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-import clipcheck
-from clipcheck.errors import InputError
+from clipcheck.core.errors import InputError
+from clipcheck.core.version import __version__
 
 USAGE_ERROR = 4
 
@@ -97,7 +97,7 @@ def _parser() -> _Parser:
     from clipcheck.listing import TOPICS
 
     parser = _Parser(prog="clipcheck", description="Checks distributed gradient-norm clipping against one device.")
-    parser.add_argument("--version", action="version", version=f"clipcheck {clipcheck.__version__}")
+    parser.add_argument("--version", action="version", version=f"clipcheck {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("run", help="run the conformance suite")
 

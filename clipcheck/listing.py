@@ -4,10 +4,11 @@ import argparse
 from collections.abc import Iterator
 
 from clipcheck import subjects
-from clipcheck.features import FEATURES
-from clipcheck.fixtures import layouts, registry
+from clipcheck.core import layouts
+from clipcheck.core.features import FEATURES
+from clipcheck.fixtures import registry
 from clipcheck.fixtures.plugin.options import read_selection
-from clipcheck.reports.wording import plural
+from clipcheck.reports.summary_text import plural
 
 TOPICS = ("impls", "layouts", "cases", "features")
 

@@ -14,11 +14,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import clipcheck
 from clipcheck.adapters import ADAPTERS, DEFAULTS, Adapter
 from clipcheck.api import Case, Clipper, Context, Implementation, Trainer
-from clipcheck.errors import InputError, suggest
-from clipcheck.features import FEATURES, OPTIONAL_STEP_FEATURES
+from clipcheck.core.errors import InputError, suggest
+from clipcheck.core.features import FEATURES, OPTIONAL_STEP_FEATURES
 from clipcheck.runners.launcher import PreloadError
 
 OPTIONAL_KEYWORDS = ("error_if_nonfinite", "foreach")
@@ -200,7 +199,7 @@ def declare(subject: Subject) -> Declaration:
     except InputError as error:
         raise PreloadError(str(error)) from error
     except BaseException as error:
-        ours = (str(Path(clipcheck.__file__).with_name("subjects.py")), "<frozen", os.sep + "importlib")
+        ours = (__file__, "<frozen", os.sep + "importlib")
         frames = [f for f in traceback.extract_tb(error.__traceback__) if not any(o in f.filename for o in ours)]
         trace = "".join(traceback.format_list(frames[-4:]) + traceback.format_exception_only(error))
         step = f"Install what it needs: {subject.install}" if subject.install else "Fix that and run again."

@@ -12,9 +12,9 @@ from collections import Counter
 from clipcheck import subjects
 from clipcheck.faults import catalogue
 from clipcheck.fixtures import registry
-from clipcheck.fixtures.bench import Bench, host, start_launcher
+from clipcheck.fixtures.case_runner import CaseRunner, load_implementation, start_launcher
+from clipcheck.fixtures.running import run_case
 from clipcheck.fixtures.selection import Selection
-from clipcheck.fixtures.trials import run_case
 from clipcheck.runners.devices import choose_target
 
 
@@ -27,14 +27,14 @@ def main() -> int:
         parser.error(f"no fault is named {unknown.pop()}. There are: {', '.join(catalogue())}")
     root = start_launcher()
     benches = {
-        device: Bench(choose_target(device, None, gpus=8), seed=0, timeout=60, bitwise=False)
+        device: CaseRunner(choose_target(device, None, gpus=8), seed=0, timeout=60, bitwise=False)
         for device in ("cpu", "sim")
     }
     faults = [catalogue()[name] for name in options.names or catalogue()]
     caught = named = 0
     for fault in faults:
         bench, case = benches[fault.device], registry.find(fault.shown_by)
-        subject = host(root, subjects.resolve([f"fault:{fault.name}"])[0], bench.target)
+        subject = load_implementation(root, subjects.resolve([f"fault:{fault.name}"])[0], bench.target)
         assert case is not None
         result = run_case(bench, subject, case)
         caught += bool(result.problems)

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
+from clipcheck.core.results import BAD
 from clipcheck.reports import reading, tally
 from clipcheck.reports.findings import findings_of
-from clipcheck.reports.results import BAD
 from matrix.run import ROOT
 
 _TABLE = re.compile(r"(?s)(?<=<!-- conformance -->\n).*(?=<!-- /conformance -->)")

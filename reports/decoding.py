@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from clipcheck.reports.results import End, Result, Run
+from clipcheck.core.results import End, Result, Run
 
 Decoder = Callable[[Any], Any]
 

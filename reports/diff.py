@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from clipcheck.core.results import BAD, JUDGED, Result, Run
 from clipcheck.reports import tally
 from clipcheck.reports.findings import smallest_first
 from clipcheck.reports.reading import Results
-from clipcheck.reports.results import BAD, JUDGED, Result, Run
-from clipcheck.reports.wording import environment, plural
+from clipcheck.reports.summary_text import environment, plural
 
 BROKE, GONE, LOST_BITWISE, NEWLY_FAILING, FIXED = KINDS = (
     "Broke",

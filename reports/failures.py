@@ -2,8 +2,8 @@
 
 import textwrap
 
-from clipcheck.reports.results import Result, Run
-from clipcheck.runners.messages import name_ranks
+from clipcheck.core.results import Result, Run
+from clipcheck.core.text import name_ranks
 
 
 def check_lines(result: Result) -> list[str]:

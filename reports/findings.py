@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from clipcheck.core.results import BAD, Result, Run
 from clipcheck.reports import tally
-from clipcheck.reports.results import BAD, Result, Run
-from clipcheck.reports.wording import plural
+from clipcheck.reports.summary_text import plural
 
 TITLES = {
     "over-counted": "Counted more than once",

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from clipcheck.reports import parity, tally, wording
+from clipcheck.reports import parity, summary_text, tally
 from clipcheck.reports.failures import check_lines
 from clipcheck.reports.findings import findings_of
 from clipcheck.reports.reading import Results
@@ -81,8 +81,8 @@ def _folded(summary: str, body: str, is_open: bool = False) -> str:
 def _blocks(results: Results) -> Iterator[str]:
     groups, repeats = tally.groups_of(results)
     yield "# clipcheck report"
-    yield f"**{text(wording.verdict(results, groups))}**"
-    yield from (f"> {text(notice)}" for notice in wording.notices(results, groups, repeats))
+    yield f"**{text(summary_text.verdict(results, groups))}**"
+    yield from (f"> {text(notice)}" for notice in summary_text.notices(results, groups, repeats))
     yield table(["implementation", "cases"], ([text(g.label), _counts(tally.count(g.results))] for g in groups))
     if failures := [block for group in groups for block in _failures(group)]:
         yield "## Findings"

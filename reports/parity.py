@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from clipcheck.core.results import Result
 from clipcheck.reports import tally
-from clipcheck.reports.results import Result
 
 COLUMNS = {
     "norm": "norm",

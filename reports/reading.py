@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from clipcheck.errors import InputError
+from clipcheck.core.errors import InputError
+from clipcheck.core.results import KINDS, SCHEMA, STATUSES, End, Result, Run
+from clipcheck.core.text_files import read_text
 from clipcheck.reports.decoding import DECODERS
-from clipcheck.reports.results import KINDS, SCHEMA, STATUSES, End, Result, Run
 from clipcheck.reports.writing import FILE_NAME
-from clipcheck.text_files import read_text
 
 _REQUIRED = [f.name for f in dataclasses.fields(Result) if f.default is f.default_factory]
 

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from clipcheck.core.results import BAD, Result, Run
 from clipcheck.reports.reading import Results
-from clipcheck.reports.results import BAD, Result, Run
 
 OUTCOMES = ("fail", "error", "hang", "crash", "known", "pass", "unsupported", "skip")
 """From the one that most needs attention to the one that least does."""

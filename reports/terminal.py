@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from clipcheck.core.results import Run
 from clipcheck.reports import tally
 from clipcheck.reports.failures import check_lines
 from clipcheck.reports.findings import findings_of
 from clipcheck.reports.reading import Results
-from clipcheck.reports.results import Run
-from clipcheck.reports.wording import environment, notices, untried_torch, verdict, want_of_gpus
+from clipcheck.reports.summary_text import environment, notices, untried_torch, verdict, want_of_gpus
 
 
 def header(run: Run) -> list[str]:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from clipcheck.errors import InputError
+from clipcheck.core.errors import InputError
 from clipcheck.reports import html, markdown
 from clipcheck.reports.reading import Results
 from clipcheck.reports.writing import FILE_NAME, MERGED_MARK, to_line

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from clipcheck.errors import InputError
-from clipcheck.reports.results import End, Result, Run, to_object
+from clipcheck.core.errors import InputError
+from clipcheck.core.results import End, Result, Run, to_object
 
 FILE_NAME = "results.jsonl"
 MERGED_MARK = ".merged"

@@ -29,10 +29,10 @@ from torch.distributed.elastic.rendezvous import (
 from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-from clipcheck.runners import devices, placement, rank, sealed
+from clipcheck.runners import devices, placement, rank, signed_connection
 from clipcheck.runners.devices import Target
 from clipcheck.runners.launcher import end_group, lifeline, read_tail, run_folder
-from clipcheck.runners.messages import Muster
+from clipcheck.runners.messages import AgentSpec
 
 LOOPBACK = "127.0.0.1"
 _MEET_SECONDS = 86_400  # a later node may be waiting for its GPUs; the pool keeps the deadlines
@@ -77,7 +77,7 @@ class StaticRendezvous(StaticTCPRendezvous):
     """
 
     def __init__(self, parameters: RendezvousParameters) -> None:
-        muster: Muster = parameters.get("muster")
+        muster: AgentSpec = parameters.get("muster")
         assert muster.store is not None
         super().__init__(*muster.store, muster.node, muster.nodes, muster.run_id, _MEET_SECONDS)
         self._store = dist.TCPStore(*muster.store, timeout=self.timeout)
@@ -88,14 +88,14 @@ class StaticRendezvous(StaticTCPRendezvous):
 
 def host_store(pool: Connection, host: str) -> None:
     """Serve the store of a pool that spans nodes, until the pool hangs up."""
-    listener = sealed.listen(host)
+    listener = signed_connection.listen(host)
     port = listener.getsockname()[1]
     store = dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
     pool.send((host, store.port))
     wait([pool, lifeline()])
 
 
-def run(pool: Connection, muster: Muster, target: Target) -> None:
+def run(pool: Connection, muster: AgentSpec, target: Target) -> None:
     """Start this node's ranks, and stay until the pool hangs up."""
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     folder = Path(tempfile.mkdtemp(prefix="", dir=run_folder()))
@@ -112,7 +112,7 @@ def run(pool: Connection, muster: Muster, target: Target) -> None:
     keeper.join()
 
 
-def _launch(folder: Path, muster: Muster, target: Target, lease: list[int]) -> None:
+def _launch(folder: Path, muster: AgentSpec, target: Target, lease: list[int]) -> None:
     listener = None if muster.store else socket.create_server((LOOPBACK, 0), backlog=max(128, muster.ranks))
     handler = LoopbackRendezvous if listener else StaticRendezvous
     backend = "loopback" if listener else "static-client"

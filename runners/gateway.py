@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from multiprocessing.connection import wait
 from typing import Any
 
-from clipcheck.runners import sealed
+from clipcheck.core.rank_states import HarnessError
+from clipcheck.runners import signed_connection
 from clipcheck.runners.launcher import Launcher
-from clipcheck.runners.messages import HarnessError
-from clipcheck.runners.sealed import Address, Sealed
+from clipcheck.runners.signed_connection import Address, SignedConnection
 
 
 @dataclass(frozen=True)
@@ -20,9 +20,9 @@ class RemoteLauncher:
     address: str
     """The launcher's address on its own node."""
 
-    def fork(self, task: Callable[..., None], *args: Any) -> Sealed:
+    def fork(self, task: Callable[..., None], *args: Any) -> SignedConnection:
         try:
-            connection = sealed.connect(self.gateway)
+            connection = signed_connection.connect(self.gateway)
             connection.send((self.address, task, args))
         except OSError as error:
             raise HarnessError(f"the node at {self.gateway[0]} has gone: {error}") from error
@@ -31,7 +31,7 @@ class RemoteLauncher:
 
 def open_gateway(host: str) -> Address:
     """Serves until this process ends."""
-    listener = sealed.listen(host)
+    listener = signed_connection.listen(host)
 
     def accept() -> None:
         while True:
@@ -43,7 +43,10 @@ def open_gateway(host: str) -> Address:
 
 def _relay(accepted: socket.socket) -> None:
     """Fork what is asked for, and pass messages both ways until either end hangs up."""
-    with contextlib.suppress(EOFError, OSError, HarnessError), contextlib.closing(Sealed(accepted, True)) as far:
+    with (
+        contextlib.suppress(EOFError, OSError, HarnessError),
+        contextlib.closing(SignedConnection(accepted, True)) as far,
+    ):
         address, task, args = far.recv()
         with Launcher(address).fork(task, *args) as near:
             while True:

@@ -29,8 +29,8 @@ from multiprocessing.connection import Client, Connection
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
+from clipcheck.core.rank_states import HarnessError
 from clipcheck.runners import devices
-from clipcheck.runners.messages import HarnessError
 
 T = TypeVar("T")
 

@@ -8,9 +8,10 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from clipcheck.runners.crew import START_SECONDS, Crew, Site
+from clipcheck.core.rank_states import HarnessError, RanksFailed, RankState, summarise
 from clipcheck.runners.devices import Target
-from clipcheck.runners.messages import Done, Excused, HarnessError, Pulse, Raised, RanksFailed, RankState, summarise
+from clipcheck.runners.messages import Done, Excused, Heartbeat, Raised
+from clipcheck.runners.rank_processes import START_SECONDS, RankProcesses, Site
 from clipcheck.runners.watch import BUSY_PULSES, QUIET_PULSES, Watch
 
 T = TypeVar("T")
@@ -43,7 +44,7 @@ class Pool:
         """What each rank printed during the last job."""
         self._target = target
         self._timeout = timeout
-        self._crew = Crew(site, size, target)
+        self._crew = RankProcesses(site, size, target)
         self._ranks = self._crew.ranks
         self._selector = selectors.DefaultSelector()
         for number, connection in self._ranks.items():
@@ -132,7 +133,7 @@ class Pool:
                 except (EOFError, OSError):
                     dead.add(number)
                     continue
-                if isinstance(message, Pulse):
+                if isinstance(message, Heartbeat):
                     watch.record(number, message)
                     continue
                 if isinstance(message, Excused):

@@ -17,9 +17,9 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 import torch.distributed as dist
 
-from clipcheck.runners import blame, devices, sealed, vitals
+from clipcheck.runners import blame, devices, introspection, signed_connection
 from clipcheck.runners.launcher import read_tail
-from clipcheck.runners.messages import Done, Excused, Muster, Pulse, Raised
+from clipcheck.runners.messages import AgentSpec, Done, Excused, Heartbeat, Raised
 
 PULSE_SECONDS = 0.1
 _LARGEST_LOG = 1 << 20
@@ -34,7 +34,7 @@ class RankSpec(NamedTuple):
     """What every rank of an agent is told."""
 
     folder: Path
-    muster: Muster
+    muster: AgentSpec
     target: devices.Target
 
 
@@ -46,7 +46,9 @@ def main(spec: RankSpec, parent: int, worker: int, listener: int | None) -> NoRe
     _detach(log)
     code = 0
     try:
-        pool = Client(muster.pool, "AF_UNIX") if isinstance(muster.pool, str) else sealed.connect(muster.pool)
+        pool = (
+            Client(muster.pool, "AF_UNIX") if isinstance(muster.pool, str) else signed_connection.connect(muster.pool)
+        )
         pool.send((number, worker))
         rank = _Rank(pool, log, parent)
         devices.join_group(target, _open_store(number, listener))
@@ -63,7 +65,7 @@ def main(spec: RankSpec, parent: int, worker: int, listener: int | None) -> NoRe
 
 def fence(names: list[str], device: str) -> None:
     """Sum a token over the named groups. It goes wrong if one of them has an operation outstanding."""
-    groups = vitals.groups()
+    groups = introspection.groups()
     with blame.under_test():
         for group in (groups[name] for name in names if name in groups):
             token = torch.full((3,), 41, device=device)
@@ -74,9 +76,9 @@ def fence(names: list[str], device: str) -> None:
 
 def set_up_and_connect(function: Callable[..., Any], *args: Any) -> None:
     """NCCL may connect a group only at its first collective. Have that happen now, and not inside a case."""
-    earlier = vitals.groups()
+    earlier = introspection.groups()
     function(*args)
-    made = [group for name, group in sorted(vitals.groups().items()) if name not in earlier]
+    made = [group for name, group in sorted(introspection.groups().items()) if name not in earlier]
     for group in (dist.group.WORLD, *made):
         token = torch.zeros(1, device="cuda")
         dist.all_reduce(token, group=group)
@@ -85,7 +87,7 @@ def set_up_and_connect(function: Callable[..., Any], *args: Any) -> None:
 
 def _describe(error: BaseException) -> str:
     lines = "".join(traceback.format_exception_only(error)).strip()
-    return vitals.format_stack(traceback.extract_tb(error.__traceback__)) + lines[:4000]
+    return introspection.format_stack(traceback.extract_tb(error.__traceback__)) + lines[:4000]
 
 
 def _open_store(number: int, listener: int | None) -> dist.Store:
@@ -116,14 +118,14 @@ def die_with_parent() -> None:
 
 
 class _Rank:
-    def __init__(self, pool: sealed.Channel, log: Path, parent: int) -> None:
+    def __init__(self, pool: signed_connection.Channel, log: Path, parent: int) -> None:
         self._pool = pool
         self._log = log
         self._parent = parent
         self._lock = threading.Lock()
         self._started: float | None = None
         self._device_is_busy: Callable[[], bool] = bool
-        self._read_stack = vitals.stack_reader()
+        self._read_stack = introspection.stack_reader()
         blame.tell_pool = self._excuse
         threading.Thread(target=self._watch, daemon=True).start()
 
@@ -133,7 +135,7 @@ class _Rank:
 
     def serve(self, device_is_busy: Callable[[], bool]) -> None:
         self._device_is_busy = device_is_busy
-        snapshot = vitals.Snapshot()
+        snapshot = introspection.Snapshot()
         while True:
             try:
                 function, args, is_setup = self._pool.recv()
@@ -147,8 +149,8 @@ class _Rank:
                 self._started = None
                 self._pool.send(reply)
 
-    def _run(self, function: Callable[..., Any], args: tuple, snapshot: vitals.Snapshot) -> Done | Raised:
-        before = vitals.operations()
+    def _run(self, function: Callable[..., Any], args: tuple, snapshot: introspection.Snapshot) -> Done | Raised:
+        before = introspection.operations()
         try:
             value = function(*args)
         except SystemExit:
@@ -167,7 +169,7 @@ class _Rank:
         if os.fstat(2).st_size:
             output = read_tail(self._log)
             os.ftruncate(2, 0)
-        issued = {name: count - before.get(name, 0) for name, count in vitals.operations().items()}
+        issued = {name: count - before.get(name, 0) for name, count in introspection.operations().items()}
         return Done(value, issued, snapshot.damage(), snapshot.patched(), output)
 
     def _watch(self) -> None:
@@ -180,13 +182,15 @@ class _Rank:
             if os.fstat(2).st_size > _LARGEST_LOG:
                 os.ftruncate(2, 0)
             if job != started:
-                job, starved_before = started, vitals.starved_seconds()
+                job, starved_before = started, introspection.starved_seconds()
             frames = self._read_stack()
-            collective, caller, stack = vitals.locate(frames)
+            collective, caller, stack = introspection.locate(frames)
             collective = collective or ("a collective on the GPU" if self._device_is_busy() else "")
-            position = hash((stack, vitals.count_operations()))
-            starved = vitals.starved_seconds() - starved_before
-            pulse = Pulse(position, collective, caller, stack, time.process_time(), starved, vitals.connects(frames))
+            position = hash((stack, introspection.count_operations()))
+            starved = introspection.starved_seconds() - starved_before
+            pulse = Heartbeat(
+                position, collective, caller, stack, time.process_time(), starved, introspection.connects(frames)
+            )
             with self._lock, contextlib.suppress(OSError):
                 if self._started == started:
                     self._pool.send(pulse)

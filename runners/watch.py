@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from clipcheck.runners.messages import Pulse
+from clipcheck.runners.messages import Heartbeat
 
 QUIET_PULSES = 10
 """Pulses from every unfinished rank, all idle inside collectives, that make a deadlock."""
@@ -15,7 +15,7 @@ IDLE_CPU_PER_PULSE = 0.006
 
 @dataclass
 class _Track:
-    latest: Pulse
+    latest: Heartbeat
     still: int = 0
     quiet: int = 0
 
@@ -34,7 +34,7 @@ class Watch:
         self._tracks: dict[int, _Track] = {}
         self._has_connected = False
 
-    def record(self, rank: int, pulse: Pulse) -> None:
+    def record(self, rank: int, pulse: Heartbeat) -> None:
         self._has_connected |= pulse.connecting
         track = self._tracks.get(rank)
         if track is None or track.latest.position != pulse.position:
@@ -50,7 +50,7 @@ class Watch:
         for track in self._tracks.values():
             track.still = track.quiet = 0
 
-    def latest(self, rank: int) -> Pulse | None:
+    def latest(self, rank: int) -> Heartbeat | None:
         track = self._tracks.get(rank)
         return track.latest if track else None
 

@@ -11,11 +11,11 @@ import pytest
 from hypothesis import settings
 
 from clipcheck import subjects
+from clipcheck.core.layouts import parse_layout
 from clipcheck.fixtures import registry
-from clipcheck.fixtures.bench import Bench, host, start_launcher
-from clipcheck.fixtures.layouts import parse_layout
+from clipcheck.fixtures.case_runner import CaseRunner, load_implementation, start_launcher
+from clipcheck.fixtures.running import run_case
 from clipcheck.fixtures.selection import Selection
-from clipcheck.fixtures.trials import run_case
 from clipcheck.runners.devices import Target
 
 ROOT = Path(__file__).parent.parent
@@ -50,11 +50,11 @@ class Lab:
         self.hosts = {}
 
     def bench(self, timeout=60.0, seed=0, target=CPU):
-        return self.benches.setdefault((timeout, seed, target), Bench(target, seed, timeout, bitwise=False))
+        return self.benches.setdefault((timeout, seed, target), CaseRunner(target, seed, timeout, bitwise=False))
 
     def host(self, impl, target=CPU):
         if (impl, target) not in self.hosts:
-            self.hosts[impl, target] = host(self.launcher, subjects.resolve([impl])[0], target)
+            self.hosts[impl, target] = load_implementation(self.launcher, subjects.resolve([impl])[0], target)
         return self.hosts[impl, target]
 
     def run(self, impl, case, target=CPU, **options):

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from clipcheck.reports.results import End, Result, Run
+from clipcheck.core.results import End, Result, Run
 from clipcheck.reports.writing import to_line
 from tests.conftest import cases
 

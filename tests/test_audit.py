@@ -10,13 +10,13 @@ import torch
 
 import clipcheck
 from clipcheck import cli
+from clipcheck.core.rank_states import RanksFailed
 from clipcheck.faults import catalogue
 from clipcheck.fixtures.planted.job import Input
 from clipcheck.fixtures.planted.plan import plan_of
 from clipcheck.fixtures.planted.values import plant
-from clipcheck.runners.crew import Site
-from clipcheck.runners.messages import RanksFailed
 from clipcheck.runners.pool import Pool
+from clipcheck.runners.rank_processes import Site
 from tests.conftest import CPU, ROOT, SIM, cases
 from tests.subjects import audited, right
 

@@ -6,7 +6,7 @@ import pytest
 
 from clipcheck import subjects
 from clipcheck.adapters import ADAPTERS
-from clipcheck.errors import InputError
+from clipcheck.core.errors import InputError
 from tests.conftest import ROOT, cases
 
 PAGE = (ROOT / "docs/test-your-framework.md").read_text()

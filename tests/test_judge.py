@@ -7,17 +7,17 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clipcheck import reference
+from clipcheck.core import reference
+from clipcheck.core.floats import FORMATS, round_to
+from clipcheck.core.records import Call, Reading
 from clipcheck.fixtures import registry
 from clipcheck.fixtures.planted.job import Seen
 from clipcheck.fixtures.planted.observe import pieces_of
 from clipcheck.fixtures.planted.plan import plan_of
 from clipcheck.fixtures.planted.values import expect, plant
 from clipcheck.fixtures.selection import Selection
-from clipcheck.floats import FORMATS, round_to
 from clipcheck.judge import check_repeatable, judge_call
 from clipcheck.judge.parity import Side, check_parity
-from clipcheck.records import Call, Reading
 from tests.conftest import cases
 
 BASIC = "planted/fsdp2-tp2/L2/fp32/basic"

@@ -4,10 +4,10 @@ import tomllib
 import pytest
 
 from clipcheck import known
-from clipcheck.errors import InputError
+from clipcheck.core.errors import InputError
+from clipcheck.core.results import Result, Run
+from clipcheck.core.torch_versions import NEWEST_TRIED
 from clipcheck.reports import terminal
-from clipcheck.reports.results import Result, Run
-from clipcheck.torch_versions import NEWEST_TRIED
 from tests.conftest import ROOT
 
 ENTRY = """

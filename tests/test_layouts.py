@@ -3,10 +3,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clipcheck.errors import InputError
-from clipcheck.fixtures import layouts, registry
-from clipcheck.fixtures.layouts import parse_layout
-from clipcheck.fixtures.norms import norm_label, parse_norm
+from clipcheck.core import layouts
+from clipcheck.core.errors import InputError
+from clipcheck.core.layouts import parse_layout
+from clipcheck.core.norms import norm_label, parse_norm
+from clipcheck.fixtures import registry
 from clipcheck.fixtures.planted.plan import features_of, plan_of
 from clipcheck.fixtures.planted.values import plant
 from clipcheck.fixtures.selection import Selection

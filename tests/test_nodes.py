@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from clipcheck.runners import sealed
-from clipcheck.runners.crew import spread
-from clipcheck.runners.sealed import NotAuthentic, Sealed
+from clipcheck.runners import signed_connection
+from clipcheck.runners.rank_processes import spread
+from clipcheck.runners.signed_connection import NotAuthentic, SignedConnection
 from tests.conftest import eventually, living, read_lines
 
 SECRET = "a secret for the tests"
@@ -91,19 +91,19 @@ class Touch:
 @pytest.fixture
 def server(monkeypatch):
     """The address of a server, and its future first two messages."""
-    monkeypatch.setenv(sealed.SECRET, SECRET)
+    monkeypatch.setenv(signed_connection.SECRET, SECRET)
 
     def serve():
-        connection = Sealed(listener.accept()[0], is_server=True)
+        connection = SignedConnection(listener.accept()[0], is_server=True)
         return connection.recv(), connection.recv()
 
-    with sealed.listen("127.0.0.1") as listener, ThreadPoolExecutor(1) as thread:
+    with signed_connection.listen("127.0.0.1") as listener, ThreadPoolExecutor(1) as thread:
         yield listener.getsockname(), thread.submit(serve)
 
 
 def test_signed_messages_arrive(server):
     address, messages = server
-    client = sealed.connect(address)
+    client = signed_connection.connect(address)
     client.send("one")
     client.send(bytes(3_000_000))
     assert messages.result(30) == ("one", bytes(3_000_000))
@@ -117,7 +117,7 @@ def test_nothing_else_is_unpickled(server, tmp_path, flaw):
         client = Connection(socket.create_connection(address).detach())
         client.send_bytes(payload)
     else:
-        client = sealed.connect(address)
+        client = signed_connection.connect(address)
         client.send("one")
         if flaw == "unsigned":
             client._connection.send_bytes(bytes(32) + payload)

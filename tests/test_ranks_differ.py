@@ -7,11 +7,11 @@ import sys
 
 import pytest
 
-from clipcheck.fixtures.layouts import AXES
-from clipcheck.runners.crew import Site
+from clipcheck.core.layouts import AXES
 from clipcheck.runners.launcher import HASH_SEEDS
 from clipcheck.runners.placement import launcher_index
 from clipcheck.runners.pool import Pool
+from clipcheck.runners.rank_processes import Site
 from tests.conftest import CPU, read_lines
 
 

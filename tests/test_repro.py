@@ -10,9 +10,9 @@ import sys
 import pytest
 
 from clipcheck import cli, repro
-from clipcheck.errors import InputError
+from clipcheck.core.errors import InputError
+from clipcheck.core.results import Run
 from clipcheck.reports.reading import Results, Section
-from clipcheck.reports.results import Run
 from clipcheck.reports.writing import to_line
 from tests.conftest import CPU, ROOT, SIM
 

@@ -13,11 +13,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from clipcheck import cli
-from clipcheck.errors import InputError
+from clipcheck.core.errors import InputError
+from clipcheck.core.results import KINDS
 from clipcheck.known.writing import known_file
 from clipcheck.reports import diff, html, markdown, reading, tally, terminal
 from clipcheck.reports.decoding import DECODERS
-from clipcheck.reports.results import KINDS
 from clipcheck.reports.writing import to_line
 from tests import samples
 from tests.conftest import ROOT, read_lines

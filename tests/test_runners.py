@@ -2,10 +2,12 @@
 
 import pytest
 
-from clipcheck.runners.crew import Site
+from clipcheck.core.rank_states import HarnessError
+from clipcheck.core.text import name_ranks
 from clipcheck.runners.devices import Target
-from clipcheck.runners.messages import HarnessError, Pulse, name_ranks
+from clipcheck.runners.messages import Heartbeat
 from clipcheck.runners.pool import Pool, watch_for
+from clipcheck.runners.rank_processes import Site
 from clipcheck.runners.watch import BUSY_PULSES, QUIET_PULSES, Watch
 from tests.conftest import CPU, SIM
 
@@ -64,7 +66,9 @@ def feed(watch, pulses, collective="all_reduce", cpu=0.0, moving=False, connecti
         for rank in (0, 1):
             watch.record(
                 rank,
-                Pulse(i * moving, collective if rank else "barrier", "", "", i * cpu, 0.0, connecting and rank == 1),
+                Heartbeat(
+                    i * moving, collective if rank else "barrier", "", "", i * cpu, 0.0, connecting and rank == 1
+                ),
             )
     return watch
 
@@ -100,7 +104,7 @@ def test_a_step_that_dies_before_the_clip_is_not_charged_to_the_clip(lab):
 def test_time_without_a_core_does_not_count():
     watch = Watch(60)
     assert watch.timed_out(61)
-    watch.record(0, Pulse(0, "", "", "", 1.0, starved=50.0))
+    watch.record(0, Heartbeat(0, "", "", "", 1.0, starved=50.0))
     assert not watch.timed_out(100)
 
 

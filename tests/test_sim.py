@@ -8,7 +8,7 @@ import dataclasses
 import pytest
 
 from clipcheck import cli, sim
-from clipcheck.fixtures.bench import host, survey
+from clipcheck.fixtures.case_runner import load_implementation, survey
 from clipcheck.runners.devices import Target
 from clipcheck.runners.pool import Pool
 from clipcheck.runners.pools import Pools
@@ -32,7 +32,7 @@ def ranks(launcher):
 
     def run(target, *job):
         def start():
-            return Pool(host(launcher, resolve(["control"])[0], target).site, RANKS, target, 60)
+            return Pool(load_implementation(launcher, resolve(["control"])[0], target).site, RANKS, target, 60)
 
         return pools.get(target, start).run(_in_rank, [job] * RANKS)
 

@@ -1,7 +1,7 @@
 import pytest
 
 from clipcheck import subjects
-from clipcheck.errors import InputError
+from clipcheck.core.errors import InputError
 
 
 @pytest.mark.parametrize(

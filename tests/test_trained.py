@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from clipcheck.fixtures.trained import trial
+from clipcheck.fixtures.trained import run_trained
 from tests.conftest import cases
 
 
@@ -36,7 +36,7 @@ def test_logged_norm_under_two_placements(lab):
     both = cases("trained/fsdp2-cp2/L2/fp32/logged-norm*")
     wholes, logged = [], []
     for case in both:
-        single, (ranks,) = trial.observe(lab.bench(), lab.host("control"), case)
+        single, (ranks,) = run_trained.observe(lab.bench(), lab.host("control"), case)
         shards = {(name, part.box[0].start): part.values for seen in ranks for name, part in seen.before.items()}
         wholes.append(np.concatenate([shards[key] for key in sorted(shards)]))
         logged.append({seen.reading.logged for seen in ranks})

@@ -7,8 +7,8 @@ from typing import Any
 from accelerate import Accelerator
 from torch import Tensor
 
-from clipcheck import Clipper, Context
 from clipcheck.adapters.torch_utils import NO_PIPELINE, NO_PLAIN_SHARDS
+from clipcheck.api import Clipper, Context
 
 
 @functools.cache

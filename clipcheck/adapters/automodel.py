@@ -6,7 +6,7 @@ from typing import Any
 from nemo_automodel.components.training.utils import clip_grad_norm
 from torch import Tensor, nn
 
-from clipcheck import Case, Clipper, Context
+from clipcheck.api import Case, Clipper, Context
 
 
 class Automodel(Clipper):

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor, Replicate
 
-from clipcheck import Clipper, Context
+from clipcheck.api import Clipper, Context
 
 
 def local(tensor: Tensor) -> Tensor:

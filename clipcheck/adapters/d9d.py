@@ -6,8 +6,8 @@ from typing import Any
 from d9d.internals.grad_norm import clip_grad_norm_distributed_, group_parameters_for_norm
 from torch import Tensor
 
-from clipcheck import Clipper, Context
 from clipcheck.adapters.cuda_on_cpu import cuda_on_cpu
+from clipcheck.api import Clipper, Context
 
 
 class D9d(Clipper):

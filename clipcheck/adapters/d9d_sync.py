@@ -10,8 +10,8 @@ import torch
 from d9d.internals.grad_sync import GradientSynchronizer
 from d9d.module.parallelism.api import parallelize_fsdp, parallelize_hsdp, parallelize_replicate
 
-from clipcheck import Batch, Job, Trainer
 from clipcheck.adapters.d9d import D9d
+from clipcheck.api import Batch, Job, Trainer
 
 
 def _without_streams(device: str) -> contextlib.AbstractContextManager:

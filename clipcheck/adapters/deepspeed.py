@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from clipcheck import Case, Clipper, Context
+from clipcheck.api import Case, Clipper, Context
 
 NO_SHARED_MEMORY_OP = "the shared-memory all-reduce op, which only inference calls, is not compiled"
 

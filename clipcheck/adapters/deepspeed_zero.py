@@ -6,8 +6,8 @@ from typing import Any
 import deepspeed
 from torch import Tensor
 
-from clipcheck import Batch, Case, Job, Trainer
 from clipcheck.adapters.deepspeed import NO_SHARED_MEMORY_OP, join_deepspeed
+from clipcheck.api import Batch, Case, Job, Trainer
 
 BUCKET_ELEMENTS = 4096  # the default takes 2 GB on each rank
 

@@ -9,8 +9,8 @@ import lightning_fabric
 import torch
 from lightning_fabric.strategies import ModelParallelStrategy
 
-from clipcheck import Clipper, Context
 from clipcheck.adapters.torch_utils import TorchUtils
+from clipcheck.api import Clipper, Context
 
 
 @functools.cache

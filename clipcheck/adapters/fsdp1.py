@@ -13,7 +13,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.distributed.fsdp.wrap import CustomPolicy
 
-from clipcheck import Batch, Job, Trainer
+from clipcheck.api import Batch, Job, Trainer
 
 
 class FullShard(Trainer):

@@ -19,9 +19,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
-from clipcheck import Case, Clipper, Context, Facts
 from clipcheck.adapters.control import local
 from clipcheck.adapters.cuda_on_cpu import cuda_on_cpu
+from clipcheck.api import Case, Clipper, Context, Facts
 
 
 class _CudaTypeNames(TorchFunctionMode):

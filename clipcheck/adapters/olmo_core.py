@@ -9,8 +9,8 @@ from typing import Any
 from olmo_core.train.train_module import TransformerPipelineTrainModule, TransformerTrainModule
 from torch import Tensor, nn
 
-from clipcheck import Case, Clipper, Context
 from clipcheck.adapters.torch_utils import TorchUtils
+from clipcheck.api import Case, Clipper, Context
 
 
 class OlmoCore(Clipper):

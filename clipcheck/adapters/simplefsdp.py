@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torchtitan.distributed.utils import clip_grad_norm_
 
-from clipcheck import Batch, Job, Trainer
+from clipcheck.api import Batch, Job, Trainer
 
 try:
     from torchtitan.experiments.graph_trainer.simple_fsdp import MixedPrecisionPolicy, data_parallel

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from clipcheck import Clipper, Context
+from clipcheck.api import Clipper, Context
 
 NO_PIPELINE = "it takes no pipeline group, and sees one stage's parameters only"
 NO_PLAIN_SHARDS = "it takes no process group, so a plain tensor is whole"

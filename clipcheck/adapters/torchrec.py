@@ -11,8 +11,8 @@ from torch.distributed.tensor import DTensor
 from torchrec.optim.clipping import GradientClipping, GradientClippingOptimizer
 from torchrec.optim.keyed import KeyedOptimizer
 
-from clipcheck import Clipper, Context
 from clipcheck.adapters.torch_utils import NO_PIPELINE, NO_PLAIN_SHARDS
+from clipcheck.api import Clipper, Context
 
 _KEEPS_NORM = hasattr(GradientClippingOptimizer, "last_total_grad_norm")
 

@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 from torchtitan.distributed.utils import clip_grad_norm_
 
-from clipcheck import Case, Clipper, Context
 from clipcheck.adapters.torch_utils import NO_PLAIN_SHARDS, TorchUtils
+from clipcheck.api import Case, Clipper, Context
 
 
 class Torchtitan(Clipper):

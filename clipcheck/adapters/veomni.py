@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from veomni.distributed.clip_grad_norm import veomni_clip_grad_norm
 from veomni.distributed.parallel_state import init_parallel_state
 
-from clipcheck import Case, Clipper, Context
 from clipcheck.adapters.torch_utils import TorchUtils
+from clipcheck.api import Case, Clipper, Context
 
 ALL_SHARDED = "the expert path reads no placements: every weight must be sharded as VeOmni's own wrapping does"
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from verl.utils import fsdp_utils
 
-from clipcheck import Clipper, Context
 from clipcheck.adapters.torch_utils import TorchUtils
+from clipcheck.api import Clipper, Context
 
 
 class Verl(Clipper):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from clipcheck.errors import InputError
+from clipcheck.core.errors import InputError
 
 _groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 """One for each default group, so that a job of many audits makes only one."""

@@ -15,9 +15,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
 from clipcheck.api import Facts
-from clipcheck.errors import InputError, suggest
+from clipcheck.core.errors import InputError, suggest
+from clipcheck.core.floats import NAMES
 from clipcheck.fixtures.observing import local, sum_parts, to_numpy
-from clipcheck.floats import NAMES
 
 CHUNK = 1 << 16
 _WRAPPERS = re.compile(r"^(module\.)+|(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")

@@ -9,14 +9,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from clipcheck import bounds, reference
 from clipcheck.auditing.channel import Channel
 from clipcheck.auditing.holdings import CHUNK, Holding, chunks
-from clipcheck.auditing.survey import Logical, Survey
+from clipcheck.auditing.job_layout import JobLayout, Logical
+from clipcheck.core import bounds, reference
+from clipcheck.core.floats import FORMATS, coarsest
+from clipcheck.core.records import Expected
 from clipcheck.diagnosis.evidence import power
-from clipcheck.floats import FORMATS, coarsest
 from clipcheck.judge.training import MULTIPLE
-from clipcheck.records import Expected
 
 _DIRECTIONS = np.random.default_rng(0).standard_normal((4, CHUNK))
 
@@ -69,7 +69,9 @@ def _measure(holding: Holding, scale: float, p: float) -> Measure | None:
 class Measures:
     """What all the ranks measured, for the gradients times `scale`."""
 
-    def __init__(self, channel: Channel, survey: Survey, holdings: Sequence[Holding], scale: float, p: float) -> None:
+    def __init__(
+        self, channel: Channel, survey: JobLayout, holdings: Sequence[Holding], scale: float, p: float
+    ) -> None:
         told = channel.gather([_measure(holding, scale, p) for holding in holdings])
         self.scale, self._survey, self._p, self._ranks = scale, survey, p, channel.size
         self.of: dict[str, dict[int, Measure]] = {}
@@ -137,7 +139,7 @@ class Measures:
         return math.hypot(*(self.of[name][ranks[0]].length for ranks in self._shards[name]))
 
 
-def absences(survey: Survey) -> list[Disagreement]:
+def absences(survey: JobLayout) -> list[Disagreement]:
     """Parameters that should be alike on all the ranks of a stage, and that some lack."""
     found = []
     for logical in survey.logicals:

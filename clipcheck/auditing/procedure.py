@@ -14,25 +14,26 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-import clipcheck
 from clipcheck import subjects
 from clipcheck.api import Clipper, Context, Facts
+from clipcheck.auditing.calling import AuditLab, Trials
 from clipcheck.auditing.channel import Channel
 from clipcheck.auditing.holdings import Holding, check_fact_names, put_back, take_holdings
+from clipcheck.auditing.job_layout import JobLayout
 from clipcheck.auditing.measuring import Disagreement, Measures, absences
 from clipcheck.auditing.result import AuditResult
-from clipcheck.auditing.survey import Survey
 from clipcheck.auditing.synced import Synced, find_counterparts
-from clipcheck.auditing.trial import AuditLab, Trials
+from clipcheck.core.errors import InputError
+from clipcheck.core.norms import norm_label
+from clipcheck.core.rank_states import RanksFailed
+from clipcheck.core.records import OUTSIDE, Check
+from clipcheck.core.results import Result, Run
+from clipcheck.core.text import name_ranks
+from clipcheck.core.version import __version__
 from clipcheck.diagnosis import diagnose, syncing
 from clipcheck.diagnosis.evidence import Evidence
-from clipcheck.errors import InputError
-from clipcheck.fixtures.norms import norm_label
 from clipcheck.fixtures.recording import cause_details, check_details, trouble_details, verdict_details
 from clipcheck.judge import judge_call
-from clipcheck.records import OUTSIDE, Check
-from clipcheck.reports.results import Result, Run
-from clipcheck.runners.messages import RanksFailed, name_ranks
 
 WIDE_BOUND = 0.05
 
@@ -111,7 +112,7 @@ def conduct(request: Request) -> AuditResult:
         _agree(channel, check_fact_names(request.facts, (each for own in everyone for each in own)))
     dense = _largest([holding.mesh for holding in holdings if not holding.facts.expert])
     mesh = dense if request.mesh is None else request.mesh
-    survey = Survey(channel, holdings, mesh, request.pp_mesh)
+    survey = JobLayout(channel, holdings, mesh, request.pp_mesh)
     dtypes = sorted({each.entry.dtype for each in survey.logicals if each.entry.elements is not None})
     if not dtypes:
         raise InputError("clipcheck.audit: no parameter has a gradient. Call it after backward(), before zero_grad().")
@@ -146,7 +147,7 @@ def conduct(request: Request) -> AuditResult:
 
 def _run(name: str, clipper: Clipper, device: str) -> Run:
     return Run(
-        versions={"clipcheck": clipcheck.__version__, "torch": torch.__version__, "python": platform.python_version()},
+        versions={"clipcheck": __version__, "torch": torch.__version__, "python": platform.python_version()},
         device=device,
         backend=str(dist.get_backend()) if dist.is_initialized() else "no backend",
         command=shlex.join(sys.argv),
@@ -200,7 +201,7 @@ def _in_words(found: Disagreement) -> str:
     return f"`{found.logical.name}` {found.how} {name_ranks(found.ranks).replace(', ', ' and ')}"
 
 
-def _never_summed(differing: Sequence[Disagreement], survey: Survey, synced: Synced | None) -> dict[str, Any] | None:
+def _never_summed(differing: Sequence[Disagreement], survey: JobLayout, synced: Synced | None) -> dict[str, Any] | None:
     """Only where a placement calls them copies, or where the reference shows that they are parts of a sum."""
     axes: dict[str, list[Disagreement]] = {}
     for each in differing:

@@ -6,10 +6,10 @@ import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
-from clipcheck.errors import InputError
+from clipcheck.core.errors import InputError
+from clipcheck.core.results import End, Result, Run
 from clipcheck.reports import reading
 from clipcheck.reports.failures import check_lines, rank_blocks
-from clipcheck.reports.results import End, Result, Run
 from clipcheck.reports.tally import norm_title
 from clipcheck.reports.writing import FILE_NAME, to_line
 

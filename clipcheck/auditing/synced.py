@@ -11,14 +11,14 @@ from torch.distributed.tensor import DTensor
 
 from clipcheck.auditing.channel import Channel
 from clipcheck.auditing.holdings import Holding, chunks, named_tensors
+from clipcheck.auditing.job_layout import JobLayout
 from clipcheck.auditing.measuring import Disagreement, Measures
-from clipcheck.auditing.survey import Survey
+from clipcheck.core.errors import InputError, suggest
+from clipcheck.core.floats import FORMATS, NAMES, coarsest
+from clipcheck.core.geometry import window
 from clipcheck.diagnosis import syncing
 from clipcheck.diagnosis.evidence import Cause, unexplained
-from clipcheck.errors import InputError, suggest
-from clipcheck.fixtures.geometry import window
 from clipcheck.fixtures.observing import box_of
-from clipcheck.floats import FORMATS, NAMES, coarsest
 from clipcheck.judge.training import MULTIPLE, Share, compare_tensors
 
 
@@ -71,7 +71,7 @@ class Synced:
     def __init__(
         self,
         channel: Channel,
-        survey: Survey,
+        survey: JobLayout,
         measures: Measures,
         pairs: Sequence[tuple[Holding, Tensor]],
         rtol: float | None,

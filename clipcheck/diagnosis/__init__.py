@@ -6,10 +6,10 @@ A cause is named only if it accounts for what was seen. Otherwise the diagnosis 
 import math
 from collections.abc import Sequence
 
+from clipcheck.core.text import name_ranks
 from clipcheck.diagnosis import counting, formula, scaling
 from clipcheck.diagnosis.evidence import Cause, Evidence, ProbeFailed, unexplained
 from clipcheck.judge.norms import by_value
-from clipcheck.runners.messages import name_ranks
 
 
 def diagnose(evidence: Evidence) -> Cause:

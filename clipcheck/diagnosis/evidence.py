@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from clipcheck.records import Call, Check
+from clipcheck.core.records import Call, Check
 
 T = TypeVar("T")
 
@@ -60,7 +60,7 @@ class Spike(NamedTuple):
     """By rank."""
 
 
-class Twin(NamedTuple):
+class Variant(NamedTuple):
     """The failing call again, with one thing about it made ordinary."""
 
     trigger: str
@@ -77,7 +77,7 @@ class Lab(Protocol):
     def members(self) -> Sequence[Member]: ...
 
     @property
-    def twins(self) -> Sequence[Twin]: ...
+    def twins(self) -> Sequence[Variant]: ...
 
     def powers(self, name: str, summed: bool) -> np.ndarray:
         """By rank, the sum of |g|^p (the maximum, for inf) in the failing call, Partial parts summed or not."""

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from clipcheck.core.floats import FORMATS, round_to
 from clipcheck.diagnosis.evidence import Cause, Evidence, Lab, Member, Spike, number
-from clipcheck.floats import FORMATS, round_to
 from clipcheck.judge.norms import by_value
 
 TOLERANCE = 0.01  # wide, so that a norm held in 16 bits is not taken for another formula

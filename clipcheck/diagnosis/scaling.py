@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from clipcheck import reference
+from clipcheck.core import reference
+from clipcheck.core.floats import FORMATS, round_to
+from clipcheck.core.records import Piece
+from clipcheck.core.text import name_ranks
 from clipcheck.diagnosis import formula
 from clipcheck.diagnosis.evidence import Cause, Evidence, number, power, some, unexplained
-from clipcheck.floats import FORMATS, round_to
-from clipcheck.records import Piece
-from clipcheck.runners.messages import name_ranks
 
 Factors = Sequence[tuple[Piece, float]]
 

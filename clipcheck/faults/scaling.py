@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from clipcheck import Context
 from clipcheck.adapters.control import Control, local
+from clipcheck.api import Context
 from clipcheck.faults import fault
 
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from clipcheck import Batch, Job
 from clipcheck.adapters.control import local
+from clipcheck.api import Batch, Job
 from clipcheck.faults import fault
 from clipcheck.fixtures.trained.trainer import TorchTrainer
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from clipcheck.core.records import OUTSIDE, Call, Check, Verdict
 from clipcheck.judge import gradients, norms
-from clipcheck.records import OUTSIDE, Call, Check, Verdict
 
 
 def judge_call(call: Call) -> Verdict:

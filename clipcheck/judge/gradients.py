@@ -5,9 +5,9 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from clipcheck.floats import FORMATS, round_to, spacing
-from clipcheck.records import BITWISE, BOUNDED, OUTSIDE, Call, Check, Expected, Piece, Verdict
-from clipcheck.runners.messages import name_ranks
+from clipcheck.core.floats import FORMATS, round_to, spacing
+from clipcheck.core.records import BITWISE, BOUNDED, OUTSIDE, Call, Check, Expected, Piece, Verdict
+from clipcheck.core.text import name_ranks
 
 
 def check_gradients(call: Call) -> Verdict:

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from clipcheck.floats import round_to, spacing
-from clipcheck.records import BITWISE, BOUNDED, OUTSIDE, Call, Check
-from clipcheck.runners.messages import name_ranks
+from clipcheck.core.floats import round_to, spacing
+from clipcheck.core.records import BITWISE, BOUNDED, OUTSIDE, Call, Check
+from clipcheck.core.text import name_ranks
 
 
 def same(one: float | None, other: float | None) -> bool:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from clipcheck.floats import spacing
-from clipcheck.records import BITWISE, BOUNDED, OUTSIDE, Check
+from clipcheck.core.floats import spacing
+from clipcheck.core.records import BITWISE, BOUNDED, OUTSIDE, Check
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from clipcheck.floats import FORMATS, round_to
-from clipcheck.records import BITWISE, BOUNDED, OUTSIDE, Check, Verdict
-from clipcheck.runners.messages import name_ranks
+from clipcheck.core.floats import FORMATS, round_to
+from clipcheck.core.records import BITWISE, BOUNDED, OUTSIDE, Check, Verdict
+from clipcheck.core.text import name_ranks
 
 MULTIPLE = 12
 """A right result may be this many times as far from float64 as one device is in the same precision."""

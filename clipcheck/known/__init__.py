@@ -14,12 +14,12 @@ from typing import Any
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
-from clipcheck.errors import InputError, suggest
-from clipcheck.features import FEATURES
-from clipcheck.records import CHECKS, TROUBLES
-from clipcheck.reports.results import BAD, JUDGED, Result, Run
-from clipcheck.text_files import read_text
-from clipcheck.torch_versions import release_before
+from clipcheck.core.errors import InputError, suggest
+from clipcheck.core.features import FEATURES
+from clipcheck.core.records import CHECKS, TROUBLES
+from clipcheck.core.results import BAD, JUDGED, Result, Run
+from clipcheck.core.text_files import read_text
+from clipcheck.core.torch_versions import release_before
 
 SCHEMA = 1
 _LISTS = ("impl", "cases", "checks", "features")

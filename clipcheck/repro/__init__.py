@@ -6,16 +6,16 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from clipcheck.errors import InputError, suggest
+from clipcheck.core.errors import InputError, suggest
+from clipcheck.core.floats import FORMATS
+from clipcheck.core.geometry import Place
+from clipcheck.core.results import BAD, Result, Run
 from clipcheck.fixtures import registry
-from clipcheck.fixtures.geometry import Place
 from clipcheck.fixtures.planted.cases import PlantedCase
 from clipcheck.fixtures.planted.job import call_arguments
 from clipcheck.fixtures.planted.plan import dtypes_of, plan_of
 from clipcheck.fixtures.planted.values import expect, plant, threshold
-from clipcheck.floats import FORMATS
 from clipcheck.reports.reading import Results
-from clipcheck.reports.results import BAD, Result, Run
 
 CALLED_DIRECTLY = ("torch", "torchtitan", "d9d", "torchrec", "torchrec-default")
 """The template calls these frameworks itself. Other clippers are classes that need clipcheck to load."""

@@ -14,7 +14,8 @@ from torch import Tensor
 from torch._C import _distributed_c10d
 from torch.utils._pytree import tree_leaves
 
-from clipcheck.runners.messages import CollectiveMismatch, NotSimulated, name_ranks
+from clipcheck.core.rank_states import CollectiveMismatch, NotSimulated
+from clipcheck.core.text import name_ranks
 from clipcheck.runners.staging import Pending, Request, finished
 from clipcheck.sim.device import on_host
 from clipcheck.sim.wire import Message, Wire

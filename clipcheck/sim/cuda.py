@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.overrides import TorchFunctionMode
 
-from clipcheck.runners.messages import NotSimulated
+from clipcheck.core.rank_states import NotSimulated
 from clipcheck.sim.device import NAME
 
 _DEVICE_NAME = re.compile(rf"(?:cuda|{NAME})(:\d+)?")

@@ -18,7 +18,7 @@ from torch._C import DispatchKey, DispatchKeySet
 from torch._ops import OpOverload
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from clipcheck.runners.messages import NotSimulated
+from clipcheck.core.rank_states import NotSimulated
 
 NAME = "cuda_sim"
 KEY = "PrivateUse1"

@@ -8,7 +8,7 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
-from clipcheck.reports import tally, wording
+from clipcheck.reports import summary_text, tally
 from clipcheck.reports.failures import check_lines
 from clipcheck.reports.findings import findings_of
 from clipcheck.reports.html.packing import pack
@@ -42,13 +42,15 @@ def render(results: Results) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_FOLDER), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters.update(prose=_prose, check_lines=check_lines, plural=wording.plural, hardware=wording.hardware)
+    environment.filters.update(
+        prose=_prose, check_lines=check_lines, plural=summary_text.plural, hardware=summary_text.hardware
+    )
     packed = pack(groups, findings, GLYPHS)
     return environment.get_template("report.html.jinja").render(
-        verdict=wording.verdict(results, groups),
+        verdict=summary_text.verdict(results, groups),
         is_red=any(map(tally.is_red, counts)),
-        lacks_gpus=bool(wording.want_of_gpus(groups)),
-        notices=[*wording.notices(results, groups, repeats), *packed.notices],
+        lacks_gpus=bool(summary_text.want_of_gpus(groups)),
+        notices=[*summary_text.notices(results, groups, repeats), *packed.notices],
         groups=list(zip(groups, findings, counts, strict=True)),
         runs=[section.run for section in results.sections],
         glyphs=GLYPHS,

@@ -6,11 +6,11 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from clipcheck.core.results import BAD, Result, Run, to_object
 from clipcheck.reports import parity, tally
 from clipcheck.reports.failures import ranks_at_fault
 from clipcheck.reports.findings import Finding
-from clipcheck.reports.results import BAD, Result, Run, to_object
-from clipcheck.reports.wording import plural
+from clipcheck.reports.summary_text import plural
 from clipcheck.reports.writing import strict
 
 CASES_IN_A_BLOCK = 400

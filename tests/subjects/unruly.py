@@ -9,7 +9,7 @@ import time
 import torch
 import torch.distributed as dist
 
-from clipcheck.runners import vitals
+from clipcheck.runners import introspection
 from tests.subjects.right import gathering
 
 
@@ -101,7 +101,7 @@ def averages_copies_in_fp32(parameters, max_norm, norm_type):
 
 def is_watched_closely(parameters, max_norm, norm_type):
     """Right. Its stack is read without pause while gloo's threads free tensors, and so enter the interpreter."""
-    read, done = vitals.stack_reader(), threading.Event()
+    read, done = introspection.stack_reader(), threading.Event()
     reader = threading.Thread(target=lambda: [read() and None for _ in iter(done.is_set, True)])
     reader.start()
     for _ in range(50):

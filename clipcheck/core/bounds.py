@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from clipcheck.floats import FORMATS
+from clipcheck.core.floats import FORMATS
 
 LEVELS = 4
 """Times that a norm may be rooted and raised again: shard, bucket, mesh and pipeline."""

@@ -15,15 +15,15 @@ import torch
 from clipcheck.api import Clipper, Context
 from clipcheck.auditing.channel import Channel
 from clipcheck.auditing.holdings import Holding, chunks
+from clipcheck.auditing.job_layout import JobLayout
 from clipcheck.auditing.measuring import Measures, checksum
-from clipcheck.auditing.survey import Survey
-from clipcheck.diagnosis.evidence import NEVER_CLIPS, ProbeFailed, Spike, Twin, power
+from clipcheck.core.floats import FORMATS
+from clipcheck.core.rank_states import RanksFailed, RankState
+from clipcheck.core.records import Call, Expected, Piece, Reading, Whole
+from clipcheck.diagnosis.evidence import NEVER_CLIPS, ProbeFailed, Spike, Variant, power
 from clipcheck.fixtures.observing import count_operations, read_norm
-from clipcheck.floats import FORMATS
 from clipcheck.judge import judge_call
 from clipcheck.judge.gradients import telling_elements
-from clipcheck.records import Call, Expected, Piece, Reading, Whole
-from clipcheck.runners.messages import RanksFailed, RankState
 
 T = TypeVar("T")
 
@@ -56,7 +56,7 @@ class Trials:
     def __init__(
         self,
         channel: Channel,
-        survey: Survey,
+        survey: JobLayout,
         holdings: Sequence[Holding],
         clipper: Clipper,
         context: Context,
@@ -181,11 +181,11 @@ class AuditLab:
         return self.remember((scale, max_norm), measure)
 
     @property
-    def twins(self) -> list[Twin]:
+    def twins(self) -> list[Variant]:
         norm, limit = self._expected.norm, self._expected.max_norm
         if not 0 < norm < math.inf or limit is None:
             return []
         scale = 2.0 ** round(math.log2(8 / norm))
         candidates = [("threshold", not 0.01 < limit / norm < 0.9, 1.0, norm / 3)]
         candidates.append(("scale", not 1e-2 < norm < 200, scale, limit * scale))
-        return [Twin(name, functools.partial(self._failed, *given)) for name, on, *given in candidates if on]
+        return [Variant(name, functools.partial(self._failed, *given)) for name, on, *given in candidates if on]

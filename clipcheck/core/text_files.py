@@ -3,7 +3,7 @@
 import codecs
 from pathlib import Path
 
-from clipcheck.errors import InputError
+from clipcheck.core.errors import InputError
 
 _MARKS = ((codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"))
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from clipcheck.bounds import Bounds
+from clipcheck.core.bounds import Bounds
 
 ALLOWED_RAISE = "raised on the non-finite norm:"
 

@@ -23,7 +23,7 @@ class NotAuthentic(ConnectionError):
     """The other end does not hold the secret, or a message was changed, dropped or replayed."""
 
 
-class Sealed:
+class SignedConnection:
     """Stands in for a `Connection`. Fresh nonces give each connection and direction a key of its own."""
 
     def __init__(self, connected: socket.socket, is_server: bool) -> None:
@@ -92,11 +92,11 @@ class Sealed:
         self._connection.close()
 
 
-Channel = Connection | Sealed
+Channel = Connection | SignedConnection
 
 
-def connect(address: Address) -> Sealed:
-    return Sealed(socket.create_connection(address, _HANDSHAKE_SECONDS), is_server=False)
+def connect(address: Address) -> SignedConnection:
+    return SignedConnection(socket.create_connection(address, _HANDSHAKE_SECONDS), is_server=False)
 
 
 def listen(host: str, port: int = 0) -> socket.socket:

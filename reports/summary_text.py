@@ -3,10 +3,10 @@
 import re
 from collections.abc import Sequence
 
+from clipcheck.core.results import BAD, JUDGED, Run
+from clipcheck.core.torch_versions import NEWEST_TRIED, is_newer_than_tried
 from clipcheck.reports import tally
 from clipcheck.reports.reading import Results
-from clipcheck.reports.results import BAD, JUDGED, Run
-from clipcheck.torch_versions import NEWEST_TRIED, is_newer_than_tried
 
 MOST_NOTICES = 20
 NEEDS_GPUS = re.compile(r"needs \d+ GPUs")

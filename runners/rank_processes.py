@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from clipcheck.runners import sealed
+from clipcheck.core.rank_states import HarnessError
+from clipcheck.runners import signed_connection
 from clipcheck.runners.devices import Target
 from clipcheck.runners.gateway import RemoteLauncher
 from clipcheck.runners.launcher import Launcher, listen
-from clipcheck.runners.messages import HarnessError, Muster
-from clipcheck.runners.sealed import Channel, NotAuthentic, Sealed
+from clipcheck.runners.messages import AgentSpec
+from clipcheck.runners.signed_connection import Channel, NotAuthentic, SignedConnection
 
 START_SECONDS = 300.0
 """A healthy NCCL start can take a minute, and several may be under way at once."""
@@ -43,7 +44,7 @@ def _in_agent(connection: Connection, name: str, *args: Any) -> None:
     getattr(agent, name)(connection, *args)
 
 
-class Crew:
+class RankProcesses:
     def __init__(self, site: Site, size: int, target: Target) -> None:
         self.ranks: dict[int, Channel] = {}
         self._pids: dict[int, int] = {}
@@ -53,7 +54,7 @@ class Crew:
         local = Launcher(site.launcher)
         path = local.folder / f"{uuid.uuid4().hex[:12]}.sock"
         try:
-            with sealed.listen(site.host) if len(self._shares) > 1 else listen(str(path)) as listener:
+            with signed_connection.listen(site.host) if len(self._shares) > 1 else listen(str(path)) as listener:
                 self._start_agents(local, site, listener, target)
                 self._greet(listener, size)
         except (EOFError, OSError) as error:
@@ -75,7 +76,7 @@ class Crew:
         launchers: Sequence[Launcher | RemoteLauncher] = [local, *site.others]
         run_id = uuid.uuid4().hex
         for node, share in enumerate(self._shares):
-            muster = Muster(run_id, address, share, node, len(self._shares), store, site.alike)
+            muster = AgentSpec(run_id, address, share, node, len(self._shares), store, site.alike)
             self._agents.append(launchers[node].fork(_in_agent, "run", muster, target))
             if trouble := self._agents[-1].recv():
                 raise ConnectionError(trouble)
@@ -87,7 +88,7 @@ class Crew:
                 raise ConnectionError("one died or hung")
             accepted = listener.accept()[0]
             try:
-                channel: Channel = Sealed(accepted, True) if self._store else Connection(accepted.detach())
+                channel: Channel = SignedConnection(accepted, True) if self._store else Connection(accepted.detach())
             except NotAuthentic:
                 continue
             number, self._pids[number] = channel.recv()

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Collection, Mapping
 
+from clipcheck.core.rank_states import CollectiveMismatch, RanksFailed, summarise
+from clipcheck.core.records import ALLOWED_RAISE
+from clipcheck.core.text import name_ranks
 from clipcheck.diagnosis.evidence import Cause
-from clipcheck.records import ALLOWED_RAISE
-from clipcheck.runners.messages import CollectiveMismatch, RanksFailed, name_ranks, summarise
 
 _MISMATCH = ("op.preamble.length <= op.nbytes", "Received data size doesn't match")
 _NO_CPU_BACKEND = ("No backend type associated with device type cpu", "Tensors must be CUDA and dense")

@@ -11,8 +11,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from clipcheck.auditing.channel import Channel
 from clipcheck.auditing.holdings import Holding
+from clipcheck.core.errors import InputError
 from clipcheck.diagnosis.evidence import Member
-from clipcheck.errors import InputError
 from clipcheck.fixtures.observing import local, placement_of
 
 
@@ -75,7 +75,7 @@ def _entry(holding: Holding, spot: int, axes: int) -> Entry:
     return Entry(facts.name, list(facts.tied), facts.expert, holding.dtype, placement, shape, elements, spot, roles)
 
 
-class Survey:
+class JobLayout:
     def __init__(
         self, channel: Channel, holdings: Sequence[Holding], mesh: DeviceMesh | None, pp_mesh: DeviceMesh | None
     ) -> None:

@@ -1,0 +1,3 @@
+"""The version of clipcheck itself."""
+
+__version__ = "0.1.0.dev0"
