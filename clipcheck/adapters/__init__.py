@@ -25,7 +25,7 @@ ADAPTERS = {
     "fsdp1": _adapter("fsdp1:FullShard"),
     "fsdp1-flat": _adapter("fsdp1:FlatParameters"),
     "fsdp1-grad-op": _adapter("fsdp1:ShardGradOp"),
-    "fsdp2": _adapter("fsdp2:DivideFactor"),
+    "fsdp2": Adapter("clipcheck.fixtures.trained.divide_factor:DivideFactor"),
     "torchtitan": _adapter("torchtitan:Torchtitan", *_TITAN),
     "simplefsdp": _adapter("simplefsdp:SimpleFSDP", *_TITAN),
     "simplefsdp-no-factor": _adapter("simplefsdp:WithoutDivideFactor", *_TITAN),
