@@ -6,7 +6,7 @@ import numpy as np
 
 
 def norm(gradients: np.ndarray, p: float) -> float:
-    """The p-norm of all elements, each counted once."""
+    """Return the p-norm of all elements, each counted once."""
     sizes = np.abs(np.asarray(gradients, dtype=np.float64)).ravel()
     if sizes.size == 0:
         return 0.0
@@ -17,6 +17,7 @@ def norm(gradients: np.ndarray, p: float) -> float:
 
 
 def coefficient(norm: float, max_norm: float | None, eps: float) -> float:
+    """Return the factor by which a clip scales every gradient."""
     if max_norm is None or norm + eps == 0:
         return 1.0
-    return min(1.0, max_norm / (norm + eps))
+    return float(np.minimum(1.0, max_norm / (norm + eps)))

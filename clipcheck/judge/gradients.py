@@ -1,95 +1,104 @@
 """The checks on what the call did: `coefficient`, `grads`, `replicas_agree` and `untouched`."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 
+from clipcheck.core.expected import Expected
 from clipcheck.core.floats import FORMATS, round_to, spacing
-from clipcheck.core.records import BITWISE, BOUNDED, OUTSIDE, Call, Check, Expected, Piece, Verdict
+from clipcheck.core.observation import Observation
+from clipcheck.core.shards import ClippedShard, Shard
 from clipcheck.core.text import name_ranks
+from clipcheck.core.verdict import BITWISE, BOUNDED, OUTSIDE, Check, CheckName, Verdict
 
 
-def check_gradients(call: Call) -> Verdict:
-    pieces = [piece for piece in call.pieces if piece.before.size]
-    checks = {"replicas_agree": check_replicas(pieces), "untouched": _check_untouched(call, pieces)}
+def check_gradients(call: Observation) -> Verdict:
+    """Make the four checks on a call whose expected norm is finite."""
+    shards = [shard for shard in call.clipped if shard.before.size]
+    checks = {
+        CheckName.REPLICAS_AGREE: check_replicas((shard, shard.after) for shard in shards),
+        CheckName.UNTOUCHED: _check_untouched(call, shards),
+    }
     tables = [
-        _Table([piece for piece in pieces if piece.dtype == dtype], call.expected)
-        for dtype in sorted({piece.dtype for piece in pieces})
+        _Table([shard for shard in shards if shard.dtype == dtype], call.expected)
+        for dtype in sorted({shard.dtype for shard in shards})
     ]
-    checks["grads"] = _check_flaws(call) or _worst([table.check_elements() for table in tables])
-    checks["coefficient"] = _worst([table.check_factors() for table in tables])
+    checks[CheckName.GRADS] = _check_flaws(call) or _worst([table.check_elements() for table in tables])
+    checks[CheckName.COEFFICIENT] = _worst([table.check_factors() for table in tables])
     coefficients: dict[int, float] = {}
     params: dict[str, float] = {}
     wrong: dict[str, dict[int, float]] = {}
-    due = call.expected.coefficient
+    coefficient = call.expected.coefficient
     for table in tables:
-        for piece, factor, error, outside in table.rows():
-            params[piece.param] = max(params.get(piece.param, 0.0), error)
-            for rank in piece.ranks:
+        for shard, factor, error, outside in table.rows():
+            params[shard.param] = max(params.get(shard.param, 0.0), error)
+            for rank in shard.ranks:
                 if outside:
-                    wrong.setdefault(piece.param, {})[rank] = math.nan if factor is None else factor
-                if factor is not None and not abs(factor - due) < abs(coefficients.get(rank, due) - due):
+                    wrong.setdefault(shard.param, {})[rank] = math.nan if factor is None else factor
+                if factor is not None and not abs(factor - coefficient) < abs(
+                    coefficients.get(rank, coefficient) - coefficient
+                ):
                     coefficients[rank] = factor
     return Verdict(checks, coefficients, params, wrong)
 
 
-def telling_elements(piece: Piece, expected: Expected) -> list[int]:
-    """A few elements on which the checks come out as they do on the whole piece."""
-    marks = [~np.isfinite(piece.before), ~np.isfinite(piece.after), piece.before != piece.after]
+def worst_elements(shard: ClippedShard, expected: Expected) -> list[int]:
+    """Return the indices of the elements that decide the checks, so that a rank can send a sample of a shard."""
+    marks = [~np.isfinite(shard.before), ~np.isfinite(shard.after), shard.before != shard.after]
     if not math.isfinite(expected.norm):
         return sorted({int(np.argmax(mark)) for mark in marks})
-    table = _Table([piece], expected)
+    table = _Table([shard], expected)
     marks += [table.error, np.where(table.outside, table.error, -1), table.outside, table.size]
     marks.append(np.where(table.is_exact(slice(None)), -1, table.error))
     return sorted({int(table.witnesses[0]), *(int(np.argmax(mark)) for mark in marks)})
 
 
 class _Table:
-    """All the pieces of one dtype, end to end, so that each step is one array operation."""
+    """All the shards of one dtype, end to end, so that each step is one array operation."""
 
-    def __init__(self, pieces: Sequence[Piece], expected: Expected) -> None:
-        self.pieces = pieces
-        self.dtype = pieces[0].dtype
-        self.due = due = expected.coefficient
-        sizes = [piece.before.size for piece in pieces]
+    def __init__(self, shards: Sequence[ClippedShard], expected: Expected) -> None:
+        self.shards = shards
+        self.dtype = shards[0].dtype
+        self.coefficient = coefficient = expected.coefficient
+        sizes = [shard.before.size for shard in shards]
         self.starts = np.cumsum([0, *sizes[:-1]])
-        self.before = np.concatenate([piece.before for piece in pieces])
-        self.after = np.concatenate([piece.after for piece in pieces])
+        self.before = np.concatenate([shard.before for shard in shards])
+        self.after = np.concatenate([shard.after for shard in shards])
         self.size = np.abs(self.before)
         format = FORMATS[self.dtype]
-        parts = max(piece.parts for piece in pieces)
+        terms = max(shard.terms for shard in shards)
         self.scale = self.size
-        if parts > 1:
-            self.scale = np.concatenate([abs(p.before) if p.magnitude is None else p.magnitude for p in pieces])
+        if terms > 1:
+            self.scale = np.concatenate([abs(p.before) if p.magnitude is None else p.magnitude for p in shards])
         self.bound = expected.bounds.element(self.dtype)
-        # An error in the coefficient moves the sum; the roundings of a Partial's parts move each part.
-        allowed = due * (self.bound * self.size + parts * format.roundoff * (self.scale - self.size))
-        allowed += (parts - 1) * format.roundoff * due * self.scale
-        if due:
+        # An error in the coefficient moves the sum; the roundings of a Partial's terms move each part.
+        allowed = coefficient * (self.bound * self.size + terms * format.roundoff * (self.scale - self.size))
+        allowed += (terms - 1) * format.roundoff * coefficient * self.scale
+        if coefficient:
             underflow = 2.0**format.lowest_exponent
-            allowed += underflow * (self.scale + parts * (self.scale > 0))
+            allowed += underflow * (self.scale + terms * (self.scale > 0))
         with np.errstate(all="ignore"):
-            miss = np.abs(self.after - due * self.before)
+            miss = np.abs(self.after - coefficient * self.before)
             self.outside = ~(miss <= allowed)
-            self.error = np.where(miss == 0, 0.0, miss / (due * self.scale))
+            self.error = np.where(miss == 0, 0.0, miss / (coefficient * self.scale))
             self.error[np.isnan(self.error)] = np.inf
         self.witnesses = self._find_witnesses(sizes)
 
     def _find_witnesses(self, sizes: list[int]) -> np.ndarray:
-        """In each piece, the element that shows the factor best: a power of two shows it exactly."""
+        """In each shard, the element that shows the factor best: a power of two shows it exactly."""
         score = np.where(np.frexp(self.size)[0] == 0.5, 2.0, 1.0) * self.size
         if self.scale is not self.size:
             score = score * (self.size / np.maximum(self.scale, 1e-300)) ** 2
         best = np.flatnonzero(score == np.repeat(np.maximum.reduceat(score, self.starts), sizes))
         return best[np.searchsorted(best, self.starts)]
 
-    def rows(self) -> list[tuple[Piece, float | None, float, bool]]:
+    def rows(self) -> list[tuple[ClippedShard, float | None, float, bool]]:
         at = self.witnesses
         factors = [a / b if b else None for a, b in zip(self.after[at].tolist(), self.before[at].tolist(), strict=True)]
         errors = np.maximum.reduceat(self.error, self.starts).tolist()
         outside = np.logical_or.reduceat(self.outside, self.starts).tolist()
-        return list(zip(self.pieces, factors, errors, outside, strict=True))
+        return list(zip(self.shards, factors, errors, outside, strict=True))
 
     def check_elements(self) -> Check:
         return self._check(slice(None), factors=False)
@@ -99,8 +108,10 @@ class _Table:
 
     def is_exact(self, where: slice | np.ndarray) -> np.ndarray:
         """One device rounds the coefficient to the dtype first, or keeps it wide: both count as bitwise."""
-        before, after, narrow = self.before[where], self.after[where], float(round_to(self.due, self.dtype))
-        return (after == round_to(self.due * before, self.dtype)) | (after == round_to(narrow * before, self.dtype))
+        before, after, narrow = self.before[where], self.after[where], float(round_to(self.coefficient, self.dtype))
+        return (after == round_to(self.coefficient * before, self.dtype)) | (
+            after == round_to(narrow * before, self.dtype)
+        )
 
     def _check(self, where: slice | np.ndarray, factors: bool) -> Check:
         before, after, error = self.before[where], self.after[where], self.error[where]
@@ -112,18 +123,18 @@ class _Table:
         positions = np.arange(self.before.size)[where]
         worst = int(np.argmax(np.where(outside if outside.any() else ~exact, error, -1.0)))
         index = int(np.searchsorted(self.starts, positions[worst], side="right")) - 1
-        piece = self.pieces[index]
+        shard = self.shards[index]
         got, was = float(after[worst]), float(before[worst])
-        step = float(spacing(self.due * self.scale[where][worst], self.dtype))
-        ulps = abs(got - float(round_to(self.due * was, self.dtype))) / step if math.isfinite(got) else math.inf
-        place = f"{piece.param} on {name_ranks(piece.ranks)}"
+        step = float(spacing(self.coefficient * self.scale[where][worst], self.dtype))
+        ulps = abs(got - float(round_to(self.coefficient * was, self.dtype))) / step if math.isfinite(got) else math.inf
+        place = f"{shard.param} on {name_ranks(shard.ranks)}"
         if factors:
-            message = f"{place} was scaled by {got / was!r}; should be {self.due!r}"
+            message = f"{place} was scaled by {got / was!r}; should be {self.coefficient!r}"
         else:
-            element = piece.position(positions[worst] - self.starts[index])
-            message = f"{place}, local element {element}: {was!r} became {got!r}; should be {self.due * was!r}"
+            element = shard.position(positions[worst] - self.starts[index])
+            message = f"{place}, local element {element}: {was!r} became {got!r}; should be {self.coefficient * was!r}"
         at_fault = np.unique(np.searchsorted(self.starts, positions[outside], side="right") - 1)
-        ranks = tuple(sorted({rank for i in at_fault for rank in self.pieces[i].ranks}))
+        ranks = tuple(sorted({rank for i in at_fault for rank in self.shards[i].ranks}))
         return Check(OUTSIDE if ranks else BOUNDED, float(error[worst]), self.bound, ulps, message, ranks)
 
 
@@ -131,37 +142,38 @@ def _worst(checks: Sequence[Check]) -> Check:
     return max(checks, key=lambda check: check.severity, default=Check(BITWISE, 0.0, 0.0, 0.0))
 
 
-def _check_flaws(call: Call) -> Check | None:
-    ranks = tuple(rank for rank, reading in enumerate(call.readings) if reading.flaws)
-    if not ranks:
+def _check_flaws(call: Observation) -> Check | None:
+    if not call.flaws:
         return None
-    param, flaw = call.readings[ranks[0]].flaws[0]
-    return Check(OUTSIDE, message=f"the gradient of {param} on rank {ranks[0]} {flaw}", ranks=ranks)
+    return Check(OUTSIDE, message=str(call.flaws[0]), ranks=tuple(sorted({flaw.rank for flaw in call.flaws})))
 
 
-def check_replicas(pieces: Sequence[Piece]) -> Check:
-    first: dict[Hashable, Piece] = {}
-    for piece in pieces:
-        other = first.setdefault((piece.param, piece.copy), piece)
-        if other.whole and piece.whole:
-            if other.whole.checksum == piece.whole.checksum:
+def check_replicas(copies: Iterable[tuple[Shard, np.ndarray]]) -> Check:
+    """Check that shards with one replica key hold equal values. Each comes with the values that are meant."""
+    first: dict[Hashable, tuple[Shard, np.ndarray]] = {}
+    for shard, values in copies:
+        other, others = first.setdefault((shard.param, shard.part.replica), (shard, values))
+        ranks = (*other.ranks, *shard.ranks)
+        if other.sample and shard.sample:
+            if other.sample.checksum == shard.sample.checksum:
                 continue
-            message = f"{piece.param} differs between {name_ranks(other.ranks)} and {name_ranks(piece.ranks)}"
-            return Check(OUTSIDE, message=f"{message}; copies should be equal", ranks=(*other.ranks, *piece.ranks))
-        if other is piece or other.after.tobytes() == piece.after.tobytes():
+            message = f"{shard.param} differs between {name_ranks(other.ranks)} and {name_ranks(shard.ranks)}"
+            return Check(OUTSIDE, message=f"{message}; copies should be equal", ranks=ranks)
+        if other is shard or other.part.box != shard.part.box or others.tobytes() == values.tobytes():
             continue
-        differs = (other.after != piece.after) & ~(np.isnan(other.after) & np.isnan(piece.after))
+        differs = (others != values) & ~(np.isnan(others) & np.isnan(values))
         if differs.any():
             at = int(np.argmax(differs))
             message = (
-                f"{piece.param}, local element {at}, is {float(other.after[at])!r} on {name_ranks(other.ranks)} "
-                f"and {float(piece.after[at])!r} on {name_ranks(piece.ranks)}; copies should be equal"
+                f"{shard.param}, local element {at}, is {float(others[at])!r} on {name_ranks(other.ranks)} "
+                f"and {float(values[at])!r} on {name_ranks(shard.ranks)}; copies should be equal"
             )
-            return Check(OUTSIDE, message=message, ranks=(*other.ranks, *piece.ranks))
+            return Check(OUTSIDE, message=message, ranks=ranks)
     return Check()
 
 
-def check_weights(call: Call) -> Check:
+def check_weights(call: Observation) -> Check:
+    """Check that nothing but the gradients was written."""
     ranks = tuple(rank for rank, reading in enumerate(call.readings) if reading.touched)
     if not ranks:
         return Check()
@@ -169,17 +181,17 @@ def check_weights(call: Call) -> Check:
     return Check(OUTSIDE, message=f"{what} changed on {name_ranks(ranks)}; should not", ranks=ranks)
 
 
-def _check_untouched(call: Call, pieces: Sequence[Piece]) -> Check:
+def _check_untouched(call: Observation, shards: Sequence[ClippedShard]) -> Check:
     weights = check_weights(call)
     if weights.grade == OUTSIDE or not call.expected.leaves_alone:
         return weights
-    changed = [piece for piece in pieces if not np.array_equal(piece.before, piece.after)]
+    changed = [shard for shard in shards if not np.array_equal(shard.before, shard.after)]
     if not changed:
         return Check()
-    piece = changed[0]
-    at = int(np.argmax(piece.before != piece.after))
+    shard = changed[0]
+    at = int(np.argmax(shard.before != shard.after))
     message = (
-        f"{piece.param} on {name_ranks(piece.ranks)}, local element {piece.position(at)}: "
-        f"{float(piece.before[at])!r} became {float(piece.after[at])!r}; below the threshold it should keep its bits"
+        f"{shard.param} on {name_ranks(shard.ranks)}, local element {shard.position(at)}: "
+        f"{float(shard.before[at])!r} became {float(shard.after[at])!r}; below the threshold it should keep its bits"
     )
     return Check(OUTSIDE, message=message, ranks=tuple(sorted({r for p in changed for r in p.ranks})))

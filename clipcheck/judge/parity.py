@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from clipcheck.core.floats import spacing
-from clipcheck.core.records import BITWISE, BOUNDED, OUTSIDE, Check
+from clipcheck.core.verdict import BITWISE, BOUNDED, OUTSIDE, Check
 
 
 @dataclass(frozen=True)
@@ -26,16 +26,16 @@ def check_parity(side: Side, baseline: Side, dtype: str) -> Check:
 
 
 def _compare(name: str, side: Side, baseline: Side, dtype: str) -> Check:
-    got, due = np.broadcast_arrays(side.values[name], baseline.values[name])
+    got, expected = np.broadcast_arrays(side.values[name], baseline.values[name])
     bound = side.bounds[name] + baseline.bounds[name]
-    if np.array_equal(got, due, equal_nan=True):
+    if np.array_equal(got, expected, equal_nan=True):
         return Check(BITWISE, 0.0, bound, 0.0)
-    miss = np.nan_to_num(np.abs(got - due), nan=math.inf, posinf=math.inf).ravel()
+    miss = np.nan_to_num(np.abs(got - expected), nan=math.inf, posinf=math.inf).ravel()
     worst = int(np.argmax(miss))
-    scale = float(np.abs(due).max())
+    scale = float(np.abs(expected).max())
     error = float(miss[worst]) / scale if 0 < scale < math.inf else math.inf
     message = (
-        f"{name} is {float(got.flat[worst])!r} on {side.layout} and {float(due.flat[worst])!r} "
+        f"{name} is {float(got.flat[worst])!r} on {side.layout} and {float(expected.flat[worst])!r} "
         f"on {baseline.layout}; should be the same"
     )
     ulps = float(miss[worst]) / float(spacing(scale, dtype))

@@ -1,83 +1,201 @@
-"""Compares trained tensors with the single device's: the arithmetic behind `synced` and `trajectory`."""
+"""Judges training steps against one device's: `synced`, `trajectory`, and the clip within each step."""
 
+import dataclasses
 import math
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from clipcheck.core.floats import FORMATS, round_to
-from clipcheck.core.records import BITWISE, BOUNDED, OUTSIDE, Check, Verdict
-from clipcheck.core.text import name_ranks
-
-MULTIPLE = 12
-"""A right result may be this many times as far from float64 as one device is in the same precision."""
-
-
-class Share(NamedTuple):
-    """What one rank has of one tensor, beside what it should have."""
-
-    param: str
-    rank: int
-    copy: Hashable
-    got: np.ndarray
-    due: np.ndarray
+from clipcheck.core import bounds, reference
+from clipcheck.core.expected import Expected, WholeGradient, expect
+from clipcheck.core.floats import FORMATS
+from clipcheck.core.observation import Observation, assemble
+from clipcheck.core.param_layout import ParamLayout
+from clipcheck.core.shards import Shard
+from clipcheck.core.training import Arrays, ObservedStep, ReferenceRun
+from clipcheck.core.verdict import OUTSIDE, Check, CheckName, Verdict
+from clipcheck.judge.calls import judge_call
+from clipcheck.judge.gradients import check_replicas
+from clipcheck.judge.norms import check_norms, compare
+from clipcheck.judge.tensors import allowance, compare_tensors, length, with_expected
 
 
-def length(values: np.ndarray) -> float:
-    return float(np.sqrt(np.square(values).sum()))
+class JudgedStep(NamedTuple):
+    """The verdict on one step, and what it rests on."""
+
+    number: int
+    """Counted from 0."""
+    verdict: Verdict
+    observation: Observation
+    """If the clip was seen, it is set against the gradients that it was given. Otherwise against one device's."""
+    against_one_device: Mapping[CheckName, Check]
+    """The norm, logged norm, coefficient and gradients, each beside the single device's."""
+    update: Sequence[Shard] | None
+    """The gradients that SGD must have been given, if they were hidden."""
 
 
-def allowance(own_error: float, size: float, dtype: str) -> float:
-    """One device's error is measured in fp32 for an fp64 case, and scaled down by the 29 bits between them.
-
-    It is never taken as less than one rounding, which luck could otherwise make it.
-    """
-    own_error *= 2.0**-29 if dtype == "fp64" else 1
-    return MULTIPLE * max(own_error, FORMATS[dtype].roundoff * size)
-
-
-def compare_tensors(
-    check: str, shares: Iterable[Share], sizes: Mapping[str, float], allowed: Mapping[str, float], dtype: str
-) -> Verdict:
-    """The error of a tensor is the 2-norm of its difference, taking the worst copy of each shard."""
-    misses: dict[str, dict[Hashable, float]] = {name: {} for name in allowed}
-    members: dict[str, list[tuple[Share, float]]] = {name: [] for name in allowed}
-    is_bitwise = True
-    for share in shares:
-        with np.errstate(invalid="ignore", over="ignore"):
-            miss = length(share.got - share.due)
-        miss = miss if math.isfinite(miss) else math.inf
-        misses[share.param][share.copy] = max(miss, misses[share.param].get(share.copy, 0.0))
-        members[share.param].append((share, miss))
-        is_bitwise = is_bitwise and np.array_equal(share.got, round_to(share.due, dtype))
-    errors = {name: math.hypot(*copies.values()) for name, copies in misses.items()}
-    wrong: dict[str, dict[int, float]] = {}
-    for name in (name for name, error in errors.items() if error > allowed[name]):
-        limit = allowed[name] / math.sqrt(len(misses[name]))
-        wrong[name] = {share.rank: _factor(share) for share, miss in members[name] if miss > limit}
-    relative = {name: _ratio(error, sizes[name]) for name, error in errors.items()}
-    worst = max(errors, key=lambda name: (_ratio(errors[name], allowed[name]), relative[name]), default=None)
-    if worst is None:
-        return Verdict({check: Check()})
-    error, bound = relative[worst], _ratio(allowed[worst], sizes[worst])
-    message = f"{worst} differs from one device's"
-    if worst in wrong:
-        rank, factor = next(iter(wrong[worst].items()))
-        message += f" on {name_ranks(wrong[worst])}: on rank {rank} it is about {factor:.6g} times that"
-        message += f"; {len(wrong) - 1} more parameters differ" * (len(wrong) > 1)
-    grade = OUTSIDE if wrong else BITWISE if is_bitwise else BOUNDED
-    ranks = tuple(sorted({rank for factors in wrong.values() for rank in factors}))
-    ulps = error / (2 * FORMATS[dtype].roundoff)
-    return Verdict({check: Check(grade, error, bound, ulps, message, ranks)}, {}, relative, wrong)
+def judge_run(run: ReferenceRun, params: Sequence[ParamLayout], history: Sequence[ObservedStep]) -> list[JudgedStep]:
+    """Judge each step. Once the weights have gone astray, nothing else can match, and only they are checked."""
+    steps: list[JudgedStep] = []
+    for number in range(len(history)):
+        step = _StepJudge(run, params, history, number).judge()
+        if any(CheckName.TRAJECTORY in earlier.verdict.failed() for earlier in steps):
+            kept = {CheckName.TRAJECTORY: step.verdict.checks[CheckName.TRAJECTORY]}
+            step = step._replace(verdict=dataclasses.replace(step.verdict, checks=kept))
+        steps.append(step)
+    return steps
 
 
-def _ratio(value: float, scale: float) -> float:
-    return value / scale if scale else math.inf if value else 0.0
+def _flat(arrays: Arrays) -> np.ndarray:
+    return np.concatenate([np.zeros(0), *(values.ravel() for values in arrays.values())])
 
 
-def _factor(share: Share) -> float:
-    """The multiple of the due values that comes closest to those seen."""
-    square = float(share.due @ share.due)
-    with np.errstate(invalid="ignore", over="ignore"):
-        return float(share.got @ share.due) / square if square else math.nan
+class _StepJudge:
+    def __init__(
+        self, run: ReferenceRun, params: Sequence[ParamLayout], history: Sequence[ObservedStep], number: int
+    ) -> None:
+        self.run, self.params, self.number = run, params, number
+        self.seen = history[number]
+        self.earlier = history[number - 1] if number else None
+        self.exact, self.rounded = run.exact[number], run.rounded[number]
+        self.expected = self._expect(self.exact.gradients)
+        # The clip may be off by its own bound at each step, which moves the weights and all that follows.
+        self.drift = number * self.expected.bounds.coefficient
+
+    def judge(self) -> JudgedStep:
+        observation = assemble(self.expected, self.params, self.seen.captures, shows_copies=True)
+        if not self.exact.gradients:  # the step overflowed, and must be skipped
+            return JudgedStep(self.number, self._trajectory(None), observation, {}, None)
+
+        wide = dataclasses.replace(self.expected, bounds=bounds.Bounds(self._norm_bound(), self._norm_bound()))
+        observation = dataclasses.replace(observation, expected=wide)
+        before, after = observation.before, observation.after
+        hides_norm = all(reading.returned_none for reading in observation.readings)
+        versus = {} if hides_norm else check_norms(observation)
+        update = self._read_off_update() if after is None else None
+        clipped = self._clipped(after, update)
+
+        verdicts = [] if before is None else [self._synced(before)]
+        if before is not None and after is not None:
+            observation = dataclasses.replace(observation, expected=self._expect_of_given(before))
+            # Where copies already differ there is no logical gradient, and so nothing is expected of the clip.
+            if not verdicts[0].failed() or check_replicas((shard, shard.values) for shard in before).grade != OUTSIDE:
+                verdicts.append(judge_call(observation))
+            if applied := list(verdicts[-1].coefficients.values()):
+                bound = wide.bounds.element(wide.dtype)
+                versus[CheckName.COEFFICIENT] = compare(applied, self.exact.coefficient, bound, wide.dtype)
+        else:
+            verdicts += [Verdict(dict(versus)), clipped]
+        verdicts.append(self._trajectory(versus.get(CheckName.NORM)))
+
+        checks = {name: check for verdict in verdicts for name, check in verdict.checks.items()}
+        coefficients = {rank: factor for verdict in verdicts for rank, factor in verdict.coefficients.items()}
+        shown = next((verdict for verdict in verdicts if verdict.wrong), verdicts[0])
+        verdict = Verdict(checks, coefficients, shown.params, shown.wrong)
+        return JudgedStep(self.number, verdict, observation, {**versus, **clipped.checks}, update)
+
+    def _expect(self, gradients: Arrays) -> Expected:
+        wholes = [WholeGradient(values, self.run.weight_dtype) for values in gradients.values()]
+        return expect(wholes, self.run.arguments, len(self.seen.captures))
+
+    def _expect_of_given(self, before: Sequence[Shard]) -> Expected:
+        """The clip is judged on the gradients that it was given, so that a fault before it is not its fault."""
+        wholes = {name: np.zeros_like(values) for name, values in self.exact.gradients.items()}
+        for shard in before:
+            if shard.param in wholes:
+                shard.within(wholes[shard.param])[...] = shard.values.reshape(shard.part.shape)
+        return self._expect(wholes)
+
+    def _allowed(self, name: str) -> float:
+        """Return how far one gradient may be from one device's before clipping, in the 2-norm."""
+        if self.run.sums_exactly:
+            return 0.0
+        exact = self.exact.gradients[name]
+        dtype = self.run.reduce_dtypes.get(name, self.run.dtype)
+        rounding = allowance(length(self.rounded.gradients[name] - exact), length(exact), dtype)
+        return rounding + self.drift * length(exact)
+
+    def _norm_bound(self) -> float:
+        """Two norms differ by no more than the norm of the difference."""
+        own = reference.norm(_flat(self.rounded.gradients) - _flat(self.exact.gradients), self.expected.p)
+        return allowance(own / self.exact.norm, 1.0, self.run.dtype) + self.expected.bounds.norm + self.drift
+
+    def _compare(
+        self, check: CheckName, shards: Sequence[Shard], wholes: Arrays, allowed: Mapping[str, float]
+    ) -> Verdict:
+        covered: dict[str, dict[object, int]] = {name: {} for name in wholes}
+        for shard in shards:
+            covered.get(shard.param, {})[shard.part.box] = shard.values.size
+        for name, values in wholes.items():
+            if sum(covered[name].values()) < values.size:
+                return Verdict({check: Check(OUTSIDE, message=f"all or part of {name} is missing")})
+        for shard in shards:
+            if shard.param not in wholes and shard.values.any():
+                message = f"{shard.param} has a gradient on rank {shard.ranks[0]}; on one device it has none"
+                return Verdict({check: Check(OUTSIDE, message=message, ranks=shard.ranks[:1])})
+        sizes = {name: length(values) for name, values in wholes.items()}
+        return compare_tensors(check, with_expected(shards, wholes), sizes, allowed, self.run.weight_dtype)
+
+    def _synced(self, before: Sequence[Shard]) -> Verdict:
+        allowed = {name: self._allowed(name) for name in self.exact.gradients}
+        return self._compare(CheckName.SYNCED, before, self.exact.gradients, allowed)
+
+    def _clipped(self, after: Sequence[Shard] | None, update: Sequence[Shard] | None) -> Verdict:
+        """Compare the clipped gradients with one device's, whether they were shown or read off the update."""
+        shards = update if after is None else after
+        if shards is None:
+            return Verdict({})
+        coefficient, dtype = self.exact.coefficient, self.run.weight_dtype
+        slack = self._norm_bound() + self.expected.bounds.element(dtype) if coefficient < 1 else 0.0
+        wholes = {name: coefficient * values for name, values in self.exact.gradients.items()}
+        allowed = {name: coefficient * self._allowed(name) + slack * length(wholes[name]) for name in wholes}
+        if after is None and self.run.sgd_rate:  # the update was rounded into the weights
+            for name in allowed:
+                allowed[name] += 2 * FORMATS[dtype].roundoff * length(self.exact.weights[name]) / self.run.sgd_rate
+        return self._compare(CheckName.GRADS, shards, wholes, allowed)
+
+    def _read_off_update(self) -> list[Shard] | None:
+        """Return the gradients that SGD was given, or None under another optimizer."""
+        if self.run.sgd_rate is None:
+            return None
+        earlier = {(shard.param, shard.ranks): shard.values for shard in self.earlier.weights} if self.earlier else {}
+        update = []
+        for shard in self.seen.weights:
+            was = earlier[shard.param, shard.ranks] if earlier else self._initial(shard)
+            update.append(dataclasses.replace(shard, values=(was - shard.values) / self.run.sgd_rate))
+        return update
+
+    def _initial(self, shard: Shard) -> np.ndarray:
+        return shard.within(self.run.initial[shard.param]).ravel()
+
+    def _trajectory(self, norm: Check | None) -> Verdict:
+        """Return the worst of the weights, the loss, the norm and the loss scale."""
+        exact, dtype, weights = self.exact, self.run.dtype, self._moved_weights()
+        loss_bound = allowance(abs(self.rounded.loss / exact.loss - 1), 1.0, dtype) + self.drift if exact.loss else 0
+        candidates = {
+            "the update to ": weights.checks[CheckName.TRAJECTORY],
+            "the loss: ": compare([self.seen.loss], exact.loss, loss_bound, dtype),
+            "the norm: ": norm or Check(),
+        }
+        if exact.loss_scale is not None:
+            scales = [scale or math.nan for scale in self.seen.loss_scales]
+            candidates["the loss scale: "] = compare(scales, exact.loss_scale, 0.0, "fp64")
+        what, worst = max(candidates.items(), key=lambda item: item[1].severity)
+        worst = dataclasses.replace(worst, message=what + worst.message)
+        return dataclasses.replace(weights, checks={CheckName.TRAJECTORY: worst})
+
+    def _moved_weights(self) -> Verdict:
+        """Weights are compared by how far they have moved, which is where a wrong scale shows."""
+        run, exact = self.run, self.exact
+        # A trainer need not show frozen weights.
+        names = {shard.param for shard in self.seen.weights} | run.exact[0].gradients.keys()
+        moved = {name: exact.weights[name] - initial for name, initial in run.initial.items() if name in names}
+        shards = [dataclasses.replace(shard, values=shard.values - self._initial(shard)) for shard in self.seen.weights]
+        allowed = {}
+        for name, step in moved.items():
+            allowed[name] = allowance(length(self.rounded.weights[name] - exact.weights[name]), length(step), run.dtype)
+            if step.any():
+                allowed[name] += allowance(0.0, length(run.initial[name]), run.weight_dtype)
+            allowed[name] += (self.drift + self.expected.bounds.coefficient) * length(step)
+        return self._compare(CheckName.TRAJECTORY, shards, moved, allowed)

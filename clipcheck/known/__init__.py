@@ -16,7 +16,7 @@ from packaging.version import InvalidVersion, Version
 
 from clipcheck.core.errors import InputError, suggest
 from clipcheck.core.features import FEATURES
-from clipcheck.core.records import CHECKS, TROUBLES
+from clipcheck.core.verdict import CHECKS, TROUBLES
 from clipcheck.core.results import BAD, JUDGED, Result, Run
 from clipcheck.core.text_files import read_text
 from clipcheck.core.torch_versions import release_before

@@ -1,0 +1,86 @@
+"""The values that ranks hold, in float64."""
+
+import math
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from clipcheck.core.geometry import window
+from clipcheck.core.param_layout import Part
+
+
+def power(values: np.ndarray, p: float) -> float:
+    """Return the sum of |g|^p or, for the inf norm, the largest |g|."""
+    sizes = np.abs(values)
+    return float(sizes.max(initial=0.0) if math.isinf(p) else (sizes**p).sum())
+
+
+class Sample(NamedTuple):
+    """What is known of all the elements, where a shard holds only the few that decide the checks."""
+
+    positions: Sequence[int]
+    """Where the sampled elements lie among the rank's own."""
+    power: float
+    """Of all the elements before the clip, with Partial terms added."""
+    term_power: float
+    """The same, of this rank's own Partial term."""
+    checksum: int
+    """Of all the elements after the clip."""
+
+
+@dataclass(frozen=True, eq=False)
+class Shard:
+    """The elements of one tensor that a rank holds, or that the Partial terms of several ranks add up to."""
+
+    param: str
+    ranks: tuple[int, ...]
+    dtype: str
+    part: Part
+    values: np.ndarray
+    """Flat. They are all the elements of the part, unless there is a `sample`."""
+    magnitude: np.ndarray | None = None
+    """Where terms were added, the sum of their sizes. Rounding errors scale with that, not with the sum."""
+    terms: int = 1
+    sample: Sample | None = None
+
+    def position(self, index: int) -> int:
+        """Return where one of the values lies among the rank's own elements."""
+        return self.sample.positions[index] if self.sample else int(index)
+
+    def power(self, p: float) -> float:
+        """Return the power of all the part's elements."""
+        return self.sample.power if self.sample else power(self.values, p)
+
+    def within(self, whole: np.ndarray) -> np.ndarray:
+        """Return a view of this shard's place in a whole tensor."""
+        assert self.part.box is not None
+        return whole[window(self.part.box)] if whole.ndim else whole
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ClippedShard(Shard):
+    """A shard of a gradient, with what a clip made of it."""
+
+    after: np.ndarray
+
+    @property
+    def before(self) -> np.ndarray:
+        """The values that the clip was given."""
+        return self.values
+
+
+def add_terms(shards: Iterable[Shard]) -> list[Shard]:
+    """Join the Partial terms of each team of ranks into one shard. Other shards stay as they are."""
+    teams: dict[Hashable, list[Shard]] = {}
+    for shard in shards:
+        teams.setdefault((shard.param, shard.part.team, shard.values.size), []).append(shard)
+    return [team[0] if len(team) == 1 else _added(team) for team in teams.values()]
+
+
+def _added(team: Sequence[Shard]) -> Shard:
+    values = np.array([shard.values for shard in team])
+    ranks = tuple(shard.ranks[0] for shard in team)
+    with np.errstate(invalid="ignore"):
+        return replace(team[0], ranks=ranks, values=values.sum(0), magnitude=abs(values).sum(0), terms=len(team))

@@ -1,0 +1,67 @@
+"""The records of a training run, on ranks and on one device."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from clipcheck.core.expected import ClipArguments
+from clipcheck.core.observation import RankCapture
+from clipcheck.core.shards import Shard
+
+Arrays = Mapping[str, np.ndarray]
+"""Whole tensors in float64, by parameter name."""
+
+
+class ObservedStep(NamedTuple):
+    """One step on all ranks."""
+
+    captures: Sequence[RankCapture]
+    weights: Sequence[Shard]
+    """Every rank's weights after the update."""
+    loss: float
+    loss_scales: Sequence[float | None]
+    """Each rank's scale for the next step."""
+
+
+class ReferenceStep(NamedTuple):
+    """One step on one device. A step that overflowed has no gradients."""
+
+    gradients: Arrays
+    norm: float
+    coefficient: float
+    loss: float
+    weights: Arrays
+    loss_scale: float | None
+
+
+@dataclass(frozen=True)
+class ReferenceRun:
+    """The same training on one device, in two precisions. Their difference is the measure of rounding."""
+
+    arguments: ClipArguments
+    dtype: str
+    """Of the computation."""
+    weight_dtype: str
+    """Of the weights and the synchronised gradients."""
+    initial: Arrays
+    exact: Sequence[ReferenceStep]
+    """In float64."""
+    rounded: Sequence[ReferenceStep]
+    """In `dtype`, or in fp32 if that is fp64."""
+    sgd_rate: float | None = None
+    """The learning rate, if the optimizer is plain SGD. Hidden gradients can then be read off the update."""
+    sums_exactly: bool = False
+    """Whether the data was chosen so that no sum rounds, in any order."""
+    reduce_dtypes: Mapping[str, str] = field(default_factory=dict)
+    """The parameters whose gradients are reduced in a narrower dtype than `dtype`, each with that dtype."""
+
+
+class Contribution(NamedTuple):
+    """What one microbatch of one rank adds to the first step's gradients."""
+
+    rank: int
+    microbatch: int
+    tokens: int
+    gradients: Arrays

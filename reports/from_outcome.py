@@ -1,0 +1,135 @@
+"""The one way from what became of a case to its line in the results."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+from clipcheck.core import results
+from clipcheck.core.causes import Cause, CauseKind, Diagnosis
+from clipcheck.core.geometry import Grid
+from clipcheck.core.observation import Observation
+from clipcheck.core.outcome import Broken, Judged, NotJudged, Outcome
+from clipcheck.core.verdict import Check, Verdict
+from clipcheck.reports import cause_text
+
+MOST_PARAMS = 12
+
+
+class CaseInfo(NamedTuple):
+    """What a result says of a case, whatever became of it."""
+
+    id: str
+    impl: str
+    suite: str
+    layout: str
+    norm: str
+    dtype: str
+    mesh: Grid
+    features: tuple[str, ...] = ()
+
+
+def to_result(case: CaseInfo, outcome: Outcome, seconds: float, bitwise: bool = False) -> results.Result:
+    """Return the record of a case. With `bitwise`, a check that is only within its bound has failed."""
+    fields: dict[str, Any]
+    if isinstance(outcome, NotJudged):
+        fields = outcome._asdict()
+    elif isinstance(outcome, Broken):
+        fields = _of_failure(outcome)
+    else:
+        fields = _of_verdict(outcome, bitwise)
+    return results.Result(**case._asdict(), seconds=round(seconds, 4), **fields)
+
+
+def _of_failure(outcome: Broken) -> dict[str, Any]:
+    failure = outcome.failure
+    ranks = [
+        results.RankRecord(rank=each.rank, state=each.state, detail=each.detail, stack=each.stack, output=each.output)
+        for each in failure.ranks
+    ]
+    return {"status": failure.status, "trouble": str(failure), "ranks": ranks, **_of_diagnosis(outcome.diagnosis)}
+
+
+def _of_verdict(outcome: Judged, bitwise: bool) -> dict[str, Any]:
+    verdict, failed = outcome.verdict, outcome.verdict.failed(bitwise)
+    fields: dict[str, Any] = {
+        "status": "fail" if failed else "pass",
+        "failed": [name.value for name in failed],
+        "checks": {name.value: _check(check, name in failed) for name, check in verdict.checks.items()},
+        "params": _worst_params(verdict, outcome.shown),
+        "first_step": {
+            name.value: _check(each.check, False, values=list(each.values), due=each.expected)
+            for name, each in outcome.first_step.items()
+        },
+        "steps": [
+            results.StepRecord(norm=step.norm, loss=step.loss, due_norm=step.expected_norm, due_loss=step.expected_loss)
+            for step in outcome.steps
+        ],
+    }
+    if outcome.shown is not None:
+        fields |= _of_observation(outcome.shown, verdict)
+    if failed:
+        diagnosis = outcome.diagnosis if verdict.failed() else Diagnosis((Cause(CauseKind.NOT_BITWISE),))
+        fields |= _of_diagnosis(diagnosis)
+        output = outcome.output.items()
+        fields["ranks"] = [results.RankRecord(rank=rank, state="returned", output=text) for rank, text in output]
+    return fields
+
+
+def _check(check: Check, failed: bool, **more: Any) -> results.CheckRecord:
+    shown = dataclasses.replace(check, message=check.message if failed else "")
+    return results.CheckRecord(**vars(shown) | {"grade": check.grade.value}, **more)
+
+
+def _of_observation(shown: Observation, verdict: Verdict) -> dict[str, Any]:
+    expected, readings = shown.expected, shown.readings
+    return {
+        "expected": results.ExpectedRecord(
+            norm=expected.norm, coefficient=expected.coefficient, max_norm=expected.max_norm
+        ),
+        "norms": [reading.norm for reading in readings],
+        "logged": [reading.logged for reading in readings],
+        "coefficients": [verdict.coefficients.get(rank) for rank in range(len(readings))],
+        "collectives": max(reading.collectives for reading in readings),
+    }
+
+
+def _worst_params(verdict: Verdict, shown: Observation | None) -> list[results.ParamRecord]:
+    """Return the parameters that are outside their bounds or, if none is, the one with the largest error."""
+    placements = {param.name: param.placement for param in shown.params} if shown else {}
+    worst = sorted(verdict.params, key=lambda name: (name not in verdict.wrong, -verdict.params[name]))
+    return [
+        results.ParamRecord(
+            name=name,
+            placement=str(placements.get(name, "")),
+            error=verdict.params[name],
+            ranks=list(verdict.wrong.get(name, ())),
+            factor=next(iter(verdict.wrong.get(name, {}).values()), None),
+        )
+        for name in worst[: max(1, min(len(verdict.wrong), MOST_PARAMS))]
+    ]
+
+
+def _of_diagnosis(diagnosis: Diagnosis) -> dict[str, Any]:
+    causes = [
+        results.CauseRecord(
+            kind=cause.kind.value,
+            sentence=cause_text.sentence(cause),
+            detail=cause_text.detail(cause),
+            parameters=list(cause.parameters),
+            placement=cause.placement,
+            axes=list(cause.axes),
+            factor=None if cause.factor is None else float(cause.factor),
+            dtype=cause.dtype,
+            exception=cause.exception,
+            ranks=[int(rank) for rank in cause.ranks],
+        )
+        for cause in diagnosis.causes
+    ]
+    if not causes:
+        return {"diagnosis_error": diagnosis.error}
+    return {
+        "causes": causes,
+        "cause": causes[0].kind,
+        "cause_detail": causes[0].detail,
+        "diagnosis": " Also: ".join(cause.sentence for cause in causes),
+        "diagnosis_error": diagnosis.error,
+    }
