@@ -86,7 +86,7 @@ class StaticRendezvous(StaticTCPRendezvous):
         return "static-client"
 
 
-def host_store(pool: Connection, host: str) -> None:
+def serve_store(pool: Connection, host: str) -> None:
     """Serve the store of a pool that spans nodes, until the pool hangs up."""
     listener = signed_connection.listen(host)
     port = listener.getsockname()[1]

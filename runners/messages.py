@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from clipcheck.core.rank_states import RankState
+
 
 class AgentSpec(NamedTuple):
     """What an agent is told to start."""
@@ -30,8 +32,7 @@ class Done(NamedTuple):
 
 
 class Raised(NamedTuple):
-    summary: str
-    stack: str
+    state: RankState
     charged: bool
     """True if the code under test raised, false if the harness did."""
 

@@ -1,5 +1,6 @@
 """A set of live ranks that runs one job at a time, and says what became of each rank if it goes wrong."""
 
+import dataclasses
 import math
 import pickle
 import selectors
@@ -12,17 +13,14 @@ from clipcheck.core.rank_states import HarnessError, RanksFailed, RankState, sum
 from clipcheck.runners.devices import Target
 from clipcheck.runners.messages import Done, Excused, Heartbeat, Raised
 from clipcheck.runners.rank_processes import START_SECONDS, RankProcesses, Site
+from clipcheck.runners.remote_call import RemoteFunction
 from clipcheck.runners.watch import BUSY_PULSES, QUIET_PULSES, Watch
 
 T = TypeVar("T")
 
 _PEER_GRACE_SECONDS = 3.0  # how long peers get to finish or block, once a rank has raised
-
-
-def _in_rank(name: str, *args: Any) -> None:
-    from clipcheck.runners import rank  # imports torch, which the pool's own process never does
-
-    getattr(rank, name)(*args)
+_SET_UP_AND_CONNECT = RemoteFunction("clipcheck.runners.rank", "set_up_and_connect")
+_FENCE = RemoteFunction("clipcheck.runners.rank", "fence")
 
 
 def watch_for(target: Target, timeout: float) -> Watch:
@@ -61,7 +59,7 @@ class Pool:
         No failure here is charged, and no wait is taken for a deadlock.
         """
         if self._target.backend == "nccl":
-            function, args = _in_rank, ("set_up_and_connect", function, *args)
+            function, args = _SET_UP_AND_CONNECT, (function, *args)
         try:
             self._exchange(function, [args] * self.size, is_setup=True)
         except RanksFailed as failure:
@@ -95,7 +93,7 @@ class Pool:
         if not uneven:
             return
         try:
-            self._exchange(_in_rank, [("fence", uneven, self._target.torch_device)] * self.size)
+            self._exchange(_FENCE, [(uneven, self._target.torch_device)] * self.size)
         except RanksFailed as failure:
             states = (
                 RankState(rank, "returned", f"after {sum(r.operations.get(g, 0) for g in uneven)} operations")
@@ -161,7 +159,7 @@ class Pool:
             raise RanksFailed("crash", states)
         if raised and not any(reply.charged for reply in raised.values()):
             number, reply = min(raised.items())
-            raise HarnessError(f"the harness failed on rank {number}:\n{reply.stack}")
+            raise HarnessError(f"the harness failed on rank {number}:\n{reply.state.stack}")
         raise RanksFailed("error", states) if raised else RanksFailed("hang", states, lead)
 
     def _examine(
@@ -180,7 +178,7 @@ class Pool:
             if number in dead:
                 states.append(RankState(number, "died", _describe_exit(code), log))
             elif number in raised:
-                states.append(RankState(number, "raised", raised[number].summary, raised[number].stack, log))
+                states.append(dataclasses.replace(raised[number].state, output=log))
             elif number in done:
                 states.append(RankState(number, "returned", output=done[number].output))
             elif pulse and pulse.collective:

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 import torch.distributed as dist
 
+from clipcheck.core.rank_states import raised_state
 from clipcheck.runners import blame, devices, introspection, signed_connection
 from clipcheck.runners.launcher import read_tail
 from clipcheck.runners.messages import AgentSpec, Done, Excused, Heartbeat, Raised
@@ -50,7 +51,7 @@ def main(spec: RankSpec, parent: int, worker: int, listener: int | None) -> NoRe
             Client(muster.pool, "AF_UNIX") if isinstance(muster.pool, str) else signed_connection.connect(muster.pool)
         )
         pool.send((number, worker))
-        rank = _Rank(pool, log, parent)
+        rank = _Rank(number, pool, log, parent)
         devices.join_group(target, _open_store(number, listener))
         rank.serve(devices.queue_watcher(target))
     except SystemExit as stop:
@@ -118,7 +119,8 @@ def die_with_parent() -> None:
 
 
 class _Rank:
-    def __init__(self, pool: signed_connection.Channel, log: Path, parent: int) -> None:
+    def __init__(self, number: int, pool: signed_connection.Channel, log: Path, parent: int) -> None:
+        self._number = number
         self._pool = pool
         self._log = log
         self._parent = parent
@@ -160,8 +162,7 @@ class _Rank:
             if error.__cause__ is not None:
                 stack += f"\ncaused by:\n{_describe(error.__cause__)}"
             charged = blame.is_charged(error) or bool(snapshot.damage() or snapshot.patched())
-            summary = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0].rstrip(": ")
-            return Raised(summary[:300], stack, charged)
+            return Raised(raised_state(self._number, error, stack), charged)
         finally:
             with contextlib.suppress(OSError, ValueError):
                 sys.stdout.flush()

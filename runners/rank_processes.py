@@ -14,10 +14,13 @@ from clipcheck.runners.devices import Target
 from clipcheck.runners.gateway import RemoteLauncher
 from clipcheck.runners.launcher import Launcher, listen
 from clipcheck.runners.messages import AgentSpec
+from clipcheck.runners.remote_call import RemoteFunction
 from clipcheck.runners.signed_connection import Channel, NotAuthentic, SignedConnection
 
 START_SECONDS = 300.0
 """A healthy NCCL start can take a minute, and several may be under way at once."""
+_RUN_AGENT = RemoteFunction("clipcheck.runners.agent", "run")
+_SERVE_STORE = RemoteFunction("clipcheck.runners.agent", "serve_store")
 
 
 @dataclass(frozen=True)
@@ -36,12 +39,6 @@ class Site:
 def spread(ranks: int, nodes: int) -> list[int]:
     """How many ranks each node gets: as evenly as can be, so that even a small layout crosses the network."""
     return [ranks // nodes + (node < ranks % nodes) for node in range(min(ranks, nodes))]
-
-
-def _in_agent(connection: Connection, name: str, *args: Any) -> None:
-    from clipcheck.runners import agent  # imports torch, which the pool's own process never does
-
-    getattr(agent, name)(connection, *args)
 
 
 class RankProcesses:
@@ -71,13 +68,13 @@ class RankProcesses:
         """Each agent leases its GPUs before the next is started, so that two pools never wait for each other."""
         address, store = listener.getsockname(), None
         if len(self._shares) > 1:
-            self._store = local.fork(_in_agent, "host_store", site.host)
+            self._store = local.fork(_SERVE_STORE, site.host)
             address, store = address[:2], self._store.recv()
         launchers: Sequence[Launcher | RemoteLauncher] = [local, *site.others]
         run_id = uuid.uuid4().hex
         for node, share in enumerate(self._shares):
             muster = AgentSpec(run_id, address, share, node, len(self._shares), store, site.alike)
-            self._agents.append(launchers[node].fork(_in_agent, "run", muster, target))
+            self._agents.append(launchers[node].fork(_RUN_AGENT, muster, target))
             if trouble := self._agents[-1].recv():
                 raise ConnectionError(trouble)
 

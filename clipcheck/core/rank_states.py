@@ -6,18 +6,37 @@ from typing import Literal
 
 from clipcheck.core.text import name_ranks
 
+FailureStatus = Literal["error", "hang", "crash"]
+
+_LONGEST_DETAIL = 300
+
 
 @dataclass(frozen=True)
 class RankState:
+    """What one rank was doing, or how it had ended, when a job failed."""
+
     rank: int
     state: Literal["returned", "raised", "died", "waiting", "running"]
     detail: str = ""
+    """The words that follow the state in a summary. They are for display only."""
     stack: str = ""
     output: str = ""
+    exception: str = ""
+    """For a rank that raised, this is the name of the exception's type."""
+    message: str = ""
+    """For a rank that raised, this is the first line of the exception's text, cut where `detail` is cut."""
+
+
+def raised_state(rank: int, error: BaseException, stack: str = "") -> RankState:
+    """Return the state of a rank that raised `error`. Its detail reads "ValueError: the first line"."""
+    exception = type(error).__name__
+    lead = f"{exception}: "
+    detail = f"{lead}{str(error).strip()}".splitlines()[0].rstrip(": ")[:_LONGEST_DETAIL]
+    return RankState(rank, "raised", detail, stack, exception=exception, message=detail[len(lead) :])
 
 
 class HarnessError(RuntimeError):
-    """The harness itself failed. Never charged to the code under test."""
+    """The harness itself failed. This is never charged to the code under test."""
 
 
 class CollectiveMismatch(BaseException):
@@ -31,19 +50,18 @@ class NotSimulated(RuntimeError):
 class RanksFailed(Exception):
     """The code under test raised, hung or killed a rank."""
 
-    def __init__(self, status: str, ranks: Iterable[RankState], lead: str = "") -> None:
-        self.status = status
+    def __init__(self, status: FailureStatus, ranks: Iterable[RankState], lead: str = "") -> None:
+        self.status: FailureStatus = status
         self.ranks = tuple(ranks)
         super().__init__(lead + summarise(self.ranks))
 
     def raised(self, kind: type[BaseException]) -> str:
-        """The message of the first rank that raised that kind of exception, or empty."""
-        lead = f"{kind.__name__}: "
-        return next((state.detail.removeprefix(lead) for state in self.ranks if state.detail.startswith(lead)), "")
+        """Return the first message among the ranks that raised that type of exception, or an empty string."""
+        return next((state.message for state in self.ranks if state.exception == kind.__name__ and state.message), "")
 
 
 def summarise(ranks: Iterable[RankState]) -> str:
-    """One clause for each set of ranks that met the same end, the likeliest cause first."""
+    """Return one clause for each set of ranks that ended in the same way, with the likeliest cause first."""
     order = ["died", "raised", "running", "waiting", "returned"]
     groups: dict[tuple[str, str], list[int]] = {}
     for state in sorted(ranks, key=lambda s: (order.index(s.state), s.rank)):
