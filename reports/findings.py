@@ -4,61 +4,8 @@ from dataclasses import dataclass
 
 from clipcheck.core.results import BAD, Result, Run
 from clipcheck.reports import tally
+from clipcheck.reports.cause_text import TITLES
 from clipcheck.reports.summary_text import plural
-
-TITLES = {
-    "over-counted": "Counted more than once",
-    "under-counted": "Counted less than once",
-    "miscounted": "Counted a wrong number of times",
-    "left-out": "Left out of the norm",
-    "never-reduced": "Never reduced over an axis",
-    "reduce-op": "Wrong reduce op",
-    "partial-not-summed": "Partial parts not added first",
-    "exponent": "Wrong exponent or root",
-    "sign": "No absolute value",
-    "constant": "Constant norm",
-    "stale": "State carried over",
-    "overflow": "Overflow",
-    "underflow": "Underflow",
-    "precision": "Lost precision",
-    "epsilon": "Wrong epsilon",
-    "threshold": "Wrong threshold",
-    "not-scaled": "Not scaled",
-    "scaled-twice": "Scaled twice",
-    "uneven": "Scaled unevenly",
-    "nonfinite-scaling": "Finite gradients made non-finite",
-    "side-effect": "Side effect",
-    "local-logged": "Local value logged",
-    "no-norm": "No norm returned",
-    "other-value": "Another value returned",
-    "rank-rounding": "Ranks round differently",
-    "unrepeatable": "Not repeatable",
-    "nan-lost": "NaN or inf lost",
-    "raises-unevenly": "Only some ranks raise",
-    "nonfinite-ignored": "error_if_nonfinite ignored",
-    "trigger": "Wrong on one kind of input",
-    "gradient-factor": "Gradients off by a factor",
-    "never-summed": "Gradients never summed",
-    "stray-gradient": "Gradients for frozen parameters",
-    "lost-gradient": "Gradients missing",
-    "microbatches-dropped": "Microbatches dropped",
-    "token-weighting": "Tokens weighed unevenly",
-    "reduction-overflow": "Overflow in the reduction",
-    "overflow-disagreement": "Ranks disagree on overflow",
-    "clipped-early": "Clipped before the sync",
-    "update-factor": "Update off by a factor",
-    "raises": "Raises",
-    "deadlock": "Deadlock",
-    "stuck": "Never returns",
-    "crash": "Kills its process",
-    "mismatched-collective": "Mismatched collective",
-    "wrong-device": "Tensor on the wrong device",
-    "non-contiguous-collective": "Non-contiguous tensor in a collective",
-    "set-order": "Order differs between ranks",
-    "damage": "Leaves the ranks unusable",
-    "not-bitwise": "Within its bound, but not bitwise",
-    "unexplained": "No cause found",
-}
 
 
 @dataclass(frozen=True)

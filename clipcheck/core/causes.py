@@ -1,29 +1,101 @@
-"""Causes as data. reports/cause_text.py puts them into words."""
+"""Causes as data. reports/cause_text puts them into words."""
 
 import enum
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from clipcheck.core.evidence import Evidence
+
 
 class CauseKind(enum.StrEnum):
     """The names in docs/diagnosis.md."""
 
+    OVER_COUNTED = "over-counted"
+    UNDER_COUNTED = "under-counted"
+    MISCOUNTED = "miscounted"
+    LEFT_OUT = "left-out"
+    NEVER_REDUCED = "never-reduced"
+    REDUCE_OP = "reduce-op"
+    PARTIAL_NOT_SUMMED = "partial-not-summed"
+    EXPONENT = "exponent"
+    SIGN = "sign"
+    CONSTANT = "constant"
+    STALE = "stale"
+    OVERFLOW = "overflow"
+    UNDERFLOW = "underflow"
+    PRECISION = "precision"
+    EPSILON = "epsilon"
+    THRESHOLD = "threshold"
+    NOT_SCALED = "not-scaled"
+    SCALED_TWICE = "scaled-twice"
+    UNEVEN = "uneven"
+    NONFINITE_SCALING = "nonfinite-scaling"
+    SIDE_EFFECT = "side-effect"
+    LOCAL_LOGGED = "local-logged"
+    NO_NORM = "no-norm"
+    OTHER_VALUE = "other-value"
+    RANK_ROUNDING = "rank-rounding"
+    UNREPEATABLE = "unrepeatable"
+    NAN_LOST = "nan-lost"
+    RAISES_UNEVENLY = "raises-unevenly"
+    NONFINITE_IGNORED = "nonfinite-ignored"
+    TRIGGER = "trigger"
+    GRADIENT_FACTOR = "gradient-factor"
+    NEVER_SUMMED = "never-summed"
+    STRAY_GRADIENT = "stray-gradient"
+    LOST_GRADIENT = "lost-gradient"
+    MICROBATCHES_DROPPED = "microbatches-dropped"
+    TOKEN_WEIGHTING = "token-weighting"
+    REDUCTION_OVERFLOW = "reduction-overflow"
+    OVERFLOW_DISAGREEMENT = "overflow-disagreement"
+    CLIPPED_EARLY = "clipped-early"
+    UPDATE_FACTOR = "update-factor"
+    RAISES = "raises"
+    DEADLOCK = "deadlock"
+    STUCK = "stuck"
+    CRASH = "crash"
+    MISMATCHED_COLLECTIVE = "mismatched-collective"
+    WRONG_DEVICE = "wrong-device"
+    NON_CONTIGUOUS_COLLECTIVE = "non-contiguous-collective"
+    SET_ORDER = "set-order"
+    DAMAGE = "damage"
     NOT_BITWISE = "not-bitwise"
     UNEXPLAINED = "unexplained"
 
 
+class Basis(enum.Enum):
+    """What a cause was measured on, where that is not simply the failing call."""
+
+    ONE_RANK = enum.auto()
+    """The one-rank baseline of a parity case."""
+    PLANTED = enum.auto()
+    """Planted gradients, for a clip that failed in training."""
+    ORDINARY_THRESHOLD = enum.auto()
+    ORDINARY_SCALE = enum.auto()
+    RETURNED_NORM = enum.auto()
+    """The norm that the clip returned, which another cause shows to be wrong."""
+
+
 @dataclass(frozen=True)
 class Cause:
-    """One reason for a failure."""
+    """One reason for a failure. A field is empty where it is not known, or does not apply."""
 
     kind: CauseKind
     parameters: tuple[str, ...] = ()
     placement: str = ""
+    """The placement of the first parameter."""
     axes: tuple[str, ...] = ()
     factor: float | None = None
+    """The faulty quantity as a multiple of the right one: a count, a norm, a coefficient or a gradient."""
     dtype: str = ""
     exception: str = ""
     ranks: tuple[int, ...] = ()
+    evidence: Evidence | None = None
+    """What was measured, where the other fields do not say it all."""
+    related: "Cause | None" = None
+    """A cause that the sentence cites, such as the symptom of `set-order`."""
+    bases: tuple[Basis, ...] = ()
+    """The outermost first."""
 
 
 class Diagnosis(NamedTuple):

@@ -1,226 +1,222 @@
-"""How often is each piece counted, and along which axis?
+"""Finds out how often each parameter is counted in the norm, and along which axis that goes wrong.
 
-A probe gives one parameter a single non-zero element, of another size on every rank. What each rank then
-reports is fitted with one operation for each mesh axis, and the fit must also predict the failing call.
+Each group of parameters is fitted by itself. The fits together must also predict the failing call.
 """
 
-import functools
+import dataclasses
 import itertools
 import math
 import re
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from clipcheck.diagnosis.evidence import Cause, Evidence, Lab, Member, Spike, number, some
+from clipcheck.core.causes import Cause, CauseKind
+from clipcheck.core.evidence import Counting, NotCounting, Operation
+from clipcheck.core.param_layout import ParamLayout, Role
+from clipcheck.core.verdict import CheckName
+from clipcheck.diagnosis import fitting
+from clipcheck.diagnosis.fields import located
+from clipcheck.diagnosis.fitting import Fit
+from clipcheck.diagnosis.judged_call import JudgedCall
 
-MOST_PARAMETERS = 16
+_MOST_PARAMETERS = 16
 """Up to this many are probed one by one, if probing one of each group explains nothing."""
-MOST_CLASSES = 48
-TIGHT, LOOSE = 2e-6, 2e-2
-
-
-class Fit(NamedTuple):
-    operations: tuple[str, ...]
-    """For each axis: "none", "sum", "max", "first" (only index 0 counts) or "norms" (roots are added)."""
-    summed: bool
-    """Whether Partial parts are added before the power is taken."""
-    factor: float
-    tolerance: float
+_MOST_CLASSES = 48
+_HOLD_OTHER_ELEMENTS = (Role.SPLIT, Role.STAGE)
+_WRONG_COUNTS = {CauseKind.OVER_COUNTED, CauseKind.UNDER_COUNTED, CauseKind.MISCOUNTED}
 
 
 class Counted(NamedTuple):
-    cause: Cause | None
-    all_once: bool
-    summary: str
-    blurred: bool = False
+    """What the probes of the counting showed."""
+
+    causes: list[Cause]
+    """If they explain nothing, this is one `unexplained` cause that says why."""
+    is_all_once: bool = False
+    is_blurred: bool = False
     """Whether even the probes came back with 16 bits of precision."""
 
-
-def _apply(fit: Fit, member: Member, powers: np.ndarray, p: float) -> np.ndarray:
-    """From each rank's own power to the one that it reports."""
-    grid = powers[member.ranks]
-    reducers: dict[str, Callable[[np.ndarray, int], np.ndarray]] = {
-        "none": lambda x, axis: x,
-        "sum": lambda x, axis: x.sum(axis, keepdims=True),
-        "max": lambda x, axis: x.max(axis, keepdims=True),
-        "first": lambda x, axis: x.take([0], axis),
-        "norms": lambda x, axis: (x ** (1 / p)).sum(axis, keepdims=True) ** p,
-    }
-    for axis in reversed(range(grid.ndim)):
-        grid = reducers[fit.operations[axis]](grid, axis)
-    reported = np.empty(powers.size)
-    reported[member.ranks] = grid
-    return fit.factor * reported
+    @property
+    def is_explained(self) -> bool:
+        """Whether the counting accounts for the failure."""
+        return self.causes[0].kind is not CauseKind.UNEXPLAINED
 
 
-def _add_parts(member: Member, values: np.ndarray) -> np.ndarray:
-    axes = tuple(axis for axis, role in enumerate(member.roles.values()) if role == "partial")
-    added = np.empty(values.size)
-    added[member.ranks] = values[member.ranks].sum(axes, keepdims=True)
-    return added
+class _Group(NamedTuple):
+    params: Sequence[ParamLayout]
+    fit: Fit
 
 
-def _signs(member: Member) -> np.ndarray:
-    """By rank: Partial parts alternate in sign, or the sum of their norms could pass for the norm of their sum."""
-    indices = np.indices(member.ranks.shape)[[role == "partial" for role in member.roles.values()]]
-    signs = np.empty(member.sizes.size)
-    signs[member.ranks] = (-1.0) ** indices.sum(0)
-    return signs
+def finer_classes(params: Sequence[ParamLayout]) -> Iterator[dict[str, str]]:
+    """Yield ways to class parameters: by their names without numbers and then, if they are few, one by one."""
+    classes = {param.name: re.sub(r"\d+", "*", param.name) for param in params}
+    if len({(classes[param.name], param.sizes.tobytes()) for param in params}) <= _MOST_CLASSES:
+        yield classes
+    if len(set(classes.values())) < len(params) <= _MOST_PARAMETERS:
+        yield {param.name: param.name for param in params}
 
 
-def _candidates(member: Member, p: float) -> Iterator[tuple[tuple[str, ...], bool]]:
-    """The right way first, so that a tie never accuses."""
-    right, wrong = ("max", "sum") if math.isinf(p) else ("sum", "max")
-    others = [wrong, "first", *(["norms"] if 1 < p < math.inf else [])]
-    choices = [
-        ["none"]
-        if size == 1
-        else ["none", right, *others]
-        if role in ("replica", "partial")
-        else [right, "none", *others]
-        for role, size in zip(member.roles.values(), member.ranks.shape, strict=True)
-    ]
-    combinations = sorted(
-        itertools.product(*choices), key=lambda ops: sum(op != c[0] for op, c in zip(ops, choices, strict=True))
-    )
-    for summed in (True, False) if "partial" in member.roles.values() else (True,):
-        yield from ((operations, summed) for operations in combinations)
+def explain(call: JudgedCall, classes: Mapping[str, str] | None = None) -> Counted:
+    """Probe one parameter of each group or, given `classes`, of each class. Raises `ProbeFailed`."""
+    if not call.can_probe:
+        return Counted([_unexplained(call, "unprobed")])
+    measured = [(params, fitting.measure(call, params)) for params in _grouped(call.params, classes)]
+    if unfitted := tuple(params[0].name for params, fit in measured if fit is None):
+        return Counted([dataclasses.replace(_unexplained(call, "unfitted"), parameters=unfitted)])
+    groups = [_Group(params, fit) for params, fit in measured if fit is not None]
+    faults: dict[Cause, list[_Group]] = {}
+    for group in groups:
+        if fault := _interpret(group.fit, group.params[0], call.expected.p):
+            faults.setdefault(fault, []).append(group)
+    if not faults:
+        is_blurred = any(group.fit.tolerance == fitting.LOOSE for group in groups)
+        return Counted([_unexplained(call, "once")], is_all_once=True, is_blurred=is_blurred)
+    causes = [_complete(call, fault, alike) for fault, alike in faults.items()]
+    if _predicts(call, groups):
+        return Counted(_independent(causes, [alike[0] for alike in faults.values()], call.expected.p))
+    # A wrong reduce op mixes the groups, so that their separate fits cannot predict the total.
+    if causes[0].kind is CauseKind.REDUCE_OP:
+        return Counted(causes[:1])
+    return Counted([dataclasses.replace(_unexplained(call, "unpredicted"), related=causes[0])])
 
 
-def _measure(lab: Lab, members: Sequence[Member], p: float) -> Fit | None:
-    """Sizes rise with the rank in one probe and fall in the other. Each stage's first member takes part."""
-    model, exponent = members[0], 1 if math.isinf(p) else p
-    chosen, held = [], np.zeros(model.sizes.size, dtype=bool)
-    for member in sorted(members, key=lambda member: -np.count_nonzero(member.sizes)):
-        if not (held & (member.sizes > 0)).any():
-            chosen.append(member)
-            held |= member.sizes > 0
-    rising = np.float32(1.1 + np.sqrt(np.arange(held.size) * 1.7)).astype(float)
-    inputs = [rising * held, rising[::-1] ** 2 / 4 * held * _signs(model)]
-    reported = lab.probe([[Spike(m.name, 0, values * (m.sizes > 0)) for m in chosen] for values in inputs])
-    seen = np.abs(np.concatenate(reported)) ** exponent
-    if not np.isfinite(seen).all():
-        return None
-    for tolerance in (TIGHT, LOOSE):
-        for operations, summed in _candidates(model, p):
-            fit = Fit(operations, summed, 1.0, tolerance)
-            own = [np.abs(_add_parts(model, values) if summed else values) ** exponent for values in inputs]
-            predicted = np.concatenate([_apply(fit, model, powers, p) for powers in own])
-            factor = seen.sum() / predicted.sum() if predicted.any() else 1.0
-            if np.allclose(factor * predicted, seen, rtol=tolerance * exponent, atol=1e-30):
-                return fit._replace(factor=float(factor))
-    return None
+def _grouped(params: Sequence[ParamLayout], classes: Mapping[str, str] | None) -> list[list[ParamLayout]]:
+    groups: dict[Hashable, list[ParamLayout]] = {}
+    for param in params:
+        if param.sizes.any():
+            finer = (classes[param.name], param.sizes.tobytes()) if classes else None
+            groups.setdefault((param.group, finer), []).append(param)
+    return list(groups.values())
 
 
-def _axes(names: Sequence[str]) -> str:
-    return " × ".join(f"`{name}`" for name in names)
+def _unexplained(call: JudgedCall, result: Literal["unprobed", "once", "unfitted", "unpredicted"]) -> Cause:
+    return call.cause(CauseKind.UNEXPLAINED, CheckName.NORM, NotCounting(call.quote(CheckName.NORM).message, result))
 
 
-def _matching_axes(sizes: dict[str, int], product: float, tolerance: float) -> list[tuple[str, ...]]:
-    subsets = (s for n in range(1, len(sizes) + 1) for s in itertools.combinations(sizes, n))
-    return [s for s in subsets if math.isclose(math.prod(sizes[axis] for axis in s), product, rel_tol=tolerance)]
+def _complete(call: JudgedCall, fault: Cause, groups: Sequence[_Group]) -> Cause:
+    """Return the fault as a cause, with all the parameters that have it."""
+    assert isinstance(fault.evidence, Counting)
+    names = tuple(param.name for group in groups for param in group.params)
+    evidence = dataclasses.replace(fault.evidence, is_every_parameter=len(names) == len(call.params))
+    cause = call.cause(fault.kind, CheckName.NORM, evidence)
+    return located(dataclasses.replace(cause, parameters=names, axes=fault.axes, factor=fault.factor), call.params)
 
 
-def _interpret(fit: Fit, member: Member, p: float) -> Cause | None:
-    """What is wrong with the fit, as the end of a sentence about the parameter."""
+def _fault(kind: CauseKind, axes: Sequence[str] = (), count: float | None = None, how: Counting | None = None) -> Cause:
+    return Cause(kind, axes=tuple(axes), factor=count, evidence=how or Counting())
+
+
+def _interpret(fit: Fit, param: ParamLayout, p: float) -> Cause | None:
+    """Return what is wrong with a fit, as a cause that names no parameter."""
     if fit.factor == 0:
-        return Cause("left-out", "is left out of the norm")
+        return _fault(CauseKind.LEFT_OUT, count=0.0)
     if not fit.summed:
-        axes = [axis for axis, role in member.roles.items() if role == "partial"]
-        return Cause("partial-not-summed", f"has its Partial parts measured before they are added over {_axes(axes)}")
-    right = "max" if math.isinf(p) else "sum"
-    sizes = dict(zip(member.roles, member.ranks.shape, strict=True))
-    done = {axis: op for axis, op in zip(member.roles, fit.operations, strict=True) if sizes[axis] > 1}
-    needed = {axis: op for axis, op in done.items() if member.roles[axis] in ("split", "stage") and op != right}
-    if never := [axis for axis, op in needed.items() if op == "none"]:
-        return Cause("never-reduced", f"is never reduced over {_axes(never)}: ranks there do not see each other's part")
-    for axis, op in needed.items():
-        if op == "first":
-            return Cause(
-                "left-out", f"is counted only on the first rank of `{axis}`, though the others hold other parts"
-            )
-        how = {"max": "MAX, where powers must be added", "sum": "SUM, where the inf norm needs MAX"}
-        return Cause("reduce-op", f"is reduced over `{axis}` with {how.get(op, 'a sum of norms, not of their powers')}")
-    copies, factor = {}, fit.factor
-    for axis, op in done.items():
-        if member.roles[axis] not in ("split", "stage") and op in ("sum", "norms"):
-            holders = (member.sizes > 0)[member.ranks].sum(list(member.roles).index(axis)).max()
-            copies[axis] = int(holders) if member.roles[axis] == "tied" else sizes[axis]
-            factor *= copies[axis] ** (p - 1) if op == "norms" else 1
-    count, tolerance = factor * math.prod(copies.values()), fit.tolerance * (1 if math.isinf(p) else p)
+        partial = [axis for axis, role in param.roles.items() if role is Role.PARTIAL]
+        return _fault(CauseKind.PARTIAL_NOT_SUMMED, partial)
+    done = {axis: each for (axis, size), each in zip(param.grid, fit.operations, strict=True) if size > 1}
+    return _over_shards(done, param, p) or _wrong_count(done, fit, param, p)
+
+
+def _over_shards(done: Mapping[str, Operation], param: ParamLayout, p: float) -> Cause | None:
+    """Return the fault along an axis whose ranks hold different elements."""
+    right = fitting.right_operation(p)
+    wrong = [axis for axis in done if param.roles[axis] in _HOLD_OTHER_ELEMENTS and done[axis] != right]
+    if never := [axis for axis in wrong if done[axis] == "none"]:
+        return _fault(CauseKind.NEVER_REDUCED, never, how=Counting("none"))
+    if not wrong:
+        return None
+    operation = done[wrong[0]]
+    return _fault(
+        CauseKind.LEFT_OUT if operation == "first" else CauseKind.REDUCE_OP, wrong[:1], how=Counting(operation)
+    )
+
+
+def _wrong_count(done: Mapping[str, Operation], fit: Fit, param: ParamLayout, p: float) -> Cause | None:
+    """Return the fault in how copies are counted, or in the factor."""
+    sizes = {axis: size for axis, size in param.grid if axis in done}
+    copies, count = {}, fit.factor
+    for axis, operation in done.items():
+        if param.roles[axis] not in _HOLD_OTHER_ELEMENTS and operation in ("sum", "norms"):
+            holders = int((param.sizes > 0)[param.ranks].sum(param.axes.index(axis)).max())
+            copies[axis] = holders if param.roles[axis] is Role.TIED else sizes[axis]
+            count *= copies[axis] ** p if operation == "norms" else copies[axis]
+    tolerance = fit.tolerance * (1 if math.isinf(p) else p)
     if math.isclose(count, 1, rel_tol=tolerance):
         return None  # a mean over copies is right too
     for axis in copies:
         if done[axis] == "norms" or math.isinf(p):
-            return Cause("reduce-op", f"has the norms of its copies on `{axis}` added together")
-    # Once Partial parts are added the copies are equal, so a further sum over them shows only as a factor.
-    partial = {axis: sizes[axis] for axis in done if member.roles[axis] == "partial"}
-    if matches := _matching_axes(copies, count, tolerance) or _matching_axes(copies | partial, count, tolerance):
-        each = " or of ".join(map(_axes, matches))
-        each = "stage that holds it" if [member.roles[axis] for axis in matches[0]] == ["tied"] else f"rank of {each}"
-        return Cause("over-counted", f"is counted {count:.3g} times, once for each {each}")
-    member_axes = [axis for axis, op in done.items() if op == "sum"]  # a mean is the likeliest way to divide
-    if matches := _matching_axes({axis: sizes[axis] for axis in done}, 1 / count, tolerance):
-        matches = [axes for axes in matches if set(axes) <= set(member_axes)] or matches
-        by = " or of ".join(map(_axes, matches))
-        return Cause("under-counted", f"is counted 1/{1 / count:.3g} times: its share is divided by the size of {by}")
-    return Cause("miscounted", f"is counted {number(count)} times, which matches no mesh axis")
-
-
-def finer_classes(members: Sequence[Member]) -> Iterator[dict[str, str]]:
-    """Parameters whose names differ only in numbers together, and then, if they are few, each by itself."""
-    classes = {member.name: re.sub(r"\d+", "*", member.name) for member in members}
-    if len({(classes[member.name], member.sizes.tobytes()) for member in members}) <= MOST_CLASSES:
-        yield classes
-    if len(set(classes.values())) < len(members) <= MOST_PARAMETERS:
-        yield {member.name: member.name for member in members}
-
-
-def explain(evidence: Evidence, classes: Mapping[str, str] | None = None) -> Counted:
-    """One parameter is probed for each placement or, given `classes`, for each class."""
-    lab, p = evidence.lab, evidence.p
-    if lab is None:
-        return Counted(None, False, "")
-    groups: dict[Hashable, list[Member]] = {}
-    for member in (member for member in lab.members if member.sizes.any()):
-        groups.setdefault((member.group, classes and (classes[member.name], member.sizes.tobytes())), []).append(member)
-    fits = {}
-    for key, members in groups.items():
-        first, holders = members[0], np.any([member.sizes for member in members], axis=0)
-        # Remembered by what is probed, so that a fit also serves other classes and models that have this parameter.
-        probed = ("count", first.group, holders.tobytes(), classes and (first.name, first.sizes.tobytes()))
-        fits[key] = lab.remember(probed, functools.partial(_measure, lab, members, p))
-    if unfitted := [groups[key][0].name for key, fit in fits.items() if fit is None]:
-        return Counted(
-            None, False, f"No sum, maximum or mean over mesh axes gives what it reports for {some(unfitted)}"
+            return _fault(CauseKind.REDUCE_OP, [axis], how=Counting(done[axis], "copies"))
+    # Once Partial terms are added the copies are equal, so a further sum over them shows only as a factor.
+    all_copies = copies | {axis: sizes[axis] for axis in done if param.roles[axis] is Role.PARTIAL}
+    if matches := _matching_axes(copies, count, tolerance) or _matching_axes(all_copies, count, tolerance):
+        is_tied = [param.roles[axis] for axis in matches[0]] == [Role.TIED]
+        how = Counting(over="tied-stages" if is_tied else "copies", matches=matches)
+        return _fault(
+            CauseKind.OVER_COUNTED, matches[0], float(math.prod(map(all_copies.__getitem__, matches[0]))), how
         )
-    fitted = [(fit, groups[key]) for key, fit in fits.items() if fit is not None]
-    faults = [(cause, members) for fit, members in fitted if (cause := _interpret(fit, members[0], p))]
-    if not faults:
-        blurred = any(fit.tolerance == LOOSE for fit, _ in fitted)
-        return Counted(None, True, "Probed by itself, each parameter is counted once", blurred)
-    cause = faults[0][0]
-    alike = [member for other, members in faults if other == cause for member in members]
-    sentence = f"{alike[0]} {cause.sentence}"
-    # A wrong reduce op mixes the groups, so that their separate fits cannot predict the total.
-    if cause.kind != "reduce-op" and not _predicts(evidence, lab, fitted):
-        return Counted(None, False, f"In a probe, {sentence}, but that does not account for the value")
-    if len(alike) > 1:
-        sentence += (
-            ". So is every other parameter"
-            if len(alike) == len(lab.members)
-            else f". So it is for {some([m.name for m in alike[1:]], 1)}"
-        )
-    return Counted(Cause(cause.kind, sentence + "."), False, "")
+    if matches := _matching_axes(sizes, 1 / count, tolerance):
+        # A mean is the likeliest way to divide.
+        matches = tuple(axes for axes in matches if all(done[axis] == "sum" for axis in axes)) or matches
+        share = 1 / math.prod(sizes[axis] for axis in matches[0])
+        return _fault(CauseKind.UNDER_COUNTED, matches[0], share, Counting(matches=matches))
+    return _fault(CauseKind.MISCOUNTED, count=float(f"{count:.6g}"))
 
 
-def _predicts(evidence: Evidence, lab: Lab, fitted: Sequence[tuple[Fit, Sequence[Member]]]) -> bool:
-    p = evidence.p
-    shares = [_apply(fit, m, lab.powers(m.name, fit.summed), p) for fit, members in fitted for m in members]
+def _matching_axes(sizes: Mapping[str, int], product: float, tolerance: float) -> tuple[tuple[str, ...], ...]:
+    subsets = (axes for n in range(1, len(sizes) + 1) for axes in itertools.combinations(sizes, n))
+    return tuple(s for s in subsets if math.isclose(math.prod(sizes[axis] for axis in s), product, rel_tol=tolerance))
+
+
+def _predicts(call: JudgedCall, groups: Sequence[_Group]) -> bool:
+    """Return whether the fits give the norms of the failing call, and not the right one."""
+    expected, p = call.expected, call.expected.p
+    shares = [
+        fit.apply(param, call.observation.powers(param.name, fit.summed), p)
+        for params, fit in groups
+        for param in params
+    ]
     predicted = np.max(shares, axis=0) if math.isinf(p) else np.sum(shares, axis=0) ** (1 / p)
-    tolerance = 2 * evidence.call.expected.bounds.norm + max(fit.tolerance for fit, _ in fitted)
-    seen = np.array([reading.norm for reading in evidence.call.readings], dtype=float)
-    is_wrong = not np.allclose(predicted, evidence.call.expected.norm, rtol=evidence.call.expected.bounds.norm, atol=0)
-    return is_wrong and bool(np.allclose(predicted, seen, rtol=tolerance, atol=0))
+    tolerance = 2 * expected.bounds.norm + max(group.fit.tolerance for group in groups)
+    if np.allclose(predicted, expected.norm, rtol=expected.bounds.norm, atol=0):
+        return False
+    return bool(np.allclose(predicted, np.array(call.norms, dtype=float), rtol=tolerance, atol=0))
+
+
+def _independent(causes: Sequence[Cause], groups: Sequence[_Group], p: float) -> list[Cause]:
+    """Return the first cause, and each later one that no single mistake would give together with an earlier one."""
+    pairs = list(zip(causes, groups, strict=True))
+    return [
+        cause
+        for index, (cause, group) in enumerate(pairs)
+        if all(_are_apart(cause, group, *earlier, p) for earlier in pairs[:index])
+    ]
+
+
+def _are_apart(cause: Cause, group: _Group, other_cause: Cause, other: _Group, p: float) -> bool:
+    if _are_treated_alike(group, other, p):
+        return False
+    if cause.kind is not other_cause.kind and not {cause.kind, other_cause.kind} <= _WRONG_COUNTS:
+        return True
+    # Faults of one sort are apart if one group is right on the very axis, in the same role, where the other is wrong.
+    one, two = group.params[0], other.params[0]
+    if (one.axes, one.placement.axes) != (two.axes, two.placement.axes):
+        return False
+    if not cause.axes or not other_cause.axes or set(cause.axes) & set(other_cause.axes):
+        return False
+    return any(one.roles[axis] is two.roles[axis] for axis in (*cause.axes, *other_cause.axes))
+
+
+def _are_treated_alike(group: _Group, other: _Group, p: float) -> bool:
+    """One reduction that ignores placements is one mistake, though it harms each placement in another way."""
+    one, two = group.params[0], other.params[0]
+    powers = np.sqrt(np.arange(2.0, one.sizes.size + 2))
+    if np.allclose(group.fit.apply(one, powers, p), other.fit.apply(two, powers, p), rtol=fitting.LOOSE, atol=0):
+        return True
+    on_own_meshes = {
+        operation
+        for param, fit in ((one, group.fit), (two, other.fit))
+        for (axis, size), operation in zip(param.grid, fit.operations, strict=True)
+        if size > 1 and axis in param.placement.axes
+    }
+    return len(on_own_meshes) == 1 and math.isclose(group.fit.factor, other.fit.factor, rel_tol=fitting.LOOSE)

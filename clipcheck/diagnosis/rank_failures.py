@@ -1,75 +1,93 @@
-"""An error, a hang or a crash: who waits where, where the others went, and what sets those ranks apart."""
+"""Explains an error, a hang or a crash: who waits where, where the others went, and what sets those ranks apart."""
 
+import dataclasses
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Sequence
+from typing import Literal
 
-from clipcheck.core.rank_states import CollectiveMismatch, RanksFailed, summarise
-from clipcheck.core.records import ALLOWED_RAISE
-from clipcheck.core.text import name_ranks
-from clipcheck.diagnosis.evidence import Cause
+from clipcheck.core.causes import Cause, CauseKind
+from clipcheck.core.evidence import Endings, LeftWaiting, Mismatch, Refused, Trait
+from clipcheck.core.observation import ALLOWED_RAISE
+from clipcheck.core.param_layout import ParamLayout
+from clipcheck.core.rank_states import CollectiveMismatch, RanksFailed, RankState
 
-_MISMATCH = ("op.preamble.length <= op.nbytes", "Received data size doesn't match")
-_NO_CPU_BACKEND = ("No backend type associated with device type cpu", "Tensors must be CUDA and dense")
-_MIXED_DEVICES = "Expected all tensors to be on the same device"
-_NOT_DENSE = re.compile(r"Tensors (for P2P )?must be (contiguous|non-overlapping and dense)")
+_GLOO_MISMATCH = re.compile(r"op\.preamble\.length <= op\.nbytes|Received data size doesn't match")
+_REFUSALS: dict[Literal["cpu-tensor", "mixed-devices", "not-contiguous"], re.Pattern[str]] = {
+    "cpu-tensor": re.compile("No backend type associated with device type cpu|Tensors must be CUDA and dense"),
+    "mixed-devices": re.compile("Expected all tensors to be on the same device"),
+    "not-contiguous": re.compile("Tensors (for P2P )?must be (contiguous|non-overlapping and dense)"),
+}
+_GRAVEST_FIRST = {
+    "died": CauseKind.CRASH,
+    "raised": CauseKind.RAISES,
+    "running": CauseKind.STUCK,
+    "waiting": CauseKind.DEADLOCK,
+    "returned": CauseKind.DAMAGE,
+}
 
 
-def explain(failure: RanksFailed, traits: Mapping[str, Collection[int]]) -> Cause:
-    """`traits` holds phrases such as "with an empty shard", each with the ranks that it is true of."""
-    states, sentence = failure.ranks, str(failure)
-    sentence = sentence[0].upper() + sentence[1:].rstrip(".") + "."
-    if any(sign in state.stack + state.output for state in states for sign in _MISMATCH):
-        text = "Ranks passed tensors of different sizes or dtypes to one collective, which makes gloo abort."
-        return Cause("mismatched-collective", text)  # which rank notices first is a matter of timing
+def diagnose_failure(failure: RanksFailed, params: Sequence[ParamLayout]) -> list[Cause]:
+    """Return the cause of an error, a hang or a crash. `params`, which may be empty, shows what sets ranks apart."""
+    return [_mismatch(failure) or _refused(failure, params) or _left_waiting(failure) or _ending(failure, params)]
+
+
+def set_order(symptom: Cause | None) -> Cause:
+    """Return the cause of a failure that ranks which are alike do not have.
+
+    `symptom` is the cause of an error or a hang, or None for a wrong value.
+    """
+    return Cause(CauseKind.SET_ORDER, exception=symptom.exception if symptom else "", related=symptom)
+
+
+def _mismatch(failure: RanksFailed) -> Cause | None:
+    """No rank is named, because which one notices first is a matter of timing."""
+    if any(_GLOO_MISMATCH.search(state.stack + state.output) for state in failure.ranks):
+        return Cause(CauseKind.MISMATCHED_COLLECTIVE)
     if calls := failure.raised(CollectiveMismatch):
-        text = f"Ranks disagree on one collective: {calls}. Under NCCL the result is undefined, and may be silent."
-        return Cause("mismatched-collective", text)
-    if cause := _refused(failure, traits):
-        return cause
-    raised = [state.rank for state in states if ALLOWED_RAISE in state.output]
-    if raised and (waiting := [state for state in states if state.state == "waiting"]):
-        return Cause(
-            "raises-unevenly", f"Only {name_ranks(raised)} raised on the non-finite norm; {summarise(waiting)}."
-        )
-    present = {state.state for state in states}
-    kind, culprit = next(
-        (kind, state)
-        for kind, state in (
-            ("crash", "died"),
-            ("raises", "raised"),
-            ("stuck", "running"),
-            ("deadlock", "waiting"),
-            ("damage", "returned"),
-        )
-        if state in present
-    )
-    odd_ones = {state.rank for state in states if state.state == ("returned" if kind == "deadlock" else culprit)}
-    sentence += _what_sets_apart(odd_ones, len(states), traits)
-    detail = next(state.detail for state in states if state.state == culprit)
-    if kind == "raises":
-        detail = " ".join(re.sub(r"\d[\d.e+-]*|\[.*?\]|\(.*?\)", "", detail).split()[:9])
-    return Cause(kind, sentence, detail)
-
-
-def _refused(failure: RanksFailed, traits: Mapping[str, Collection[int]]) -> Cause | None:
-    """A GPU or NCCL refused a tensor that the CPU and gloo would take."""
-    for state in (state for state in failure.ranks if state.state == "raised"):
-        if any(sign in state.detail for sign in _NO_CPU_BACKEND):
-            kind, what = "wrong-device", "A CPU tensor is passed to a collective on an NCCL group"
-        elif _MIXED_DEVICES in state.detail:
-            kind, what = "wrong-device", "One operation mixes CPU and GPU tensors"
-        elif _NOT_DENSE.search(state.detail):
-            kind, what = "non-contiguous-collective", "A tensor that is not contiguous is passed to an NCCL collective"
-        else:
-            continue
-        alike = {other.rank for other in failure.ranks if other.detail == state.detail}
-        apart = _what_sets_apart(alike, len(failure.ranks), traits)
-        return Cause(kind, f"{what}: {str(failure).rstrip('.')}.{apart}", what)
+        return Cause(CauseKind.MISMATCHED_COLLECTIVE, evidence=Mismatch(calls))
     return None
 
 
-def _what_sets_apart(odd_ones: set[int], size: int, traits: Mapping[str, Collection[int]]) -> str:
-    for trait, ranks in traits.items():
-        if 0 < len(odd_ones) < size and odd_ones == set(ranks):
-            return f" Only {name_ranks(odd_ones)} came {trait}."
-    return ""
+def _refused(failure: RanksFailed, params: Sequence[ParamLayout]) -> Cause | None:
+    for state in failure.ranks:
+        for what, pattern in _REFUSALS.items():
+            if pattern.search(state.message):
+                kind = CauseKind.NON_CONTIGUOUS_COLLECTIVE if what == "not-contiguous" else CauseKind.WRONG_DEVICE
+                ranks = tuple(sorted(other.rank for other in failure.ranks if other.message == state.message))
+                evidence = Refused(what, str(failure), _trait(ranks, len(failure.ranks), params))
+                return Cause(kind, exception=state.exception, ranks=ranks, evidence=evidence)
+    return None
+
+
+def _left_waiting(failure: RanksFailed) -> Cause | None:
+    raised = tuple(state.rank for state in failure.ranks if ALLOWED_RAISE in state.output)
+    waiting = tuple(_brief(state) for state in failure.ranks if state.state == "waiting")
+    if raised and waiting:
+        return Cause(CauseKind.RAISES_UNEVENLY, ranks=raised, evidence=LeftWaiting(waiting))
+    return None
+
+
+def _ending(failure: RanksFailed, params: Sequence[ParamLayout]) -> Cause:
+    culprit = next(state for name in _GRAVEST_FIRST for state in failure.ranks if state.state == name)
+    kind = _GRAVEST_FIRST[culprit.state]
+    # In a deadlock, the ranks at fault are those that left without joining the collective.
+    at_fault = "returned" if kind is CauseKind.DEADLOCK else culprit.state
+    ranks = tuple(sorted(state.rank for state in failure.ranks if state.state == at_fault))
+    evidence = Endings(str(failure), _brief(culprit), _trait(ranks, len(failure.ranks), params))
+    return Cause(kind, exception=culprit.exception, ranks=ranks, evidence=evidence)
+
+
+def _brief(state: RankState) -> RankState:
+    return dataclasses.replace(state, stack="", output="")
+
+
+def _trait(ranks: Sequence[int], size: int, params: Sequence[ParamLayout]) -> Trait | None:
+    """Return what is true of these ranks and of no others, if they are not all."""
+    if not params or not 0 < len(ranks) < size:
+        return None
+    traits = {
+        Trait.NO_GRADIENTS: set(range(size)).difference(*(param.live for param in params)),
+        Trait.EMPTY_SHARD: {rank for param in params for rank in param.live if not param.parts[rank].size},
+        Trait.MISSING_GRADIENT: {rank for param in params for rank in param.parts if rank not in param.live},
+    }
+    return next((trait for trait, holders in traits.items() if holders == set(ranks)), None)

@@ -1,0 +1,375 @@
+"""The forms of evidence for a cause. A `message` or `summary` is quoted from a check or from the ranks."""
+
+import enum
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from clipcheck.core.probing import Trigger
+from clipcheck.core.rank_states import RankState
+from clipcheck.core.verdict import CheckName
+
+Operation = Literal["none", "sum", "max", "first", "norms"]
+"""What is done along one mesh axis. With "first" only index 0 counts, and with "norms" the roots are added."""
+
+
+@dataclass(frozen=True)
+class Quoted:
+    """The message of a failed check says all that was seen."""
+
+    check: CheckName
+    message: str
+
+
+@dataclass(frozen=True)
+class NoAnswer:
+    """The ranks went wrong on a probe or a variant."""
+
+    message: str
+    summary: str
+
+
+@dataclass(frozen=True)
+class Norms:
+    """Each rank returned one of these norms."""
+
+    values: tuple[float | None, ...]
+    expected: float
+
+
+@dataclass(frozen=True)
+class Logged:
+    """Each rank logged one of these norms."""
+
+    values: tuple[float, ...]
+    expected: float | None
+    """None if they are set against the returned norms, and those differ between ranks."""
+    is_clip_right: bool
+
+
+@dataclass(frozen=True)
+class NoNumber:
+    """Something other than a number came back."""
+
+    returned: str
+
+
+@dataclass(frozen=True)
+class OtherValue:
+    """A number other than the norm came back."""
+
+    which: Literal["clipped-norm", "coefficient"]
+    value: float
+    expected: float
+
+
+@dataclass(frozen=True)
+class Nonfinite:
+    """A NaN or an infinity in the gradients was mishandled."""
+
+    is_nan: bool
+    holders: tuple[int, ...]
+    norms: tuple[float | None, ...]
+
+
+@dataclass(frozen=True)
+class Counting:
+    """Probes showed how some parameters are counted."""
+
+    operation: Operation | None = None
+    """The wrong operation along the cause's axes, if that is the fault."""
+    over: Literal["shards", "copies", "tied-stages"] = "shards"
+    matches: tuple[tuple[str, ...], ...] = ()
+    """Every set of axes whose size would give the count. The first is the cause's."""
+    is_every_parameter: bool = False
+
+
+@dataclass(frozen=True)
+class NotCounting:
+    """The norm is wrong, and probes of the counting do not say why."""
+
+    message: str
+    result: Literal["unprobed", "once", "unfitted", "unpredicted"]
+    """With "unpredicted", the related cause was found, but does not give the failing value."""
+
+
+@dataclass(frozen=True)
+class TwoAnswers:
+    """Two probes that have the same norm gave these results."""
+
+    first: float
+    second: float
+
+
+@dataclass(frozen=True)
+class Constant:
+    """Different probes all gave one result."""
+
+    value: float
+    p: float
+
+
+@dataclass(frozen=True)
+class WrongRoot:
+    """Doubling a probe multiplied the result by `growth`."""
+
+    p: float
+    growth: float
+
+
+@dataclass(frozen=True)
+class WrongPower:
+    """A probe of 3 and 4 gave the result of another norm."""
+
+    p: float
+    acts_as: float
+    combines: Literal["elements", "tensors"]
+    got: float
+    expected: float
+
+
+@dataclass(frozen=True)
+class Offset:
+    """Zero gradients gave this norm."""
+
+    value: float
+
+
+@dataclass(frozen=True)
+class OnlyWith:
+    """The same call is right without the trigger."""
+
+    trigger: Trigger
+    keywords: tuple[tuple[str, bool], ...]
+    seen: Norms | Quoted
+
+
+@dataclass(frozen=True)
+class RoundedNorm:
+    """The norm is off by as much as rounding to a narrower format gives."""
+
+    error: float
+    bits: Literal[16, 32]
+
+
+NormEvidence = (
+    Norms
+    | Logged
+    | NoNumber
+    | OtherValue
+    | Nonfinite
+    | TwoAnswers
+    | Constant
+    | WrongRoot
+    | WrongPower
+    | Offset
+    | OnlyWith
+    | RoundedNorm
+)
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """Every gradient was scaled by `applied`, and the coefficient is `expected`."""
+
+    norm: float
+    max_norm: float | None
+    eps: float
+    expected: float
+    applied: float
+
+
+@dataclass(frozen=True)
+class Threshold:
+    """The factor has no cap at 1, is wrong only at an unusual max_norm, or fits another max_norm."""
+
+    how: Literal["uncapped", "unusual", "shifted"]
+    scaling: Scaling
+
+
+@dataclass(frozen=True)
+class OtherEpsilon:
+    """The factor fits another epsilon than the declared one."""
+
+    seen: float
+    scaling: Scaling
+    only_at_this_scale: bool = False
+
+
+@dataclass(frozen=True)
+class RoundedOrNoEpsilon:
+    """Rounding the coefficient and omitting epsilon would give the same factor."""
+
+    scaling: Scaling
+
+
+@dataclass(frozen=True)
+class RoundedElements:
+    """Scaled elements are off by as much as rounding to a narrower format gives."""
+
+    error: float
+
+
+@dataclass(frozen=True)
+class IdleCopy:
+    """One copy of a gradient was left alone, and others were scaled."""
+
+    message: str
+
+
+@dataclass(frozen=True)
+class OwnNorm:
+    """Each parameter, or each rank, was clipped by its own norm."""
+
+    of: Literal["parameter", "rank"]
+
+
+Extent = Literal["ranks", "parameters", "both"]
+"""Which of a cause's fields say where the fault lies."""
+
+
+@dataclass(frozen=True)
+class Unscaled:
+    """Some gradients were left alone, and the rest were scaled rightly."""
+
+    extent: Extent
+
+
+@dataclass(frozen=True)
+class ManyFactors:
+    """Some gradients were scaled by wrong factors within this range."""
+
+    extent: Extent
+    lowest: float
+    highest: float
+    expected: float
+
+
+ScalingEvidence = (
+    Scaling
+    | Threshold
+    | OtherEpsilon
+    | RoundedOrNoEpsilon
+    | RoundedElements
+    | IdleCopy
+    | OwnNorm
+    | Unscaled
+    | ManyFactors
+)
+
+
+class Divisor(NamedTuple):
+    """A number that a training step divides by."""
+
+    of: Literal["axis", "microbatches", "loss-scale"]
+    size: float
+    axis: str = ""
+
+
+@dataclass(frozen=True)
+class OffBy:
+    """Gradients are a multiple of one device's before the clip."""
+
+    is_every_parameter: bool
+    matches: tuple[tuple[Divisor, ...], ...]
+    """Every set of divisors whose product is the factor, or its inverse."""
+
+
+@dataclass(frozen=True)
+class LossScales:
+    """Each rank has one of these loss scales for the next step."""
+
+    values: tuple[float | None, ...]
+
+
+@dataclass(frozen=True)
+class Dropped:
+    """The gradients hold nothing of these microbatches, which are counted from 0."""
+
+    microbatches: tuple[int, ...]
+    total: int
+
+
+@dataclass(frozen=True)
+class TokenWeights:
+    """Tokens weigh from `lowest` to `highest` times what they do on one device."""
+
+    lowest: float
+    highest: float
+
+
+@dataclass(frozen=True)
+class NotCleared:
+    """The gradients include those of the step before."""
+
+
+@dataclass(frozen=True)
+class UnclippedUpdate:
+    """The weights moved by the gradients as they were before the clip."""
+
+
+@dataclass(frozen=True)
+class StepDiffers:
+    """A training step, counted from 0, failed a check."""
+
+    step: int
+    message: str
+
+
+@dataclass(frozen=True)
+class ReferenceDiffers:
+    """Gradients differ from those of a user's reference model."""
+
+    message: str
+    fits_16_bits: bool
+    """Whether computing in 16 bits would give differences of this size."""
+
+
+StepEvidence = (
+    OffBy | LossScales | Dropped | TokenWeights | NotCleared | UnclippedUpdate | StepDiffers | ReferenceDiffers
+)
+
+
+class Trait(enum.Enum):
+    """What can set some ranks apart from the others."""
+
+    NO_GRADIENTS = enum.auto()
+    EMPTY_SHARD = enum.auto()
+    MISSING_GRADIENT = enum.auto()
+
+
+@dataclass(frozen=True)
+class Endings:
+    """The ranks raised, hung or died."""
+
+    summary: str
+    culprit: RankState
+    trait: Trait | None
+    """What is true of the cause's ranks, and of no others."""
+
+
+@dataclass(frozen=True)
+class Refused:
+    """A GPU or NCCL refused a tensor that the CPU and gloo would take."""
+
+    what: Literal["cpu-tensor", "mixed-devices", "not-contiguous"]
+    summary: str
+    trait: Trait | None
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """Simulated ranks found that they disagree on a collective."""
+
+    summary: str
+
+
+@dataclass(frozen=True)
+class LeftWaiting:
+    """The cause's ranks raised where they may, and these wait for them."""
+
+    waiting: tuple[RankState, ...]
+
+
+RankEvidence = Endings | Refused | Mismatch | LeftWaiting
+
+Evidence = Quoted | NoAnswer | Counting | NotCounting | NormEvidence | ScalingEvidence | StepEvidence | RankEvidence

@@ -1,0 +1,120 @@
+"""Finds the causes of one failing call of a clip.
+
+A wrong norm makes all that follows wrong, so the first cause is sought in the order that the clip works. Each later
+stage is then set against what the stage before really gave, which shows a second fault and not a consequence.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+from clipcheck.core import reference
+from clipcheck.core.causes import Basis, Cause, CauseKind
+from clipcheck.core.evidence import NoAnswer, Norms
+from clipcheck.core.floats import FORMATS
+from clipcheck.core.observation import Observation
+from clipcheck.core.probing import Prober
+from clipcheck.core.verdict import CheckName, Verdict
+from clipcheck.diagnosis import norms, scaling
+from clipcheck.diagnosis.fields import based_on, located
+from clipcheck.diagnosis.judged_call import JudgedCall, ProbeFailed
+from clipcheck.judge.gradients import check_gradients
+
+_GRAVEST_FIRST = (CheckName.NORM, CheckName.NONFINITE, *scaling.CHECKS, CheckName.LOGGED, CheckName.RANKS_AGREE)
+CLIP_CHECKS = frozenset(_GRAVEST_FIRST)
+"""The checks on one call of a clip."""
+
+_NORM_IS_NO_GUIDE = {CauseKind.OVERFLOW, CauseKind.UNDERFLOW, CauseKind.PRECISION, CauseKind.EPSILON, CauseKind.STALE}
+"""After these faults, the norm that the clip used may well differ from the one that it returned."""
+_ROUNDING = 4 * FORMATS["bf16"].roundoff
+"""A few roundings in the coarsest format. A returned norm may be this far from the one that was used."""
+
+
+def gravest(verdicts: Sequence[Verdict]) -> int | None:
+    """Return the index of the first call that fails the gravest check, or None if every call passes by itself."""
+    failed = [verdict.failed() for verdict in verdicts]
+    return next((index for check in _GRAVEST_FIRST for index, own in enumerate(failed) if check in own), None)
+
+
+def on_one_rank(cause: Cause) -> Cause:
+    """Return the cause, marked as that of the one-rank baseline of a parity case."""
+    return based_on(Basis.ONE_RANK, cause)
+
+
+def diagnose_call(observation: Observation, verdict: Verdict, prober: Prober | None) -> list[Cause]:
+    """Return at least one cause of a failing call. The verdict may also hold `repeatable` or `parity`."""
+    call = JudgedCall(observation, verdict, prober)
+    causes = _first_causes(call)
+    if CheckName.NORM in call.failed:
+        causes += _scaling_by_returned_norm(call, causes[0])
+    elif causes[0].kind is CauseKind.SIDE_EFFECT:
+        causes += _scaling_beside_side_effect(call)
+    if CheckName.LOGGED in call.failed and {CheckName.NORM, *scaling.CHECKS} & set(call.failed):
+        causes += norms.logged_apart_from_returned(call)
+    causes += [cause for cause in scaling.side_effects(call) if cause not in causes]
+    return [located(cause, observation.params) for cause in causes]
+
+
+def _first_causes(call: JudgedCall) -> list[Cause]:
+    """Return the causes in the first stage of the clip that fails."""
+    failed = call.failed
+    try:
+        if CheckName.NONFINITE in failed:
+            return [norms.nonfinite(call)]
+        if CheckName.NORM in failed:
+            return norms.explain(call)
+        if set(scaling.CHECKS) & set(failed):
+            return scaling.side_effects(call)[:1] or [scaling.explain(call, _first_cause)]
+    except ProbeFailed as failure:
+        return [call.cause(CauseKind.UNEXPLAINED, failed[0], NoAnswer(call.quote(failed[0]).message, str(failure)))]
+    if CheckName.LOGGED in failed:
+        return [norms.logged(call)]
+    if CheckName.REPEATABLE in failed:
+        return [call.cause(CauseKind.UNREPEATABLE, CheckName.REPEATABLE)]
+    if CheckName.RANKS_AGREE in failed:
+        return [call.cause(CauseKind.RANK_ROUNDING, CheckName.RANKS_AGREE, Norms(call.norms, call.expected.norm))]
+    return [call.cause(CauseKind.UNEXPLAINED, failed[0])]
+
+
+def _first_cause(call: JudgedCall) -> Cause:
+    return _first_causes(call)[0]
+
+
+def _scaling_alone(observation: Observation) -> JudgedCall:
+    """Judge only the scaling. There is no prober, since the first fault would spoil every variant too."""
+    readings = [reading._replace(touched=()) for reading in observation.readings]
+    alone = dataclasses.replace(observation, readings=readings, flaws=())
+    return JudgedCall(alone, check_gradients(alone))
+
+
+def _scaling_by_returned_norm(call: JudgedCall, first: Cause) -> list[Cause]:
+    """Return the cause, if the gradients follow neither the right norm nor the one that was returned."""
+    returned = [norm for norm in call.norms if norm is not None and 0 < norm < math.inf]
+    if first.kind in _NORM_IS_NO_GUIDE or len(returned) < len(call.norms) or not call.verdict.wrong:
+        return []
+    norm, expected = min(returned), call.expected
+    coefficient = reference.coefficient(norm, expected.max_norm, expected.eps)
+    demanded = dataclasses.replace(expected, norm=norm, coefficient=coefficient)
+    alone = _scaling_alone(dataclasses.replace(call.observation, expected=demanded))
+    if CheckName.GRADS not in alone.failed or (alone.verdict.checks[CheckName.GRADS].error or 0) <= _ROUNDING:
+        return []
+    cause = scaling.explain(alone, _first_cause)
+    # Where ranks return different norms, all that they demand alike is that something is scaled.
+    ranks_agree = math.isclose(norm, max(returned), rel_tol=expected.bounds.norm)
+    if cause.kind is CauseKind.NOT_SCALED or (ranks_agree and cause.kind is not CauseKind.UNEXPLAINED):
+        return [based_on(Basis.RETURNED_NORM, cause)]
+    return []
+
+
+def _scaling_beside_side_effect(call: JudgedCall) -> list[Cause]:
+    """Return the cause, if the gradients that kept their form are wrongly scaled too."""
+    if not math.isfinite(call.expected.norm) or not call.verdict.wrong:
+        return []
+    alone = _scaling_alone(call.observation)
+    if CheckName.GRADS not in alone.failed:
+        return []
+    cause = scaling.explain(alone, _first_cause)
+    # A clip that scales the weights in place of the gradients has one fault.
+    if cause.kind is CauseKind.NOT_SCALED and any(reading.touched for reading in call.observation.readings):
+        return []
+    return [cause]

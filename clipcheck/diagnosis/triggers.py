@@ -1,0 +1,42 @@
+"""Finds the one unusual thing about a call without which it is right."""
+
+import math
+
+from clipcheck.core.causes import Cause, CauseKind
+from clipcheck.core.evidence import Norms, OnlyWith
+from clipcheck.core.probing import Trigger
+from clipcheck.core.verdict import CheckName
+from clipcheck.diagnosis.formula import narrower_format
+from clipcheck.diagnosis.judged_call import JudgedCall
+
+
+def carried_over(call: JudgedCall, check: CheckName) -> Cause | None:
+    """Return a cause if the check passes when no other call comes first."""
+    return call.cause(CauseKind.STALE, check) if call.is_cured_by(Trigger.HISTORY, check) else None
+
+
+def triggered(call: JudgedCall, check: CheckName) -> Cause | None:
+    """Return a cause if the check passes at an ordinary scale, dtype, memory layout or way of passing arguments."""
+    seen = Norms(call.norms, call.expected.norm) if check is CheckName.NORM else call.quote(check)
+    for variant in call.variants:
+        if variant.trigger in (Trigger.HISTORY, Trigger.THRESHOLD) or check in call.run(variant).failed:
+            continue
+        if kind := _kind(call, check, variant.trigger):
+            return call.cause(kind, check, OnlyWith(variant.trigger, variant.keywords, seen))
+    return None
+
+
+def _kind(call: JudgedCall, check: CheckName, trigger: Trigger) -> CauseKind | None:
+    expected, norms = call.expected, [norm or 0.0 for norm in call.norms]
+    if trigger not in (Trigger.SCALE, Trigger.DTYPE):
+        return CauseKind.TRIGGER
+    if check is CheckName.NORM and not all(map(math.isfinite, norms)):
+        return CauseKind.OVERFLOW
+    if trigger is Trigger.DTYPE:
+        return CauseKind.PRECISION
+    is_subnormal = expected.dtype == "fp16" and max(norms) < 2 * expected.norm  # such squares can also round up
+    if check is CheckName.NORM and expected.norm < 1 and (max(norms) < expected.norm or is_subnormal):
+        return CauseKind.UNDERFLOW
+    if narrower_format(call.verdict.checks[check].error or math.inf, expected.dtype):
+        return None  # the variant may pass only because a 16-bit gradient widens its bound
+    return CauseKind.TRIGGER

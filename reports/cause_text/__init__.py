@@ -1,0 +1,123 @@
+"""Puts causes into words. Every sentence of a diagnosis is written in this package."""
+
+import re
+
+from clipcheck.core import evidence as ev
+from clipcheck.core.causes import Basis, Cause, CauseKind
+from clipcheck.core.layouts import ONE_RANK
+from clipcheck.core.probing import Trigger
+from clipcheck.core.verdict import CheckName
+from clipcheck.reports.cause_text import counting, norms, ranks, scaling, steps
+from clipcheck.reports.cause_text.phrases import no_known_cause, number, some, trigger_name
+from clipcheck.reports.cause_text.titles import TITLES
+
+__all__ = ["TITLES", "detail", "sentence"]
+
+_LEADS = {
+    Basis.ONE_RANK: f"This layout is right, and {ONE_RANK} is not.",
+    Basis.PLANTED: "On planted gradients:",
+    Basis.ORDINARY_THRESHOLD: "It fails at an ordinary threshold too.",
+    Basis.ORDINARY_SCALE: "It fails at an ordinary scale too.",
+    Basis.RETURNED_NORM: "The scaling does not follow the norm that it returns.",
+}
+
+
+def sentence(cause: Cause) -> str:
+    """Return one or a few sentences that say what is wrong, and what shows it."""
+    return " ".join([*(_LEADS[basis] for basis in cause.bases), _body(cause)])
+
+
+def detail(cause: Cause) -> str:
+    """Return what tells apart findings of one kind, such as two different exceptions. It is often empty."""
+    match cause.kind, cause.evidence:
+        case CauseKind.TRIGGER, ev.OnlyWith(trigger=Trigger.SCALE):
+            return "scale"
+        case CauseKind.TRIGGER, ev.OnlyWith() as evidence:
+            return trigger_name(evidence)
+        case CauseKind.RAISES, ev.Endings(culprit=culprit):
+            return " ".join(re.sub(r"\d[\d.e+-]*|\[.*?\]|\(.*?\)", "", culprit.detail).split()[:9])
+        case _, ev.Endings(culprit=culprit):
+            return culprit.detail
+        case _, ev.Refused(what=what):
+            return ranks.REFUSALS[what]
+    return ""
+
+
+def _body(cause: Cause) -> str:
+    evidence = cause.evidence
+    if evidence is None:
+        return _from_fields(cause)
+    if isinstance(evidence, ev.Quoted):
+        return _quoting(cause.kind, evidence)
+    if isinstance(evidence, ev.NoAnswer):
+        return no_known_cause(f"{evidence.message}. A probe gave no answer: {evidence.summary}")
+    if isinstance(evidence, ev.Counting | ev.NotCounting):
+        return counting.sentence(cause, evidence)
+    if isinstance(evidence, ev.NormEvidence):
+        return norms.sentence(cause, evidence)
+    if isinstance(evidence, ev.ScalingEvidence):
+        return scaling.sentence(cause, evidence)
+    if isinstance(evidence, ev.StepEvidence):
+        return steps.sentence(cause, evidence)
+    return ranks.sentence(cause, evidence)
+
+
+def _quoting(kind: CauseKind, evidence: ev.Quoted) -> str:
+    message = evidence.message
+    match kind:
+        case CauseKind.SIDE_EFFECT if evidence.check is CheckName.UNTOUCHED:
+            return f"It writes outside the gradients: {message}."
+        case CauseKind.SIDE_EFFECT:
+            return f"It does more than scale: {message}."
+        case CauseKind.UNREPEATABLE:
+            return f"The result is right each time, but {message}."
+        case CauseKind.RANK_ROUNDING:
+            return f"Ranks round the scaling differently: {message}."
+        case CauseKind.UNEVEN:
+            return f"Elements of one gradient are scaled by different factors: {message}."
+        case CauseKind.STALE:
+            return (
+                "State is carried over between calls: these gradients are handled rightly by a new instance, "
+                f"but after another call, {message}."
+            )
+    return no_known_cause(message)
+
+
+def _from_fields(cause: Cause) -> str:
+    names = some(cause.parameters)
+    match cause.kind:
+        case CauseKind.NOT_BITWISE:
+            return "Rounding explains the difference, and --bitwise allows none."
+        case CauseKind.UNEXPLAINED if cause.exception:
+            return f"The search for a cause raised {cause.exception}, which is a bug in clipcheck. The verdict stands."
+        case CauseKind.MISMATCHED_COLLECTIVE:
+            return "Ranks passed tensors of different sizes or dtypes to one collective, which makes gloo abort."
+        case CauseKind.SET_ORDER:
+            text = (
+                "It passes on ranks that share one hash seed and one address space, which those of a real job do not. "
+                "So an order differs between ranks, as when collectives are issued while walking a set, or in the "
+                "order of `id()`."
+            )
+            return f"{text} {sentence(cause.related)}" if cause.related else text
+        case CauseKind.NEVER_SUMMED if cause.axes:
+            return (
+                f"The gradients of {names} are never summed over `{cause.axes[0]}`: "
+                "its ranks hold different values for the same elements."
+            )
+        case CauseKind.STRAY_GRADIENT if names:
+            return (
+                f"There are gradients for {names}, but none on one device: "
+                "frozen or unused parameters are being trained, and count in the norm."
+            )
+        case CauseKind.LOST_GRADIENT if names:
+            return f"No rank has a gradient for {names}, though one device has."
+        case CauseKind.REDUCTION_OVERFLOW if names:
+            return (
+                f"The gradients of {names} overflow before the clip, though one device's are finite: "
+                "they are summed before they are divided."
+            )
+        case CauseKind.CLIPPED_EARLY:
+            return "Each rank clips its own gradients, and they are averaged only afterwards."
+        case CauseKind.UPDATE_FACTOR if cause.factor is not None:
+            return f"The update points the right way, but is {number(cause.factor)} times what one device makes."
+    return f"{TITLES[cause.kind]}."

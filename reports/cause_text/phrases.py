@@ -1,0 +1,54 @@
+"""Phrases that the sentences of several causes share."""
+
+import math
+from collections.abc import Sequence
+
+from clipcheck.core.evidence import OnlyWith
+from clipcheck.core.probing import Trigger
+
+_TRIGGERS = {
+    Trigger.HISTORY: "earlier calls",
+    Trigger.THRESHOLD: "this max_norm",
+    Trigger.SCALE: "this scale of gradients",
+    Trigger.DTYPE: "this dtype",
+    Trigger.GENERATOR: "a generator of parameters",
+    Trigger.STRING_NORM: 'norm_type="inf"',
+    Trigger.INTEGER_ARGUMENTS: "integer arguments",
+    Trigger.STRIDED: "non-contiguous gradients",
+    Trigger.BUCKET: "gradients that are views of one bucket",
+}
+
+
+def number(value: float) -> str:
+    """Return a value with six significant digits."""
+    return f"{value:.6g}"
+
+
+def some(names: Sequence[str], most: int = 2) -> str:
+    """Return words such as '`a`, `b` and 3 more'."""
+    shown = [f"`{name}`" for name in names[:most]]
+    if len(names) > most:
+        return f"{', '.join(shown)} and {len(names) - most} more"
+    return " and ".join(shown)
+
+
+def norm_name(p: float) -> str:
+    """Return 'inf', 'L2' and so on."""
+    return "inf" if math.isinf(p) else f"L{p:g}"
+
+
+def trigger_name(evidence: OnlyWith) -> str:
+    """Return the words for what is unusual about a call."""
+    if evidence.trigger is Trigger.KEYWORDS:
+        return ", ".join(f"{name}={value}" for name, value in evidence.keywords)
+    return _TRIGGERS[evidence.trigger]
+
+
+def capitalised(text: str) -> str:
+    """Return the text with a capital first letter, and the rest as it is."""
+    return text[:1].upper() + text[1:]
+
+
+def no_known_cause(seen: str) -> str:
+    """Return the sentence of an unexplained failure."""
+    return f"No known cause fits the evidence: {seen.rstrip('. ')}."
