@@ -29,6 +29,9 @@ class _Answers(NamedTuple):
     two_elements: float
     """3 and 4 in one tensor."""
     two_tensors: float = math.nan
+    """3 in one tensor, and 4 in another."""
+    other_tensor: float = math.nan
+    """That 4 alone."""
 
 
 def explain(call: JudgedCall) -> Cause | None:
@@ -66,7 +69,7 @@ def _measure(call: JudgedCall) -> _Answers | None:
     three = spike(first, 0, 3)
     probes = [[three], [spike(first, 0, 6)], [three], [spike(first, 0, -3)], [], [three, spike(first, 1, 4)]]
     if second := next((param for param in usable if param.group == first.group), None):
-        probes.append([three, spike(second, 0, 4)])
+        probes += [[three, spike(second, 0, 4)], [spike(second, 0, 4)]]
     return _Answers(*(float(norms[0]) for norms in call.probe(probes)))
 
 
@@ -86,10 +89,10 @@ def _interpret(answers: _Answers, p: float) -> tuple[CauseKind, ev.NormEvidence]
         return CauseKind.SIGN, ev.TwoAnswers(three, negative)
     if abs(math.log2(six / three) - 1) > 4 * _TOLERANCE:
         return CauseKind.EXPONENT, ev.WrongRoot(p, six / three)
-    pairs: dict[Literal["elements", "tensors"], float] = {
-        "elements": 3 * answers.two_elements / three,
-        "tensors": 3 * answers.two_tensors / three,
-    }
+    pairs: dict[Literal["elements", "tensors"], float] = {"elements": 3 * answers.two_elements / three}
+    # Two tensors that are counted differently could pass for another norm: 2 * 3 + 4 is twice 5.
+    if math.isclose(answers.other_tensor / 4, three / 3, rel_tol=_TOLERANCE):
+        pairs["tensors"] = 3 * answers.two_tensors / three
     for combines, got in pairs.items():
         fits = [q for q in (p, 1, 2, 3, math.inf) if math.isclose(got, _of_3_and_4(q), rel_tol=_TOLERANCE)]
         if fits and fits[0] != p:
