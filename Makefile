@@ -3,13 +3,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: check test install lint matrix findings faults example
+.PHONY: check test test-fast install lint matrix findings faults example
 
 check: $(READY)  ## Run the conformance suite. Pass options in ARGS.
 	$(BIN)/pytest suites/ -n auto $(ARGS)
 
 test: $(READY)  ## Test the harness itself.
 	$(BIN)/pytest tests/ -n 2 $(ARGS)
+
+test-fast: $(READY)  ## Only the tests that start no ranks.
+	$(BIN)/pytest tests/ -m "not ranks" $(ARGS)
 
 install: $(READY)  ## Only build the environment.
 
@@ -29,6 +32,7 @@ faults: $(READY)  ## Run the catalogue of wrong implementations.
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
 	$(BIN)/mypy -p clipcheck
 	$(BIN)/mypy -p matrix -p benchmarks
 

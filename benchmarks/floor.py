@@ -30,13 +30,12 @@ class Loop:
     def _own_inputs(case: PlantedCase) -> list[Input]:
         plan, rank = plan_of(case), dist.get_rank()
         meshes.build("cpu", plan.arrangement.grids)
-        plantings = [plant(case, plan, draw, 0) for draw in case.recipe.draws]
-        return [Input(each.local[rank], each.present[rank], each.max_norm, False) for each in plantings]
+        return [plant(case, draw, 0).inputs[rank] for draw in case.recipe.draws]
 
     def call(self, number: int) -> None:
         case, inputs = self.cases[number], self._inputs[number]
-        stage = Stage(case, "cpu", inputs[0].present)
-        context = meshes.context(case.layout, stage.plan.arrangement, "cpu", stage.facts())
+        stage = Stage(case, "cpu", inputs[0].gradients)
+        context = meshes.context(case.layout, case.arrangement, "cpu", stage.facts())
         clipper = subjects.load(self._subject).make()
         for given in inputs:
             stage.plant(given, in_place=False)

@@ -27,6 +27,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """Mark the tests that start ranks through a fixture, so that `make test-fast` can leave them out."""
+    for item in items:
+        if {"launcher", "run_suite", "runs"} & set(item.fixturenames):
+            item.add_marker("ranks")
+
+
 def cases(*patterns, layout=None, profile="full"):
     layouts = [layout] if layout else dict.fromkeys(pattern.split("/")[1] for pattern in patterns)
     found = list(registry.all_cases(Selection(profile, tuple(map(parse_layout, layouts)), (), patterns)))

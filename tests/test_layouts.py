@@ -8,9 +8,12 @@ from clipcheck.core.errors import InputError
 from clipcheck.core.layouts import parse_layout
 from clipcheck.core.norms import norm_label, parse_norm
 from clipcheck.fixtures import registry
-from clipcheck.fixtures.planted.plan import features_of, plan_of
+from clipcheck.fixtures.planted.cases import Draw, Recipe
+from clipcheck.fixtures.planted.features import features_of
+from clipcheck.fixtures.planted.plan import params_of, plan_of
 from clipcheck.fixtures.planted.values import plant
 from clipcheck.fixtures.selection import Selection
+from clipcheck.fixtures.trained.cases import Method
 
 
 @pytest.mark.parametrize(
@@ -73,6 +76,19 @@ def test_profiles_nest_and_built_in_layouts_are_many():
     assert len(set(layouts.BUILT_IN)) >= 20
 
 
+@pytest.mark.parametrize(
+    ("make", "hint"),
+    [
+        (lambda: Recipe("typo", style="partial-norm"), "partial-norms"),
+        (lambda: Draw(threshold="bellow"), "below"),
+        (lambda: Method(attention="rings"), "ring"),
+    ],
+)
+def test_a_typo_does_not_make_another_case(make, hint):
+    with pytest.raises(ValueError, match=f"Did you mean '{hint}'"):
+        make()
+
+
 @st.composite
 def any_layout(draw):
     axes = draw(st.dictionaries(st.sampled_from(layouts.AXES[:-1]), st.integers(1, 3), min_size=1, max_size=3))
@@ -91,15 +107,12 @@ def test_the_ranks_hold_exactly_the_logical_gradients(layout, random):
             if c.suite == "planted" and c.recipe.model != "large"
         ]
     )
-    plan = plan_of(case)
-    planting = plant(case, plan, case.recipe.draws[0], seed=1)
-    sums = {}
-    for rank, holdings in enumerate(plan.holdings):
-        for held in holdings:
-            where = plan.positions[rank][held.span]
-            _, total = sums.setdefault((held.weight, held.team), (where, np.zeros(where.size)))
-            total += planting.local[rank][held.span]
-    for where, total in sums.values():
-        assert np.array_equal(total, planting.whole[where])
-    assert set(np.concatenate(plan.positions)) == set(range(plan.size))
+    plan, draw = plan_of(case), case.recipe.draws[0]
+    planting = plant(case, draw, seed=1)
+    for param, positions in zip(params_of(case, draw), plan.positions, strict=True):
+        for rank in param.live:
+            total = sum(planting.inputs[member].gradients[param.name] for member in param.parts[rank].team)
+            assert np.array_equal(total, planting.whole[positions[rank]], equal_nan=True)
+    held = np.concatenate([where for positions in plan.positions for where in positions.values()])
+    assert set(held) == set(range(plan.size))
     assert ("pipeline" in features_of(case)) == (layout["pp"] > 1)

@@ -9,12 +9,15 @@ from clipcheck.fixtures.trained import run_trained
 from tests.conftest import cases
 
 
-@pytest.mark.parametrize(("case", "count"), [("fsdp2/L2/fp32/transformer", 19), ("fsdp2/L2/fp32/moe", 12)])
-def test_any_one_gradient_scaled_by_1_001_fails(lab, case, count):
-    results = [lab.run("tests.subjects.trainers:Nudged", f"trained/{case}") for _ in range(count)]
-    assert all("synced" in result.failed for result in results)
-    assert all([param["factor"] for param in result.params] == [pytest.approx(1.001)] for result in results)
-    assert len({result.params[0]["name"] for result in results}) == count
+@pytest.mark.parametrize("model", ["transformer", "moe"])
+def test_any_one_gradient_scaled_by_1_001_fails(lab, model):
+    (case,) = cases(f"trained/fsdp2/L2/fp32/{model}")
+    names = sorted(run_trained.observe(lab.bench(), lab.host("control"), case).reference.exact[0].gradients)
+    assert len(names) > 10
+    results = [lab.run("tests.subjects.trainers:Nudged", case) for _ in names]
+    assert [(result.status, "synced" in result.failed) for result in results] == [("fail", True)] * len(names)
+    blamed = [[(param.name, param.factor) for param in result.params] for result in results]
+    assert blamed == [[(name, pytest.approx(1.001))] for name in names]
 
 
 def test_hidden_gradients_are_read_off_the_update(lab):
@@ -36,12 +39,13 @@ def test_logged_norm_under_two_placements(lab):
     both = cases("trained/fsdp2-cp2/L2/fp32/logged-norm*")
     wholes, logged = [], []
     for case in both:
-        single, (ranks,) = run_trained.observe(lab.bench(), lab.host("control"), case)
-        shards = {(name, part.box[0].start): part.values for seen in ranks for name, part in seen.before.items()}
+        observed = run_trained.observe(lab.bench(), lab.host("control"), case)
+        ranks = observed.steps[0].captures
+        shards = {(each.param, each.part.box[0].start): each.values for seen in ranks for each in seen.before}
         wholes.append(np.concatenate([shards[key] for key in sorted(shards)]))
         logged.append({seen.reading.logged for seen in ranks})
     assert wholes[0].any() and wholes[0].tobytes() == wholes[1].tobytes()
-    assert logged[0] == logged[1] == {single.exact[0].norm}
+    assert logged[0] == logged[1] == {observed.reference.exact[0].norm}
 
     sharded, replicated = (lab.run("fault:trainer-logs-local-norm", case) for case in both)
     assert sharded.failed == replicated.failed == ["logged"]
@@ -55,7 +59,7 @@ def test_the_root_of_an_inf_norm_is_caught_under_adam(lab):
 
 def test_expert_divide_factor(lab):
     result = lab.run("fault:expert-factor-missing", "trained/fsdp8-ep4/L2/fp64/expert-divide-factor")
-    assert [(".experts." in param["name"], round(param["factor"], 9)) for param in result.params] == [(True, 4)] * 4
+    assert [(".experts." in param.name, round(param.factor, 9)) for param in result.params] == [(True, 4)] * 4
     assert lab.run("fault:expert-divide-after", "trained/fsdp4-ep2/L2/fp64/expert-divide-factor").status == "pass"
 
 

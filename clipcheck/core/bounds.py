@@ -30,22 +30,23 @@ class Summand:
 
 @dataclass(frozen=True)
 class Bounds:
-    """Relative bounds."""
+    """The largest relative errors that rounding can cause."""
 
     norm: float
     coefficient: float
 
     def element(self, dtype: str) -> float:
+        """Return the bound on one element of a clipped gradient."""
         return compound(self.coefficient + APPLYING * FORMATS[dtype].roundoff)
 
 
 def compound(first_order: float) -> float:
-    """Covers the products of errors that a first-order count leaves out."""
+    """Return a bound that also covers the products of errors that a first-order count leaves out."""
     return math.expm1(first_order)
 
 
 def additions(values: np.ndarray, dtype: str, p: float, unit: float | None) -> int:
-    """`unit` divides every value, if any such power of two is known."""
+    """Return the longest chain of inexact additions. `unit` is a power of two that divides every value, if known."""
     if values.size <= 1 or math.isinf(p):
         return 0
     capacity = 2.0 ** max(FORMATS[dtype].digits, FORMATS["fp32"].digits)
@@ -54,6 +55,7 @@ def additions(values: np.ndarray, dtype: str, p: float, unit: float | None) -> i
 
 
 def derive(summands: Sequence[Summand], p: float, ranks: int, norm: float) -> Bounds:
+    """Return the bounds for the p-norm of these gradients on that many ranks."""
     stored = _weighted([FORMATS[s.dtype].roundoff for s in summands], summands, p, norm)
     wide = min(stored, FORMATS["fp32"].roundoff)
     if math.isinf(p):

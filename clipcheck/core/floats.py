@@ -8,6 +8,8 @@ from numpy.typing import ArrayLike
 
 
 class Format(NamedTuple):
+    """The range and precision of one dtype."""
+
     torch_name: str
     digits: int
     """Bits of precision, the implicit one included."""
@@ -31,7 +33,7 @@ NAMES = {format.torch_name: name for name, format in FORMATS.items()}
 
 
 def spacing(values: ArrayLike, dtype: str) -> np.ndarray:
-    """One unit in the last place (ulp) of each value."""
+    """Return one unit in the last place (ulp) of each value."""
     format = FORMATS[dtype]
     mantissa, exponent = np.frexp(np.asarray(values, dtype=np.float64))
     power = np.where(mantissa == 0, format.lowest_exponent, exponent - format.digits)
@@ -52,5 +54,5 @@ def round_to(values: ArrayLike, dtype: str) -> np.ndarray:
 
 
 def coarsest(dtypes: Iterable[str], value: float = 0.0) -> str:
-    """The least precise of the dtypes that can hold the value."""
+    """Return the least precise of the dtypes that can hold the value."""
     return min(dtypes, key=lambda name: (FORMATS[name].largest < value, FORMATS[name].digits), default="fp32")

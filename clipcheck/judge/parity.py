@@ -6,8 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from clipcheck.core.floats import spacing
-from clipcheck.core.verdict import BITWISE, BOUNDED, OUTSIDE, Check
+from clipcheck.core.expected import Expected
+from clipcheck.core.floats import round_to, spacing
+from clipcheck.core.observation import Observation
+from clipcheck.core.training import Arrays
+from clipcheck.core.verdict import BITWISE, BOUNDED, OUTSIDE, Check, Verdict
 
 
 @dataclass(frozen=True)
@@ -19,8 +22,32 @@ class Side:
     bounds: Mapping[str, float]
 
 
+def observed_side(layout: str, call: Observation, verdict: Verdict) -> Side:
+    """Return what one call gave. Every shard of it must know its position."""
+    norms = np.array([reading.norm for reading in call.readings], dtype=float)
+    gradients = {param.name: np.zeros(param.shape) for param in call.params}
+    for shard in call.clipped:
+        shard.within(gradients[shard.param])[...] = shard.after.reshape(shard.part.shape)
+    return _side(layout, call.expected, norms, np.array(list(verdict.coefficients.values())), gradients)
+
+
+def expected_side(expected: Expected, gradients: Arrays) -> Side:
+    """Return what one device makes of these whole gradients."""
+    clipped = {name: round_to(expected.coefficient * values, expected.dtype) for name, values in gradients.items()}
+    return _side("the reference", expected, np.array([expected.norm]), np.array([expected.coefficient]), clipped)
+
+
+def _side(layout: str, expected: Expected, norms: np.ndarray, coefficients: np.ndarray, gradients: Arrays) -> Side:
+    values = {"the norm": round_to(norms, expected.dtype)}
+    if coefficients.size:
+        values["the coefficient"] = round_to(coefficients, expected.dtype)
+    values |= {f"the gradient of {name}": whole for name, whole in gradients.items()}
+    bounds = dict.fromkeys(values, expected.bounds.element(expected.dtype))
+    return Side(layout, values, bounds | {"the norm": expected.bounds.norm})
+
+
 def check_parity(side: Side, baseline: Side, dtype: str) -> Check:
-    """Two right results differ by no more than their two bounds together."""
+    """Compare two sides. Two right results differ by no more than their two bounds together."""
     checks = [_compare(name, side, baseline, dtype) for name in side.values if name in baseline.values]
     return max(checks, key=lambda check: check.severity, default=Check())
 

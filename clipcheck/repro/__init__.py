@@ -13,8 +13,8 @@ from clipcheck.core.results import BAD, Result, Run
 from clipcheck.fixtures import registry
 from clipcheck.fixtures.planted.cases import PlantedCase
 from clipcheck.fixtures.planted.job import call_arguments
-from clipcheck.fixtures.planted.plan import dtypes_of, plan_of
-from clipcheck.fixtures.planted.values import expect, plant, threshold
+from clipcheck.fixtures.planted.plan import params_of, plan_of
+from clipcheck.fixtures.planted.values import expected_of, plant, threshold
 from clipcheck.reports.reading import Results
 
 CALLED_DIRECTLY = ("torch", "torchtitan", "d9d", "torchrec", "torchrec-default")
@@ -22,13 +22,12 @@ CALLED_DIRECTLY = ("torch", "torchtitan", "d9d", "torchrec", "torchrec-default")
 
 
 def find(results: Results, case_id: str, impl: str | None) -> tuple[Run, Result]:
-    """Without `impl`, the one implementation that failed the case."""
+    """Return one result of a case. Without `impl`, it is that of the one implementation that failed the case."""
     matches = [(run, result) for run, result in results if result.id == case_id and impl in (None, result.impl)]
     if not matches:
         hint = suggest(case_id, {result.id for _, result in results})
-        raise InputError(
-            f"the results hold no case {case_id}{f' for {impl}' * bool(impl)}.{hint} Copy an id from the report."
-        )
+        whose = f" for {impl}" if impl else ""
+        raise InputError(f"the results hold no case {case_id}{whose}.{hint} Copy an id from the report.")
     matches = [match for match in matches if match[1].status in BAD] or matches
     names = sorted({result.impl for _, result in matches})
     if len(names) > 1:
@@ -52,8 +51,8 @@ def _calls(case: PlantedCase, seed: int, eps: float) -> list[dict[str, Any]]:
     """The script draws its own values of the same kind, with the special element in the same place."""
     plan, calls = plan_of(case), []
     for draw in case.recipe.draws:
-        planting = plant(case, plan, draw, seed)
-        expected = expect(case, plan, draw, planting, eps)
+        planting = plant(case, draw, seed)
+        expected = expected_of(case, draw, planting, eps)
         position = int(np.argmax(np.nan_to_num(np.abs(planting.whole), nan=np.inf)))
         weight = next(i for i, span in enumerate(plan.spans) if span.start <= position < span.stop)
         limit = planting.max_norm
@@ -61,18 +60,15 @@ def _calls(case: PlantedCase, seed: int, eps: float) -> list[dict[str, Any]]:
             max_norm = f"norm * {limit / expected.norm:.9g}" if 0 < expected.norm < np.inf else _literal(limit)
         else:
             max_norm = _literal(call_arguments(case, limit)[0])
-        absent: dict[str, list[int]] = {}
-        for rank, holdings in enumerate(plan.holdings):
-            for held, present in zip(holdings, planting.present[rank], strict=True):
-                if not present:
-                    absent.setdefault(plan.slots[held.weight].name, []).append(rank)
-        special = (plan.slots[weight].name, position - plan.spans[weight].start, float(planting.whole[position]))
+        absent = {each.name: sorted(each.parts.keys() - each.live) for each in params_of(case, draw)}
+        absent = {name: ranks for name, ranks in absent.items() if ranks}
+        special = (plan.params[weight].name, position - plan.spans[weight].start, float(planting.whole[position]))
         calls.append({"draw": draw, "special": special, "max_norm": max_norm, "absent": absent, "expected": expected})
     return calls
 
 
 def script(run: Run, result: Result) -> str:
-    """For a trained case or an audit, which no short script can hold, the command that reruns it."""
+    """Return the script or, for a trained case or an audit, which no short script can hold, the command to rerun."""
     case = registry.find(result.id)
     if case is None and result.suite != "audit":
         raise InputError(f"this version of clipcheck has no case {result.id}. Use the version that wrote the results.")
@@ -95,7 +91,7 @@ def script(run: Run, result: Result) -> str:
         case=case,
         recipe=case.recipe,
         features=set(result.features),
-        slots=list(zip(plan.slots, (FORMATS[name].torch_name for name in dtypes_of(case, plan)), strict=True)),
+        params=[(param, FORMATS[param.dtype].torch_name) for param in params_of(case, case.recipe.draws[0])],
         arrangement=plan.arrangement,
         calls=calls,
         eps=eps,

@@ -4,8 +4,8 @@ import torch
 from torch.distributed.fsdp import fully_shard
 
 import clipcheck
-from clipcheck.fixtures.observing import local
 from clipcheck.fixtures.trained.trainer import TorchTrainer
+from clipcheck.torch_private import local
 
 
 class Hidden(clipcheck.Trainer):
