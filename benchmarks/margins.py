@@ -32,10 +32,10 @@ def main() -> int:
             if result.status != "pass":
                 print(f"false alarm: {case.id} --seed {bench.seed}: {result.failed or result.trouble}", flush=True)
             for name, check in result.checks.items():
-                if check.get("bound"):
+                if check.bound:
                     key = (case.dtype, name)
-                    used[key] = max(used.get(key, 0.0), check["error"] / check["bound"])
-                    widest[key] = max(widest.get(key, 0.0), check["bound"])
+                    used[key] = max(used.get(key, 0.0), (check.error or 0.0) / check.bound)
+                    widest[key] = max(widest.get(key, 0.0), check.bound)
     bench.close()
     root.close()
     print(dict(statuses), "| dtype | check | largest share of the bound used | widest bound |", sep="\n")

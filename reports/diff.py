@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from clipcheck.core.records import BITWISE, BOUNDED
 from clipcheck.core.results import BAD, JUDGED, Result, Run
 from clipcheck.reports import tally
 from clipcheck.reports.findings import smallest_first
@@ -64,8 +65,8 @@ def _changes(old: Result | None, new: Result | None) -> Iterator[tuple[str, str]
             yield BROKE if old.status in ("pass", "fail") or new.status != "fail" else NEWLY_FAILING, ", ".join(worse)
         if new.status in ("pass", "fail") and (better := [name for name in old.problems if name not in new.problems]):
             yield FIXED, ", ".join(better)
-        grades = {name: (old.checks.get(name, {}).get("grade"), c.get("grade")) for name, c in new.checks.items()}
-        if lost := [name for name, pair in grades.items() if pair == ("bitwise", "within bound")]:
+        were_bitwise = [name for name in new.checks if old.check(name).grade == BITWISE]
+        if lost := [name for name in were_bitwise if new.check(name).grade == BOUNDED]:
             yield LOST_BITWISE, ", ".join(lost)
 
 

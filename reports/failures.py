@@ -1,9 +1,13 @@
-"""One failure in words: what was got, what was due, where, and how to see it again."""
+"""One failure in words: what was got, what was expected, where, and how to see it again."""
 
 import textwrap
 
+from clipcheck.core.records import BOUNDED
 from clipcheck.core.results import Result, Run
 from clipcheck.core.text import name_ranks
+
+DIAGNOSIS_FAILED = "clipcheck's diagnosis raised an exception, and the verdict stands"
+"""The heading of a result's `diagnosis_error` in every view."""
 
 
 def check_lines(result: Result) -> list[str]:
@@ -12,39 +16,47 @@ def check_lines(result: Result) -> list[str]:
         return [f"{result.status}: {result.trouble}"]
     lines = []
     for name in result.failed:
-        check = result.checks.get(name, {})
-        line = f"{name}: {check.get('message') or 'failed'}"
-        if check.get("error") is not None and check.get("bound") is not None:
-            line += f" (relative error {check['error']:.2g}, bound {check['bound']:.2g})"
-        lines.append(line + (", which is not bitwise" if check.get("grade") == "within bound" else ""))
+        check = result.check(name)
+        line = f"{name}: {check.message or 'failed'}"
+        if check.error is not None and check.bound is not None:
+            line += f" (relative error {check.error:.2g}, bound {check.bound:.2g})"
+        if check.grade == BOUNDED:
+            line += ", which is not bitwise"
+        lines.append(line)
     return lines
 
 
 def rank_blocks(result: Result) -> list[tuple[str, str]]:
     """A heading and a text for each distinct stack or output."""
     groups: dict[tuple[str, str], list[int]] = {}
-    for key in ("stack", "output"):
-        for state in result.ranks:
-            if state.get(key):
-                groups.setdefault((key, state[key].rstrip()), []).append(state["rank"])
-    return [(f"{key} of {name_ranks(ranks)}", text) for (key, text), ranks in groups.items()]
+    for state in result.ranks:
+        groups.setdefault(("stack", state.stack.rstrip()), []).append(state.rank)
+    for state in result.ranks:
+        groups.setdefault(("output", state.output.rstrip()), []).append(state.rank)
+    return [(f"{key} of {name_ranks(ranks)}", text) for (key, text), ranks in groups.items() if text]
+
+
+def detail_blocks(result: Result) -> list[str]:
+    """Return any error of the diagnosis, and the ranks' stacks and output, each indented under its heading."""
+    blocks = rank_blocks(result)
+    if result.diagnosis_error:
+        blocks.insert(0, (DIAGNOSIS_FAILED, result.diagnosis_error.rstrip()))
+    return [f"{heading}:\n{textwrap.indent(text, '  ')}" for heading, text in blocks]
 
 
 def describe_failure(run: Run, result: Result) -> str:
-    first, *others = check_lines(result) or [result.status]
-    lines = [first, *others]
+    """Return the text with which a case fails in pytest."""
+    lines = check_lines(result) or [result.status]
     if result.diagnosis:
         lines.append(f"cause: {result.diagnosis}")
-    for heading, text in rank_blocks(result):
-        lines += [f"{heading}:", textwrap.indent(text, "  ")]
-    return "\n".join([*lines, f"rerun: {run.rerun_command(result.impl, result.id)}"])
+    return "\n".join([*lines, *detail_blocks(result), f"rerun: {run.rerun_command(result.impl, result.id)}"])
 
 
 def ranks_at_fault(result: Result) -> list[int]:
-    """Where nothing was checked: the ranks that did not return or wait, or else those that left others waiting."""
+    """Return the ranks that failed a check or, where nothing was checked, those that met the worst end."""
     if result.failed:
-        return sorted({rank for name in result.failed for rank in result.checks.get(name, {}).get("ranks", ())})
+        return sorted({rank for name in result.failed for rank in result.check(name).ranks})
     for worst in ("died", "raised", "running", "returned", "waiting"):
-        if ranks := [state["rank"] for state in result.ranks if state.get("state") == worst]:
+        if ranks := [state.rank for state in result.ranks if state.state == worst]:
             return ranks
     return []

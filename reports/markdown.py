@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from clipcheck.reports import parity, summary_text, tally
-from clipcheck.reports.failures import check_lines
+from clipcheck.reports.failures import DIAGNOSIS_FAILED, check_lines
 from clipcheck.reports.findings import findings_of
 from clipcheck.reports.reading import Results
 
@@ -50,10 +50,12 @@ def _number(value: float | None, digits: int = 9) -> str:
 def _failures(group: tally.Group) -> Iterator[str]:
     for finding in findings_of(group):
         result = finding.smallest
-        yield f"### {text(group.label)}: {text(finding.title)}{' (known)' * result.known}"
+        yield f"### {text(finding.heading)}"
         yield from (prose(words) for words in (result.diagnosis, result.reason) if words)
         yield f"{text(finding.extent)}. The smallest:"
         yield fenced("\n".join([result.id, *check_lines(result), finding.rerun]))
+        if undiagnosed := finding.undiagnosed:
+            yield _folded(f"On {undiagnosed.id}, {DIAGNOSIS_FAILED}", fenced(undiagnosed.diagnosis_error.rstrip()))
 
 
 def _matrix(group: tally.Group) -> str:
@@ -68,7 +70,7 @@ def _parity(found: parity.Table) -> str:
         cells = [text(row.result.status)] * len(parity.COLUMNS)
         for i, (name, cell) in enumerate(row.cells.items()):
             shown = f"{_number(cell.value, 2 if name == 'grads' else 9)} ({cell.grade})"
-            cells[i] = f"**{shown}**" if cell.grade == "different" else shown
+            cells[i] = f"**{shown}**" if cell.differs else shown
         rows.append([text(row.placement), *cells])
     return table(["layout", *parity.COLUMNS.values()], rows)
 
@@ -93,7 +95,7 @@ def _blocks(results: Results) -> Iterator[str]:
         yield "## Cross-placement parity"
         yield "The same logical gradients on every layout. Each cell shows the rank furthest from one device."
         for group, found in tables:
-            different = sum(any(c.grade == "different" for c in row.cells.values()) for row in found.rows)
+            different = sum(any(cell.differs for cell in row.cells.values()) for row in found.rows)
             note = f": {different} different" if different else ""
             yield _folded(f"{group.label}, {found.title}{note}", _parity(found))
 

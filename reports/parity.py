@@ -3,9 +3,10 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from clipcheck.core.results import Result
+from clipcheck.core.records import BITWISE, BOUNDED
+from clipcheck.core.results import CheckRecord, ExpectedRecord, Result
 from clipcheck.reports import tally
 
 COLUMNS = {
@@ -17,9 +18,12 @@ COLUMNS = {
 
 
 class Cell(NamedTuple):
+    """One value of one layout, and how it compares with one device's."""
+
     value: float | None
     grade: str
-    """"bitwise", so many "ulp", or "different"."""
+    """The comparison in words: "bitwise", a number of ulps, or "different"."""
+    differs: bool
 
 
 @dataclass(frozen=True)
@@ -38,37 +42,44 @@ class Table:
     rows: list[Row]
 
 
-def grade(check: Mapping[str, Any] | None) -> str:
+def _cell(value: float | None, check: CheckRecord | None) -> Cell:
     if check is None:
-        return "not checked"
-    if check.get("grade") != "within bound":
-        return "bitwise" if check.get("grade") == "bitwise" else "different"
-    ulps = check.get("ulps") or 0
-    return f"{math.ceil(ulps):,} ulp" if math.isfinite(ulps) and ulps else "within bound"
+        return Cell(value, "not checked", differs=False)
+    if check.grade == BITWISE:
+        return Cell(value, "bitwise", differs=False)
+    if check.grade != BOUNDED:
+        return Cell(value, "different", differs=True)
+    if check.ulps and math.isfinite(check.ulps):
+        return Cell(value, f"{math.ceil(check.ulps):,} ulp", differs=False)
+    return Cell(value, "within bound", differs=False)
 
 
-def _furthest(values: Sequence[Any], due: float | None) -> float | None:
-    numbers = [float(value) for value in values if value is not None]
-    return max(numbers, key=lambda value: abs(value - (due or 0)) if value == value else math.inf, default=None)
+def _furthest(values: Sequence[float | None], expected: float | None) -> float | None:
+    def distance(value: float) -> float:
+        return math.inf if math.isnan(value) else abs(value - (expected or 0))
+
+    return max((value for value in values if value is not None), key=distance, default=None)
 
 
-def _due(result: Result) -> Mapping[str, float | None]:
-    if result.suite != "trained":
-        return {**result.expected, "logged": result.expected.get("norm")}
-    return {name: check.get("due") for name, check in result.first_step.items()}
+def _expected(result: Result) -> Mapping[str, float | None]:
+    """Return one device's value for each column."""
+    if result.suite == "trained":
+        return {name: check.due for name, check in result.first_step.items()}
+    expected = result.expected or ExpectedRecord()
+    return {"norm": expected.norm, "logged": expected.norm, "coefficient": expected.coefficient}
 
 
 def _row(placement: str, result: Result) -> Row:
     if not result.checks:
         return Row(placement, result, {})
-    checks, due = result.checks, _due(result)
+    checks, expected = result.checks, _expected(result)
     values = {"norm": result.norms, "logged": result.logged, "coefficient": result.coefficients}
     if result.suite == "trained":
         checks = result.first_step
-        values = {name: checks.get(name, {}).get("values", ()) for name in values}
-    shown = {name: _furthest(numbers, due.get(name)) for name, numbers in values.items()}
-    shown["grads"] = checks.get("grads", {}).get("error")
-    return Row(placement, result, {name: Cell(value, grade(checks.get(name))) for name, value in shown.items()})
+        values = {name: checks.get(name, CheckRecord()).values for name in values}
+    shown = {name: _furthest(numbers, expected.get(name)) for name, numbers in values.items()}
+    shown["grads"] = checks.get("grads", CheckRecord()).error
+    return Row(placement, result, {name: _cell(value, checks.get(name)) for name, value in shown.items()})
 
 
 def tables(group: tally.Group) -> list[Table]:
@@ -83,7 +94,7 @@ def tables(group: tally.Group) -> list[Table]:
     found = []
     for key in sorted(sets, key=lambda key: (key[0], key[1] != "fp32", key[1], tally.norm_order(key[2]))):
         rows = sorted(sets[key], key=lambda row: (tally.layout_order(row.result.layout), row.placement))
-        expected = next((_due(row.result) for row in rows if row.cells), {})
+        expected = next((_expected(row.result) for row in rows if row.cells), {})
         title = f"{key[0]}, {tally.norm_title(key[2])}, {key[1]}"
         found.append(Table(title, expected.get("norm"), expected.get("coefficient"), rows))
     return found

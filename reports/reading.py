@@ -1,6 +1,5 @@
 """Reads results files, forgiving what can be forgiven and naming the cause of what cannot."""
 
-import dataclasses
 import json
 import os
 import re
@@ -9,13 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from clipcheck.core.errors import InputError
-from clipcheck.core.results import KINDS, SCHEMA, STATUSES, End, Result, Run
-from clipcheck.core.text_files import read_text
-from clipcheck.reports.decoding import DECODERS
-from clipcheck.reports.writing import FILE_NAME
+import msgspec
 
-_REQUIRED = [f.name for f in dataclasses.fields(Result) if f.default is f.default_factory]
+from clipcheck.core.errors import InputError
+from clipcheck.core.results import SCHEMA, End, Line, Result, Run
+from clipcheck.core.text_files import read_text
+from clipcheck.reports.writing import FILE_NAME
 
 
 @dataclass
@@ -60,7 +58,7 @@ def _read_file(path: Path, results: Results) -> None:
     for index, (number, line) in enumerate(lines):
         where = f"{path}, line {number}"
         try:
-            data = json.loads(line.lstrip("\ufeff"))
+            data = json.loads(line.removeprefix("\ufeff"))  # files that were joined keep their byte order marks
         except (ValueError, RecursionError) as error:
             if section is None:
                 raise _not_results(path) from error
@@ -100,21 +98,13 @@ def _check_schema(schema: Any, where: str) -> None:
 
 
 def parse_record(data: dict[str, Any], where: str) -> Any:
-    """Fields that this version does not know are ignored."""
-    record_type = KINDS[data["kind"]]
-    values = {}
-    for name, decode in DECODERS[record_type].items():
-        if name in data:
-            try:
-                values[name] = decode(data[name])
-            except (TypeError, ValueError, OverflowError) as error:
-                raise InputError(f"{where}: {name!r} cannot be {data[name]!r:.60}. Restore the file.") from error
-    if record_type is Result:
-        if missing := [name for name in _REQUIRED if name not in values]:
-            raise InputError(f"{where}: the result has no {missing[0]!r}. Restore the file, or delete that line.")
-        if values["status"] not in STATUSES:
-            raise InputError(f"{where}: unknown status {values['status']!r}. Upgrade clipcheck, or restore the file.")
-    return record_type(**values)
+    """Return the run, result or end that a JSON object holds. Fields that this version does not know are ignored."""
+    try:
+        return msgspec.convert(data, Line, strict=False)  # strict mode would refuse "nan" and "inf" as numbers
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise InputError(
+            f"{where}: {error}. Restore the file, or delete that line. If a later clipcheck wrote it, upgrade."
+        ) from error
 
 
 def check_appendable(path: Path) -> None:

@@ -1,6 +1,5 @@
 """Sentences that more than one view shows."""
 
-import re
 from collections.abc import Sequence
 
 from clipcheck.core.results import BAD, JUDGED, Run
@@ -9,7 +8,6 @@ from clipcheck.reports import tally
 from clipcheck.reports.reading import Results
 
 MOST_NOTICES = 20
-NEEDS_GPUS = re.compile(r"needs \d+ GPUs")
 
 
 def plural(count: int, noun: str) -> str:
@@ -41,14 +39,14 @@ def untried_torch(run: Run) -> list[str]:
 
 def want_of_gpus(groups: Sequence[tally.Group]) -> str:
     """What a verdict must add if cases were skipped because there are too few GPUs."""
-    cases = [case for group in groups for case in group.cases.values()]
-    runs = [run for run, result in cases if result.status == "skip" and NEEDS_GPUS.match(result.reason)]
-    if not runs:
+    results = [result for group in groups for result in group.results]
+    skipped = sum(result.status == "skip" and result.needs_gpus > 0 for result in results)
+    if not skipped:
         return ""
-    judged = sum(result.status in JUDGED for _, result in cases)
+    judged = sum(result.status in JUDGED for result in results)
     return (
-        f"{'Most' if len(runs) > judged else 'Some'} cases were skipped for want of GPUs: {len(runs):,} of "
-        f"{len(runs) + judged:,}. To run them, let ranks share a GPU with --share-gpus."
+        f"{'Most' if skipped > judged else 'Some'} cases were skipped for want of GPUs: {skipped:,} of "
+        f"{skipped + judged:,}. To run them, let ranks share a GPU with --share-gpus."
     )
 
 
@@ -72,6 +70,18 @@ def verdict(results: Results, groups: Sequence[tally.Group]) -> str:
     return f"{text}, under {'; '.join(environments)}. {want_of_gpus(groups)}".rstrip()
 
 
+def _diagnosis_errors(groups: Sequence[tally.Group]) -> list[str]:
+    results = [result for group in groups for result in group.results if result.diagnosis_error]
+    if not results:
+        return []
+    first = results[0]
+    exception = first.diagnosis_error.strip().rpartition("\n")[2]
+    return [
+        f"clipcheck's diagnosis raised an exception on {plural(len(results), 'case')}, so causes may be missing. "
+        f"The verdicts stand. Please report it. The first is {first.id} for {first.impl}: {exception}"
+    ]
+
+
 def notices(results: Results, groups: Sequence[tally.Group], repeats: int) -> list[str]:
     """Whatever qualifies the verdict."""
     lines = list(results.warnings)
@@ -83,12 +93,13 @@ def notices(results: Results, groups: Sequence[tally.Group], repeats: int) -> li
     ends = [section.end for section in results.sections if section.end]
     if errors := sum(end.harness_errors for end in ends):
         lines.append(f"The harness itself failed on {plural(errors, 'case')}, which no implementation is charged with.")
+    lines += _diagnosis_errors(groups)
     lines += [f"{group.label} ran with a shim: {group.shim}" for group in groups if group.shim]
     passing = [entry for end in ends for entry in end.now_passing]
     for entry in passing[:MOST_NOTICES]:
         lines.append(
-            f"Known failure now passes: {entry.get('impl')} on {entry.get('cases')} "
-            f"({plural(entry.get('count', 0), 'case')} in this run). It was listed as: {entry.get('reason')}"
+            f"Known failure now passes: {entry.impl} on {entry.cases} "
+            f"({plural(entry.count, 'case')} in this run). It was listed as: {entry.reason}"
         )
     if len(passing) > MOST_NOTICES:
         lines.append(f"{len(passing) - MOST_NOTICES:,} more known failures now pass; the results file lists them.")

@@ -28,7 +28,7 @@ class Group:
 
     @property
     def shim(self) -> str | None:
-        return self.run.impls.get(self.impl, {}).get("shim")
+        return self.run.declared(self.impl).shim
 
     def matrix(self) -> tuple[list[str], list[str], dict[tuple[str, str], Counter[str]]]:
         """The layouts, the norms, and the outcomes in each cell."""
@@ -43,11 +43,11 @@ class Group:
 
 
 def _environment(run: Run, impl: str) -> dict[str, str]:
-    declared = run.impls.get(impl, {})
+    declared = run.declared(impl)
     torch = run.versions.get("torch", "")
     return {
-        "version": str(declared.get("version") or "") if declared.get("package") not in ("torch", "clipcheck") else "",
-        "torch": torch and f"torch {torch}",
+        "version": "" if declared.package in ("torch", "clipcheck") else declared.version or "",
+        "torch": f"torch {torch}" if torch else "",
         "target": f"{run.device}/{run.backend}",
         "nodes": f"{run.nodes} nodes" if run.nodes > 1 else "",
         "seed": f"seed {run.seed}",

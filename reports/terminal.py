@@ -40,7 +40,7 @@ def summary(results: Results) -> Iterator[tuple[str, str]]:
         yield "", ""
     for finding in (finding for group in groups for finding in findings_of(group)):
         result = finding.smallest
-        yield f"{finding.group.label}: {finding.title}{' (known)' * result.known}", "yellow" if result.known else "red"
+        yield finding.heading, "yellow" if result.known else "red"
         for line in (result.diagnosis or check_lines(result)[0], finding.extent, finding.rerun):
             yield f"  {line}", ""
     for notice in notices(results, groups, repeats):

@@ -2,32 +2,20 @@
 
 import fcntl
 import itertools
-import json
-import math
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from clipcheck.core.errors import InputError
-from clipcheck.core.results import End, Result, Run, to_object
+from clipcheck.core.results import Line
+from clipcheck.reports.encoding import to_json
 
 FILE_NAME = "results.jsonl"
 MERGED_MARK = ".merged"
+"""The name of a file that marks a folder's results as merged from others, and so as safe to replace."""
 
 
-def strict(value: Any) -> Any:
-    """The same value with non-finite numbers as the strings "nan", "inf" and "-inf"."""
-    if isinstance(value, float):
-        return value if math.isfinite(value) else repr(float(value))
-    if isinstance(value, list | tuple):
-        return [strict(item) for item in value]
-    if isinstance(value, dict) or (not isinstance(value, str | int | None) and isinstance(value, Mapping)):
-        return {str(key): strict(item) for key, item in value.items()}
-    return value
-
-
-def to_line(record: Run | Result | End) -> str:
-    return json.dumps(strict(to_object(record)), allow_nan=False, separators=(",", ":")) + "\n"
+def to_line(record: Line) -> str:
+    """Return the record as one line of a results file."""
+    return to_json(record) + "\n"
 
 
 class Writer:

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from clipcheck.core.results import End, Result, Run
+from clipcheck.core.results import CauseRecord, End, ImplRecord, ParamRecord, RankRecord, Result, Run
 from clipcheck.reports.writing import to_line
 from tests.conftest import cases
 
@@ -19,23 +19,60 @@ _CHOSEN = {
 
 
 def write_sample(lab, path):
-    impls = {impl: dataclasses.asdict(lab.host(impl).declaration) for impl in _CHOSEN}
+    impls = {impl: ImplRecord(**dataclasses.asdict(lab.host(impl).declaration)) for impl in _CHOSEN}
     results = [lab.run(impl, case) for impl, patterns in _CHOSEN.items() for case in cases(*patterns)]
     write(path, results, impls=impls)
 
 
-def write(path, results, torch="2.13.0", **run):
-    records = [Run({"clipcheck": "0", "torch": torch}, "cpu", "gloo", command="clipcheck run", **run), *results, End()]
-    path.write_text("".join(map(to_line, records)))
+def write(path, results, torch="2.13.0", **fields):
+    versions = {"clipcheck": "0", "torch": torch}
+    run = Run(versions=versions, device="cpu", backend="gloo", command="clipcheck run", **fields)
+    path.write_text("".join(map(to_line, [run, *results, End()])))
     return path
 
 
 def result(name="basic", status="pass", impl="mine", **fields):
-    return Result(f"planted/fsdp2/L2/fp32/{name}", impl, "planted", "fsdp2", "2", "fp32", status, **fields)
+    case = {"id": f"planted/fsdp2/L2/fp32/{name}", "suite": "planted", "layout": "fsdp2", "norm": "2", "dtype": "fp32"}
+    return Result(**case, impl=impl, status=status, **fields)
 
 
 def hostile():
-    """Every text that a user controls."""
-    texts = dict.fromkeys(("diagnosis", "reason", "trouble"), HOSTILE)
-    ranks = [{"rank": 0, "state": "raised", "detail": HOSTILE, "stack": HOSTILE, "output": HOSTILE}]
-    return result("basic", "error", HOSTILE, **texts, ranks=ranks, params=[{"name": HOSTILE}], mesh=[[HOSTILE, 1]])
+    """Return a result that has markup in every text that a user controls."""
+    texts = dict.fromkeys(("diagnosis", "diagnosis_error", "reason", "trouble"), HOSTILE)
+    ranks = [RankRecord(rank=0, state="raised", detail=HOSTILE, stack=HOSTILE, output=HOSTILE)]
+    params = [ParamRecord(name=HOSTILE)]
+    return result("basic", "error", HOSTILE, **texts, ranks=ranks, params=params, mesh=[(HOSTILE, 1)])
+
+
+COUNTED_TWICE = CauseRecord(
+    kind="over-counted",
+    sentence="`embed.weight` is counted 2 times.",
+    parameters=("embed.weight",),
+    placement="(Replicate, Shard(0))",
+    axes=("ddp",),
+    factor=2.0,
+)
+LOGGED_LOCALLY = CauseRecord(kind="local-logged", sentence="Each rank logs a value that is not reduced.", ranks=(0, 1))
+TRACEBACK = 'Traceback (most recent call last):\n  File "counting.py", line 9, in explain\nKeyError: <lost>\n'
+
+
+def failure(name, *causes):
+    """Return a failed result with these causes."""
+    return result(
+        name,
+        "fail",
+        failed=("norm", "logged"),
+        causes=causes,
+        cause=causes[0].kind,
+        cause_detail=causes[0].detail,
+        diagnosis=" ".join(cause.sentence for cause in causes),
+    )
+
+
+def with_several_causes():
+    """Return a failure with two causes, one with only the first, and one on which the diagnosis raised."""
+    return [
+        failure("basic", COUNTED_TWICE, LOGGED_LOCALLY),
+        failure("other", COUNTED_TWICE),
+        result("undiagnosed", "fail", failed=("grads",), diagnosis_error=TRACEBACK),
+    ]

@@ -3,9 +3,10 @@
 import pytest
 
 from clipcheck import cli, known
+from clipcheck.core.results import CheckRecord
 from tests.samples import HOSTILE, hostile, result, write
 
-EXACT, CLOSE = ({"norm": {"grade": grade}} for grade in ("bitwise", "within bound"))
+EXACT, CLOSE = ({"norm": CheckRecord(grade=grade)} for grade in ("bitwise", "within bound"))
 PASS, LOGGED = result(), result(status="fail", failed=["logged"])
 
 

@@ -67,7 +67,7 @@ def test_no_other_case_gets_a_wrong_cause(lab, name):
 def test_evidence_that_fits_no_cause_is_shown(lab):
     result = lab.run("tests.subjects.unruly:adds_a_sine", "planted/fsdp2/L2/fp32/basic")
     assert result.cause == "unexplained"
-    assert result.checks["norm"]["message"] in result.diagnosis
+    assert result.checks["norm"].message in result.diagnosis
 
 
 def test_a_parity_failure_is_charged_to_the_side_that_is_wrong(lab):

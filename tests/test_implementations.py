@@ -34,7 +34,7 @@ def test_small_errors_and_missing_values_fail(lab):
         "coefficient",
         "grads",
     ]
-    assert "got None" in lab.run("tests.subjects.unruly:returns_nothing", case).checks["norm"]["message"]
+    assert "got None" in lab.run("tests.subjects.unruly:returns_nothing", case).checks["norm"].message
     assert lab.run("tests.subjects.unruly:always_raises", "planted/fsdp2/L2/fp32/nan-on-rank-0").status == "error"
 
 
@@ -45,4 +45,4 @@ def test_the_faults_of_torch(lab):
     assert lab.run("torch", "planted/fsdp4/L2/fp16/squares-overflow").norms == [float("inf")] * 4
     assert "nonfinite" in lab.run("torch", "planted/fsdp4/Linf/fp32/nan-on-rank-2").failed
     empty = lab.run("torch", "planted/fsdp4/Linf/fp32/empty-shards")
-    assert (empty.status, empty.ranks[0]["state"], empty.ranks[3]["state"]) == ("error", "waiting", "raised")
+    assert (empty.status, empty.ranks[0].state, empty.ranks[3].state) == ("error", "waiting", "raised")

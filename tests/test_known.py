@@ -1,11 +1,11 @@
-import dataclasses
 import tomllib
 
 import pytest
+from msgspec.structs import replace
 
 from clipcheck import known
 from clipcheck.core.errors import InputError
-from clipcheck.core.results import Result, Run
+from clipcheck.core.results import CheckRecord, ImplRecord, Result, Run
 from clipcheck.core.torch_versions import NEWEST_TRIED
 from clipcheck.reports import terminal
 from tests.conftest import ROOT
@@ -20,11 +20,20 @@ features = ["sharded", "not nan"]
 checks = ["logged"]
 reason = "Logged locally: ∞."
 """
-RUN = Run(versions={"torch": "2.13.0+cpu"}, backend="gloo", impls={"mine": {"version": "1.5.dev3"}, "other": {}})
+IMPLS = {"mine": ImplRecord(version="1.5.dev3"), "other": ImplRecord()}
+RUN = Run(versions={"torch": "2.13.0+cpu"}, backend="gloo", impls=IMPLS)
 FAILURE = Result(
-    "planted/fsdp2/Linf/fp32/basic", "mine", "planted", "fsdp2", "inf", "fp32", "fail", ["logged"],
-    features=["sharded"], checks={"logged": {}},
-)  # fmt: skip
+    id="planted/fsdp2/Linf/fp32/basic",
+    impl="mine",
+    suite="planted",
+    layout="fsdp2",
+    norm="inf",
+    dtype="fp32",
+    status="fail",
+    failed=["logged"],
+    features=["sharded"],
+    checks={"logged": CheckRecord()},
+)
 
 
 @pytest.fixture
@@ -53,25 +62,34 @@ def test_a_known_failure_keeps_its_status(read):
     ],
 )
 def test_an_entry_hides_no_other_fault(read, change):
-    assert not known.Matcher(read(ENTRY), RUN).mark(dataclasses.replace(FAILURE, **change)).known
+    assert not known.Matcher(read(ENTRY), RUN).mark(replace(FAILURE, **change)).known
 
 
-@pytest.mark.parametrize("change", [{"backend": "nccl"}, {"impls": {"mine": {"version": "2.0"}}}])
+@pytest.mark.parametrize("change", [{"backend": "nccl"}, {"impls": {"mine": ImplRecord(version="2.0")}}])
 def test_an_entry_holds_for_its_backend_and_versions_only(read, change):
-    assert not known.Matcher(read(ENTRY), dataclasses.replace(RUN, **change)).mark(FAILURE).known
+    assert not known.Matcher(read(ENTRY), replace(RUN, **change)).mark(FAILURE).known
 
 
 def test_an_entry_that_no_longer_fails_is_reported(read):
     matcher = known.Matcher(read(ENTRY), RUN)
-    matcher.observe(dataclasses.replace(FAILURE, status="pass", failed=[]))
-    assert [entry["count"] for entry in matcher.now_passing()] == [1]
+    matcher.observe(replace(FAILURE, status="pass", failed=[]))
+    assert [entry.count for entry in matcher.now_passing()] == [1]
     matcher.observe(FAILURE)
     assert matcher.now_passing() == []
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_files_saved_on_windows_read_the_same(read, encoding):
-    assert read(ENTRY.replace("\n", "\r\n"), encoding) == read(ENTRY)
+def test_a_file_saved_on_windows_reads_the_same(read):
+    assert read(ENTRY.replace("\n", "\r\n"), "utf-8-sig") == read(ENTRY)
+
+
+def test_a_file_that_powershell_wrote_is_refused_with_the_way_out(read):
+    with pytest.raises(InputError, match=r"line 1, is not UTF-8.*PowerShell.*UTF-16.*-Encoding utf8"):
+        read(ENTRY, "utf-16")
+
+
+def test_a_file_in_another_encoding_is_refused_with_its_line(read):
+    with pytest.raises(InputError, match="line 9, is not UTF-8"):
+        read(ENTRY.replace("∞", "é"), "latin-1")
 
 
 @pytest.mark.parametrize(
@@ -100,7 +118,7 @@ def test_the_shipped_files_are_valid():
 
 
 def shipped_reasons(torch):
-    run = Run(versions={"torch": torch}, backend="gloo", impls={"torch": {"version": torch}})
+    run = Run(versions={"torch": torch}, backend="gloo", impls={"torch": ImplRecord(version=torch)})
     return {entry.reason for entry in known.read_shipped() if entry.applies_to(run, "torch")}
 
 

@@ -123,6 +123,25 @@ def test_users_text_stays_text(visit, tmp_path):
     expect(page.locator("img, #panel script, main script")).to_have_count(0)
 
 
+def test_a_case_is_listed_under_each_of_its_causes(visit, tmp_path):
+    page = visit(results=samples.write(tmp_path / "r.jsonl", samples.with_several_causes()))
+    finding = page.locator(".finding", has_text="Local value logged")
+    expect(finding.locator("p").first).to_have_text(samples.LOGGED_LOCALLY.sentence)
+    finding.get_by_role("link", name="1 case").click()
+    expect(page.locator("#panel tbody th")).to_have_text(["planted/fsdp2/L2/fp32/basic"])
+    page.keyboard.press("Escape")
+    page.locator(".finding", has_text="Counted more than once").get_by_role("link", name="2 cases").click()
+    expect(page.locator("#panel tbody th")).to_have_count(2)
+
+
+def test_an_error_of_the_diagnosis_stands_beside_the_verdict(visit, tmp_path):
+    page = visit(results=samples.write(tmp_path / "r.jsonl", samples.with_several_causes()))
+    expect(page.locator("#notices")).to_contain_text("diagnosis raised an exception on 1 case")
+    page.locator(".finding .hint", has_text="the verdict stands").get_by_role("link").click()
+    expect(page.locator("#panel .badge.fail")).to_be_visible()
+    expect(page.locator("#diagnosis-error pre")).to_contain_text("KeyError: <lost>")
+
+
 def test_past_its_size_limit_it_keeps_the_failures_and_says_so(visit, tmp_path, monkeypatch):
     monkeypatch.setattr(packing, "CASES_IN_A_BLOCK", 1)
     monkeypatch.setattr(packing, "DETAIL_BYTES", 2000)

@@ -11,15 +11,15 @@ import pytest
 
 from clipcheck import cli, repro
 from clipcheck.core.errors import InputError
-from clipcheck.core.results import Run
+from clipcheck.core.results import ImplRecord, Run
 from clipcheck.reports.reading import Results, Section
 from clipcheck.reports.writing import to_line
 from tests.conftest import CPU, ROOT, SIM
 
 
 def run_of(lab, impl, target=CPU):
-    declared = dataclasses.asdict(lab.host(impl).declaration)
-    return Run({"torch": "2.13.0"}, target.device, target.backend, impls={impl: declared})
+    declared = ImplRecord(**dataclasses.asdict(lab.host(impl).declaration))
+    return Run(versions={"torch": "2.13.0"}, device=target.device, backend=target.backend, impls={impl: declared})
 
 
 def torchrun(script, tmp_path):

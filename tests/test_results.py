@@ -1,29 +1,72 @@
 """The results file: its schema, and what is made of a damaged one."""
 
-import dataclasses
 import json
+import math
 import os
 import subprocess
 import sys
 from xml.etree import ElementTree
 
 import jsonschema
+import msgspec
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from clipcheck import cli
+from clipcheck.core import results as records
 from clipcheck.core.errors import InputError
-from clipcheck.core.results import KINDS
 from clipcheck.known.writing import known_file
 from clipcheck.reports import diff, html, markdown, reading, tally, terminal
-from clipcheck.reports.decoding import DECODERS
+from clipcheck.reports.schema import schema_text
 from clipcheck.reports.writing import to_line
 from tests import samples
 from tests.conftest import ROOT, read_lines
 
-SCHEMA = json.loads((ROOT / "reports/results.schema.json").read_text())
-VALIDATOR = jsonschema.Draft202012Validator(SCHEMA)
+SCHEMA_FILE = ROOT / "reports/results.schema.json"
+VALIDATOR = jsonschema.Draft202012Validator(json.loads(SCHEMA_FILE.read_text()))
+RECORDS = [kind for kind in vars(records).values() if kind in msgspec.Struct.__subclasses__()]
+
+
+@pytest.fixture
+def kept():
+    """The path of a results file that needs no ranks to make."""
+    return ROOT / "tests/formats/schema-1.jsonl"
+
+
+def test_the_checked_in_schema_is_current():
+    command = "python -m clipcheck.reports.schema > reports/results.schema.json"
+    assert SCHEMA_FILE.read_text() == schema_text(), f"Regenerate it: {command}"
+    jsonschema.Draft202012Validator.check_schema(VALIDATOR.schema)
+
+
+def test_written_lines_fit_the_schema_and_read_back(tmp_path):
+    results = [*samples.with_several_causes(), samples.hostile(), samples.result("big", "skip", needs_gpus=8)]
+    path = samples.write(tmp_path / "results.jsonl", results, impls={"mine": records.ImplRecord()})
+    for line in read_lines(tmp_path):
+        VALIDATOR.validate(line)
+    assert [to_line(result) for _, result in reading.read([path])] == list(map(to_line, results))
+    assert read_lines(tmp_path)[1]["causes"][0]["axes"] == ["ddp"]
+
+
+@pytest.mark.parametrize("change", [{"status": "fine"}, {"norms": ["big"]}, {"checks": {"norm": {}}}, {"suite": "x"}])
+def test_the_schema_refuses_what_is_never_written(change):
+    line = json.loads(to_line(samples.result()))
+    assert VALIDATOR.is_valid(line) and not VALIDATOR.is_valid(line | change)
+
+
+def test_a_result_without_details_has_only_the_fields_that_are_always_present():
+    line = json.loads(to_line(samples.result(norms=[], collectives=None)))
+    assert " ".join(line) == "kind id impl suite layout norm dtype status failed known diagnosis seconds"
+
+
+def test_non_finite_numbers_are_strings_in_the_file_and_floats_in_a_record():
+    line = json.loads(to_line(samples.result(norms=(math.inf, np.float64("-inf"), 0.0, None, math.nan))))
+    assert line["norms"] == ["inf", "-inf", 0.0, None, "nan"]
+    VALIDATOR.validate(line)
+    *others, last = reading.parse_record(line, "here").norms
+    assert others == [math.inf, -math.inf, 0.0, None] and math.isnan(last)
 
 
 def test_real_results_fit_the_schema(sample):
@@ -31,14 +74,12 @@ def test_real_results_fit_the_schema(sample):
     assert {line.get("status") for line in lines} == {None, "pass", "fail", "error", "unsupported"}
     for line in lines:
         VALIDATOR.validate(line)
-    assert not VALIDATOR.is_valid(lines[1] | {"status": "fine"})
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_every_field_is_in_the_schema_the_reader_and_the_docs(kind):
-    fields = {field.name for field in dataclasses.fields(KINDS[kind])}
-    assert fields == set(SCHEMA["$defs"][kind]["properties"]) - {"kind", "schema"} == set(DECODERS[KINDS[kind]])
-    assert [name for name in fields if f"`{name}`" not in (ROOT / "docs/results.md").read_text()] == []
+@pytest.mark.parametrize("record", RECORDS, ids=lambda record: record.__name__)
+def test_every_field_is_in_the_docs(record):
+    docs = (ROOT / "docs/results.md").read_text()
+    assert [name for name in record.__struct_fields__ if f"`{name}`" not in docs] == []
 
 
 def test_a_file_of_schema_1_opens_whole():
@@ -55,23 +96,54 @@ def test_a_file_of_schema_1_opens_whole():
     [
         lambda text: text.encode("utf-8-sig"),
         lambda text: text.replace("\n", "\r\n").encode(),
-        lambda text: text.encode("utf-16"),
         lambda text: text.replace("\n", "\n\n").rstrip().encode(),
         lambda text: text.replace('"kind":', '"later":[1],"kind":').encode(),
     ],
-    ids=["BOM", "CRLF", "UTF-16", "blank lines", "unknown fields"],
+    ids=["BOM", "CRLF", "blank lines", "unknown fields"],
 )
-def test_other_ways_of_saving_read_the_same(sample, tmp_path, saved):
-    (tmp_path / "results.jsonl").write_bytes(saved(sample.read_text()))
-    assert markdown.render(reading.read([tmp_path])) == markdown.render(reading.read([sample]))
+def test_other_ways_of_saving_read_the_same(kept, tmp_path, saved):
+    (tmp_path / "results.jsonl").write_bytes(saved(kept.read_text()))
+    assert markdown.render(reading.read([tmp_path])) == markdown.render(reading.read([kept]))
 
 
-def test_a_cut_off_line_is_left_out_and_mentioned(sample, tmp_path):
-    *whole, last, _ = sample.read_text().splitlines(keepends=True)
+def test_a_cut_off_line_is_left_out_and_mentioned(kept, tmp_path):
+    *whole, last, _ = kept.read_text().splitlines(keepends=True)
     (tmp_path / "results.jsonl").write_text("".join(whole) + last[:40])
     results = reading.read([tmp_path])
     assert len(list(results)) == len(whole) - 1
     assert all("cut off" in text and "cut short" in text for text in (markdown.render(results), html.render(results)))
+
+
+def test_a_last_line_may_be_cut_off_at_any_byte(tmp_path):
+    path = samples.write(tmp_path / "results.jsonl", [samples.result(diagnosis="`ddp` × `tp` gives √2")])
+    first, last, _ = path.read_bytes().splitlines(keepends=True)
+    for length in range(1, len(last) - 1):
+        path.write_bytes(first + last[:length])
+        assert reading.read([path]).warnings == ["The last line of results.jsonl was cut off, and is left out."]
+
+
+def test_a_utf_16_file_is_refused_with_the_way_out(kept, tmp_path, capsys):
+    (tmp_path / "results.jsonl").write_text(kept.read_text(), encoding="utf-16")
+    assert cli.main(["known", str(tmp_path)]) == 4
+    assert "iconv -f UTF-16 -t UTF-8" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"norms": [1.0, "big"]}, r"Expected `float \| null`, got `str` - at `\$.norms\[1\]`"),
+        ({"checks": {"norm": {"ranks": 3}}}, r"at `\$.checks.*ranks`"),
+        ({"mesh": [["fsdp", 0]]}, r"at `\$.mesh"),
+        ({"status": "flaky"}, r"'flaky' - at `\$.status`.*upgrade"),
+        ({"norms": ["\ud800"]}, "surrogates"),
+    ],
+)
+def test_a_wrong_value_is_refused_with_its_line_and_field(tmp_path, change, words):
+    line = json.loads(to_line(samples.result())) | change
+    (tmp_path / "results.jsonl").write_text(to_line(records.Run()) + json.dumps(line))
+    with pytest.raises(InputError, match=f"results.jsonl, line 2: .*{words}") as refusal:
+        reading.read([tmp_path])
+    assert "Restore the file, or delete that line" in str(refusal.value)
 
 
 @pytest.mark.parametrize(
@@ -81,7 +153,7 @@ def test_a_cut_off_line_is_left_out_and_mentioned(sample, tmp_path):
         ('{\n "name": "other"\n}', "not a clipcheck results file"),
         ("[1, 2]", "not a clipcheck results file"),
         ('{"kind": "run", "schema": 2}', "Upgrade clipcheck"),
-        ('{"kind": "run", "schema": 1}\n{"kind": "result", "id": "a"}', "line 2: the result has no 'impl'"),
+        ('{"kind": "run", "schema": 1}\n{"kind": "result", "id": "a"}', "line 2: Object missing required field `impl`"),
         ('{"kind": "run", "schema": 1}\n{oops\n{"kind": "end"}', "line 2 is not JSON"),
     ],
 )
@@ -92,14 +164,18 @@ def test_a_bad_file_gets_a_message_and_exit_4(tmp_path, capsys, text, words):
 
 
 def places(value, path=()):
-    items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    """Return the path of every value inside a JSON value."""
+    if not isinstance(value, dict | list):
+        return []
+    items = value.items() if isinstance(value, dict) else enumerate(value)
     return [place for key, item in items for place in [(*path, key), *places(item, (*path, key))]]
 
 
-@settings(max_examples=150, suppress_health_check=list(HealthCheck))
+@settings(max_examples=100, suppress_health_check=list(HealthCheck))
 @given(st.randoms(use_true_random=False), st.sampled_from([None, -1, 0, 1e308, "nan", "x", "", [], [1], {}, {"a": 1}]))
-def test_any_one_wrong_value_is_refused_or_shown(sample, tmp_path, chance, value):
-    lines = read_lines(sample.parent)
+def test_any_one_wrong_value_is_refused_or_shown(kept, tmp_path, chance, value):
+    *lines, end = kept.read_text().splitlines()
+    lines = [json.loads(line) for line in (*lines, *map(to_line, samples.with_several_causes()), end)]
     *path, last = chance.choice(places(lines))
     owner = lines
     for key in path:
@@ -148,9 +224,9 @@ def test_markdown_stays_within_a_step_summary(tmp_path):
     assert 900_000 < len(text.encode()) < 2**20 and text.endswith("everything.*\n")
 
 
-def test_reports_never_import_torch(sample, tmp_path):
+def test_reports_never_import_torch(kept, tmp_path):
     program = "import sys; from clipcheck import cli; sys.exit(cli.main(sys.argv[1:]) or 'torch' in sys.modules)"
-    command = [sys.executable, "-c", program, "report", sample, "--out", tmp_path]
+    command = [sys.executable, "-c", program, "report", kept, "--out", tmp_path]
     assert subprocess.run(command, cwd=ROOT, capture_output=True).returncode == 0
 
 

@@ -39,7 +39,7 @@ def test_trouble_is_charged_to_its_own_case(lab, name, status, told, in_stack):
     before, during, after = (lab.run(impl, case, timeout=timeout) for case in (L2, L1, L2))
     assert [before.status, during.status, after.status] == ["pass", status, "pass"]
     assert told in during.trouble
-    assert not in_stack or in_stack in during.ranks[1]["stack"]
+    assert not in_stack or in_stack in during.ranks[1].stack
 
 
 @pytest.mark.parametrize("name", ["is_slow", "is_chatty", "talks_point_to_point", "changes_the_default_dtype"])

@@ -13,8 +13,8 @@ from tests.conftest import cases
 def test_any_one_gradient_scaled_by_1_001_fails(lab, case, count):
     results = [lab.run("tests.subjects.trainers:Nudged", f"trained/{case}") for _ in range(count)]
     assert all("synced" in result.failed for result in results)
-    assert all([param["factor"] for param in result.params] == [pytest.approx(1.001)] for result in results)
-    assert len({result.params[0]["name"] for result in results}) == count
+    assert all([param.factor for param in result.params] == [pytest.approx(1.001)] for result in results)
+    assert len({result.params[0].name for result in results}) == count
 
 
 def test_hidden_gradients_are_read_off_the_update(lab):
@@ -55,7 +55,7 @@ def test_the_root_of_an_inf_norm_is_caught_under_adam(lab):
 
 def test_expert_divide_factor(lab):
     result = lab.run("fault:expert-factor-missing", "trained/fsdp8-ep4/L2/fp64/expert-divide-factor")
-    assert [(".experts." in param["name"], round(param["factor"], 9)) for param in result.params] == [(True, 4)] * 4
+    assert [(".experts." in param.name, round(param.factor, 9)) for param in result.params] == [(True, 4)] * 4
     assert lab.run("fault:expert-divide-after", "trained/fsdp4-ep2/L2/fp64/expert-divide-factor").status == "pass"
 
 

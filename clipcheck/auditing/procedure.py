@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
+import msgspec
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
@@ -27,13 +28,14 @@ from clipcheck.core.errors import InputError
 from clipcheck.core.norms import norm_label
 from clipcheck.core.rank_states import RanksFailed
 from clipcheck.core.records import OUTSIDE, Check
-from clipcheck.core.results import Result, Run
+from clipcheck.core.results import ImplRecord, Result, Run
 from clipcheck.core.text import name_ranks
 from clipcheck.core.version import __version__
 from clipcheck.diagnosis import diagnose, syncing
 from clipcheck.diagnosis.evidence import Evidence
 from clipcheck.fixtures.recording import cause_details, check_details, trouble_details, verdict_details
 from clipcheck.judge import judge_call
+from clipcheck.reports.encoding import to_json_value
 
 WIDE_BOUND = 0.05
 
@@ -131,7 +133,7 @@ def conduct(request: Request) -> AuditResult:
         trials = Trials(channel, survey, holdings, clipper, context, request.norm_type, request.timeout)
         details = _examine(request, trials, wholes, notes)
     layout, dtype = "-".join(f"{axis}{size}" for axis, size in survey.axes), "+".join(dtypes)
-    result = Result(
+    fields = dict(
         id=f"audit/{layout}/L{norm_label(p)}/{dtype}",
         impl=channel.gather(name)[0],
         suite="audit",
@@ -142,6 +144,7 @@ def conduct(request: Request) -> AuditResult:
         mesh=survey.axes if survey.is_in_rank_order else (),
         **details,
     )
+    result = msgspec.convert(to_json_value(fields), Result, strict=False)
     return AuditResult(_run(result.impl, clipper, device), result, notes, channel.rank)
 
 
@@ -152,7 +155,7 @@ def _run(name: str, clipper: Clipper, device: str) -> Run:
         backend=str(dist.get_backend()) if dist.is_initialized() else "no backend",
         command=shlex.join(sys.argv),
         started=datetime.now(UTC).isoformat(timespec="seconds"),
-        impls={name: {"eps": clipper.eps, "package": clipper.package, "shim": clipper.shim}},
+        impls={name: ImplRecord(eps=clipper.eps, package=clipper.package, shim=clipper.shim)},
         rerun=(),
     )
 

@@ -1,15 +1,16 @@
 """What an audit returns."""
 
-import dataclasses
 import os
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
+import msgspec
+
 from clipcheck.core.errors import InputError
 from clipcheck.core.results import End, Result, Run
 from clipcheck.reports import reading
-from clipcheck.reports.failures import check_lines, rank_blocks
+from clipcheck.reports.failures import check_lines, detail_blocks
 from clipcheck.reports.tally import norm_title
 from clipcheck.reports.writing import FILE_NAME, to_line
 
@@ -43,7 +44,7 @@ class AuditResult:
     @property
     def norm(self) -> float | None:
         """The true norm of the gradients, in float64."""
-        return self._result.expected.get("norm")
+        return self._result.expected.norm if self._result.expected else None
 
     def __bool__(self) -> bool:
         return self.ok
@@ -53,18 +54,19 @@ class AuditResult:
 
     def __str__(self) -> str:
         result = self._result
-        verdict = {"pass": "PASS", "skip": "NOT JUDGED"}.get(result.status, result.status.upper())
+        verdict = "NOT JUDGED" if result.status == "skip" else result.status.upper()
         lines = check_lines(result)
-        lines += [f"{'why' if result.status == 'skip' else 'cause'}: {self.diagnosis}"] * bool(self.diagnosis)
-        lines += [f"{heading}:\n{textwrap.indent(text, '  ')}" for heading, text in rank_blocks(result)]
+        if self.diagnosis:
+            label = "why" if result.status == "skip" else "cause"
+            lines.append(f"{label}: {self.diagnosis}")
+        lines += detail_blocks(result)
         if held := [name for name in result.checks if name not in result.failed]:
             lines.append(f"held: {', '.join(held)}")
-        if self.norm is not None:
-            bound = result.checks.get("norm", {}).get("bound")
-            lines.append(
-                f"true norm {self.norm:.9g}, coefficient {result.expected['coefficient']:.9g}"
-                + (f"; the norm may be off by {bound:.2g} of itself" if bound else "")
-            )
+        if result.expected and result.expected.norm is not None:
+            line = f"true norm {result.expected.norm:.9g}, coefficient {result.expected.coefficient:.9g}"
+            if bound := result.check("norm").bound:
+                line += f"; the norm may be off by {bound:.2g} of itself"
+            lines.append(line)
         lines += [f"note: {note}" for note in self._notes]
         title = f"clipcheck audit {verdict}: {result.impl}, {norm_title(result.norm)} norm, on {result.layout}"
         return "\n".join([title, *(textwrap.indent(line, "  ") for line in lines)])
@@ -78,11 +80,11 @@ class AuditResult:
             return
         file = Path(path).expanduser()
         file = file if file.suffix == ".jsonl" or file.is_file() else file / FILE_NAME
-        result = dataclasses.replace(self._result, id=f"{self._result.id}/{str(label).replace('/', '-')}")
+        result = msgspec.structs.replace(self._result, id=f"{self._result.id}/{str(label).replace('/', '-')}")
         try:
             file.parent.mkdir(parents=True, exist_ok=True)
             reading.check_appendable(file)
             with file.open("a", encoding="utf-8") as out:
-                out.write(to_line(self._run) + to_line(result) + to_line(End(result.seconds)))
+                out.write(to_line(self._run) + to_line(result) + to_line(End(seconds=result.seconds)))
         except OSError as error:
             raise InputError(f"cannot write {file}: {error.strerror}. Choose another path.") from error

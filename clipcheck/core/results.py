@@ -1,22 +1,128 @@
-"""The records in a results file. docs/results.md describes the format."""
+"""The records in a results file. docs/results.md describes the format, and its JSON Schema is generated from them."""
 
-import dataclasses
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Final, Literal, get_args
 
-SCHEMA = 1
-STATUSES = ("pass", "fail", "error", "hang", "crash", "unsupported", "skip")
+from msgspec import Meta, Struct
+
+SCHEMA: Final = 1
+
+Status = Literal["pass", "fail", "error", "hang", "crash", "unsupported", "skip"]
+STATUSES: tuple[Status, ...] = get_args(Status)
 BAD = frozenset({"fail", "error", "hang", "crash"})
+"""The statuses that count against an implementation."""
 JUDGED = BAD | {"pass"}
+"""The statuses of a case that was run to a verdict."""
+
+NON_FINITE = "^(nan|inf|-inf)$"
+Number = Annotated[float, Meta(extra_json_schema={"pattern": NON_FINITE})]
+"""A float that may be non-finite, and is then written as a string that matches NON_FINITE."""
+
+# The schema lists the values that this version writes. The reader takes any text, since later versions may add some.
+_Suite = Annotated[str, Meta(extra_json_schema={"enum": ["planted", "trained", "parity", "audit"]})]
+_Grade = Annotated[str, Meta(extra_json_schema={"enum": ["bitwise", "within bound", "outside"]})]
+_State = Annotated[str, Meta(extra_json_schema={"enum": ["returned", "raised", "died", "waiting", "running"]})]
 
 
-@dataclass(frozen=True, eq=False)
-class Run:
-    """The first line of a file: where and how its cases ran."""
+class CheckRecord(Struct, frozen=True, kw_only=True):
+    """The outcome of one check."""
 
-    versions: Mapping[str, str] = field(default_factory=dict)
+    grade: _Grade = ""
+    error: Number | None = None
+    """The relative error at the worst place."""
+    bound: Number | None = None
+    ulps: Number | None = None
+    message: str = ""
+    ranks: Sequence[int] = ()
+    """The ranks at fault."""
+    values: Sequence[Number | None] = ()
+    """For the first step of training, each rank's value."""
+    due: Number | None = None
+    """For the first step of training, the expected value."""
+
+
+class ExpectedRecord(Struct, frozen=True, kw_only=True):
+    """What one device gives for the call whose values are shown."""
+
+    norm: Number | None = None
+    coefficient: Number | None = None
+    max_norm: Number | None = None
+
+
+class ParamRecord(Struct, frozen=True, kw_only=True):
+    """How far one parameter's gradient is from the expected one."""
+
+    name: str = ""
+    placement: str = ""
+    error: Number | None = None
+    ranks: Sequence[int] = ()
+    """The ranks at fault."""
+    factor: Number | None = None
+    """The factor that the first rank at fault applied."""
+
+
+class StepRecord(Struct, frozen=True, kw_only=True):
+    """One step of training, beside the same step on one device."""
+
+    norm: Number | None = None
+    loss: Number | None = None
+    due_norm: Number | None = None
+    due_loss: Number | None = None
+
+
+class RankRecord(Struct, frozen=True, kw_only=True):
+    """What became of one rank, and what it printed."""
+
+    rank: int
+    state: _State = ""
+    detail: str = ""
+    stack: str = ""
+    output: str = ""
+
+
+class CauseRecord(Struct, frozen=True, kw_only=True):
+    """One cause of a failure, as a sentence and as data."""
+
+    kind: str
+    sentence: str = ""
+    detail: str = ""
+    """Tells apart findings of one kind, such as two different exceptions."""
+    parameters: Sequence[str] = ()
+    placement: str = ""
+    axes: Sequence[str] = ()
+    factor: Number | None = None
+    dtype: str = ""
+    exception: str = ""
+    ranks: Sequence[int] = ()
+
+
+class ImplRecord(Struct, frozen=True, kw_only=True):
+    """What an implementation declares about itself."""
+
+    kind: str = ""
+    eps: Number = 1e-6
+    package: str | None = None
+    version: str | None = None
+    shim: str | None = None
+    target: str = ""
+    keywords: Sequence[str] = ()
+
+
+class NowPassing(Struct, frozen=True, kw_only=True):
+    """A pattern of a known failure whose cases all passed."""
+
+    impl: str = ""
+    cases: str = ""
+    reason: str = ""
+    count: int = 0
+
+
+class Run(Struct, frozen=True, kw_only=True, tag_field="kind", tag="run"):
+    """The first line of a file, which says where and how its cases ran."""
+
+    schema: Literal[1] = SCHEMA
+    versions: Mapping[str, str] = {}
     device: str = ""
     backend: str = ""
     nodes: int = 1
@@ -25,88 +131,96 @@ class Run:
     started: str = ""
     profile: str = ""
     bitwise: bool = False
-    impls: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    """For each implementation: its kind, eps, package, version and shim."""
+    impls: Mapping[str, ImplRecord] = {}
     rerun: Sequence[str] = ("clipcheck", "run")
     """The words that start the command for one case. Empty for an audit, which only its own job can repeat."""
 
+    def declared(self, impl: str) -> ImplRecord:
+        """Return what the implementation declares, or the defaults if the run does not list it."""
+        return self.impls.get(impl, ImplRecord())
+
     def rerun_command(self, impl: str, case_id: str) -> str:
-        return shlex.join([*self.rerun, "--impl", impl, "--case", case_id]) if self.rerun else self.command
+        """Return the shell command that runs one case again."""
+        if not self.rerun:
+            return self.command
+        return shlex.join([*self.rerun, "--impl", impl, "--case", case_id])
 
 
-@dataclass(frozen=True)
-class Result:
-    """One implementation on one case."""
+class Result(Struct, frozen=True, kw_only=True, tag_field="kind", tag="result"):
+    """What one implementation did on one case."""
 
     id: str
     impl: str
-    suite: str
+    suite: _Suite
     layout: str
     norm: str
     dtype: str
-    status: str
+    status: Status
     failed: Sequence[str] = ()
     known: bool = False
     diagnosis: str | None = None
+    """The sentences of all the causes."""
     seconds: float = 0.0
     cause: str = ""
-    """The kind of cause that the diagnosis names."""
+    """The kind of the first cause."""
     cause_detail: str = ""
-    """Tells apart findings of one kind, such as two different exceptions."""
+    """The detail of the first cause."""
+    causes: Sequence[CauseRecord] = ()
+    """Every cause that was found. Files of the first release have only `cause` and `diagnosis`."""
+    diagnosis_error: str = ""
+    """The traceback of an exception in the diagnosis. The verdict stands."""
     reason: str = ""
     """Why the case is unsupported, skipped or known."""
+    needs_gpus: int = 0
+    """For a case that was skipped for want of GPUs, how many it needs."""
     trouble: str = ""
-    """For an error, hang or crash: what became of the ranks, in a sentence."""
+    """For an error, hang or crash, a sentence on what became of the ranks."""
     features: Sequence[str] = ()
-    mesh: Sequence[Sequence[Any]] = ()
+    mesh: Sequence[tuple[str, Annotated[int, Meta(ge=1)]]] = ()
     """The name and size of each axis. Ranks are numbered along it, the last axis fastest."""
-    checks: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    expected: Mapping[str, float | None] = field(default_factory=dict)
-    norms: Sequence[float | None] = ()
-    logged: Sequence[float | None] = ()
-    coefficients: Sequence[float | None] = ()
+    checks: Mapping[str, CheckRecord] = {}
+    expected: ExpectedRecord | None = None
+    norms: Sequence[Number | None] = ()
+    logged: Sequence[Number | None] = ()
+    coefficients: Sequence[Number | None] = ()
     collectives: int | None = None
-    params: Sequence[Mapping[str, Any]] = ()
+    params: Sequence[ParamRecord] = ()
     """The parameters with the largest errors."""
-    ranks: Sequence[Mapping[str, Any]] = ()
+    ranks: Sequence[RankRecord] = ()
     """Each rank's state, stack and output, where there is anything to tell."""
-    first_step: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    """In training: the first step's norm, logged norm, coefficient and gradients beside one device's."""
-    steps: Sequence[Mapping[str, float | None]] = ()
+    first_step: Mapping[str, CheckRecord] = {}
+    """In training, the first step's norm, logged norm, coefficient and gradients beside one device's."""
+    steps: Sequence[StepRecord] = ()
 
     @property
     def variant(self) -> str:
+        """Return the last part of the case id."""
         return self.id.rpartition("/")[2]
 
     @property
     def problems(self) -> Sequence[str]:
-        """The failed checks or, where nothing could be checked, the status."""
-        return self.failed or ((self.status,) if self.status in BAD else ())
+        """Return the failed checks or, where nothing could be checked, the status."""
+        if self.failed:
+            return self.failed
+        return (self.status,) if self.status in BAD else ()
 
     @property
     def outcome(self) -> str:
-        """The status, except that an expected failure is "known"."""
+        """Return the status, except that an expected failure is "known"."""
         return "known" if self.known and self.status in BAD else self.status
 
+    def check(self, name: str) -> CheckRecord:
+        """Return the named check, or an empty record if the result does not have it."""
+        return self.checks.get(name, CheckRecord())
 
-@dataclass(frozen=True)
-class End:
+
+class End(Struct, frozen=True, kw_only=True, tag_field="kind", tag="end"):
     """The last line of a finished run."""
 
     seconds: float = 0.0
     harness_errors: int = 0
-    now_passing: Sequence[Mapping[str, Any]] = ()
-    """Known failures whose cases all passed: the implementation, the pattern, the reason and a count."""
+    now_passing: Sequence[NowPassing] = ()
 
 
-KINDS: dict[str, type] = {"run": Run, "result": Result, "end": End}
-_ALWAYS_WRITTEN = {"failed", "known", "diagnosis", "seconds"}
-
-
-def to_object(record: Run | Result | End) -> dict[str, Any]:
-    """A record as a JSON object. A result leaves out the details that it does not have."""
-    kind = next(name for name, type_ in KINDS.items() if isinstance(record, type_))
-    values = {f.name: getattr(record, f.name) for f in dataclasses.fields(record)}
-    if kind == "result":
-        values = {k: v for k, v in values.items() if k in _ALWAYS_WRITTEN or v or v == 0}
-    return {"kind": kind, **({"schema": SCHEMA} if kind == "run" else {}), **values}
+Line = Run | Result | End
+"""What one line of a results file holds."""

@@ -11,13 +11,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from clipcheck.core.errors import InputError, suggest
 from clipcheck.core.features import FEATURES
 from clipcheck.core.records import CHECKS, TROUBLES
-from clipcheck.core.results import BAD, JUDGED, Result, Run
+from clipcheck.core.results import BAD, JUDGED, NowPassing, Result, Run
 from clipcheck.core.text_files import read_text
 from clipcheck.core.torch_versions import release_before
 
@@ -41,7 +42,7 @@ class Entry:
     def applies_to(self, run: Run, impl: str) -> bool:
         if impl not in self.impl or self.backend not in ("", run.backend):
             return False
-        torch, own = run.versions.get("torch"), run.impls.get(impl, {}).get("version")
+        torch, own = run.versions.get("torch"), run.declared(impl).version
         return any(
             _within(release if own in (None, "", torch) else own, self.versions) and _within(release, self.torch)
             for release in self._releases(torch)
@@ -64,7 +65,7 @@ class Entry:
         return result.id if result.id in exact else next((g for g, regex in globs if regex.match(result.id)), None)
 
     def explains(self, result: Result) -> set[str]:
-        text = " ".join([result.trouble, *(check.get("message", "") for check in result.checks.values())])
+        text = " ".join([result.trouble, *(check.message for check in result.checks.values())])
         return set(self.checks).intersection(result.problems) if self.message in text else set()
 
 
@@ -105,7 +106,7 @@ class Matcher:
         if set(result.problems) - {check for _, checks in explained for check in checks}:
             return result
         reasons = dict.fromkeys(entry.reason for entry, _ in explained)
-        return dataclasses.replace(result, known=True, reason=" ".join(reasons))
+        return msgspec.structs.replace(result, known=True, reason=" ".join(reasons))
 
     def observe(self, result: Result) -> None:
         for entry, pattern in self._matches(result) if result.status in JUDGED else ():
@@ -117,9 +118,9 @@ class Matcher:
             ):  # after an error nothing was checked, so nothing passed
                 self._passed[key] += 1
 
-    def now_passing(self) -> list[dict[str, Any]]:
+    def now_passing(self) -> list[NowPassing]:
         return [
-            {"impl": impl, "cases": pattern, "reason": reason, "count": count}
+            NowPassing(impl=impl, cases=pattern, reason=reason, count=count)
             for (impl, pattern, reason), count in sorted(self._passed.items())
             if (impl, pattern, reason) not in self._failed
         ]

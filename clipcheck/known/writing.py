@@ -22,10 +22,15 @@ def known_file(results: Results) -> str:
     """Each entry names its cases and checks exactly, so that no other failure can hide behind it."""
     entries: dict[tuple[str, tuple[str, ...], str], set[str]] = {}
     for group in tally.groups_of(results)[0]:
+        reasons: dict[str, list[str]] = {}
         for finding in findings_of(group):
             reason = finding.smallest.reason or finding.smallest.diagnosis or finding.title
             for result in finding.results:
-                entries.setdefault((result.impl, tuple(result.problems), reason), set()).add(result.id)
+                reasons.setdefault(result.id, []).append(reason)
+        for case_id, own in reasons.items():
+            _, result = group.cases[case_id]
+            reason = " ".join(dict.fromkeys(own))  # a case with several causes still gets one entry
+            entries.setdefault((result.impl, tuple(result.problems), reason), set()).add(case_id)
     blocks = [f"# Written by `clipcheck known`. Remove each entry when its fault is fixed.\nschema = {SCHEMA}\n"]
     if any(section.run.device == "sim" for section in results.sections):
         blocks.insert(0, "# Seen on simulated GPUs. No GPU was used.")

@@ -78,10 +78,10 @@ def script(run: Run, result: Result) -> str:
         raise InputError(f"this version of clipcheck has no case {result.id}. Use the version that wrote the results.")
     if not isinstance(case, PlantedCase):
         return run.rerun_command(result.impl, result.id) + "\n"
-    plan, declared = plan_of(case), run.impls.get(result.impl, {})
-    eps = float(declared.get("eps", 1e-6))
+    plan, declared = plan_of(case), run.declared(result.impl)
+    eps = declared.eps
     calls = _calls(case, run.seed, eps)
-    source, _, attribute = declared.get("target", result.impl).rpartition(":")
+    source, _, attribute = (declared.target or result.impl).rpartition(":")
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         trim_blocks=True,
@@ -102,8 +102,8 @@ def script(run: Run, result: Result) -> str:
         norm_type=call_arguments(case, 1.0)[1],
         bound=max(call["expected"].bounds.element(call["expected"].dtype) for call in calls),
         larger_dtype=FORMATS[case.dtype.rpartition("+")[2]].torch_name,
-        kind=result.impl if result.impl in CALLED_DIRECTLY else declared.get("kind"),
-        keywords=declared.get("keywords", ()),
+        kind=result.impl if result.impl in CALLED_DIRECTLY else declared.kind,
+        keywords=declared.keywords,
         source=source,
         attribute=attribute,
     )

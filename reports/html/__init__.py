@@ -9,7 +9,7 @@ import jinja2
 from markupsafe import Markup
 
 from clipcheck.reports import summary_text, tally
-from clipcheck.reports.failures import check_lines
+from clipcheck.reports.failures import DIAGNOSIS_FAILED, check_lines
 from clipcheck.reports.findings import findings_of
 from clipcheck.reports.html.packing import pack
 from clipcheck.reports.reading import Results
@@ -54,6 +54,7 @@ def render(results: Results) -> str:
         groups=list(zip(groups, findings, counts, strict=True)),
         runs=[section.run for section in results.sections],
         glyphs=GLYPHS,
+        diagnosis_failed=DIAGNOSIS_FAILED,
         blocks=packed.blocks,
         style=Markup((_FOLDER / "style.css").read_text(encoding="utf-8")),
         script=Markup(script),

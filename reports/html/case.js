@@ -51,8 +51,8 @@ function rankTable(details) {
   const rows = norms.map((_, rank) => [
     `rank ${rank}`, cell(norms, rank, "norm", "nonfinite"), cell(logged, rank, "logged"), cell(coefficients, rank, "coefficient"),
   ]);
-  const due = ["one device", shown(expected.norm), shown(expected.norm), shown(expected.coefficient)];
-  return table(["", "norm", "logged norm", "coefficient"], [due, ...rows], { class: "nowrap", id: "by-rank" });
+  const oneDevice = ["one device", shown(expected.norm), shown(expected.norm), shown(expected.coefficient)];
+  return table(["", "norm", "logged norm", "coefficient"], [oneDevice, ...rows], { class: "nowrap", id: "by-rank" });
 }
 
 function checkTable({ checks, failed }) {
@@ -105,6 +105,8 @@ function caseView(entry, details, room) {
   return [
     heading,
     details.diagnosis && h("p", { id: "diagnosis" }, prose(details.diagnosis)),
+    details.diagnosis_error &&
+      h("details", { id: "diagnosis-error", open: "" }, h("summary", {}, index.diagnosisFailed), h("pre", {}, details.diagnosis_error)),
     details.reason && h("p", { class: "hint" }, details.known && "Recorded as: ", prose(details.reason)),
     details.rerun && addCopyButton(h("div", { class: "command" }, h("pre", {}, details.rerun))),
     part("By rank", meshPicture(details.mesh ?? [], new Set(details.at_fault)), rankTable(details), states, rankTexts(details)),
@@ -124,7 +126,7 @@ async function panelFor(view, room) {
     return [view.case, entry ? caseView(entry, await detailsOf(entry), room) : [h("p", {}, "This report has no such case.")]];
   }
   const isNamed = view.finding
-    ? (entry) => entry.finding === Number(view.finding)
+    ? (entry) => entry.findings.includes(Number(view.finding))
     : (entry) => entry.layout === view.layout && entry.norm === view.p;
   const named = [...own.values()].filter(isNamed), entries = named.filter(matcher({ ...filters(), impl: "" }));
   const hidden = named.length > entries.length && h("p", { class: "hint" }, `The filters hide ${named.length - entries.length} more.`);

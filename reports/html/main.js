@@ -7,7 +7,7 @@ function filterFindings() {
   const blocks = [...document.querySelectorAll("#findings details.group")];
   const present = byGroup.filter((entries) => entries.length).length;
   blocks.forEach((block, group) => {
-    const found = new Set(byGroup[group].map((entry) => entry.finding));
+    const found = new Set(byGroup[group].flatMap((entry) => entry.findings));
     const findings = [...block.querySelectorAll(".finding")];
     for (const finding of findings) finding.hidden = !found.has(Number(finding.dataset.finding));
     block.hidden = !byGroup[group].length || (findings.length > 0 && findings.every((finding) => finding.hidden));

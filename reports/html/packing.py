@@ -2,16 +2,15 @@
 
 import base64
 import gzip
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from clipcheck.core.results import BAD, Result, Run, to_object
+from clipcheck.core.results import BAD, Result, Run
 from clipcheck.reports import parity, tally
-from clipcheck.reports.failures import ranks_at_fault
+from clipcheck.reports.encoding import to_json, to_json_value
+from clipcheck.reports.failures import DIAGNOSIS_FAILED, ranks_at_fault
 from clipcheck.reports.findings import Finding
 from clipcheck.reports.summary_text import plural
-from clipcheck.reports.writing import strict
 
 CASES_IN_A_BLOCK = 400
 DETAIL_BYTES = 7_000_000
@@ -24,28 +23,40 @@ class Packed(NamedTuple):
 
 
 def _block(value: Any) -> str:
-    text = json.dumps(strict(value), allow_nan=False, separators=(",", ":"))
-    return base64.b64encode(gzip.compress(text.encode(), 6, mtime=0)).decode()
+    return base64.b64encode(gzip.compress(to_json(value).encode(), 6, mtime=0)).decode()
 
 
 def _details(run: Run, result: Result) -> dict[str, Any]:
-    details = to_object(result) | {"rerun": run.rerun_command(result.impl, result.id)}
-    for name in ("kind", "id", "seconds", "layout", "norm", "dtype", "first_step"):
+    details = to_json_value(result) | {"rerun": run.rerun_command(result.impl, result.id)}
+    for name in ("kind", "id", "seconds", "layout", "norm", "dtype", "first_step", "causes"):
         details.pop(name, None)
-    # Three digits are shown, and the other fourteen would be most of the page.
-    details["checks"] = {name: _shortened(check) for name, check in result.checks.items()}
-    details["params"] = [_shortened(param) for param in result.params]
-    return details | ({"at_fault": ranks_at_fault(result)} if result.status in BAD else {})
+    details["checks"] = {name: _shortened(check) for name, check in details.get("checks", {}).items()}
+    details["params"] = [_shortened(param) for param in details.get("params", ())]
+    if result.status in BAD:
+        details["at_fault"] = ranks_at_fault(result)
+    return details
 
 
-def _shortened(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {k: float(f"{v:.3g}") if k in ("error", "bound", "ulps") and v else v for k, v in values.items()}
+def _shortened(record: Mapping[str, Any]) -> dict[str, Any]:
+    """Round errors to the three digits that are shown, since the other fourteen would be most of the page."""
+    names = [name for name in ("error", "bound", "ulps") if isinstance(record.get(name), float)]
+    return {**record, **{name: float(f"{record[name]:.3g}") for name in names}}
+
+
+def _finding_numbers(findings: Sequence[Sequence[Finding]]) -> dict[tuple[int, str], list[int]]:
+    """Return the findings that each failure counts under, by the number of its group and its case id."""
+    numbers: dict[tuple[int, str], list[int]] = {}
+    for group, own in enumerate(findings):
+        for number, finding in enumerate(own):
+            for result in finding.results:
+                numbers.setdefault((group, result.id), []).append(number)
+    return numbers
 
 
 def _parity(group: tally.Group) -> list[dict[str, Any]]:
     def row(found: parity.Row) -> dict[str, Any]:
         result = found.result
-        steps = [[step.get("norm"), step.get("due_norm")] for step in result.steps]
+        steps = [[step.norm, step.due_norm] for step in result.steps]
         return {
             "placement": found.placement,
             "id": result.id,
@@ -62,7 +73,7 @@ def _parity(group: tally.Group) -> list[dict[str, Any]]:
 
 def pack(groups: Sequence[tally.Group], findings: Sequence[Sequence[Finding]], glyphs: Mapping[str, str]) -> Packed:
     """Failures come first, so they are the last to lose their values."""
-    finding_of = {id(r): number for own in findings for number, finding in enumerate(own) for r in finding.results}
+    finding_numbers = _finding_numbers(findings)
     cases = [(number, run, result) for number, group in enumerate(groups) for run, result in group.cases.values()]
     cases.sort(key=lambda case: (case[2].outcome not in BAD, case[2].status not in BAD, case[0], case[2].id))
     results = [result for _, _, result in cases]
@@ -84,10 +95,11 @@ def pack(groups: Sequence[tally.Group], findings: Sequence[Sequence[Finding]], g
         "norms": [[n, tally.norm_title(n)] for n in sorted({r.norm for r in results}, key=tally.norm_order)],
         "glyphs": glyphs,
         "columns": parity.COLUMNS,
+        "diagnosisFailed": DIAGNOSIS_FAILED,
         "block": CASES_IN_A_BLOCK,
         "cases": {
             "group": [number for number, _, _ in cases],
-            "finding": [finding_of.get(id(result), -1) for result in results],
+            "findings": [finding_numbers.get((number, result.id), []) for number, _, result in cases],
             **{
                 name: [getattr(result, name) for result in results]
                 for name in ("id", "layout", "norm", "dtype", "status", "outcome")

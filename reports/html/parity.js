@@ -1,6 +1,6 @@
 // Cross-placement parity: one implementation and one set of logical gradients at a time.
 
-const isDifferent = (row) => Object.values(row.cells).some(([, grade]) => grade === "different");
+const isDifferent = (row) => Object.values(row.cells).some(([, , differs]) => differs);
 const countDifferent = (set) => set.rows.filter(isDifferent).length;
 
 function parityView(group, set) {
@@ -8,24 +8,24 @@ function parityView(group, set) {
   const entryOf = (row) => casesOf[group].get(row.id);
   const measured = set.rows.filter((row) => row.cells.norm);
   const mark = (row, name, title) => {
-    const [value, grade] = row.cells[name], due = toNumber(set.norm);
+    const [value, , differs] = row.cells[name], due = toNumber(set.norm);
     const ratio = Object.is(toNumber(value), due) ? 1 : toNumber(value) / due;
-    return value == null ? [] : [{ name: title, ratio, differs: grade === "different" }];
+    return value == null ? [] : [{ name: title, ratio, differs }];
   };
   const points = measured.map((row) => ({ label: row.placement, marks: [...mark(row, "norm", "norm"), ...mark(row, "logged", "logged norm")] }));
   const series = measured.filter((row) => row.steps.length).map((row) => ({ label: row.placement, steps: row.steps, differs: row.departs }));
-  const cell = (name, [value, grade]) =>
-    h("td", { class: grade === "different" && "wrong" },
-      grade === "different" && "✗ ", shown(value, name === "grads" ? 2 : 9), " ", h("span", { class: "grade" }, grade));
+  const cell = (name, [value, grade, differs]) =>
+    h("td", { class: differs && "wrong" },
+      differs && "✗ ", shown(value, name === "grads" ? 2 : 9), " ", h("span", { class: "grade" }, grade));
   const rows = set.rows.map((row) => [
     opener({ of: index.groups[group], case: row.id }, {}, row.placement),
     ...(row.cells.norm ? names.map((name) => cell(name, row.cells[name])) : [h("td", { colspan: names.length }, statusBadge(entryOf(row)))]),
   ]);
-  const due = ["one device", shown(set.norm, 9), shown(set.norm, 9), shown(set.coefficient, 9), "–"];
+  const oneDevice = ["one device", shown(set.norm, 9), shown(set.norm, 9), shown(set.coefficient, 9), "–"];
   return h("div", {},
     points.length > 0 && ratioPlot(points, room),
     series.length > 0 && stepPlot(series, room),
-    table(["layout", ...Object.values(index.columns)], [due, ...rows]));
+    table(["layout", ...Object.values(index.columns)], [oneDevice, ...rows]));
 }
 
 // Offers the choices, and keeps the current one if it is still among them.
