@@ -1,1 +1,1 @@
-"""Measurements. Each is a ratio within one run. Start one with `python -m benchmarks.NAME`."""
+"""Each benchmark measures a ratio within one run. Start one with `python -m benchmarks.NAME`."""

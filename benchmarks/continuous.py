@@ -1,5 +1,6 @@
-"""The floor's work as tests of PyTorch's MultiProcContinuousTest. Importing that freezes torch's backend flags,
-so this runs in a process of its own.
+"""Runs the floor's work as tests of PyTorch's MultiProcContinuousTest.
+
+Importing that class freezes torch's backend flags, so this runs in a process of its own.
 """
 
 import functools
@@ -8,29 +9,32 @@ import sys
 import time
 from pathlib import Path
 
-from torch.testing._internal.common_distributed import MultiProcContinuousTest
-
 from benchmarks.floor import Loop
 from benchmarks.launching import tell
+from clipcheck import torch_private
 
-ORDERS = Path(sys.argv[1])
-_, CASES = pickle.loads(ORDERS.read_bytes())
+WORKLOAD = Path(sys.argv[1])
+_, CASES = pickle.loads(WORKLOAD.read_bytes())
 _loop = functools.cache(Loop)
 
 
-class Clipping(MultiProcContinuousTest):
+class Clipping(torch_private.continuous_test_class()):  # type: ignore[misc]
+    """Has one test for each case, which the loop below adds."""
+
     world_size = CASES[0].layout.ranks
 
     @classmethod
     def backend_str(cls) -> str:
+        """Return the backend that the ranks use."""
         return "gloo"
 
 
 for _number in range(len(CASES)):
-    setattr(Clipping, f"test_{_number}", lambda self, number=_number: _loop(ORDERS).call(number))
+    setattr(Clipping, f"test_{_number}", lambda self, number=_number: _loop(WORKLOAD).call(number))
 
 
 def main() -> None:
+    """Time each test, and report the times."""
     Clipping.setUpClass()
     seconds = []
     for number in range(len(CASES)):

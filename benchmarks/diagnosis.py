@@ -1,4 +1,4 @@
-"""How much longer a failing run takes for its diagnosis.
+"""Measures how much longer a failing run takes for its diagnosis.
 
 python -m benchmarks.diagnosis [IMPL ...]
 """
@@ -18,6 +18,7 @@ IMPLS = [
 
 
 def main() -> None:
+    """Print one row of the table for each implementation."""
     print("| implementation | failures | probes | the rest | ratio |")
     for impl in sys.argv[1:] or IMPLS:
         seen = launching.suite("suites/", "--profile=quick", "--no-known", "--tb=no", f"--impl={impl}")

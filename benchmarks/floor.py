@@ -1,4 +1,4 @@
-"""The least that a case can cost: on live ranks, build the gradients and call the function. Runs under torchrun.
+"""Measures the least that a case can cost: live ranks under torchrun build the gradients and call the function.
 
 The values are drawn before the clock starts, and nothing is read back or checked.
 """
@@ -22,8 +22,10 @@ from clipcheck.fixtures.planted.values import plant
 
 
 class Loop:
-    def __init__(self, orders: Path) -> None:
-        self._subject, self.cases = pickle.loads(orders.read_bytes())
+    """Holds the pickled cases, with this rank's gradient values drawn in advance."""
+
+    def __init__(self, workload: Path) -> None:
+        self._subject, self.cases = pickle.loads(workload.read_bytes())
         self._inputs = [self._own_inputs(case) for case in self.cases]
 
     @staticmethod
@@ -34,6 +36,7 @@ class Loop:
         return [Input(each.local[rank], each.present[rank], each.max_norm, False) for each in plantings]
 
     def call(self, number: int) -> None:
+        """Build the gradients of one case, and call the clipper on them."""
         case, inputs = self.cases[number], self._inputs[number]
         stage = Stage(case, "cpu", inputs[0].present)
         context = meshes.context(case.layout, stage.plan.arrangement, "cpu", stage.facts())
@@ -44,6 +47,7 @@ class Loop:
 
 
 def main() -> None:
+    """Time each case, and report rank 0's times."""
     dist.init_process_group("gloo")
     loop, seconds = Loop(Path(sys.argv[1])), []
     for number in range(len(loop.cases)):

@@ -14,12 +14,12 @@ _VARIABLES = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
 
 
 def tell(value: Any) -> None:
-    """In a started process: hand a measurement to `python`'s caller."""
+    """Hand a measurement from a started process to the caller of `python`."""
     print(f"\n{MARK}{json.dumps(value)}", flush=True)
 
 
 def python(*arguments: str | Path) -> Any:
-    """What the process told."""
+    """Run Python with these arguments, and return the value that the process passed to `tell`."""
     command = [sys.executable, *arguments]
     done = subprocess.run(command, cwd=ROOT, env=os.environ | _VARIABLES, capture_output=True, text=True)
     for line in done.stdout.splitlines():
@@ -29,11 +29,12 @@ def python(*arguments: str | Path) -> Any:
 
 
 def torchrun(ranks: int, module: str, *arguments: str | Path) -> Any:
+    """Run a module under torchrun on loopback, and return the value that it passed to `tell`."""
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     return python("-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *loopback, "-m", module, *arguments)
 
 
 def suite(*arguments: str) -> Any:
-    """Runs pytest in one process, and returns what `benchmarks.stopwatch` saw."""
+    """Run pytest in one process, and return what `benchmarks.stopwatch` measured."""
     with tempfile.TemporaryDirectory() as folder:
         return python("-m", "pytest", "-q", "-p", "benchmarks.stopwatch", f"--report-dir={folder}", *arguments)

@@ -1,4 +1,4 @@
-"""How much of each bound right code uses, over many seeds. Exits 1 on any false alarm.
+"""Measures how much of each bound right code uses, over many seeds. It exits with 1 on any false alarm.
 
 python -m benchmarks.margins [--seeds 20] [--case PATTERN]
 """
@@ -15,33 +15,35 @@ from clipcheck.runners.devices import Target
 
 
 def main() -> int:
+    """Print the table, and return the exit code."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=20)
     parser.add_argument("--case", default="trained/*")
     options = parser.parse_args()
     target, root = Target("cpu", "gloo"), start_launcher()
-    bench = CaseRunner(target, 0, timeout=600, bitwise=False)
+    runner = CaseRunner(target, 0, timeout=600, bitwise=False)
     control = load_implementation(root, subjects.resolve(["control"])[0], target)
     used: dict[tuple[str, str], float] = {}
     widest: dict[tuple[str, str], float] = {}
     statuses: Counter[str] = Counter()
     for case in sorted(registry.all_cases(Selection(patterns=(options.case,))), key=lambda case: case.layout.axes):
-        for bench.seed in range(options.seeds):
-            result = run_case(bench, control, case)
+        for seed in range(options.seeds):
+            runner.seed = seed
+            result = run_case(runner, control, case)
             statuses[result.status] += 1
             if result.status != "pass":
-                print(f"false alarm: {case.id} --seed {bench.seed}: {result.failed or result.trouble}", flush=True)
+                print(f"false alarm: {case.id} --seed {runner.seed}: {result.failed or result.trouble}", flush=True)
             for name, check in result.checks.items():
                 if check.get("bound"):
                     key = (case.dtype, name)
                     used[key] = max(used.get(key, 0.0), check["error"] / check["bound"])
                     widest[key] = max(widest.get(key, 0.0), check["bound"])
-    bench.close()
+    runner.close()
     root.close()
     print(dict(statuses), "| dtype | check | largest share of the bound used | widest bound |", sep="\n")
     for key in sorted(used):
         print(f"| {key[0]} | `{key[1]}` | {used[key]:.0%} | {widest[key]:.1e} |")
-    return int(set(statuses) != {"pass"})
+    return 0 if set(statuses) == {"pass"} else 1
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Memory and open files of every process, over ten times as many cases as a default run has.
+"""Measures the memory and open files of every process, over ten times as many cases as a default run has.
 
 python -m benchmarks.soak [--times 10]
 
@@ -20,6 +20,7 @@ from clipcheck.runners.devices import Target
 
 
 def usage() -> str:
+    """Return the table's cells for the processes, memory and open files of this process and its descendants."""
     family = [psutil.Process(), *psutil.Process().children(recursive=True)]
     living = [process for process in family if process.status() != psutil.STATUS_ZOMBIE]
     memory = sum(process.memory_full_info().pss for process in living)
@@ -27,6 +28,7 @@ def usage() -> str:
 
 
 def main() -> None:
+    """Print one row of the table after each default run's worth of cases."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--times", type=int, default=10)
     options = parser.parse_args()

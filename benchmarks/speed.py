@@ -1,4 +1,4 @@
-"""What a planted case costs in clipcheck, in a bare loop, in MultiProcContinuousTest and with a fresh torchrun.
+"""Times a planted case in clipcheck, in a bare loop, in MultiProcContinuousTest and with a fresh torchrun.
 
 python -m benchmarks.speed [--impl X] [--repeats N] [LAYOUT ...]
 """
@@ -25,20 +25,22 @@ CPU = Target("cpu", "gloo")
 
 
 def timed(function: Callable[..., Any], *arguments: Any) -> float:
+    """Return how many seconds the call takes."""
     start = time.perf_counter()
     function(*arguments)
     return time.perf_counter() - start
 
 
 def on_new_ranks(subject: LoadedImplementation, cases: list[registry.AnyCase]) -> list[registry.AnyCase]:
-    """The cases that pass."""
-    bench = CaseRunner(CPU, seed=0, timeout=600, bitwise=False)
-    passing = [case for case in cases if run_case(bench, subject, case).status == "pass"]
-    bench.close()
+    """Run the cases on ranks that are started for them, and return those that pass."""
+    runner = CaseRunner(CPU, seed=0, timeout=600, bitwise=False)
+    passing = [case for case in cases if run_case(runner, subject, case).status == "pass"]
+    runner.close()
     return passing
 
 
 def measure(subject: LoadedImplementation, layout: str, repeats: int, folder: Path) -> None:
+    """Time one layout's cases in each way, and print the ratios."""
     selection = Selection(layouts=(parse_layout(layout),), patterns=("planted/*",))
     # The bare loop has no way to survive a call that raises.
     cases = on_new_ranks(subject, [case for case in registry.all_cases(selection) if "error-if" not in case.id])
@@ -74,6 +76,7 @@ def measure(subject: LoadedImplementation, layout: str, repeats: int, folder: Pa
 
 
 def main() -> None:
+    """Measure each layout that the command line names."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("layouts", nargs="*", default=["fsdp4", "fsdp8", "fsdp2-tp2"], metavar="LAYOUT")
     parser.add_argument("--impl", default="torch")

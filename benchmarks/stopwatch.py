@@ -1,4 +1,4 @@
-"""A pytest plugin that times each case, with all that pytest and clipcheck do around it, and the probes."""
+"""This pytest plugin times the probes, and each case with all that pytest and clipcheck do around it."""
 
 import time
 from collections.abc import Generator
@@ -23,11 +23,13 @@ def _timed_explain(*arguments: Any) -> Any:
 
 
 def pytest_configure() -> None:
+    """Put a timer around the diagnosis."""
     vars(probing)["explain"] = _timed_explain
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_runtest_protocol() -> Generator[None, object, object]:
+    """Time one case, from its set-up to its teardown."""
     start = time.perf_counter()
     outcome = yield
     _seen["cases"].append(time.perf_counter() - start)
@@ -35,8 +37,11 @@ def pytest_runtest_protocol() -> Generator[None, object, object]:
 
 
 def pytest_runtest_logreport(report: pytest.TestReport) -> None:
-    _seen["failed"] += report.failed
+    """Count the failures."""
+    if report.failed:
+        _seen["failed"] += 1
 
 
 def pytest_unconfigure() -> None:
+    """Report the measurements."""
     tell(_seen | {"seconds": time.perf_counter() - _start})

@@ -1,4 +1,4 @@
-"""The interface between clipcheck and the code that it tests. Importing this does not import torch."""
+"""Defines the interface between clipcheck and the code that it tests. Importing this does not import torch."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Case:
-    """What an implementation may know of a case when it decides whether it supports it."""
+    """Holds what an implementation may know of a case when it decides whether it supports it."""
 
     layout: Mapping[str, int]
-    """The size of each axis in the layout, such as `{"fsdp": 2, "tp": 2}`."""
+    """This gives the size of each axis in the layout, such as `{"fsdp": 2, "tp": 2}`."""
     norm_type: float
     dtypes: frozenset[str]
-    """Of "fp16", "bf16", "fp32" and "fp64"."""
+    """Each is one of "fp16", "bf16", "fp32" and "fp64"."""
     features: frozenset[str]
     device: str
     backend: str
@@ -29,57 +29,60 @@ class Case:
 
 @dataclass(frozen=True, kw_only=True)
 class Facts:
-    """What a parameter's placements do not say."""
+    """Holds what a parameter's placements do not say about it."""
 
     name: str = ""
     expert: bool = False
     tied: tuple[int, ...] = ()
-    """The pipeline stages that each hold this weight, with equal gradients. Empty if only one does."""
+    """These pipeline stages each hold this weight, with equal gradients. It is empty if only one stage does."""
     split_over: DeviceMesh | None = None
-    """For a plain tensor that is a shard: the mesh whose ranks each hold a different part."""
+    """For a plain tensor that is a shard, each rank of this mesh holds a different part."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Context:
-    """Where a clipper is running."""
+    """Describes where a clipper is running."""
 
     layout: Mapping[str, int]
     device: str
     mesh: DeviceMesh | None
-    """The ranks of this pipeline stage, with named axes. None if the layout has no axis but `pp`."""
+    """This holds the ranks of this pipeline stage, with named axes. It is None if the layout has no axis but `pp`."""
     expert_mesh: DeviceMesh | None
-    """The same ranks as experts see them. None without an `ep` axis."""
+    """This holds the same ranks as experts see them. It is None without an `ep` axis."""
     pp_mesh: DeviceMesh | None
     facts: Mapping[Tensor, Facts]
-    """Has an entry for every parameter on this rank."""
+    """This has an entry for every parameter on this rank."""
 
 
 class Implementation:
-    """What clippers and trainers both declare. One instance is made for each case, on each rank."""
+    """Holds what clippers and trainers both declare. One instance is made for each case, on each rank."""
 
     eps: float = 1e-6
-    """The epsilon in `max_norm / (norm + eps)`."""
+    """This is the epsilon in `max_norm / (norm + eps)`."""
     package: str | None = None
-    """The distribution whose version the report shows, and known failures are matched against."""
+    """The report shows this distribution's version, and known failures are matched against it."""
     shim: str | None = None
-    """Anything the adapter changes so that the code runs here. The report shows it."""
+    """This describes anything that the adapter changes so that the code runs here. The report shows it."""
     limits: Mapping[str, str] = {}
-    """Features that the framework documents as unsupported or rejects on purpose, each with the reason."""
+    """This gives a reason for each feature that the framework documents as unsupported, or rejects on purpose."""
 
     def unsupported(self, case: Case) -> str | None:
-        """Why this case is outside the contract, or None. Called outside the ranks, with no process group."""
+        """Return why this case is outside the contract, or None.
+
+        This is called outside the ranks, with no process group.
+        """
         return next((why for feature, why in self.limits.items() if feature in case.features), None)
 
     def logged(self, norm: Any) -> float:
-        """The number that the framework's users would log, given what the clip returned."""
+        """Return the number that the framework's users would log, given what the clip returned."""
         return float(norm)
 
 
 class Clipper(Implementation, ABC):
-    """A clip function that needs the meshes, or facts that placements do not carry."""
+    """Subclass this for a clip function that needs the meshes, or facts that placements do not carry."""
 
     measures: bool = False
-    """Whether `max_norm=None` means: return the norm and change nothing."""
+    """Set this if `max_norm=None` returns the norm and changes nothing."""
 
     @abstractmethod
     def clip(self, parameters: Iterable[Tensor], max_norm: Any, norm_type: Any, context: Context) -> Any:
@@ -91,23 +94,23 @@ class Clipper(Implementation, ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class Batch:
-    """One microbatch on one rank."""
+    """Holds one microbatch on one rank."""
 
     inputs: Tensor
     loss: Callable[[Tensor], Tensor]
-    """From the model's output to the sum of this microbatch's token losses."""
+    """This maps the model's output to the sum of this microbatch's token losses."""
     tokens: int
-    """How many tokens count in that sum."""
+    """This many tokens count in that sum."""
     step_tokens: int
     """The step's loss is the sum over all data-parallel ranks and microbatches, divided by this."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """What a trainer is asked to train."""
+    """Describes what a trainer is asked to train."""
 
     model: Any
-    """A whole `nn.Module`, equal on every rank. `blocks` is a ModuleDict of the layers worth wrapping.
+    """This is a whole `nn.Module`, equal on every rank. `blocks` is a ModuleDict of the layers worth wrapping.
     `split_experts(ep_mesh)` spreads the experts over a 1D mesh and returns their modules. `tie()` ties the head
     to the embedding again, after a wrapper has replaced parameters."""
     context: Context
@@ -115,24 +118,24 @@ class Job:
     max_norm: float
     norm_type: float | str
     data_ranks: int
-    """How many ranks of a stage see different tokens: ddp × fsdp × cp."""
+    """This many ranks of a stage see different tokens: ddp × fsdp × cp."""
     microbatches: int
     compute_dtype: torch.dtype | None
     reduce_dtype: torch.dtype | None
     loss_scaling: Mapping[str, Any]
-    """Keyword arguments for a GradScaler. Empty for none."""
+    """These are the keyword arguments for a GradScaler. If there are none, the loss is not scaled."""
     cpu_offload: bool
     before_clip: Callable[[Mapping[str, Tensor | None]], None]
-    """Shows the synchronised gradients, by parameter name. Each is a DTensor or the whole tensor."""
+    """Call this with the synchronised gradients, by parameter name. Each is a DTensor or the whole tensor."""
     after_clip: Callable[[Mapping[str, Tensor | None]], None]
-    """Shows them again. If neither is called, the gradients are read off the SGD update."""
+    """Call this with them again after the clip. If neither is called, the gradients are read off the SGD update."""
 
 
 class Trainer(Implementation, ABC):
-    """Owns the whole step: for engines whose clipping cannot be called apart from their wrapping."""
+    """Subclass this for an engine that owns the whole step, and cannot clip apart from its wrapping."""
 
     handles: frozenset[str] = frozenset({"ddp", "fsdp"})
-    """The axes it lays a model out on, and any of "mixed-precision", "loss-scale" and "cpu-offload"."""
+    """This lists the axes that it lays a model out on, and any of "mixed-precision", "loss-scale" and "cpu-offload"."""
 
     @abstractmethod
     def setup(self, job: Job) -> None:
@@ -144,8 +147,8 @@ class Trainer(Implementation, ABC):
 
     @abstractmethod
     def weights(self) -> Mapping[str, Tensor]:
-        """This rank's weights by their names in the unwrapped model, each a DTensor or the whole tensor."""
+        """Return this rank's weights by their names in the unwrapped model, each a DTensor or the whole tensor."""
 
     def loss_scale(self) -> float | None:
-        """The scale for the next step. Needed only with "loss-scale"."""
+        """Return the scale for the next step. This is needed only with "loss-scale"."""
         return None

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, Literal
 
 from clipcheck.adapters import ADAPTERS, DEFAULTS, Adapter
 from clipcheck.api import Case, Clipper, Context, Implementation, Trainer
@@ -23,46 +23,55 @@ from clipcheck.runners.launcher import PreloadError
 OPTIONAL_KEYWORDS = ("error_if_nonfinite", "foreach")
 ENTRY_POINTS = "clipcheck.implementations"
 
+Kind = Literal["function", "clipper", "trainer"]
+
 
 @dataclass(frozen=True)
 class Subject:
-    """An implementation that was asked for."""
+    """Names an implementation that was asked for."""
 
     name: str
-    """As the user wrote it, and as the results show it."""
+    """The user wrote this, and the results show it."""
     target: str
-    """`module:attribute`, or `/absolute/file.py:attribute`."""
+    """This is `module:attribute`, or `/absolute/file.py:attribute`."""
     install: str = ""
 
 
 @dataclass(frozen=True)
 class Declaration:
-    """What the pytest side needs to know of a loaded implementation."""
+    """Holds what the pytest side needs to know of a loaded implementation."""
 
-    kind: str
+    kind: Kind
     eps: float
     package: str | None
     version: str | None
     shim: str | None
     target: str
     keywords: tuple[str, ...]
-    """The names in its signature that clipcheck passes by keyword."""
+    """clipcheck passes these parameters of its signature by keyword."""
 
 
 def named_adapters() -> dict[str, Adapter]:
+    """Return the built-in adapters, and those that installed packages register as entry points."""
     registered = importlib.metadata.entry_points(group=ENTRY_POINTS)
     return {**{point.name: Adapter(f"{point.module}:{point.attr}") for point in registered}, **ADAPTERS}
 
 
 def is_installed(adapter: Adapter) -> bool:
+    """Return whether the adapter's framework can be found, without importing it."""
     return importlib.util.find_spec(adapter.module) is not None
 
 
 def resolve(names: Iterable[str]) -> list[Subject]:
-    """Check what can be checked without importing anything."""
+    """Return the subjects that `--impl` values name, checked as far as they can be without importing anything."""
     adapters = named_adapters()
     installed = [name for name, adapter in adapters.items() if is_installed(adapter)]
-    wanted = [each for name in names for each in (installed if name == "all" else [name.strip()])]
+    wanted: list[str] = []
+    for name in names:
+        if name == "all":
+            wanted.extend(installed)
+        else:
+            wanted.append(name.strip())
     return [_resolve(name, adapters) for name in dict.fromkeys(wanted or DEFAULTS)]
 
 
@@ -75,7 +84,9 @@ def _resolve(name: str, adapters: dict[str, Adapter]) -> Subject:
     if source == "fault" and attribute:
         return Subject(name, f"clipcheck.faults:by_name.{attribute}")
     if not source or not attribute:
-        hint = suggest(name, adapters) or (f" Name the function too: {name}:my_clip." * name.endswith(".py"))
+        hint = suggest(name, adapters)
+        if not hint and name.endswith(".py"):
+            hint = f" Name the function too: {name}:my_clip."
         raise InputError(
             f"--impl {name}: unknown implementation.{hint} Give one of {', '.join(adapters)}, all, "
             "pkg.module:name or path/file.py:name."
@@ -102,6 +113,7 @@ class BareFunction(Clipper):
             self.limits = {"pipeline": "its signature does not name pp_mesh", **self.limits}
 
     def arguments(self, parameters: Any, max_norm: Any, norm_type: Any, pp_mesh: Any) -> tuple[tuple, dict]:
+        """Return the positional and keyword arguments that fit the function's signature."""
         keywords = {"pp_mesh": pp_mesh} if "pp_mesh" in self._named else {}
         if "norm_type" not in self._named:
             return (parameters, max_norm, norm_type), keywords
@@ -110,14 +122,17 @@ class BareFunction(Clipper):
         return (parameters,), {"max_norm": max_norm, "norm_type": norm_type, **keywords}
 
     def clip(self, parameters: Any, max_norm: Any, norm_type: Any, context: Context, **options: Any) -> Any:
+        """Call the function, and return what it returns."""
         positional, keywords = self.arguments(parameters, max_norm, norm_type, context.pp_mesh)
         return self._function(*positional, **keywords, **options)
 
 
 @dataclass(frozen=True)
 class Loaded:
+    """Holds an imported implementation. `make` returns the clipper or trainer for one case."""
+
     make: Callable[[], Any]
-    kind: str
+    kind: Kind
     keywords: frozenset[str] = frozenset()
 
 
@@ -164,6 +179,7 @@ def _check_signature(function: Callable[..., Any], positional: tuple, keywords: 
 
 @functools.cache
 def load(subject: Subject) -> Loaded:
+    """Import an implementation, once in each process, and adapt it."""
     source, _, attribute = subject.target.rpartition(":")
     found: Any = _import(source)
     for part in attribute.split("."):
@@ -193,7 +209,8 @@ def declare(subject: Subject) -> Declaration:
     try:
         loaded = load(subject)
         instance: Implementation = loaded.make()
-        for feature in instance.limits.keys() - FEATURES.keys():
+        if unknown := instance.limits.keys() - FEATURES.keys():
+            feature = min(unknown)
             raise InputError(f"its limits name an unknown feature, {feature!r}.{suggest(feature, FEATURES)}")
         eps = float(instance.eps)
     except InputError as error:
@@ -219,6 +236,7 @@ def _version(package: str | None) -> str | None:
 
 
 def why_unsupported(subject: Subject, case: Case) -> str | None:
+    """Return why the case is outside the implementation's contract, or None if it is inside."""
     loaded = load(subject)
     instance = loaded.make()
     if isinstance(instance, Trainer):

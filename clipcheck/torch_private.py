@@ -1,10 +1,33 @@
-"""Every use of a private API of torch. When a release of torch moves one, this is the file to mend."""
+"""Every use of a private API of torch. When a release of torch moves one, this is the file to mend.
 
+It must import on every supported torch, so whatever only some versions have is looked up inside a function. The
+internals that `clipcheck.sim` replaces, rather than calls, stay there. tests/test_private_apis.py lists them.
+"""
+
+import contextlib
+import importlib
+from collections.abc import Callable
+from datetime import timedelta
+from types import ModuleType
 from typing import Any
 
+import torch
+import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Placement
+from torch._ops import OpOverload
+from torch.distributed import _functional_collectives, distributed_c10d
+from torch.distributed.tensor import DTensor, Placement, _redistribute
 from torch.distributed.tensor.placement_types import _StridedShard
+from torch.utils import _pytree
+
+Operator = OpOverload
+"""This is the type of one overload of an operator, such as `torch.ops.aten.add.Tensor`."""
+
+GROUP_MAKERS = frozenset({"new_group", "split_group", "_new_process_group_helper"})
+"""These are the names of the functions in which torch makes a process group."""
+
+
+# DTensors
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -25,3 +48,229 @@ def restore_dtensor_state(tensor: DTensor, state: Any) -> None:
 def strided_shard(dim: int, split_factor: int) -> Placement:
     """Return the placement that FSDP gives a dim which tensor parallelism has already split."""
     return _StridedShard(dim, split_factor=split_factor)
+
+
+def forget_redistribution_plans() -> None:
+    """Clear DTensor's cache of the steps that lead from one set of placements to another."""
+    _redistribute._gen_transform_infos.cache_clear()
+
+
+# Process groups and collectives
+
+
+def process_groups() -> list[dist.ProcessGroup]:
+    """Return every process group that this rank has made and not destroyed."""
+    return list(distributed_c10d._world.pg_names)
+
+
+def named_groups() -> list[tuple[dist.ProcessGroup, str, list[int]]]:
+    """Return each process group with its name and its global ranks. Any thread may call this."""
+    world = distributed_c10d._world
+    return [(group, name, list(world.pg_group_ranks.get(group, ()))) for group, name in list(world.pg_names.items())]
+
+
+def sequence_number(group: Any) -> int:
+    """Return how many operations this rank has issued on the group, or 0 if no backend counts them."""
+    # A group such as "cpu:gloo" has no number of its own, and a "fake" backend has none at all.
+    with contextlib.suppress(RuntimeError):
+        return group._get_sequence_number_for_group()
+    for device in group._device_types:
+        with contextlib.suppress(RuntimeError):
+            return group._get_backend(device)._get_sequence_number_for_group()
+    return 0
+
+
+def backend_for(group: dist.ProcessGroup, device: torch.device) -> Any:
+    """Return the backend that carries the group's tensors on that type of device, or None if it has none."""
+    return group._get_backend(device) if device in group._device_types else None
+
+
+def backend_timeout(options: Any) -> timedelta:
+    """Return the timeout that torch has set on a backend's options."""
+    return options._timeout
+
+
+def nccl_is_a_plugin() -> bool:
+    """Return whether NCCL is registered like any other backend, as it is from torch 2.14 on."""
+    return hasattr(dist.Backend, "_ensure_backend_registered")
+
+
+def register_as_nccl(make_backend: Callable[..., Any]) -> None:
+    """Register a function that makes backends under NCCL's name and type. This needs `nccl_is_a_plugin()`."""
+    options: dict[str, Any] = {"devices": ["cuda"], "_backend_type": dist.ProcessGroup.BackendType.NCCL}
+    dist.Backend.register_backend("nccl", make_backend, **options)
+
+
+def reduction_option_types() -> list[Any]:
+    """Return the classes of c10d's options that carry a `reduceOp`."""
+    names = ("AllreduceOptions", "AllreduceCoalescedOptions", "ReduceOptions", "ReduceScatterOptions")
+    return [getattr(torch._C._distributed_c10d, name) for name in names]
+
+
+def work_from_future(future: torch.futures.Future) -> dist.Work:
+    """Return a work that completes with the future, and gives its result."""
+    return torch._C._distributed_c10d._create_work_from_future(future)  # type: ignore[attr-defined]
+
+
+def differentiable_all_to_all(
+    tensor: Tensor, received: list[int] | None, sent: list[int] | None, group: dist.ProcessGroup
+) -> Tensor:
+    """Exchange rows of a contiguous tensor among the group's ranks, under autograd, and wait for the result."""
+    result = _functional_collectives.all_to_all_single_autograd(tensor, received, sent, group)
+    return result.wait() if hasattr(result, "wait") else _functional_collectives.wait_tensor(result)
+
+
+# Training
+
+
+def overflow_flags(scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    """Return the tensors, one for each device, by which the scaler will decide whether to skip the step."""
+    return list(scaler._found_inf_per_device(optimizer).values())
+
+
+def pipeline_stage(*args: Any, **kwargs: Any) -> Any:
+    """Return a `PipelineStage` that greets its neighbours with float32 tensors.
+
+    torch 2.9 sends an int64 and expects a float32 in return, which makes gloo abort.
+    """
+    from torch.distributed.pipelining import PipelineStage
+
+    class Stage(PipelineStage):
+        def _get_init_p2p_neighbors_ops(self) -> list[dist.P2POp]:
+            greetings = super()._get_init_p2p_neighbors_ops()
+            for greeting in greetings:
+                greeting.tensor = greeting.tensor.float()
+            return greetings
+
+    return Stage(*args, **kwargs)
+
+
+def hybrid_shard_grad_op() -> Any:
+    """Return FSDP1's strategy that applies SHARD_GRAD_OP within each replica."""
+    from torch.distributed.fsdp import ShardingStrategy
+
+    return ShardingStrategy._HYBRID_SHARD_ZERO2
+
+
+# The state of the process
+
+
+def import_dynamo() -> None:
+    """Import torch's compiler front end, which DTensor otherwise imports when it is first used."""
+    importlib.import_module("torch._dynamo")
+
+
+def cuda_is_in_bad_fork() -> bool:
+    """Return whether this process was forked from one that had already initialised CUDA."""
+    return torch.cuda._is_in_bad_fork()
+
+
+def prefer_deterministic_kernels(enabled: bool) -> None:
+    """Use deterministic kernels where torch has them. Unlike the public switch, this does not import Inductor."""
+    torch._C._set_deterministic_algorithms(enabled, warn_only=enabled)
+
+
+def dispatch_mode_count() -> int:
+    """Return how many `TorchDispatchMode`s are active."""
+    return torch._C._len_torch_dispatch_stack()
+
+
+def function_mode_count() -> int:
+    """Return how many `TorchFunctionMode`s are active."""
+    return torch._C._len_torch_function_stack()
+
+
+# Operators and kernels
+
+
+def tree_leaves(tree: Any) -> list[Any]:
+    """Return the values inside nested lists, tuples and dicts."""
+    return _pytree.tree_leaves(tree)
+
+
+def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    """Return a copy of nested lists, tuples and dicts, with the function applied to each tensor."""
+    return _pytree.tree_map_only(Tensor, function, tree)
+
+
+def schema(operator: Operator) -> Any:
+    """Return the operator's schema, which lists its `arguments` and `returns`."""
+    return operator._schema
+
+
+def all_schemas() -> list[Any]:
+    """Return the schema of every registered operator."""
+    return torch._C._jit_get_all_schemas()
+
+
+def takes_numbers_as_tensors(operator: Operator) -> bool:
+    """Return whether Python numbers may be passed for the operator's tensor arguments."""
+    return torch._C._should_allow_numbers_as_tensors(operator.overloadpacket.__name__)
+
+
+def operators_with_cpu_kernels() -> list[str]:
+    """Return the qualified name of each operator that has a kernel of its own for the CPU."""
+    return torch._C._dispatch_get_registrations_for_dispatch_key("CPU")
+
+
+def dispatch_key(device_type: str) -> str:
+    """Return the name of the dispatch key under which that type of device has its kernels."""
+    return torch._C._dispatch_key_for_device(device_type)
+
+
+def cpu_dispatch_keys() -> Any:
+    """Return the key set with which `Operator.redispatch` goes straight to the CPU kernel."""
+    return torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+
+
+def without_torch_function() -> contextlib.AbstractContextManager:
+    """Return a context in which no `__torch_function__`, of a mode or of a subclass, is called."""
+    return torch._C.DisableTorchFunction()
+
+
+def below_autograd() -> contextlib.AbstractContextManager:
+    """Return a context in which autograd neither records operators nor tracks views and versions."""
+    return torch._C._AutoDispatchBelowADInplaceOrView()
+
+
+def to_copy(tensor: Tensor, **options: Any) -> Tensor:
+    """Call the operator behind `Tensor.to`, which always copies."""
+    return torch.ops.aten._to_copy.default(tensor, **options)
+
+
+def parses_to_arguments(function: Any) -> bool:
+    """Return whether this is the function with which `Module.to` reads its arguments."""
+    return function is torch._C._nn._parse_to
+
+
+def to_dlpack(tensor: Tensor) -> Any:
+    """Return a DLPack capsule of the tensor's memory, whatever its device, and even if it requires a gradient."""
+    return torch._C._to_dlpack(tensor)
+
+
+def from_dlpack(capsule: Any, like: Tensor) -> Tensor:
+    """Return the tensor in a DLPack capsule, with the conjugate and negative bits of `like`, which DLPack drops."""
+    tensor = torch._C._from_dlpack(capsule)
+    torch._C._set_conj(tensor, like.is_conj())
+    torch._C._set_neg(tensor, like.is_neg())
+    return tensor
+
+
+def supports_python_devices() -> bool:
+    """Return whether a device can be written in Python, as it can from torch 2.10 on."""
+    return hasattr(torch._C, "_acc")
+
+
+def register_python_device(name: str, module: ModuleType) -> None:
+    """Give torch's spare backend a name and a counterpart of `torch.cuda`. This needs `supports_python_devices()`."""
+    torch.utils.backend_registration._setup_privateuseone_for_python_backend(name, module)
+
+
+# Benchmarks
+
+
+def continuous_test_class() -> Any:
+    """Return `MultiProcContinuousTest`. Importing it freezes torch's backend flags for the whole process."""
+    from torch.testing._internal.common_distributed import MultiProcContinuousTest
+
+    return MultiProcContinuousTest

@@ -1,4 +1,4 @@
-"""Pools of ranks under torchrun's elastic agent. Nothing here knows about clipping.
+"""Runs pools of ranks under torchrun's elastic agent. Nothing here knows about clipping.
 
     pytest ── launcher (torch imported once) ── launcher per subject ── agent per pool and node ── ranks
 

@@ -1,4 +1,4 @@
-"""torchrun's elastic agent for one pool, in a child of a launcher. It also ends the ranks it started."""
+"""Runs torchrun's elastic agent for one pool, in a child of a launcher. It also ends the ranks that it started."""
 
 import contextlib
 import logging
@@ -32,14 +32,14 @@ from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 from clipcheck.runners import devices, placement, rank, signed_connection
 from clipcheck.runners.devices import Target
 from clipcheck.runners.launcher import end_group, lifeline, read_tail, run_folder
-from clipcheck.runners.messages import AgentSpec
+from clipcheck.runners.messages import AgentRequest, AgentSpec, Liveness, RankReports
 
 LOOPBACK = "127.0.0.1"
 _MEET_SECONDS = 86_400  # a later node may be waiting for its GPUs; the pool keeps the deadlines
 
 
 class LoopbackRendezvous(RendezvousHandler):
-    """One node. The agent runs no store thread, since a fork could catch that thread holding a lock.
+    """Joins the ranks of one node. The agent runs no store thread, since a fork could catch it holding a lock.
 
     Rank 0 serves the ranks' store instead, on a socket that is already bound to loopback.
     """
@@ -49,40 +49,47 @@ class LoopbackRendezvous(RendezvousHandler):
         self._port = int(parameters.get("port"))
 
     def get_backend(self) -> str:
+        """Return the name under which this handler is registered."""
         return "loopback"
 
     def next_rendezvous(self) -> RendezvousInfo:
+        """Return a world of one agent, whose ranks meet on loopback."""
         return RendezvousInfo(dist.HashStore(), 0, 1, RendezvousStoreInfo(LOOPBACK, self._port))
 
     def is_closed(self) -> bool:
+        """Return false, since this rendezvous is never closed."""
         return False
 
     def set_closed(self) -> None:
         """Nobody else can join, so there is nothing to close."""
 
     def num_nodes_waiting(self) -> int:
+        """Return zero, since no other node can join."""
         return 0
 
     def get_run_id(self) -> str:
+        """Return the id that the pool gave this run."""
         return self._run_id
 
     def shutdown(self) -> bool:
+        """Report success, since there is nothing to release."""
         return True
 
 
 class StaticRendezvous(StaticTCPRendezvous):
-    """Several nodes, by torchrun's static rendezvous. Its c10d one would unpickle what anyone puts in the store.
+    """Joins several nodes by torchrun's static rendezvous. Its c10d one would unpickle whatever is in the store.
 
     Every agent is a client of the store, which has a process of its own, for the same reason as above.
     """
 
     def __init__(self, parameters: RendezvousParameters) -> None:
-        muster: AgentSpec = parameters.get("muster")
-        assert muster.store is not None
-        super().__init__(*muster.store, muster.node, muster.nodes, muster.run_id, _MEET_SECONDS)
-        self._store = dist.TCPStore(*muster.store, timeout=self.timeout)
+        spec: AgentSpec = parameters.get("spec")
+        assert spec.store is not None
+        super().__init__(*spec.store, spec.node, spec.nodes, spec.run_id, _MEET_SECONDS)
+        self._store = dist.TCPStore(*spec.store, timeout=self.timeout)
 
     def get_backend(self) -> str:
+        """Return the name under which this handler is registered."""
         return "static-client"
 
 
@@ -95,56 +102,59 @@ def serve_store(pool: Connection, host: str) -> None:
     wait([pool, lifeline()])
 
 
-def run(pool: Connection, muster: AgentSpec, target: Target) -> None:
+def run(pool: Connection, spec: AgentSpec, target: Target) -> None:
     """Start this node's ranks, and stay until the pool hangs up."""
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     folder = Path(tempfile.mkdtemp(prefix="", dir=run_folder()))
-    keeper = threading.Thread(target=_keep, args=(pool, folder), daemon=True)
-    keeper.start()
+    answering = threading.Thread(target=_answer_pool, args=(pool, folder), daemon=True)
+    answering.start()
     try:
-        lease = devices.reserve(target, muster.ranks, run_folder())  # the ranks hold it too, until all are gone
+        lease = devices.reserve(target, spec.ranks, run_folder())  # the ranks hold it too, until all are gone
         pool.send("")
-        _launch(folder, muster, target, lease.descriptors() if lease else [])
+        _launch(folder, spec, target, lease.descriptors() if lease else [])
     except ChildFailedError:
         pass  # the pool has seen the rank's connection close, and will ask what happened
     except Exception:
         pool.send(traceback.format_exc())
-    keeper.join()
+    answering.join()
 
 
-def _launch(folder: Path, muster: AgentSpec, target: Target, lease: list[int]) -> None:
-    listener = None if muster.store else socket.create_server((LOOPBACK, 0), backlog=max(128, muster.ranks))
+def _launch(folder: Path, spec: AgentSpec, target: Target, lease: list[int]) -> None:
+    listener = None if spec.store else socket.create_server((LOOPBACK, 0), backlog=max(128, spec.ranks))
     handler = LoopbackRendezvous if listener else StaticRendezvous
     backend = "loopback" if listener else "static-client"
     rendezvous_handler_registry.register(backend, handler)
     config = LaunchConfig(
-        min_nodes=muster.nodes,
-        max_nodes=muster.nodes,
-        nproc_per_node=muster.ranks,
-        run_id=muster.run_id,
+        min_nodes=spec.nodes,
+        max_nodes=spec.nodes,
+        nproc_per_node=spec.ranks,
+        run_id=spec.run_id,
         rdzv_backend=backend,
-        rdzv_configs={"port": listener and listener.getsockname()[1], "muster": muster},
+        rdzv_configs={"port": listener and listener.getsockname()[1], "spec": spec},
         local_addr=LOOPBACK,
         start_method="fork",
         max_restarts=0,
         monitor_interval=0.25,
         logs_specs=DefaultLogsSpecs(log_dir=str(folder)),
     )
-    spec = rank.RankSpec(folder, muster, target)
-    elastic_launch(config, placement.start_rank)(spec, os.getpid(), listener and listener.fileno(), lease)
+    rank_spec = rank.RankSpec(folder, spec, target)
+    elastic_launch(config, placement.start_rank)(rank_spec, os.getpid(), listener and listener.fileno(), lease)
 
 
-def _keep(pool: Connection, folder: Path) -> None:
+def _answer_pool(pool: Connection, folder: Path) -> None:
     """Answer the pool until it hangs up or the run ends. Then leave nothing behind."""
     children: dict[int, BaseProcess] = {}
+    request: AgentRequest
     try:
         while wait([pool, lifeline()]) == [pool]:
             request, pids = pool.recv()
             children.update({cast(int, child.pid): child for child in multiprocessing.active_children()})
             if request == "logs":
                 pool.send("\n".join(read_tail(log) for log in sorted(folder.glob("rank*.log"))))
+            elif request == "examine":
+                pool.send(_examine(children, pids, folder))
             else:
-                pool.send(_examine(children, pids, folder) if request == "examine" else None)
+                pool.send(None)
     except (EOFError, OSError):
         pass
     finally:
@@ -157,21 +167,19 @@ def _keep(pool: Connection, folder: Path) -> None:
         end_group()
 
 
-def _examine(
-    children: dict[int, BaseProcess], pids: dict[int, tuple[int, str]], folder: Path
-) -> dict[int, tuple[int | None, str]]:
-    """Each rank's exit code and last output. A silent rank is made to print its stack first."""
-    silent = [pid for pid, state in pids.values() if state == "silent"]
+def _examine(children: dict[int, BaseProcess], pids: dict[int, tuple[int, Liveness]], folder: Path) -> RankReports:
+    """Return each rank's exit code and last output. A silent rank is made to print its stack first."""
+    silent = [pid for pid, liveness in pids.values() if liveness == "silent"]
     for pid in silent:
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.SIGUSR1)
     if silent:
         time.sleep(0.1)
     report = {}
-    for number, (pid, state) in pids.items():
+    for number, (pid, liveness) in pids.items():
         child = children.get(pid)
         deadline = time.monotonic() + 5
-        while state == "dead" and child and child.exitcode is None and time.monotonic() < deadline:
+        while liveness == "dead" and child and child.exitcode is None and time.monotonic() < deadline:
             time.sleep(0.005)
         report[number] = (child.exitcode if child else None, read_tail(rank.log_path(folder, number)))
     return report

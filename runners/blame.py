@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-_MARK = "_raised_by_code_under_test"
+_MARK = "clipcheck_raised_by_code_under_test"
 
 tell_pool: Callable[[bool], None] | None = None
-"""Set in a rank. Sends the pool whether the rank is excused."""
+"""A rank sets this to a function that tells the pool whether the rank is excused."""
 
 
 def excuse(is_excused: bool) -> None:
@@ -20,7 +20,7 @@ def excuse(is_excused: bool) -> None:
 
 @contextmanager
 def under_test() -> Iterator[None]:
-    """An exception in this block is charged to the code under test. Any other is the harness's fault."""
+    """Charge any exception in this block to the code under test. Any other is the harness's fault."""
     try:
         yield
     except BaseException as error:
@@ -29,4 +29,5 @@ def under_test() -> Iterator[None]:
 
 
 def is_charged(error: BaseException) -> bool:
+    """Return whether the exception came out of an `under_test` block."""
     return _MARK in vars(error)

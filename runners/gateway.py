@@ -16,11 +16,14 @@ from clipcheck.runners.signed_connection import Address, SignedConnection
 
 @dataclass(frozen=True)
 class RemoteLauncher:
+    """Sends requests to a launcher on another node, through that node's gateway."""
+
     gateway: Address
     address: str
-    """The launcher's address on its own node."""
+    """This is the launcher's address on its own node."""
 
     def fork(self, task: Callable[..., None], *args: Any) -> SignedConnection:
+        """Run `task(connection, *args)` in a new child there, and return the other end of the connection."""
         try:
             connection = signed_connection.connect(self.gateway)
             connection.send((self.address, task, args))
@@ -30,7 +33,7 @@ class RemoteLauncher:
 
 
 def open_gateway(host: str) -> Address:
-    """Serves until this process ends."""
+    """Relay requests to this node's launchers until this process ends, and return the address that takes them."""
     listener = signed_connection.listen(host)
 
     def accept() -> None:

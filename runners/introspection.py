@@ -1,6 +1,5 @@
 """What a rank can tell about itself: where it is, what it has sent, and what a job left changed."""
 
-import contextlib
 import ctypes
 import itertools
 import linecache
@@ -16,45 +15,35 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed import distributed_c10d
+from torch.distributed.tensor import DTensor
+
+from clipcheck import torch_private
 
 _TORCH = str(Path(torch.__file__).parent) + "/"
 _OUR_LOOP = str(Path(__file__).with_name("rank.py"))
-_PLUMBING = (str(Path(__file__).with_name("staging.py")), str(Path(__file__).parent.with_name("sim")) + "/")
-"""Code of ours that stands where real GPUs would have torch's C++."""
-_MAKES_GROUPS = {"new_group", "split_group", "_new_process_group_helper"}
+_PLUMBING = (
+    str(Path(__file__).with_name("staging.py")),
+    str(Path(__file__).parent.with_name("sim")) + "/",
+    torch_private.__file__,
+)
+"""Stacks leave out these files, which only call into torch, or stand where real GPUs would have its C++."""
 _NOT_A_NAME = {"wrapper", "wait", "wait_tensor", "trigger_wait", "unwrap", "forward", "dispatch"}
 
 
 def groups() -> dict[str, Any]:
-    """This rank's process groups of two or more, under names that all their members share."""
-    world = distributed_c10d._world
-    return {
-        f"{name} {list(ranks)}": group
-        for group, name in list(world.pg_names.items())
-        if len(ranks := world.pg_group_ranks.get(group, ())) > 1
-    }
-
-
-def _sequence_number(group: Any) -> int:
-    """A group such as "cpu:gloo" has no number of its own, and a "fake" backend has none at all."""
-    with contextlib.suppress(RuntimeError):
-        return group._get_sequence_number_for_group()
-    for device in group._device_types:
-        with contextlib.suppress(RuntimeError):
-            return group._get_backend(device)._get_sequence_number_for_group()
-    return 0
+    """Return this rank's process groups of two or more ranks, under names that all their members share."""
+    return {f"{name} {ranks}": group for group, name, ranks in torch_private.named_groups() if len(ranks) > 1}
 
 
 def operations() -> dict[str, int]:
-    """How many operations this rank has issued on each of its groups."""
-    return {name: _sequence_number(group) for name, group in groups().items()}
+    """Return how many operations this rank has issued on each of its groups."""
+    return {name: torch_private.sequence_number(group) for name, group in groups().items()}
 
 
 def count_operations() -> int:
-    world = distributed_c10d._world
-    shared = (group for group in list(world.pg_names) if len(world.pg_group_ranks.get(group, ())) > 1)
-    return sum(map(_sequence_number, shared))
+    """Return how many operations this rank has issued on all its groups of two or more ranks."""
+    shared = (group for group, _, ranks in torch_private.named_groups() if len(ranks) > 1)
+    return sum(map(torch_private.sequence_number, shared))
 
 
 def _without_plumbing(frames: list[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
@@ -62,18 +51,18 @@ def _without_plumbing(frames: list[traceback.FrameSummary]) -> list[traceback.Fr
 
 
 def connects(frames: list[traceback.FrameSummary]) -> bool:
-    """Whether the stack is inside torch's making of a process group."""
-    return any(frame.name in _MAKES_GROUPS and frame.filename.startswith(_TORCH) for frame in frames)
+    """Return whether the stack is inside one of torch's functions that make a process group."""
+    return any(frame.name in torch_private.GROUP_MAKERS and frame.filename.startswith(_TORCH) for frame in frames)
 
 
 def format_stack(frames: list[traceback.FrameSummary]) -> str:
-    """The stack from the job downwards, without the frames that started the rank."""
+    """Return the stack as text, from the job downwards, without the frames that started the rank."""
     start = max((i + 1 for i, frame in enumerate(frames) if frame.filename == _OUR_LOOP), default=0)
     return "".join(traceback.format_list(_without_plumbing(frames[start:])))
 
 
 def stack_reader() -> Callable[[], list[traceback.FrameSummary]]:
-    """Lets another thread read the calling thread's stack.
+    """Return a function with which another thread can read the calling thread's stack.
 
     Both public ways can crash CPython 3.11. `sys._current_frames` meets frames that are being torn down, and
     faulthandler walks the list of threads while gloo's threads join and leave it. So only this thread is dumped.
@@ -95,7 +84,7 @@ def stack_reader() -> Callable[[], list[traceback.FrameSummary]]:
 
 
 def locate(frames: list[traceback.FrameSummary]) -> tuple[str, str, str]:
-    """The collective that a thread is inside (or empty), the line that called it, and the whole stack."""
+    """Return the collective that a thread is inside (empty if none), the line that called it, and the stack."""
     frames = _without_plumbing(frames)
     if not frames:
         return "", "an unknown place", ""
@@ -112,7 +101,7 @@ def locate(frames: list[traceback.FrameSummary]) -> tuple[str, str, str]:
 
 
 def starved_seconds() -> float:
-    """How long the main thread has waited for a core in all. Zero where the system does not say."""
+    """Return how long the main thread has waited for a core in all, or zero where the system does not say."""
     try:
         return int(Path("/proc/self/schedstat").read_text().split()[1]) / 1e9
     except (OSError, IndexError):
@@ -120,15 +109,13 @@ def starved_seconds() -> float:
 
 
 class Snapshot:
-    """The parts of torch that a job could patch, and so change the jobs after it."""
+    """Remembers the parts of torch that a job could patch, which would change the jobs after it."""
 
     def __init__(self) -> None:
-        from torch.distributed.tensor import DTensor
-
         owners = [torch, torch.Tensor, torch.linalg, torch.nn.utils, torch.nn.utils.clip_grad, dist, DTensor]
         self._owners: list[tuple[Any, dict[str, Any]]] = [(owner, dict(vars(owner))) for owner in owners]
         self._switches = self._read_switches()
-        self._groups = set(distributed_c10d._world.pg_names)
+        self._groups = set(torch_private.process_groups())
 
     @staticmethod
     def _read_switches() -> dict[str, Any]:
@@ -136,12 +123,12 @@ class Snapshot:
             "the default dtype": torch.get_default_dtype(),
             "grad mode": torch.is_grad_enabled(),
             "inference mode": torch.is_inference_mode_enabled(),
-            "the dispatch mode stack": torch._C._len_torch_dispatch_stack(),
-            "the function mode stack": torch._C._len_torch_function_stack(),
+            "the dispatch mode stack": torch_private.dispatch_mode_count(),
+            "the function mode stack": torch_private.function_mode_count(),
         }
 
     def patched(self) -> str:
-        """Names of what has been replaced since the snapshot, or empty."""
+        """Return the names of what has been replaced since the snapshot, or an empty string."""
         changed = [name for name, value in self._read_switches().items() if value != self._switches[name]]
         for owner, before in self._owners:
             now = vars(owner)
@@ -156,14 +143,14 @@ class Snapshot:
         return ", ".join(changed)
 
     def damage(self) -> str:
-        """What a job destroyed that later jobs need, or empty."""
-        if not dist.is_initialized() or not self._groups <= distributed_c10d._world.pg_names.keys():
+        """Say what a job destroyed that later jobs need, or return an empty string."""
+        if not dist.is_initialized() or not self._groups.issubset(torch_private.process_groups()):
             return "destroyed a process group that it did not make"
         return ""
 
     def protect_groups(self) -> None:
         """Count every group that exists now as the harness's own."""
-        self._groups = set(distributed_c10d._world.pg_names)
+        self._groups = set(torch_private.process_groups())
 
 
 def _bases(owner: Any) -> tuple[type, ...]:

@@ -1,4 +1,4 @@
-"""A warm process that forks a child for each request. It has imported torch, so its children need not.
+"""A launcher is a process that forks a child for each request. It has imported torch, so its children need not.
 
 Requests arrive on a Unix socket in a folder that only this user can enter. Every descendant holds the
 read end of one pipe, the lifeline, and ends itself when the process that started the launcher has gone.
@@ -35,7 +35,9 @@ from clipcheck.runners import devices
 T = TypeVar("T")
 
 HASH_SEEDS = (3, 266, 431, 465)
-"""Chosen so that a set of any two axis names, or of "dense" and "expert" and the like, has both orders among them."""
+"""Among these seeds, a set of any two axis names, or of "dense" and "expert" and the like, has both orders."""
+AGENT_MODULE = "clipcheck.runners.agent"
+"""A launcher's children run this module's functions, so it is imported before they are forked."""
 _IMPORT_SECONDS = 600.0
 _LONGEST_FOLDER = 70  # a socket's whole path must fit in about 100 bytes
 _lifeline = -1
@@ -49,7 +51,7 @@ class PreloadError(Exception):
 
 
 class Launcher:
-    """A handle on a launcher. Any process of this user can make one from the address."""
+    """Sends requests to a launcher. Any process of this user can make such a handle from the address."""
 
     def __init__(self, address: str) -> None:
         self.address = address
@@ -57,7 +59,7 @@ class Launcher:
         self._session: Connection | None = None
 
     def family(self) -> list["Launcher"]:
-        """This launcher and its siblings."""
+        """Return this launcher and its siblings."""
         addresses = (_sibling_address(self.address, index) for index in itertools.count())
         return list(map(Launcher, itertools.takewhile(os.path.exists, addresses))) or [self]
 
@@ -102,9 +104,11 @@ class Launcher:
         return Launcher(address), answers[0][1]
 
     def log(self) -> str:
+        """Return the end of what the launchers have printed."""
         return read_tail(self.folder / "launcher.log")
 
     def close(self) -> None:
+        """End the child that `call` uses. The launcher itself goes on."""
         if self._session is not None:
             self._session.close()
             self._session = None
@@ -143,6 +147,7 @@ class RootLauncher(Launcher):
             self._processes.append(process)
 
     def close(self) -> None:
+        """End every launcher and all their descendants, and remove the run's folder."""
         super().close()
         for process in self._processes:
             assert process.stdin is not None
@@ -161,11 +166,12 @@ def _sibling_address(address: str, index: int) -> str:
 
 
 def parent_launcher() -> Launcher:
-    """In a launcher's descendants: the launcher that they were forked from."""
+    """Return the launcher that this process descends from."""
     return Launcher(_address)
 
 
 def read_tail(path: Path, size: int = 6000) -> str:
+    """Return the last `size` bytes of a file as text, or an empty string if it cannot be read."""
     try:
         with path.open("rb") as file:
             file.seek(max(0, file.seek(0, os.SEEK_END) - size))
@@ -175,12 +181,12 @@ def read_tail(path: Path, size: int = 6000) -> str:
 
 
 def lifeline() -> int:
-    """A descriptor that becomes readable once the run is over, however it ended."""
+    """Return a descriptor that becomes readable once the run is over, however it ended."""
     return _lifeline
 
 
 def run_folder() -> Path:
-    """In a launcher's descendants: the private folder that is removed when the run is over."""
+    """Return the private folder that is removed when the run is over. Only a launcher's descendants know it."""
     return _folder
 
 
@@ -200,21 +206,25 @@ def end_group() -> NoReturn:
 
 
 def main(descriptor: str, imports: str) -> NoReturn:
+    """Become a launcher: import torch and the named modules, then serve the listening socket `descriptor`."""
     global _lifeline, _folder
     _lifeline = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     listener = socket.socket(fileno=int(descriptor))
     _folder = Path(listener.getsockname()).parent
-    _tether(lambda: shutil.rmtree(_folder, ignore_errors=True), grace=0.2)
+    _end_with_run(lambda: shutil.rmtree(_folder, ignore_errors=True), grace=0.2)
     gc.disable()
     shift_addresses(os.environ["PYTHONHASHSEED"])
-    # DTensor would import torch._dynamo late, in every rank.
-    for module in ("torch._dynamo", "torch.distributed.tensor", "clipcheck.runners.agent", *imports.split()):
+    from clipcheck import torch_private  # this imports torch, which only the launcher's own process may do
+
+    torch_private.import_dynamo()  # or every rank would import it for itself
+    for module in (AGENT_MODULE, *imports.split()):
         importlib.import_module(module)
     _serve(listener)
 
 
 def listen(address: str) -> socket.socket:
+    """Return a Unix socket that listens at the address."""
     listener = socket.socket(socket.AF_UNIX)
     listener.bind(address)
     listener.listen(128)
@@ -227,7 +237,7 @@ def _receive(connection: Connection) -> Any:
     return connection.recv()
 
 
-def _tether(clean_up: Callable[[], None] = lambda: None, grace: float = 0.1) -> None:
+def _end_with_run(clean_up: Callable[[], None] = lambda: None, grace: float = 0.1) -> None:
     """End this process group when the run is over. The grace lets children go first, and be reaped."""
 
     def watch() -> None:
@@ -265,7 +275,7 @@ def _run_task(connection: Connection) -> NoReturn:
 
 
 def _answer_calls(connection: Connection) -> None:
-    _tether(grace=0)
+    _end_with_run(grace=0)
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             function, args = connection.recv()
@@ -276,7 +286,7 @@ def _answer_calls(connection: Connection) -> None:
 
 
 def _become_launcher(connection: Connection, address: str, preload: Callable[..., Any], args: tuple) -> None:
-    _tether()
+    _end_with_run()
     try:
         value = preload(*args)
     except BaseException as error:

@@ -1,4 +1,4 @@
-"""Exclusive use of devices, across all the workers and runs of one user on one machine.
+"""Gives exclusive use of devices, across all the workers and runs of one user on one machine.
 
 A lease is a set of file locks, so it ends with the last process that holds it, however that ends.
 """
@@ -34,7 +34,7 @@ class Lease:
         self.devices = [device for device in dict.fromkeys(devices) if device in self._held]
 
     def _collect(self, devices: Sequence[str], count: int, folder: Path) -> bool:
-        """All or none, so that two requests never hold half each."""
+        """Take all the devices needed or none, so that two requests never hold half each."""
         for device in dict.fromkeys(devices):
             file = (folder / f"device-{quote(device, safe='')}").open("a")
             try:
@@ -49,10 +49,11 @@ class Lease:
         return False
 
     def descriptors(self) -> list[int]:
-        """Any process that is sent these holds the lease too."""
+        """Return the descriptors of the locks. Any process that is sent these holds the lease too."""
         return [file.fileno() for file in self._held.values()]
 
     def close(self) -> None:
+        """Give up this process's hold on the devices."""
         while self._held:
             self._held.popitem()[1].close()
 

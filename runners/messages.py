@@ -1,59 +1,70 @@
 """What pools, agents and ranks tell each other."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from clipcheck.core.rank_states import RankState
 
+AgentRequest = Literal["adopt", "logs", "examine"]
+"""A pool asks an agent to take note of its ranks' processes, to send their logs, or to report on each of them."""
+Liveness = Literal["dead", "silent", "heard"]
+"""During a job, a rank has either closed its connection, sent nothing, or sent a heartbeat or a reply."""
+RankReports = dict[int, tuple[int | None, str]]
+"""This holds each rank's exit code, which is None while it lives, and its last output."""
+
 
 class AgentSpec(NamedTuple):
-    """What an agent is told to start."""
+    """Tells an agent which ranks to start."""
 
     run_id: str
     pool: str | tuple[str, int]
-    """Where the ranks report: a Unix socket or, across nodes, a host and port."""
+    """The ranks report here: at a Unix socket or, across nodes, a host and port."""
     ranks: int
     node: int
     nodes: int
     store: tuple[str, int] | None
-    """Where the agents of several nodes meet."""
+    """The agents of several nodes meet at this address."""
     alike: bool
-    """Whether all ranks are forked from one launcher, and so share its hash seed and address space."""
+    """If true, all ranks are forked from one launcher, and so share its hash seed and address space."""
 
 
 class Done(NamedTuple):
+    """A rank sends this when its job has returned."""
+
     value: Any
     operations: dict[str, int]
-    """Operations issued during the job, for each process group that this rank belongs to."""
+    """This counts the operations issued during the job, for each process group that this rank belongs to."""
     damage: str
-    """What the job broke for later jobs, or empty."""
+    """This says what the job broke for later jobs, if anything."""
     patched: str
-    """Attributes of torch that the job replaced, or empty."""
+    """This names the attributes of torch that the job replaced, if any."""
     output: str
 
 
 class Raised(NamedTuple):
+    """A rank sends this when its job has raised an exception."""
+
     state: RankState
     charged: bool
-    """True if the code under test raised, false if the harness did."""
+    """This is true if the code under test raised, and false if the harness did."""
 
 
 class Excused(NamedTuple):
-    """Whether a rank's job has yet to reach the code under test."""
+    """A rank sends this to say whether its job has yet to reach the code under test."""
 
     is_excused: bool
 
 
 class Heartbeat(NamedTuple):
-    """A sign of life from a rank whose job is taking a while."""
+    """A rank sends this at intervals while its job is taking a while."""
 
     position: int
-    """Changes whenever the main thread moves or issues an operation."""
+    """This changes whenever the main thread moves or issues an operation."""
     collective: str
-    """The collective that the rank is inside, or empty."""
+    """This names the collective that the rank is inside, if any."""
     caller: str
     stack: str
     cpu: float
     starved: float
-    """Seconds of this job that the rank spent ready to run, but without a core."""
+    """The rank has spent this many seconds of the job ready to run, but without a core."""
     connecting: bool = False
-    """Whether the rank is making a process group."""
+    """This is true while the rank is making a process group."""

@@ -20,14 +20,20 @@ from clipcheck.runners.launcher import Launcher, lifeline, parent_launcher
 
 
 def launcher_index(number: int, launchers: int) -> int:
-    """Shifted in each round, so that ranks 0 and 4, the ends of a pipeline on 8 ranks, differ too."""
+    """Return which launcher forks a rank.
+
+    Each round is shifted by one, so that ranks 0 and 4, the ends of a pipeline on 8 ranks, differ too.
+    """
     return (number + number // launchers) % launchers
 
 
 def start_rank(spec: rank.RankSpec, agent: int, listener: int | None, lease: list[int]) -> NoReturn:
-    """What the agent's workers run. Rank 0, which serves the store on `listener`, is always the worker itself."""
+    """Turn one of the agent's workers into a rank, or into a proxy for one.
+
+    Rank 0, which serves the store on `listener`, is always the worker itself.
+    """
     family = parent_launcher().family()
-    index = 0 if spec.muster.alike else launcher_index(int(os.environ["RANK"]), len(family))
+    index = 0 if spec.agent.alike else launcher_index(int(os.environ["RANK"]), len(family))
     if index == 0:
         rank.main(spec, agent, os.getpid(), listener)
     if listener is not None:
@@ -59,7 +65,7 @@ def _be_proxy(launcher: Launcher, spec: rank.RankSpec, lease: list[int]) -> NoRe
 
 
 def _keep_rank(proxy: Connection, spec: rank.RankSpec, variables: dict[str, str], worker: int, locks: int) -> None:
-    """In a child of the sibling launcher. The rank lives no longer than its proxy."""
+    """Fork the rank from a child of the sibling launcher, and end it when its proxy ends."""
     for _ in range(locks):
         reduction.recv_handle(proxy)
     os.environ.update(variables)

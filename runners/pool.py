@@ -1,4 +1,4 @@
-"""A set of live ranks that runs one job at a time, and says what became of each rank if it goes wrong."""
+"""A pool is a set of live ranks that runs one job at a time, and says what became of each rank if it goes wrong."""
 
 import dataclasses
 import math
@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 
 from clipcheck.core.rank_states import HarnessError, RanksFailed, RankState, summarise
 from clipcheck.runners.devices import Target
-from clipcheck.runners.messages import Done, Excused, Heartbeat, Raised
+from clipcheck.runners.messages import Done, Excused, Heartbeat, Liveness, Raised
 from clipcheck.runners.rank_processes import START_SECONDS, RankProcesses, Site
 from clipcheck.runners.remote_call import RemoteFunction
-from clipcheck.runners.watch import BUSY_PULSES, QUIET_PULSES, Watch
+from clipcheck.runners.watch import BUSY_HEARTBEATS, QUIET_HEARTBEATS, Watch
 
 T = TypeVar("T")
 
@@ -24,34 +24,34 @@ _FENCE = RemoteFunction("clipcheck.runners.rank", "fence")
 
 
 def watch_for(target: Target, timeout: float) -> Watch:
-    """The deadlines of a case."""
+    """Return a watch with the deadlines that a case has on that target."""
     if target.backend != "nccl":
         return Watch(timeout)
     if target.device == "sim":
-        return Watch(timeout, QUIET_PULSES, START_SECONDS)
+        return Watch(timeout, QUIET_HEARTBEATS, START_SECONDS)
     # NCCL may idle for seconds as it connects two ranks. With offload it also forms whole communicators that late.
-    return Watch(timeout, math.inf if target.offloads else BUSY_PULSES, START_SECONDS)
+    return Watch(timeout, math.inf if target.offloads else BUSY_HEARTBEATS, START_SECONDS)
 
 
 class Pool:
-    """After any failure the ranks are ended and `usable` is false."""
+    """Runs jobs on a set of ranks. After any failure the ranks are ended, and `usable` is false."""
 
     def __init__(self, site: Site, size: int, target: Target, timeout: float) -> None:
         self.size = size
         self.output: dict[int, str] = {}
-        """What each rank printed during the last job."""
+        """This holds what each rank printed during the last job."""
         self._target = target
         self._timeout = timeout
-        self._crew = RankProcesses(site, size, target)
-        self._ranks = self._crew.ranks
+        self._processes = RankProcesses(site, size, target)
+        self._ranks = self._processes.ranks
         self._selector = selectors.DefaultSelector()
         for number, connection in self._ranks.items():
             self._selector.register(connection, selectors.EVENT_READ, number)
 
     @property
     def usable(self) -> bool:
-        """An idle rank sends nothing, so a readable connection means that it died between jobs."""
-        return not self._crew.closed and not self._selector.select(0)
+        """Return whether the pool can take a job. Idle ranks send nothing, so a readable one has died."""
+        return not self._processes.closed and not self._selector.select(0)
 
     def set_up(self, function: Callable[..., Any], *args: Any) -> None:
         """Run the harness's own preparation on every rank, and connect the groups that it makes.
@@ -66,13 +66,13 @@ class Pool:
             raise _harness_error("the ranks could not be set up", failure.ranks) from failure
 
     def run(self, function: Callable[..., T], args: Sequence[tuple]) -> list[T]:
-        """Call `function(*args[rank])` on each rank. Raises `RanksFailed` or `HarnessError`."""
+        """Return `function(*args[rank])` from each rank, or raise `RanksFailed` or `HarnessError`."""
         replies = self._exchange(function, args)
         self.output = {rank: reply.output for rank, reply in enumerate(replies) if reply.output}
         if any(reply.damage for reply in replies):
             self.close()
             states = (
-                RankState(rank, "returned", reply.damage and f"but {reply.damage}", output=reply.output)
+                RankState(rank, "returned", f"but {reply.damage}" if reply.damage else "", output=reply.output)
                 for rank, reply in enumerate(replies)
             )
             raise RanksFailed("error", states)
@@ -84,7 +84,7 @@ class Pool:
         return [reply.value for reply in replies]
 
     def _check_matched(self, replies: list[Done]) -> None:
-        """Uneven counts on a group are either point-to-point traffic or a stray collective. Find out."""
+        """Raise if uneven counts on a group come from a stray collective, and not from sends and receives."""
         counts: dict[str, set[int]] = {}
         for reply in replies:
             for group, count in reply.operations.items():
@@ -160,38 +160,41 @@ class Pool:
         if raised and not any(reply.charged for reply in raised.values()):
             number, reply = min(raised.items())
             raise HarnessError(f"the harness failed on rank {number}:\n{reply.state.stack}")
-        raise RanksFailed("error", states) if raised else RanksFailed("hang", states, lead)
+        if raised:
+            raise RanksFailed("error", states)
+        raise RanksFailed("hang", states, lead)
 
     def _examine(
         self, watch: Watch, done: dict[int, Done], raised: dict[int, Raised], dead: set[int]
     ) -> list[RankState]:
-        def condition(number: int) -> str:
+        def liveness(number: int) -> Liveness:
             if number in dead:
                 return "dead"
             return "heard" if number in done or number in raised or watch.latest(number) else "silent"
 
-        report = self._crew.examine({number: condition(number) for number in self._ranks})
+        report = self._processes.examine({number: liveness(number) for number in self._ranks})
         states = []
         for number in range(self.size):
             code, log = report[number]
-            pulse = watch.latest(number)
+            heartbeat = watch.latest(number)
             if number in dead:
                 states.append(RankState(number, "died", _describe_exit(code), log))
             elif number in raised:
                 states.append(dataclasses.replace(raised[number].state, output=log))
             elif number in done:
                 states.append(RankState(number, "returned", output=done[number].output))
-            elif pulse and pulse.collective:
-                where = f"in {pulse.collective} at {pulse.caller}"
-                states.append(RankState(number, "waiting", where, pulse.stack, log))
-            elif pulse:
-                states.append(RankState(number, "running", f"at {pulse.caller}", pulse.stack, log))
+            elif heartbeat and heartbeat.collective:
+                where = f"in {heartbeat.collective} at {heartbeat.caller}"
+                states.append(RankState(number, "waiting", where, heartbeat.stack, log))
+            elif heartbeat:
+                states.append(RankState(number, "running", f"at {heartbeat.caller}", heartbeat.stack, log))
             else:
                 states.append(RankState(number, "running", stack=log))
         return states
 
     def close(self) -> None:
-        self._crew.close()
+        """End the ranks."""
+        self._processes.close()
         self._selector.close()
 
 

@@ -8,7 +8,7 @@ MOST_IDLE_RANKS = 48
 
 
 class Pools:
-    """Idle ranks cost CPU (gloo polls), so a pool is kept only while work for it is likely to come.
+    """Keeps a pool only while work for it is likely to come, since idle ranks cost CPU (gloo polls).
 
     Jobs normally arrive grouped by key, and a pool is closed as soon as another is asked for. A key that
     comes back after that shows that the jobs are interleaved, and its pool is then kept.
@@ -21,6 +21,7 @@ class Pools:
         self._retired: set[Hashable] = set()
 
     def get(self, key: Hashable, start: Callable[[], Pool]) -> Pool:
+        """Return the usable pool that has this key, or else the one that `start` makes."""
         pool = self._open.pop(key, None)
         if pool is not None and not pool.usable:
             pool.close()
@@ -33,11 +34,12 @@ class Pools:
 
     def _make_room(self) -> None:
         for key in list(self._open):  # least recently used first
-            crowded = sum(pool.size for pool in self._open.values()) > MOST_IDLE_RANKS
-            if self._only_one or crowded or key not in self._retired:
+            is_crowded = sum(pool.size for pool in self._open.values()) > MOST_IDLE_RANKS
+            if self._only_one or is_crowded or key not in self._retired:
                 self._retired.add(key)
                 self._open.pop(key).close()
 
     def close(self) -> None:
+        """End the ranks of every pool."""
         while self._open:
             self._open.popitem()[1].close()

@@ -1,4 +1,4 @@
-"""The life of one rank: join the group, then run the jobs that the pool sends."""
+"""Runs in each rank: it joins the group, and then runs the jobs that the pool sends."""
 
 import contextlib
 import ctypes
@@ -22,34 +22,36 @@ from clipcheck.runners import blame, devices, introspection, signed_connection
 from clipcheck.runners.launcher import read_tail
 from clipcheck.runners.messages import AgentSpec, Done, Excused, Heartbeat, Raised
 
-PULSE_SECONDS = 0.1
+HEARTBEAT_SECONDS = 0.1
 _LARGEST_LOG = 1 << 20
 _PR_SET_PDEATHSIG = 1
 
 
 def log_path(folder: Path, rank: int) -> Path:
+    """Return the file that takes a rank's output."""
     return folder / f"rank{rank}.log"
 
 
 class RankSpec(NamedTuple):
-    """What every rank of an agent is told."""
+    """Holds what every rank of an agent is told."""
 
     folder: Path
-    muster: AgentSpec
+    agent: AgentSpec
     target: devices.Target
 
 
 def main(spec: RankSpec, parent: int, worker: int, listener: int | None) -> NoReturn:
-    """`worker` is the process that the agent knows as this rank: this one, or its proxy."""
-    folder, muster, target = spec
+    """Be a rank until the pool hangs up, and then exit.
+
+    `worker` is the process that the agent knows as this rank: either this one, or its proxy.
+    """
+    folder, agent, target = spec
     number = int(os.environ["RANK"])
     log = log_path(folder, number)
     _detach(log)
     code = 0
     try:
-        pool = (
-            Client(muster.pool, "AF_UNIX") if isinstance(muster.pool, str) else signed_connection.connect(muster.pool)
-        )
+        pool = Client(agent.pool, "AF_UNIX") if isinstance(agent.pool, str) else signed_connection.connect(agent.pool)
         pool.send((number, worker))
         rank = _Rank(number, pool, log, parent)
         devices.join_group(target, _open_store(number, listener))
@@ -76,7 +78,10 @@ def fence(names: list[str], device: str) -> None:
 
 
 def set_up_and_connect(function: Callable[..., Any], *args: Any) -> None:
-    """NCCL may connect a group only at its first collective. Have that happen now, and not inside a case."""
+    """Call the function, and connect the groups that it makes.
+
+    NCCL may connect a group only at its first collective, which must not happen inside a case.
+    """
     earlier = introspection.groups()
     function(*args)
     made = [group for name, group in sorted(introspection.groups().items()) if name not in earlier]
@@ -93,7 +98,7 @@ def _describe(error: BaseException) -> str:
 
 def _open_store(number: int, listener: int | None) -> dist.Store:
     host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    if listener is not None and not number:
+    if listener is not None and number == 0:
         return dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener)
     if listener is not None:
         os.close(listener)
@@ -114,6 +119,7 @@ def _detach(log: Path) -> None:
 
 
 def die_with_parent() -> None:
+    """Have Linux kill this process when its parent ends. On other systems this does nothing."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
@@ -126,16 +132,17 @@ class _Rank:
         self._parent = parent
         self._lock = threading.Lock()
         self._started: float | None = None
-        self._device_is_busy: Callable[[], bool] = bool
+        self._device_is_busy: Callable[[], bool] = lambda: False
         self._read_stack = introspection.stack_reader()
         blame.tell_pool = self._excuse
-        threading.Thread(target=self._watch, daemon=True).start()
+        threading.Thread(target=self._send_heartbeats, daemon=True).start()
 
     def _excuse(self, is_excused: bool) -> None:
         with self._lock:
             self._pool.send(Excused(is_excused))
 
     def serve(self, device_is_busy: Callable[[], bool]) -> None:
+        """Run each job that arrives, and send back its result, until the pool hangs up."""
         self._device_is_busy = device_is_busy
         snapshot = introspection.Snapshot()
         while True:
@@ -173,12 +180,12 @@ class _Rank:
         issued = {name: count - before.get(name, 0) for name, count in introspection.operations().items()}
         return Done(value, issued, snapshot.damage(), snapshot.patched(), output)
 
-    def _watch(self) -> None:
+    def _send_heartbeats(self) -> None:
         job, starved_before = None, 0.0
         while os.getppid() == self._parent:
-            time.sleep(PULSE_SECONDS)
+            time.sleep(HEARTBEAT_SECONDS)
             started = self._started
-            if started is None or time.monotonic() - started < PULSE_SECONDS:
+            if started is None or time.monotonic() - started < HEARTBEAT_SECONDS:
                 continue
             if os.fstat(2).st_size > _LARGEST_LOG:
                 os.ftruncate(2, 0)
@@ -186,13 +193,14 @@ class _Rank:
                 job, starved_before = started, introspection.starved_seconds()
             frames = self._read_stack()
             collective, caller, stack = introspection.locate(frames)
-            collective = collective or ("a collective on the GPU" if self._device_is_busy() else "")
+            if not collective and self._device_is_busy():
+                collective = "a collective on the GPU"
             position = hash((stack, introspection.count_operations()))
             starved = introspection.starved_seconds() - starved_before
-            pulse = Heartbeat(
+            heartbeat = Heartbeat(
                 position, collective, caller, stack, time.process_time(), starved, introspection.connects(frames)
             )
             with self._lock, contextlib.suppress(OSError):
                 if self._started == started:
-                    self._pool.send(pulse)
+                    self._pool.send(heartbeat)
         os._exit(1)

@@ -12,36 +12,39 @@ from clipcheck.core.rank_states import HarnessError
 from clipcheck.runners import signed_connection
 from clipcheck.runners.devices import Target
 from clipcheck.runners.gateway import RemoteLauncher
-from clipcheck.runners.launcher import Launcher, listen
-from clipcheck.runners.messages import AgentSpec
+from clipcheck.runners.launcher import AGENT_MODULE, Launcher, listen
+from clipcheck.runners.messages import AgentRequest, AgentSpec, Liveness, RankReports
 from clipcheck.runners.remote_call import RemoteFunction
 from clipcheck.runners.signed_connection import Channel, NotAuthentic, SignedConnection
 
 START_SECONDS = 300.0
 """A healthy NCCL start can take a minute, and several may be under way at once."""
-_RUN_AGENT = RemoteFunction("clipcheck.runners.agent", "run")
-_SERVE_STORE = RemoteFunction("clipcheck.runners.agent", "serve_store")
+_RUN_AGENT = RemoteFunction(AGENT_MODULE, "run")
+_SERVE_STORE = RemoteFunction(AGENT_MODULE, "serve_store")
 
 
 @dataclass(frozen=True)
 class Site:
-    """The launchers that a pool's ranks are forked from."""
+    """Names the launchers that a pool's ranks are forked from."""
 
     launcher: str
     others: tuple[RemoteLauncher, ...] = ()
-    """One for each further node."""
+    """There is one for each further node."""
     host: str = ""
-    """The address at which those nodes reach this one."""
+    """Those nodes reach this one at this address."""
     alike: bool = False
-    """Whether to fork every rank of a node from one launcher. Only a diagnosis asks for that."""
+    """If true, every rank of a node is forked from one launcher. Only a diagnosis asks for that."""
 
 
 def spread(ranks: int, nodes: int) -> list[int]:
-    """How many ranks each node gets: as evenly as can be, so that even a small layout crosses the network."""
-    return [ranks // nodes + (node < ranks % nodes) for node in range(min(ranks, nodes))]
+    """Return how many ranks each node gets. They are spread evenly, so that even a small layout crosses nodes."""
+    share, spare = divmod(ranks, nodes)
+    return [share + 1 if node < spare else share for node in range(min(ranks, nodes))]
 
 
 class RankProcesses:
+    """Holds the running ranks of one pool, and their agents. It raises `HarnessError` if they do not start."""
+
     def __init__(self, site: Site, size: int, target: Target) -> None:
         self.ranks: dict[int, Channel] = {}
         self._pids: dict[int, int] = {}
@@ -53,7 +56,7 @@ class RankProcesses:
         try:
             with signed_connection.listen(site.host) if len(self._shares) > 1 else listen(str(path)) as listener:
                 self._start_agents(local, site, listener, target)
-                self._greet(listener, size)
+                self._accept_ranks(listener, size)
         except (EOFError, OSError) as error:
             logs = self._logs()
             self.close()
@@ -73,12 +76,12 @@ class RankProcesses:
         launchers: Sequence[Launcher | RemoteLauncher] = [local, *site.others]
         run_id = uuid.uuid4().hex
         for node, share in enumerate(self._shares):
-            muster = AgentSpec(run_id, address, share, node, len(self._shares), store, site.alike)
-            self._agents.append(launchers[node].fork(_RUN_AGENT, muster, target))
-            if trouble := self._agents[-1].recv():
-                raise ConnectionError(trouble)
+            spec = AgentSpec(run_id, address, share, node, len(self._shares), store, site.alike)
+            self._agents.append(launchers[node].fork(_RUN_AGENT, spec, target))
+            if failure := self._agents[-1].recv():
+                raise ConnectionError(failure)
 
-    def _greet(self, listener: socket.socket, size: int) -> None:
+    def _accept_ranks(self, listener: socket.socket, size: int) -> None:
         while len(self.ranks) < size:
             others = [channel.fileno() for channel in (*self._agents, *self.ranks.values())]
             if wait([listener, *others], START_SECONDS) != [listener]:
@@ -100,27 +103,30 @@ class RankProcesses:
                 logs.append(str(_ask(agent, "logs")))
         return "\n".join(logs)
 
-    def examine(self, conditions: Mapping[int, str]) -> dict[int, tuple[int | None, str]]:
-        """Each rank's exit code and last output, given whether it is "dead", "silent" or "heard"."""
-        report: dict[int, tuple[int | None, str]] = {}
+    def examine(self, liveness: Mapping[int, Liveness]) -> RankReports:
+        """Ask the agents for each rank's exit code and last output."""
+        report: RankReports = {}
         for agent, share in zip(self._agents, self._shares, strict=True):
             own = range(len(report), len(report) + share)
             try:
-                report |= _ask(agent, "examine", {n: (self._pids[n], conditions[n]) for n in own})
+                report |= _ask(agent, "examine", {n: (self._pids[n], liveness[n]) for n in own})
             except (EOFError, OSError) as error:
                 raise HarnessError("torchrun's agent has gone; was it, or its node, killed?") from error
         return report
 
     @property
     def closed(self) -> bool:
+        """Return whether `close` has been called."""
         return self._agents[0].closed
 
     def close(self) -> None:
-        """Hanging up on an agent makes it end its ranks."""
-        for channel in (*self._agents, *self.ranks.values(), *filter(None, [self._store])):
+        """Hang up on the agents, which makes them end their ranks."""
+        for channel in (*self._agents, *self.ranks.values()):
             channel.close()
+        if self._store is not None:
+            self._store.close()
 
 
-def _ask(agent: Channel, request: str, argument: Any = None) -> Any:
+def _ask(agent: Channel, request: AgentRequest, argument: Any = None) -> Any:
     agent.send((request, argument))
     return agent.recv()

@@ -7,7 +7,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class RemoteFunction:
-    """A picklable reference to a function, whose module is imported only by the process that calls it.
+    """Refers to a function by name. It can be pickled, and only the process that calls it imports its module.
 
     The process that owns a pool must never import torch, and yet it sends its ranks functions that need torch.
     """
@@ -21,5 +21,5 @@ class RemoteFunction:
 
     @property
     def __name__(self) -> str:
-        """The function's name, as an ordinary function gives it, for use in messages."""
+        """Return the function's name, as an ordinary function gives it, for use in messages."""
         return self.name

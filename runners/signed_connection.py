@@ -1,4 +1,4 @@
-"""Connections between nodes. Every message is signed with the run's secret, and checked before it is unpickled.
+"""Connects nodes. Every message is signed with the run's secret, and checked before it is unpickled.
 
 Messages are not encrypted. The secret itself never travels: each node reads it from its environment.
 """
@@ -48,9 +48,11 @@ class SignedConnection:
         other = self._connection.recv_bytes(_BYTES)
         if len(other) != _BYTES:
             raise NotAuthentic
-        secret, nonces = os.fsencode(os.environ[SECRET]), own + other if is_server else other + own
-        keys = [hmac.digest(secret, side + nonces, "sha256") for side in (b"server", b"client")]
-        self._own_key, self._other_key = keys if is_server else keys[::-1]
+        secret = os.fsencode(os.environ[SECRET])
+        nonces = own + other if is_server else other + own
+        server_key, client_key = (hmac.digest(secret, side + nonces, "sha256") for side in (b"server", b"client"))
+        self._own_key = server_key if is_server else client_key
+        self._other_key = client_key if is_server else server_key
         if not is_server:  # the client proves itself first, so a stranger gets nothing to guess against
             self.send_bytes(b"")
         self._receive(_BYTES)
@@ -58,6 +60,7 @@ class SignedConnection:
             self.send_bytes(b"")
 
     def send_bytes(self, payload: bytes) -> None:
+        """Sign the bytes and send them."""
         self._connection.send_bytes(_tag(self._own_key, self._sent, payload) + payload)
         self._sent += 1
 
@@ -70,25 +73,32 @@ class SignedConnection:
         return payload
 
     def recv_bytes(self) -> bytes:
+        """Return the next message's bytes, or raise `NotAuthentic` if its signature is wrong."""
         return self._receive()
 
     def send(self, value: Any) -> None:
+        """Pickle the value, sign it and send it."""
         self.send_bytes(pickle.dumps(value, 5))
 
     def recv(self) -> Any:
+        """Check the next message's signature, and return its unpickled value."""
         return pickle.loads(self._receive())
 
     def poll(self, timeout: float = 0.0) -> bool:
+        """Return whether a message, or the end of the connection, arrives within the timeout."""
         return self._connection.poll(timeout)
 
     def fileno(self) -> int:
+        """Return the socket's descriptor."""
         return self._connection.fileno()
 
     @property
     def closed(self) -> bool:
+        """Return whether this end has been closed."""
         return self._connection.closed
 
     def close(self) -> None:
+        """Close this end."""
         self._connection.close()
 
 
@@ -96,10 +106,12 @@ Channel = Connection | SignedConnection
 
 
 def connect(address: Address) -> SignedConnection:
+    """Return a connection to a server that has proved that it holds the secret."""
     return SignedConnection(socket.create_connection(address, _HANDSHAKE_SECONDS), is_server=False)
 
 
 def listen(host: str, port: int = 0) -> socket.socket:
+    """Return a TCP socket that listens at that address. Port 0 picks a free port."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     return socket.create_server((host, port), family=family, backlog=256)
 
@@ -113,7 +125,7 @@ def _limit_reads(connected: socket.socket, seconds: int) -> None:
 
 
 def _keep_alive(connected: socket.socket) -> None:
-    """A node that vanishes without a word is noticed in about a minute."""
+    """Probe an idle connection, so that a node that vanishes is noticed in about a minute."""
     connected.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for name, value in (("TCP_KEEPIDLE", 30), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 3)):
         if hasattr(socket, name):

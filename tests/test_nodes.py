@@ -1,4 +1,4 @@
-"""Two nodes, both on loopback."""
+"""These tests run two nodes, both on loopback."""
 
 import pickle
 import socket
@@ -90,7 +90,7 @@ class Touch:
 
 @pytest.fixture
 def server(monkeypatch):
-    """The address of a server, and its future first two messages."""
+    """Yield the address of a server, and a future of the first two messages that it receives."""
     monkeypatch.setenv(signed_connection.SECRET, SECRET)
 
     def serve():

@@ -1,14 +1,20 @@
 """A rank that misbehaves is charged to its own case, and the next case runs as if nothing had happened."""
 
+import os
+import pickle
+import subprocess
+import sys
+
 import pytest
 
-from clipcheck.core.rank_states import HarnessError
+from clipcheck.core.rank_states import HarnessError, RanksFailed, RankState, raised_state
 from clipcheck.core.text import name_ranks
 from clipcheck.runners.devices import Target
 from clipcheck.runners.messages import Heartbeat
 from clipcheck.runners.pool import Pool, watch_for
 from clipcheck.runners.rank_processes import Site
-from clipcheck.runners.watch import BUSY_PULSES, QUIET_PULSES, Watch
+from clipcheck.runners.remote_call import RemoteFunction
+from clipcheck.runners.watch import BUSY_HEARTBEATS, QUIET_HEARTBEATS, Watch
 from tests.conftest import CPU, SIM
 
 L1, L2 = "planted/fsdp2/L1/fp32/basic", "planted/fsdp2/L2/fp32/basic"
@@ -48,8 +54,6 @@ def test_odd_but_right_functions_pass(lab, name):
 
 
 def test_ranks_are_reused_and_run_under_the_elastic_agent(launcher):
-    import os
-
     pool = Pool(Site(launcher.address), 2, CPU, 60)
     try:
         assert pool.run(os.getpid, [()] * 2) == pool.run(os.getpid, [()] * 2)
@@ -61,33 +65,30 @@ def test_ranks_are_reused_and_run_under_the_elastic_agent(launcher):
         pool.close()
 
 
-def feed(watch, pulses, collective="all_reduce", cpu=0.0, moving=False, connecting=False):
-    for i in range(pulses):
+def feed(watch, heartbeats, collective="all_reduce", cpu=0.0, moving=False, connecting=False):
+    for i in range(heartbeats):
         for rank in (0, 1):
-            watch.record(
-                rank,
-                Heartbeat(
-                    i * moving, collective if rank else "barrier", "", "", i * cpu, 0.0, connecting and rank == 1
-                ),
-            )
+            position = i if moving else 0
+            inside = collective if rank == 1 else "barrier"
+            watch.record(rank, Heartbeat(position, inside, "", "", i * cpu, 0.0, connecting and rank == 1))
     return watch
 
 
 def test_only_ranks_that_are_all_idle_in_collectives_are_deadlocked():
-    many = QUIET_PULSES + 2
+    many = QUIET_HEARTBEATS + 2
     assert feed(Watch(60), many).deadlocked({0, 1})
-    assert not feed(Watch(60), QUIET_PULSES - 1).deadlocked({0, 1})
+    assert not feed(Watch(60), QUIET_HEARTBEATS - 1).deadlocked({0, 1})
     assert not feed(Watch(60), many, collective="").deadlocked({0, 1})
     assert not feed(Watch(60), many, moving=True).deadlocked({0, 1})
     assert not feed(Watch(60), many).deadlocked({0, 1, 2})
     assert not feed(Watch(60), many, cpu=0.05).deadlocked({0, 1})
-    assert feed(Watch(60), BUSY_PULSES + 2, cpu=0.05).deadlocked({0, 1})
+    assert feed(Watch(60), BUSY_HEARTBEATS + 2, cpu=0.05).deadlocked({0, 1})
 
 
 def test_nccl_is_given_time_to_connect():
     a_minute, nccl = 600, Target("cuda", "nccl", 2)
-    assert not feed(watch_for(nccl, 60), BUSY_PULSES - 1).deadlocked({0, 1})
-    assert feed(watch_for(nccl, 60), BUSY_PULSES + 2).deadlocked({0, 1})
+    assert not feed(watch_for(nccl, 60), BUSY_HEARTBEATS - 1).deadlocked({0, 1})
+    assert feed(watch_for(nccl, 60), BUSY_HEARTBEATS + 2).deadlocked({0, 1})
     assert not feed(watch_for(Target("cuda", "nccl", 2, offloads=True), 60), a_minute).deadlocked({0, 1})
     for target in (nccl, SIM):
         connecting = feed(watch_for(target, 60), a_minute, connecting=True)
@@ -106,6 +107,37 @@ def test_time_without_a_core_does_not_count():
     assert watch.timed_out(61)
     watch.record(0, Heartbeat(0, "", "", "", 1.0, starved=50.0))
     assert not watch.timed_out(100)
+
+
+@pytest.mark.parametrize(
+    ("error", "detail", "message"),
+    [
+        (ValueError("\n first: line\nsecond"), "ValueError: first: line", "first: line"),
+        (ValueError(), "ValueError", ""),
+        (ValueError("x" * 400), "ValueError: " + "x" * 288, "x" * 288),
+    ],
+)
+def test_an_exception_is_recorded_as_fields(error, detail, message):
+    expected = RankState(1, "raised", detail, "stack", exception="ValueError", message=message)
+    assert raised_state(1, error, "stack") == expected
+
+
+def test_an_exception_is_found_by_its_type_and_not_by_text():
+    states = [RankState(0, "running", "TypeError: only words"), raised_state(1, ValueError("TypeError: quoted"))]
+    failure = RanksFailed("error", states)
+    assert (failure.raised(TypeError), failure.raised(ValueError)) == ("", "TypeError: quoted")
+
+
+def test_a_remote_function_imports_its_module_only_when_called():
+    assert pickle.loads(pickle.dumps(RemoteFunction("math", "hypot")))(3, 4) == 5
+    absent = pickle.loads(pickle.dumps(RemoteFunction("no_such_module", "run")))
+    with pytest.raises(ModuleNotFoundError):
+        absent()
+
+
+def test_the_process_that_owns_the_pools_does_not_import_torch():
+    program = "import sys, clipcheck.fixtures.plugin, clipcheck.faults; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "False"
 
 
 def test_rank_names():

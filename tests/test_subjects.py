@@ -1,3 +1,5 @@
+"""An `--impl` value is loaded and called in the right way, or refused with one clear message."""
+
 import pytest
 
 from clipcheck import subjects

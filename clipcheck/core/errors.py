@@ -1,4 +1,4 @@
-"""The one error for bad input."""
+"""Defines the one error for bad input."""
 
 import difflib
 from collections.abc import Iterable
@@ -9,6 +9,6 @@ class InputError(ValueError):
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """' Did you mean ...?' if one of the choices is close, otherwise nothing."""
+    """Return ' Did you mean ...?' if one of the choices is close to the word, or else an empty string."""
     close = difflib.get_close_matches(word, list(choices), n=1)
     return f" Did you mean {close[0]!r}?" if close else ""

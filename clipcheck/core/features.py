@@ -1,4 +1,4 @@
-"""The names by which an implementation, or a known failure, refers to kinds of case."""
+"""Features are the names by which an implementation, or a known failure, refers to kinds of case."""
 
 FEATURES = {
     "pipeline": "more than one pipeline stage",

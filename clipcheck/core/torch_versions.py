@@ -1,4 +1,4 @@
-"""Which releases of torch clipcheck has been tried on, and what is assumed of other builds."""
+"""Says which releases of torch clipcheck has been tried on, and what is assumed of other builds."""
 
 from packaging.version import InvalidVersion, Version
 
@@ -13,12 +13,13 @@ def _parse(text: str) -> Version | None:
 
 
 def is_newer_than_tried(text: str) -> bool:
+    """Return whether that version of torch belongs to a minor release after the newest one tried."""
     version = _parse(text)
     return version is not None and version.release[:2] > Version(NEWEST_TRIED).release
 
 
 def release_before(text: str) -> list[str]:
-    """For a pre-release such as 2.11.0a0 or 2.11.0.dev20260101, the minor release that it grew from. Else nothing."""
+    """Return the minor release that a pre-release such as 2.11.0a0 grew from, in a list that is otherwise empty."""
     version = _parse(text)
     if version is None or not version.is_prerelease or version.micro or not version.minor:
         return []

@@ -1,4 +1,4 @@
-"""Clippers that count the right elements, and compute the wrong norm from them."""
+"""These clippers count the right elements, and compute the wrong norm from them."""
 
 import math
 from collections.abc import Iterable
@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from clipcheck.adapters.control import Control, local
-from clipcheck.faults import fault
+from clipcheck.faults.registry import fault
 
 
 @fault("inf-root", "constant", "planted/fsdp4/Linf/fp32/basic")
 class InfRoot(Control):
-    """Takes the 1/p root for the inf norm too, which always gives 1."""
+    """It takes the 1/p root for the inf norm too, which always gives 1."""
 
     def root(self, power: Tensor) -> Tensor:
         return power ** (1 / self.p)
@@ -23,7 +23,7 @@ class InfRoot(Control):
 
 @fault("always-squares", "exponent", "planted/fsdp4/L1/fp32/basic")
 class AlwaysSquares(Control):
-    """Sums squares for every finite p, so that L1 is a sum of squares."""
+    """It sums squares for every finite p, so that L1 is a sum of squares."""
 
     def power(self, values: Tensor) -> Tensor:
         return super().power(values) if math.isinf(self.p) else values.double().square().sum()
@@ -31,7 +31,7 @@ class AlwaysSquares(Control):
 
 @fault("always-sqrt", "exponent", "planted/fsdp4/L3/fp32/basic")
 class AlwaysSqrt(Control):
-    """Takes a square root for every p above 1."""
+    """It takes a square root for every p above 1."""
 
     def root(self, power: Tensor) -> Tensor:
         return power.sqrt() if 1 < self.p < math.inf else power
@@ -39,7 +39,7 @@ class AlwaysSqrt(Control):
 
 @fault("norm-type-ignored", "exponent", "planted/ddp2/L1/fp32/basic")
 class NormTypeIgnored(Control):
-    """Never passes `norm_type` on."""
+    """It never passes `norm_type` on."""
 
     def order(self, norm_type: Any) -> float:
         return 2.0
@@ -47,7 +47,7 @@ class NormTypeIgnored(Control):
 
 @fault("string-inf-is-l2", "exponent", "planted/fsdp4/Linf/fp32/string-inf")
 class StringInfIsL2(Control):
-    """Falls back to its default for a norm type that is not a number."""
+    """It falls back to its default for a norm type that is not a number."""
 
     def order(self, norm_type: Any) -> float:
         return 2.0 if isinstance(norm_type, str) else norm_type
@@ -55,7 +55,7 @@ class StringInfIsL2(Control):
 
 @fault("no-absolute-value", "sign", "planted/fsdp4/Linf/fp32/negative")
 class NoAbsoluteValue(Control):
-    """Takes the largest element, not the largest size."""
+    """It takes the largest element, not the largest size."""
 
     def power(self, values: Tensor) -> Tensor:
         return values.double().max() if math.isinf(self.p) else super().power(values)
@@ -63,7 +63,7 @@ class NoAbsoluteValue(Control):
 
 @fault("inf-summed-over-ranks", "reduce-op", "planted/fsdp4/Linf/fp32/basic")
 class InfSummedOverRanks(Control):
-    """Leaves `all_reduce` at its default, SUM, for the inf norm."""
+    """It leaves `all_reduce` at its default, SUM, for the inf norm."""
 
     def reduce(self, power: Tensor, groups: Iterable[ProcessGroup]) -> Tensor:
         for group in groups:
@@ -73,7 +73,7 @@ class InfSummedOverRanks(Control):
 
 @fault("stage-norms-added", "reduce-op", "planted/pp3/L2/fp32/basic")
 class StageNormsAdded(Control):
-    """Adds the stages' norms, not their powers."""
+    """It adds the stages' norms, not their powers."""
 
     def across_stages(self, power: Tensor) -> Tensor:
         return super().across_stages(power) if math.isinf(self.p) else super().across_stages(self.root(power)) ** self.p
@@ -81,7 +81,7 @@ class StageNormsAdded(Control):
 
 @fault("max-drops-nan", "nan-lost", "planted/fsdp4/Linf/fp32/nan-on-rank-3")
 class MaxDropsNan(Control):
-    """Trusts the backend's MAX with a NaN."""
+    """It trusts the backend's MAX with a NaN."""
 
     def reduce(self, power: Tensor, groups: Iterable[ProcessGroup]) -> Tensor:
         for group in groups:
@@ -91,15 +91,17 @@ class MaxDropsNan(Control):
 
 @fault("python-max-drops-nan", "nan-lost", "planted/ddp2/Linf/fp32/nan-in-head.weight")
 class PythonMaxDropsNan(Control):
-    """Uses Python's `max`, which keeps a NaN only if it comes first."""
+    """It uses Python's `max`, which keeps a NaN only if it comes first."""
 
     def combine(self, powers: list[Tensor]) -> Tensor:
-        return super().combine([max(powers, key=float)] if powers and math.isinf(self.p) else powers)
+        if powers and math.isinf(self.p):
+            powers = [max(powers, key=float)]
+        return super().combine(powers)
 
 
 @fault("nonfinite-is-minus-one", "nan-lost", "planted/fsdp4/L2/fp32/nan-on-rank-0")
 class NonfiniteIsMinusOne(Control):
-    """Signals overflow with a norm of -1, which then flips every gradient's sign."""
+    """It signals overflow with a norm of -1, which then flips every gradient's sign."""
 
     def root(self, power: Tensor) -> Tensor:
         return super().root(power).nan_to_num(-1.0, -1.0)
@@ -107,7 +109,7 @@ class NonfiniteIsMinusOne(Control):
 
 @fault("error-if-nonfinite-ignored", "nonfinite-ignored", "planted/ddp2/L2/fp32/nan-error-if-nonfinite-on")
 class ErrorIfNonfiniteIgnored(Control):
-    """Accepts the flag, and does not pass it on."""
+    """It accepts the flag, and does not pass it on."""
 
     def clip(
         self,
@@ -123,7 +125,7 @@ class ErrorIfNonfiniteIgnored(Control):
 
 @fault("fp16-squares", "overflow", "planted/fsdp4/L2/fp16/squares-overflow")
 class Fp16Squares(Control):
-    """Holds each shard's power in the gradients' dtype."""
+    """It holds each shard's power in the gradients' dtype."""
 
     def power(self, values: Tensor) -> Tensor:
         return super().power(values).to(values.dtype).double()
@@ -131,7 +133,7 @@ class Fp16Squares(Control):
 
 @fault("fp16-squares-underflow", "underflow", "planted/fsdp4/L2/fp16/squares-underflow")
 class Fp16SquaresUnderflow(Control):
-    """Raises to the power first, and widens afterwards."""
+    """It raises to the power first, and widens afterwards."""
 
     def power(self, values: Tensor) -> Tensor:
         return super().power(values) if math.isinf(self.p) else values.abs().pow(self.p).double().sum()
@@ -139,7 +141,7 @@ class Fp16SquaresUnderflow(Control):
 
 @fault("norm-in-bf16", "precision", "planted/fsdp4/L2/fp32/basic")
 class NormInBf16(Control):
-    """Returns, and clips by, a norm in the model's compute dtype."""
+    """It returns, and clips by, a norm in the model's compute dtype."""
 
     def root(self, power: Tensor) -> Tensor:
         return super().root(power).bfloat16().double()
@@ -147,7 +149,7 @@ class NormInBf16(Control):
 
 @fault("gradients-cast-to-bf16", "precision", "planted/fsdp4/Linf/fp32/rough")
 class GradientsCastToBf16(Control):
-    """Measures the copy that was made for a 16-bit reduction."""
+    """It measures the copy that was made for a 16-bit reduction."""
 
     def values(self, grad: Tensor) -> Tensor:
         return super().values(grad).bfloat16()
@@ -155,18 +157,20 @@ class GradientsCastToBf16(Control):
 
 @fault("bf16-running-sum", "precision", "planted/ddp2/L1/bf16/many")
 class Bf16RunningSum(Control):
-    """Adds one tensor at a time in the gradients' dtype, where a long sum stalls."""
+    """It adds one tensor at a time in the gradients' dtype, where a long sum stalls."""
 
     def power(self, values: Tensor) -> Tensor:
         return super().power(values).to(torch.bfloat16 if values.dtype == torch.bfloat16 else torch.float64)
 
     def combine(self, powers: list[Tensor]) -> Tensor:
-        return super().combine(powers if math.isinf(self.p) or not powers else [sum(powers[1:], powers[0]).double()])
+        if powers and not math.isinf(self.p):
+            powers = [sum(powers[1:], powers[0]).double()]
+        return super().combine(powers)
 
 
 @fault("epsilon-under-the-root", "epsilon", "planted/fsdp4/L2/fp32/zeros")
 class EpsilonUnderTheRoot(Control):
-    """Guards the square root with an epsilon of its own."""
+    """It guards the square root with an epsilon of its own."""
 
     def root(self, power: Tensor) -> Tensor:
         return super().root(power + 1e-12)
@@ -174,7 +178,7 @@ class EpsilonUnderTheRoot(Control):
 
 @fault("local-norm-logged", "local-logged", "planted/fsdp4/L2/fp32/basic")
 class LocalNormLogged(Control):
-    """Clips rightly, and logs the value from before the reduction."""
+    """It clips rightly, and logs the value from before the reduction."""
 
     def norm(self, parameters: list[Tensor]) -> Tensor:
         shards = [local(p.grad) for p in parameters if p.grad is not None]
@@ -187,7 +191,7 @@ class LocalNormLogged(Control):
 
 @fault("accumulator-not-reset", "stale", "planted/fsdp4/L2/fp32/repeated")
 class AccumulatorNotReset(Control):
-    """Keeps its accumulator between calls to save an allocation, and never clears it."""
+    """It keeps its accumulator between calls to save an allocation, and never clears it."""
 
     total: Tensor | None = None
 
@@ -198,7 +202,7 @@ class AccumulatorNotReset(Control):
 
 @fault("parameter-list-cached", "stale", "planted/fsdp4/L2/fp32/gradients-appear")
 class ParameterListCached(Control):
-    """Decides on its first call which parameters have gradients."""
+    """It decides on its first call which parameters have gradients."""
 
     counted: set[Tensor] | None = None
 
@@ -208,7 +212,8 @@ class ParameterListCached(Control):
         return super().norm(parameters)
 
     def power(self, values: Tensor) -> Tensor:
-        return super().power(values) * self._is_counted
+        power = super().power(values)
+        return power if self._is_counted else power * 0
 
     def shard_groups(self, parameter: Tensor) -> tuple[ProcessGroup, ...]:
         self._is_counted = parameter in (self.counted or ())
@@ -220,5 +225,5 @@ class OrderDiffersByRank(Control):
     """Odd ranks add in fp32 and in another order, as iterating over a set can make them."""
 
     def combine(self, powers: list[Tensor]) -> Tensor:
-        is_odd = dist.get_rank() % 2 and all(p.element_size() < 8 for p in self.context.facts)
+        is_odd = dist.get_rank() % 2 == 1 and all(p.element_size() < 8 for p in self.context.facts)
         return super().combine([power.float() for power in reversed(powers)] if is_odd else powers).double()

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from clipcheck.adapters.control import Control
-from clipcheck.faults import fault
+from clipcheck.faults.registry import fault
 
 
 @fault("walks-a-set-of-names", "set-order", "planted/fsdp2-tp2/L2/fp32/basic")

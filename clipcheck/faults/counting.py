@@ -1,4 +1,4 @@
-"""Clippers that count the wrong elements."""
+"""These clippers count the wrong elements."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -10,19 +10,20 @@ from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor, Shard
 
 from clipcheck.adapters.control import Control, local
-from clipcheck.faults import fault
+from clipcheck.faults.registry import fault
 
 Groups = tuple[ProcessGroup, ...]
 
 
 def _axis(parameter: Tensor, name: str) -> ProcessGroup | None:
-    names = parameter.device_mesh.mesh_dim_names if isinstance(parameter, DTensor) else None
-    return parameter.device_mesh.get_group(name) if isinstance(parameter, DTensor) and name in (names or ()) else None
+    if isinstance(parameter, DTensor) and name in (parameter.device_mesh.mesh_dim_names or ()):
+        return parameter.device_mesh.get_group(name)
+    return None
 
 
 @fault("replicated-over-counted", "over-counted", "planted/fsdp2-tp2/L2/fp32/basic")
 class ReplicatedOverCounted(Control):
-    """Sums every gradient over tp, the replicated ones too."""
+    """It sums every gradient over tp, the replicated ones too."""
 
     axis = "tp"
 
@@ -33,14 +34,14 @@ class ReplicatedOverCounted(Control):
 
 @fault("summed-over-replicas", "over-counted", "planted/ddp2-fsdp2/L2/fp32/basic")
 class SummedOverReplicas(ReplicatedOverCounted):
-    """Reduces over HSDP's replicate axis as well as its shard axis."""
+    """It reduces over HSDP's replicate axis as well as its shard axis."""
 
     axis = "ddp"
 
 
 @fault("summed-over-cp", "over-counted", "planted/fsdp2-cp2/L2/fp32/basic+cp-replicated")
 class SummedOverCp(ReplicatedOverCounted):
-    """Assumes that parameters are always sharded over cp."""
+    """It assumes that parameters are always sharded over cp."""
 
     axis = "cp"
 
@@ -79,7 +80,7 @@ class ExpertsLeftOut(Control):
 
 @fault("experts-averaged", "under-counted", "planted/fsdp4-ep2/L2/fp32/plain-experts")
 class ExpertsAveraged(Control):
-    """Averages over the expert group, as if its ranks were replicas."""
+    """It averages over the expert group, as if its ranks were replicas."""
 
     def reduce(self, power: Tensor, groups: Iterable[ProcessGroup]) -> Tensor:
         groups, mesh = list(groups), self.context.expert_mesh
@@ -98,12 +99,13 @@ class ShardsDroppedAsDuplicates(Control):
         return super().norm(parameters)
 
     def values(self, grad: Tensor) -> Tensor:
-        return super().values(grad) * (id(grad) not in self._dropped)
+        values = super().values(grad)
+        return values * 0 if id(grad) in self._dropped else values
 
 
 @fault("norm-of-partial", "partial-not-summed", "planted/fsdp2-tp2/L2/fp32/partial-norms")
 class NormOfPartial(Control):
-    """Treats the parts of a Partial gradient as if they were shards."""
+    """It treats the parts of a Partial gradient as if they were shards."""
 
     def values(self, grad: Tensor) -> Tensor:
         return local(grad)
@@ -117,6 +119,7 @@ class NormOfPartial(Control):
 
 class _SomePlacements(Control):
     def splits(self, placement: Any) -> bool:
+        """Return whether this placement is taken for a shard."""
         raise NotImplementedError
 
     def shard_groups(self, parameter: Tensor) -> Groups:
@@ -127,7 +130,7 @@ class _SomePlacements(Control):
 
 @fault("strided-shard-missed", "never-reduced", "planted/fsdp2-tp2/L2/fp32/basic")
 class StridedShardMissed(_SomePlacements):
-    """Tests for `Shard` by type, which `_StridedShard` is not."""
+    """It tests for `Shard` by type, which `_StridedShard` is not."""
 
     def splits(self, placement: Any) -> bool:
         return type(placement) is Shard
@@ -135,7 +138,7 @@ class StridedShardMissed(_SomePlacements):
 
 @fault("only-dim-0-shards", "never-reduced", "planted/fsdp4/L2/fp32/other-dims")
 class OnlyDimZeroShards(_SomePlacements):
-    """Recognises a shard only on dim 0."""
+    """It recognises a shard only on dim 0."""
 
     def splits(self, placement: Any) -> bool:
         return getattr(placement, "dim", None) == 0
@@ -143,7 +146,7 @@ class OnlyDimZeroShards(_SomePlacements):
 
 @fault("first-shard-axis-only", "never-reduced", "planted/fsdp2-tp2/L2/fp32/basic")
 class FirstShardAxisOnly(Control):
-    """Stops at the first axis that shards a gradient."""
+    """It stops at the first axis that shards a gradient."""
 
     def shard_groups(self, parameter: Tensor) -> Groups:
         return super().shard_groups(parameter)[:1]
@@ -151,7 +154,7 @@ class FirstShardAxisOnly(Control):
 
 @fault("plain-shards-taken-as-whole", "never-reduced", "planted/fsdp4/L2/fp32/plain-shards")
 class PlainShardsTakenAsWhole(Control):
-    """Reads sharding from placements alone."""
+    """It reads sharding from placements alone."""
 
     def shard_groups(self, parameter: Tensor) -> Groups:
         return super().shard_groups(parameter) if isinstance(parameter, DTensor) else ()
@@ -159,18 +162,18 @@ class PlainShardsTakenAsWhole(Control):
 
 @fault("plain-summed-over-world", "over-counted", "planted/ddp2/L2/fp32/basic")
 class PlainSummedOverWorld(Control):
-    """Takes every plain tensor for a flat shard."""
+    """It takes every plain tensor for a flat shard."""
 
     def shard_groups(self, parameter: Tensor) -> Groups:
         mesh = self.context.mesh
-        return (
-            super().shard_groups(parameter) if isinstance(parameter, DTensor) or not mesh else (*mesh.get_all_groups(),)
-        )
+        if isinstance(parameter, DTensor) or mesh is None:
+            return super().shard_groups(parameter)
+        return tuple(mesh.get_all_groups())
 
 
 @fault("vectors-left-out", "left-out", "planted/fsdp4/L2/fp32/basic")
 class VectorsLeftOut(Control):
-    """Reuses the weight-decay filter, which drops biases and norm weights."""
+    """It reuses the weight-decay filter, which drops biases and norm weights."""
 
     def counts(self, parameter: Tensor) -> bool:
         return super().counts(parameter) and parameter.dim() != 1
@@ -178,7 +181,7 @@ class VectorsLeftOut(Control):
 
 @fault("scalars-left-out", "left-out", "planted/fsdp4/L2/fp32/scalars")
 class ScalarsLeftOut(Control):
-    """Tests `grad.shape` for emptiness, which a scalar's is."""
+    """It tests `grad.shape` for emptiness, which a scalar's is."""
 
     def counts(self, parameter: Tensor) -> bool:
         return super().counts(parameter) and bool(parameter.shape)
@@ -186,7 +189,7 @@ class ScalarsLeftOut(Control):
 
 @fault("norm-of-base-buffer", "trigger", "planted/fsdp4/L2/fp32/flat-bucket")
 class NormOfBaseBuffer(Control):
-    """Reads a gradient's storage from its start, whatever the view's offset."""
+    """It reads a gradient's storage from its start, whatever the view's offset."""
 
     def values(self, grad: Tensor) -> Tensor:
         values = super().values(grad)
@@ -204,7 +207,7 @@ class GradlessRankReturnsEarly(Control):
 
 @fault("unused-expert-skips-collective", "deadlock", "planted/fsdp4-ep2/L2/fp32/unused-expert")
 class UnusedExpertSkipsCollective(Control):
-    """Builds its buckets from the parameters that have a gradient on this rank."""
+    """It builds its buckets from the parameters that have a gradient on this rank."""
 
     def select(self, parameters: Iterable[Tensor]) -> list[Tensor]:
         return [parameter for parameter in parameters if parameter.grad is not None]
@@ -212,7 +215,7 @@ class UnusedExpertSkipsCollective(Control):
 
 @fault("one-mesh-only", "raises", "planted/fsdp4-ep2/L2/fp32/basic")
 class OneMeshOnly(Control):
-    """Stacks the gradients' norms as DTensors, which cannot cross meshes."""
+    """It stacks the gradients' norms as DTensors, which cannot cross meshes."""
 
     def norm(self, parameters: list[Tensor]) -> Tensor:
         sum(parameter.grad.sum() for parameter in parameters if parameter.grad is not None)
@@ -221,7 +224,7 @@ class OneMeshOnly(Control):
 
 @fault("empty-shard-raises", "raises", "planted/fsdp4/Linf/fp32/empty-shards")
 class EmptyShardRaises(Control):
-    """Takes the maximum of a shard without asking whether it has elements."""
+    """It takes the maximum of a shard without asking whether it has elements."""
 
     def values(self, grad: Tensor) -> Tensor:
         values = super().values(grad)
@@ -230,7 +233,7 @@ class EmptyShardRaises(Control):
 
 @fault("dtype-differs-by-stage", "mismatched-collective", "planted/pp3/L2/bf16+fp32/dtype-by-stage")
 class DtypeDiffersByStage(Control):
-    """Reduces across stages in a dtype that each stage picks from its own gradients."""
+    """It reduces across stages in a dtype that each stage picks from its own gradients."""
 
     def across_stages(self, power: Tensor) -> Tensor:
         is_narrow = any(parameter.element_size() == 2 for parameter in self.context.facts)
@@ -239,7 +242,7 @@ class DtypeDiffersByStage(Control):
 
 @fault("norm-on-rank-0-only", "no-norm", "planted/ddp2/L2/fp32/basic")
 class NormOnRankZeroOnly(Control):
-    """Returns the norm only where it expects it to be logged."""
+    """It returns the norm only where it expects it to be logged."""
 
     def clip(self, parameters: Any, max_norm: Any, norm_type: Any, context: Any, *_: Any, **__: Any) -> Any:
         norm = super().clip(parameters, max_norm, norm_type, context)
@@ -248,7 +251,7 @@ class NormOnRankZeroOnly(Control):
 
 @fault("norms-of-parts-added", "partial-not-summed", "planted/ddp2/L2/fp32/partial-data")
 class NormsOfPartsAdded(Control):
-    """Takes the norm of each Partial part, and lets the Partial placement add those norms up."""
+    """It takes the norm of each Partial part, and lets the Partial placement add those norms up."""
 
     def values(self, grad: Tensor) -> Tensor:
         if not isinstance(grad, DTensor) or not all(p.is_partial() for p in grad.placements):

@@ -1,4 +1,4 @@
-"""Clippers that find the right norm, and do the wrong thing with it."""
+"""These clippers find the right norm, and do the wrong thing with it."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -9,12 +9,12 @@ from torch import Tensor
 
 from clipcheck.adapters.control import Control, local
 from clipcheck.api import Context
-from clipcheck.faults import fault
+from clipcheck.faults.registry import fault
 
 
 @fault("clip-not-applied", "not-scaled", "planted/fsdp4/L2/fp32/basic")
 class ClipNotApplied(Control):
-    """Scales out of place, and drops the result."""
+    """It scales out of place, and drops the result."""
 
     def scale(self, parameters: list[Tensor], coefficient: float) -> None:
         for parameter in parameters:
@@ -24,7 +24,7 @@ class ClipNotApplied(Control):
 
 @fault("generator-used-up", "not-scaled", "planted/fsdp4/L2/fp32/generator")
 class GeneratorUsedUp(Control):
-    """Walks the parameters once for the norm, and again to scale them."""
+    """It walks the parameters once for the norm, and again to scale them."""
 
     def select(self, parameters: Iterable[Tensor]) -> list[Tensor]:
         self._given = parameters
@@ -36,7 +36,7 @@ class GeneratorUsedUp(Control):
 
 @fault("clipped-group-by-group", "uneven", "planted/fsdp4/L2/fp32/basic")
 class ClippedGroupByGroup(Control):
-    """Clips each optimizer group, with and without weight decay, by its own norm."""
+    """It clips each optimizer group, with and without weight decay, by its own norm."""
 
     def coefficient(self, norm: float, max_norm: float) -> float:
         self._max_norm = max_norm
@@ -50,7 +50,7 @@ class ClippedGroupByGroup(Control):
 
 @fault("only-one-rank-clips", "uneven", "planted/fsdp2-tp2/L2/fp32/basic")
 class OnlyOneRankClips(Control):
-    """Scales only what it counted: a replicated LayerNorm on tp's first rank alone."""
+    """It scales only what it counted: a replicated LayerNorm on tp's first rank alone."""
 
     def scale(self, parameters: list[Tensor], coefficient: float) -> None:
         mesh = self.context.mesh
@@ -61,7 +61,7 @@ class OnlyOneRankClips(Control):
 
 @fault("tied-copy-not-scaled", "uneven", "planted/pp3/L2/fp32/tied")
 class TiedCopyNotScaled(Control):
-    """Drops the second copy of a tied weight from the list, and so from the scaling too."""
+    """It drops the second copy of a tied weight from the list, and so from the scaling too."""
 
     def select(self, parameters: Iterable[Tensor]) -> list[Tensor]:
         return list(filter(self.counts, super().select(parameters)))
@@ -69,7 +69,7 @@ class TiedCopyNotScaled(Control):
 
 @fault("scales-a-contiguous-copy", "uneven", "planted/fsdp4/L2/fp32/non-contiguous")
 class ScalesAContiguousCopy(Control):
-    """Flattens before scaling, which copies a transposed gradient."""
+    """It flattens before scaling, which copies a transposed gradient."""
 
     def scale(self, parameters: list[Tensor], coefficient: float) -> None:
         for parameter in parameters:
@@ -79,10 +79,12 @@ class ScalesAContiguousCopy(Control):
 
 @fault("last-chunk-not-scaled", "uneven", "planted/ddp2/L2/fp32/many")
 class LastChunkNotScaled(Control):
-    """Scales in chunks of 128 tensors, and forgets the remainder after a full chunk."""
+    """It scales in chunks of 128 tensors, and forgets the remainder after a full chunk."""
 
     def scale(self, parameters: list[Tensor], coefficient: float) -> None:
-        super().scale(parameters[: len(parameters) // 128 * 128 or None], coefficient)
+        if len(parameters) >= 128:
+            parameters = parameters[: len(parameters) // 128 * 128]
+        super().scale(parameters, coefficient)
 
 
 @fault("scaled-twice", "scaled-twice", "planted/ddp2/L2/fp32/basic")
@@ -95,7 +97,7 @@ class ScaledTwice(Control):
 
 @fault("coefficient-not-capped", "threshold", "planted/fsdp4/L1/fp32/max-norm-above")
 class CoefficientNotCapped(Control):
-    """Always rescales to `max_norm`, upwards too."""
+    """It always rescales to `max_norm`, upwards too."""
 
     def coefficient(self, norm: float, max_norm: float) -> float:
         return max_norm / (norm + self.eps)
@@ -103,7 +105,7 @@ class CoefficientNotCapped(Control):
 
 @fault("max-norm-ignored", "threshold", "planted/ddp2/L2/fp32/basic")
 class MaxNormIgnored(Control):
-    """Clips to its own default of 1."""
+    """It clips to its own default of 1."""
 
     def coefficient(self, norm: float, max_norm: float) -> float:
         return super().coefficient(norm, 1.0)
@@ -111,7 +113,7 @@ class MaxNormIgnored(Control):
 
 @fault("zero-max-norm-skipped", "threshold", "planted/fsdp4/L2/fp32/max-norm-zero")
 class ZeroMaxNormSkipped(Control):
-    """Writes `if max_norm:` for `if max_norm is not None:`."""
+    """It writes `if max_norm:` for `if max_norm is not None:`."""
 
     def coefficient(self, norm: float, max_norm: float) -> float:
         return super().coefficient(norm, max_norm) if max_norm else 1.0
@@ -119,7 +121,7 @@ class ZeroMaxNormSkipped(Control):
 
 @fault("near-threshold-skipped", "threshold", "planted/fsdp4/L2/fp32/max-norm-just-below")
 class NearThresholdSkipped(Control):
-    """Saves the multiplication when the coefficient is close to 1."""
+    """It saves the multiplication when the coefficient is close to 1."""
 
     def coefficient(self, norm: float, max_norm: float) -> float:
         coefficient = super().coefficient(norm, max_norm)
@@ -128,7 +130,7 @@ class NearThresholdSkipped(Control):
 
 @fault("wrong-epsilon", "epsilon", "planted/fsdp4/L2/fp32/near-eps")
 class WrongEpsilon(Control):
-    """Uses 1e-8, and declares 1e-6."""
+    """It uses 1e-8, and declares 1e-6."""
 
     def coefficient(self, norm: float, max_norm: float) -> float:
         return min(max_norm / (norm + 1e-8), 1.0)
@@ -136,7 +138,7 @@ class WrongEpsilon(Control):
 
 @fault("coefficient-in-bf16", "precision", "planted/fsdp4/L2/fp32/basic")
 class CoefficientInBf16(Control):
-    """Casts the coefficient to the compute dtype, not the gradient's."""
+    """It casts the coefficient to the compute dtype, not the gradient's."""
 
     def coefficient(self, norm: float, max_norm: float) -> float:
         return torch.tensor(super().coefficient(norm, max_norm)).bfloat16().item()
@@ -144,7 +146,7 @@ class CoefficientInBf16(Control):
 
 @fault("weights-scaled", "side-effect", "planted/ddp2/L2/fp32/basic")
 class WeightsScaled(Control):
-    """Scales the parameters, not their gradients."""
+    """It scales the parameters, not their gradients."""
 
     def scale(self, parameters: list[Tensor], coefficient: float) -> None:
         for parameter in parameters:
@@ -153,7 +155,7 @@ class WeightsScaled(Control):
 
 @fault("missing-gradients-filled", "side-effect", "planted/fsdp4/L2/fp32/unused")
 class MissingGradientsFilled(Control):
-    """Gives unused parameters zero gradients, after which the optimizer decays and moves them."""
+    """It gives unused parameters zero gradients, after which the optimizer decays and moves them."""
 
     def norm(self, parameters: list[Tensor]) -> Tensor:
         for parameter in parameters:
@@ -164,7 +166,7 @@ class MissingGradientsFilled(Control):
 
 @fault("epsilon-for-each-rank", "epsilon", "planted/fsdp4/L2/fp64/basic")
 class EpsilonForEachRank(Control):
-    """Adds epsilon to each rank's share of the norm, as arithmetic on an unreduced DTensor does."""
+    """It adds epsilon to each rank's share of the norm, as arithmetic on an unreduced DTensor does."""
 
     def coefficient(self, norm: float, max_norm: float) -> float:
         return min(max_norm / (norm + self.eps * dist.get_world_size() ** (1 / self.p)), 1.0)
@@ -172,7 +174,7 @@ class EpsilonForEachRank(Control):
 
 @fault("returns-norm-after-clipping", "other-value", "planted/fsdp4/L2/fp32/basic")
 class ReturnsNormAfterClipping(Control):
-    """Clips rightly, and reports the norm that the gradients have afterwards."""
+    """It clips rightly, and reports the norm that the gradients have afterwards."""
 
     def clip(  # type: ignore[override]
         self, parameters: Iterable[Tensor], max_norm: Any, norm_type: Any, context: Context

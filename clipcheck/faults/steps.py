@@ -1,4 +1,4 @@
-"""Trainers whose clip is right, and whose step around it is not."""
+"""In these trainers the clip is right, and the step around it is not."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -11,13 +11,13 @@ from torch.distributed.tensor import DTensor
 
 from clipcheck.adapters.control import local
 from clipcheck.api import Batch, Job
-from clipcheck.faults import fault
+from clipcheck.faults.registry import fault
 from clipcheck.fixtures.trained.trainer import TorchTrainer
 
 
 @fault("accumulation-summed", "gradient-factor", "trained/fsdp2/L2/fp32/mlp+3-microbatches")
 class AccumulationSummed(TorchTrainer):
-    """Takes the mean within each microbatch, and never divides by their number."""
+    """It takes the mean within each microbatch, and never divides by their number."""
 
     def loss(self, batch: Batch, output: Tensor) -> Tensor:
         return super().loss(batch, output) * self.job.microbatches
@@ -25,15 +25,15 @@ class AccumulationSummed(TorchTrainer):
 
 @fault("pipeline-divides-twice", "gradient-factor", "trained/pp2/L2/fp64/mlp+3-microbatches")
 class PipelineDividesTwice(TorchTrainer):
-    """Divides by the microbatch count, which the pipeline schedule does too."""
+    """It divides by the microbatch count, which the pipeline schedule does too."""
 
-    def _stage_loss(self, output: Tensor, index: Tensor) -> Tensor:
-        return super()._stage_loss(output, index) / self.job.microbatches
+    def stage_loss(self, output: Tensor, index: Tensor) -> Tensor:
+        return super().stage_loss(output, index) / self.job.microbatches
 
 
 @fault("accumulation-dropped", "microbatches-dropped", "trained/fsdp1/L2/fp32/mlp+3-microbatches")
 class AccumulationDropped(TorchTrainer):
-    """Clears the gradients before every microbatch, not before every step."""
+    """It clears the gradients before every microbatch, not before every step."""
 
     @contextlib.contextmanager
     def syncing(self, wanted: bool) -> Iterator[None]:
@@ -43,7 +43,7 @@ class AccumulationDropped(TorchTrainer):
 
 @fault("loss-per-shard", "token-weighting", "trained/cp2/L2/fp64/transformer-uneven-tokens")
 class LossPerShard(TorchTrainer):
-    """Takes the mean over each rank's own tokens, however many it has."""
+    """It takes the mean over each rank's own tokens, however many it has."""
 
     def loss(self, batch: Batch, output: Tensor) -> Tensor:
         return self.scaler.scale(batch.loss(output) / (max(batch.tokens, 1) * self.job.microbatches))
@@ -51,7 +51,7 @@ class LossPerShard(TorchTrainer):
 
 @fault("data-parallel-sum", "gradient-factor", "trained/ddp2-fsdp2/L2/fp32/mlp")
 class DataParallelSum(TorchTrainer):
-    """Normalises by the global token count as if the wrappers summed, when they average."""
+    """It normalises by the global token count as if the wrappers summed, when they average."""
 
     def loss(self, batch: Batch, output: Tensor) -> Tensor:
         return super().loss(batch, output) / self.job.data_ranks
@@ -59,10 +59,10 @@ class DataParallelSum(TorchTrainer):
 
 @fault("clip-before-unscale", "gradient-factor", "trained/fsdp2/L2/fp16/grad-scaler")
 class ClipBeforeUnscale(TorchTrainer):
-    """Clips the scaled gradients, and leaves the unscaling to `scaler.step`."""
+    """It clips the scaled gradients, and leaves the unscaling to `scaler.step`."""
 
     def unscale(self) -> None:
-        """Left to `update`."""
+        """Leave the unscaling to `update`."""
 
     def overflowed(self) -> bool:
         return False
@@ -78,7 +78,7 @@ class OverflowNotShared(TorchTrainer):
 
 @fault("layernorm-not-summed", "never-summed", "trained/tp2/L2/fp32/mlp")
 class LayerNormNotSummed(TorchTrainer):
-    """Treats a sequence-parallel LayerNorm's partial gradient as the whole one."""
+    """It treats a sequence-parallel LayerNorm's partial gradient as the whole one."""
 
     def sum_partial(self, grad: DTensor, parameter: DTensor) -> DTensor:
         return DTensor.from_local(grad.to_local(), parameter.device_mesh, parameter.placements)
@@ -89,12 +89,12 @@ class TiedNotSummed(TorchTrainer):
     """The first and last stage each keep their own gradient of the tied embedding."""
 
     def sum_tied(self) -> None:
-        """Forgotten."""
+        """Do nothing, which is the fault."""
 
 
 @fault("last-microbatch-not-synced", "never-summed", "trained/ddp2/L2/fp32/mlp+3-microbatches")
 class LastMicrobatchNotSynced(TorchTrainer):
-    """Stays in DDP's `no_sync` for the last microbatch too."""
+    """It stays in DDP's `no_sync` for the last microbatch too."""
 
     def syncing(self, wanted: bool) -> Any:
         return super().syncing(wanted and (self.job.microbatches == 1 or isinstance(self.wrapped[0], FSDPModule)))
@@ -102,18 +102,18 @@ class LastMicrobatchNotSynced(TorchTrainer):
 
 @fault("expert-factor-missing", "gradient-factor", "trained/fsdp4-ep2/L2/fp32/moe")
 class ExpertFactorMissing(TorchTrainer):
-    """Lets FSDP average expert gradients over their own, smaller group."""
+    """It lets FSDP average expert gradients over their own, smaller group."""
 
     def expert_divide(self) -> str:
         return "fsdp"
 
     def divide_experts(self, experts: FSDPModule) -> None:
-        """Forgotten."""
+        """Do nothing, which is the fault."""
 
 
 @fault("expert-divide-after", "reduction-overflow", "trained/fsdp8-ep4/L2/fp32/expert-sum-overflows-fp16")
 class ExpertDivideAfter(TorchTrainer):
-    """Always sums expert gradients first and divides afterwards, even in fp16."""
+    """It always sums expert gradients first and divides afterwards, even in fp16."""
 
     def expert_divide(self) -> str:
         return "after"
@@ -121,7 +121,7 @@ class ExpertDivideAfter(TorchTrainer):
 
 @fault("gradients-not-cleared", "stale", "trained/fsdp2/L2/fp32/mlp")
 class GradientsNotCleared(TorchTrainer):
-    """Never clears the gradients, so each step adds to the last."""
+    """It never clears the gradients, so each step adds to the last."""
 
     def update(self) -> None:
         self.scaler.step(self.optimizer)
@@ -130,7 +130,7 @@ class GradientsNotCleared(TorchTrainer):
 
 @fault("clip-after-update", "not-scaled", "trained/ddp2/L2/fp32/mlp")
 class ClipAfterUpdate(TorchTrainer):
-    """Clips when the optimizer has already stepped."""
+    """It clips when the optimizer has already stepped."""
 
     def step(self, batches: Sequence[Batch]) -> Any:
         self.backward(batches)
@@ -145,7 +145,7 @@ class ClipAfterUpdate(TorchTrainer):
 
 @fault("clip-before-sync", "clipped-early", "trained/ddp2/L2/fp32/mlp")
 class ClipBeforeSync(TorchTrainer):
-    """Under DDP, clips each rank's own gradients and averages them afterwards."""
+    """Under DDP, it clips each rank's own gradients and averages them afterwards."""
 
     def step(self, batches: Sequence[Batch]) -> Any:
         if self.job.context.layout.keys() != {"ddp"}:
@@ -163,7 +163,7 @@ class ClipBeforeSync(TorchTrainer):
 
 @fault("trainer-logs-local-norm", "local-logged", "trained/fsdp2-cp2/L2/fp32/logged-norm")
 class TrainerLogsLocalNorm(TorchTrainer):
-    """Clips rightly, and logs the norm of this rank's shards."""
+    """It clips rightly, and logs the norm of this rank's shards."""
 
     def clip(self) -> Any:
         shards = [local(grad).flatten() for grad in self.gradients().values() if grad is not None]
@@ -176,7 +176,7 @@ class TrainerLogsLocalNorm(TorchTrainer):
 
 @fault("frozen-parameters-trained", "stray-gradient", "trained/ddp2/L2/fp32/adapters")
 class FrozenParametersTrained(TorchTrainer):
-    """Makes new parameters when it wraps the model, and forgets which were frozen."""
+    """It makes new parameters when it wraps the model, and forgets which were frozen."""
 
     def setup(self, job: Job) -> None:
         job.model.requires_grad_(True)
@@ -185,7 +185,7 @@ class FrozenParametersTrained(TorchTrainer):
 
 @fault("head-frozen", "lost-gradient", "trained/fsdp2/L2/fp32/mlp")
 class HeadFrozen(TorchTrainer):
-    """Freezes more than it was asked to."""
+    """It freezes more than it was asked to."""
 
     def setup(self, job: Job) -> None:
         job.model.head.requires_grad_(False)
