@@ -77,7 +77,9 @@ def dotted_names(node, own):
 def private_names(source):
     tree = ast.parse(source)
     own = own_attributes(tree)
-    parts = {part for node in ast.walk(tree) for name in dotted_names(node, own) for part in name.split(".")}
+    fragments = {piece for node in ast.walk(tree) if isinstance(node, ast.JoinedStr) for piece in node.values}
+    nodes = (node for node in ast.walk(tree) if node not in fragments)
+    parts = {part for node in nodes for name in dotted_names(node, own) for part in name.split(".")}
     return {part for part in parts if re.match(r"_[A-Za-z]", part)} - OF_PYTHON
 
 
@@ -111,6 +113,7 @@ def test_every_listed_exception_is_still_needed(found):
         ("vars(torch.cuda).update(_lazy_init=None)", {"_lazy_init"}),
         ("class A(nn.Module):\n def f(self): return self._modules", {"_modules"}),
         ("class A(Stage):\n def _greet(self): return super()._greet()", {"_greet"}),
+        ("f'{stem}_copy of {grad._spec}'", {"_spec"}),
         ("class A:\n def _f(self): self._n = self._f()._replace(x=torch.__version__)", set()),
     ],
 )
