@@ -1,6 +1,6 @@
 """The one way from what became of a case to its line in the results."""
 
-import dataclasses
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from clipcheck.core import results
@@ -56,7 +56,7 @@ def _of_verdict(outcome: Judged, bitwise: bool) -> dict[str, Any]:
         "checks": {name.value: _check(check, name in failed) for name, check in verdict.checks.items()},
         "params": _worst_params(verdict, outcome.shown),
         "first_step": {
-            name.value: _check(each.check, False, values=list(each.values), due=each.expected)
+            name.value: _check(each.check, False, each.values, each.expected)
             for name, each in outcome.first_step.items()
         },
         "steps": [
@@ -74,9 +74,19 @@ def _of_verdict(outcome: Judged, bitwise: bool) -> dict[str, Any]:
     return fields
 
 
-def _check(check: Check, failed: bool, **more: Any) -> results.CheckRecord:
-    shown = dataclasses.replace(check, message=check.message if failed else "")
-    return results.CheckRecord(**vars(shown) | {"grade": check.grade.value}, **more)
+def _check(
+    check: Check, failed: bool, values: Sequence[float | None] = (), expected: float | None = None
+) -> results.CheckRecord:
+    return results.CheckRecord(
+        grade=check.grade.value,
+        error=check.error,
+        bound=check.bound,
+        ulps=check.ulps,
+        message=check.message if failed else "",
+        ranks=check.ranks,
+        values=values,
+        due=expected,
+    )
 
 
 def _of_observation(shown: Observation, verdict: Verdict) -> dict[str, Any]:

@@ -17,8 +17,9 @@ class CheckedLiterals:
     """A base for dataclasses that raise ValueError on a typo, which would otherwise make another case."""
 
     def __post_init__(self) -> None:
-        for name, choices in _choices(self.__class__).items():
+        kind: type = type(self)
+        for name, choices in _choices(kind).items():
             value = getattr(self, name)
             if value not in choices:
                 hint = suggest(str(value), map(str, choices))
-                raise ValueError(f"{type(self).__name__}.{name} cannot be {value!r}.{hint} It is one of {choices}.")
+                raise ValueError(f"{kind.__name__}.{name} cannot be {value!r}.{hint} It is one of {choices}.")
