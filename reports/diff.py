@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from clipcheck.core.records import BITWISE, BOUNDED
 from clipcheck.core.results import BAD, JUDGED, Result, Run
+from clipcheck.core.verdict import BITWISE, BOUNDED
 from clipcheck.reports import tally
 from clipcheck.reports.findings import smallest_first
 from clipcheck.reports.reading import Results

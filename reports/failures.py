@@ -2,9 +2,9 @@
 
 import textwrap
 
-from clipcheck.core.records import BOUNDED
 from clipcheck.core.results import Result, Run
 from clipcheck.core.text import name_ranks
+from clipcheck.core.verdict import BOUNDED
 
 DIAGNOSIS_FAILED = "clipcheck's diagnosis raised an exception, and the verdict stands"
 """The heading of a result's `diagnosis_error` in every view."""

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from clipcheck.core.records import BITWISE, BOUNDED
 from clipcheck.core.results import CheckRecord, ExpectedRecord, Result
+from clipcheck.core.verdict import BITWISE, BOUNDED
 from clipcheck.reports import tally
 
 COLUMNS = {
