@@ -7,24 +7,24 @@ from typing import Any
 import pytest
 
 from benchmarks.launching import tell
-from clipcheck.fixtures.planted import probing
+from clipcheck import diagnosis
 
 _seen: dict[str, Any] = {"cases": [], "probes": 0.0, "failed": 0}
 _start = time.perf_counter()
-_explain = probing.explain
+_diagnose = diagnosis.diagnose_call
 
 
-def _timed_explain(*arguments: Any) -> Any:
+def _timed_diagnose(*arguments: Any) -> Any:
     start = time.perf_counter()
     try:
-        return _explain(*arguments)
+        return _diagnose(*arguments)
     finally:
         _seen["probes"] += time.perf_counter() - start
 
 
 def pytest_configure() -> None:
     """Put a timer around the diagnosis."""
-    vars(probing)["explain"] = _timed_explain
+    vars(diagnosis)["diagnose_call"] = _timed_diagnose
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)

@@ -1,14 +1,16 @@
 """Every fault in the catalogue is caught, and is given its own cause."""
 
 import re
+from unittest import mock
 
 import pytest
 
+from clipcheck.core.rank_states import HarnessError
 from clipcheck.faults import catalogue
-from clipcheck.fixtures import registry
+from clipcheck.fixtures import one_rank, registry
 from clipcheck.fixtures.selection import Selection
 from clipcheck.fixtures.trained.trainer import TorchTrainer
-from clipcheck.reports.findings import TITLES
+from clipcheck.reports.cause_text import TITLES
 from tests.conftest import CPU, ROOT, SIM, cases
 
 FAULTS = catalogue()
@@ -18,7 +20,8 @@ FAULTS = catalogue()
 def test_the_fault_is_caught_and_named(lab, name):
     result = lab.run(f"fault:{name}", FAULTS[name].shown_by, SIM if FAULTS[name].device == "sim" else CPU)
     assert result.problems
-    assert result.cause == FAULTS[name].cause, result.diagnosis
+    assert [cause.kind for cause in result.causes] == [FAULTS[name].cause], result.diagnosis
+    assert not result.diagnosis_error
 
 
 @pytest.mark.parametrize("name", ["reduces-a-cpu-tensor", "cpu-zero-on-an-empty-stage", "accumulates-on-the-cpu"])
@@ -68,6 +71,56 @@ def test_evidence_that_fits_no_cause_is_shown(lab):
     result = lab.run("tests.subjects.unruly:adds_a_sine", "planted/fsdp2/L2/fp32/basic")
     assert result.cause == "unexplained"
     assert result.checks["norm"].message in result.diagnosis
+
+
+def test_an_unexplained_failure_changes_no_later_diagnosis(lab):
+    chosen = cases(*(f"planted/fsdp2/L2/fp32/{name}" for name in ("basic", "uneven", "other-dims", "frozen")))
+
+    def diagnose(in_order, timeout):  # each timeout has a runner of its own, which remembers no probe
+        results = [lab.run("tests.subjects.unruly:wrong_on_dense_gradients", c, timeout=timeout) for c in in_order]
+        return {
+            result.id: (result.status, result.cause, result.diagnosis, result.diagnosis_error) for result in results
+        }
+
+    forwards = diagnose(chosen, 60)
+    assert [(status, cause, error) for status, cause, _, error in forwards.values()] == [
+        ("fail", "unexplained", "")
+    ] * 4
+    assert diagnose(chosen[::-1], 61) == forwards
+
+
+@pytest.mark.parametrize(
+    ("broken", "case", "cause"),
+    [
+        ("clipcheck.fixtures.planted.probing.PlantedProber.probe", "planted/ddp2-fsdp2/L2/fp32/basic", "unexplained"),
+        ("clipcheck.diagnosis.diagnose_step", "trained/ddp2-fsdp2/L2/fp32/mlp", "unexplained"),
+        ("clipcheck.fixtures.set_order._is_open", "planted/ddp2-fsdp2/L2/fp32/basic", "over-counted"),
+    ],
+)
+def test_an_exception_in_diagnosis_keeps_the_verdict(lab, monkeypatch, broken, case, cause):
+    monkeypatch.setattr(broken, mock.Mock(side_effect=HarnessError("the launcher has gone")))
+    result = lab.run("fault:summed-over-replicas", case)
+    assert (result.status, result.failed[0], result.cause) == ("fail", "norm", cause)
+    assert "HarnessError: the launcher has gone" in result.diagnosis_error
+
+
+def test_one_bug_does_not_hide_another(lab):
+    result = lab.run("tests.subjects.unruly:skips_vectors_and_scales_weights", "planted/fsdp2/L2/fp32/basic")
+    kinds = {cause.kind: cause for cause in result.causes}
+    assert (result.cause, "side-effect" in kinds) == ("left-out", True)
+    assert "blocks.0.norm.weight" in kinds["left-out"].parameters
+
+
+def test_a_harness_error_on_one_rank_is_raised_in_its_own_case(lab, monkeypatch):
+    impl, (parity, alone) = (
+        lab.host("control"),
+        cases("parity/fsdp2/L2/fp32/basic") + cases("planted/fsdp1/L2/fp32/basic"),
+    )
+    monkeypatch.setattr(one_rank, "run_case", mock.Mock(side_effect=HarnessError("only once")))
+    shared = one_rank.OneRank(lab.bench(), [(impl, parity), (impl, alone)])
+    assert shared.result(impl, parity) is None
+    with pytest.raises(HarnessError, match="only once"):
+        shared.result(impl, alone)
 
 
 def test_a_parity_failure_is_charged_to_the_side_that_is_wrong(lab):

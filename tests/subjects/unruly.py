@@ -110,3 +110,16 @@ def is_watched_closely(parameters, max_norm, norm_type):
     done.set()
     reader.join()
     return gathering(parameters, max_norm, norm_type)
+
+
+def wrong_on_dense_gradients(parameters, max_norm, norm_type):
+    """Is right on every probe, since a probe has only a few non-zero elements."""
+    parameters = list(parameters)
+    is_dense = sum(int(p.grad.full_tensor().count_nonzero()) for p in parameters if p.grad is not None) > 50
+    return gathering(parameters, max_norm, norm_type) * (1.07 if is_dense else 1)
+
+
+def skips_vectors_and_scales_weights(parameters, max_norm, norm_type):
+    parameters = list(parameters)
+    parameters[0].detach().mul_(0.5)
+    return gathering([p for p in parameters if p.dim() > 1], max_norm, norm_type)
