@@ -1,11 +1,12 @@
-"""One real run, with every kind of result in it, for the tests of the reports."""
+"""Results for the tests of the reports: one real run, and constructed records."""
 
 import dataclasses
 
 from clipcheck.core.results import CauseRecord, End, ImplRecord, ParamRecord, RankRecord, Result, Run
 from clipcheck.reports.writing import to_line
-from tests.conftest import cases
+from tests.conftest import ROOT, cases
 
+RELEASE = ROOT / "tests/formats/338c143"
 OVER_COUNTS, RAISES = "fault:summed-over-replicas", "tests.subjects.unruly:raises"
 HOSTILE = "</script><script>alert(1)</script><img src=x onerror=alert(2)> | `a` [b](c) ' \" \u2028"
 _CHOSEN = {

@@ -142,6 +142,12 @@ def test_an_error_of_the_diagnosis_stands_beside_the_verdict(visit, tmp_path):
     expect(page.locator("#diagnosis-error pre")).to_contain_text("KeyError: <lost>")
 
 
+def test_the_first_release_s_results_open(visit):
+    page = visit("#of=wrong_clips.py:is_killed&case=planted/ddp2/L2/fp32/basic", samples.RELEASE)
+    expect(page.locator("#diagnosis")).to_contain_text("SIGKILL")
+    expect(page.locator(".finding")).to_have_count(29)
+
+
 def test_past_its_size_limit_it_keeps_the_failures_and_says_so(visit, tmp_path, monkeypatch):
     monkeypatch.setattr(packing, "CASES_IN_A_BLOCK", 1)
     monkeypatch.setattr(packing, "DETAIL_BYTES", 2000)

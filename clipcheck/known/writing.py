@@ -3,14 +3,14 @@
 import json
 from collections.abc import Iterable
 
-from clipcheck.known import SCHEMA
+from clipcheck.known.reading import SCHEMA
 from clipcheck.reports import tally
 from clipcheck.reports.findings import findings_of
 from clipcheck.reports.reading import Results
 
 
 def _quoted(text: str) -> str:
-    """A TOML string is a JSON string, but that it can hold neither DEL nor half a surrogate pair."""
+    """Return a TOML string. It is a JSON string, except that it can hold neither DEL nor half a surrogate pair."""
     return json.dumps(text.encode(errors="replace").decode(), ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
@@ -19,7 +19,7 @@ def _literal(case_ids: Iterable[str]) -> str:
 
 
 def known_file(results: Results) -> str:
-    """Each entry names its cases and checks exactly, so that no other failure can hide behind it."""
+    """Return a known-failures file that names its cases and checks exactly, so that no other failure can hide."""
     entries: dict[tuple[str, tuple[str, ...], str], set[str]] = {}
     for group in tally.groups_of(results)[0]:
         reasons: dict[str, list[str]] = {}

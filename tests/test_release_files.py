@@ -1,0 +1,140 @@
+"""The files and names of the first release, commit 338c143, still work. Nothing here starts ranks."""
+
+import inspect
+import json
+import lzma
+import re
+import tomllib
+
+import jsonschema
+import pytest
+from msgspec.structs import replace
+
+import clipcheck
+from clipcheck import cli, known
+from clipcheck.adapters import ADAPTERS
+from clipcheck.core.features import FEATURES
+from clipcheck.core.results import BAD, STATUSES, CheckRecord
+from clipcheck.faults import catalogue
+from clipcheck.reports import reading
+from clipcheck.reports.findings import TITLES
+from clipcheck.reports.writing import to_line
+from tests.conftest import ROOT, read_lines
+from tests.samples import RELEASE
+
+NAMES = json.loads((RELEASE / "names.json").read_text())
+RESULTS = reading.read([RELEASE])
+RUN = RESULTS.sections[0].run
+FAILURES = {result.impl: result for result in RESULTS.sections[0].results if result.status in BAD}
+VANISHED = "vanished, or moved to other ranks"
+RESHAPED = "became torch.float32 of local shape (2, 3)"
+
+
+def printed(capsys, *arguments):
+    assert cli.main(list(map(str, arguments))) == 0
+    return capsys.readouterr().out
+
+
+def test_the_results_have_every_status_and_suite():
+    assert {result.status for _, result in RESULTS} == set(STATUSES)
+    assert {result.suite for _, result in RESULTS} == {"planted", "parity", "trained", "audit"}
+
+
+def test_every_field_survives_reading_and_writing():
+    records = [record for section in RESULTS.sections for record in (section.run, *section.results, section.end)]
+    for record, kept in zip(records, read_lines(RELEASE), strict=True):
+        again = json.loads(to_line(record))
+        for name, declared in kept.get("impls", {}).items():  # an audit wrote only some of these fields
+            again["impls"][name] = {key: again["impls"][name][key] for key in declared}
+        assert again == kept
+
+
+def test_every_line_fits_the_schema():
+    validator = jsonschema.Draft202012Validator(json.loads((ROOT / "reports/results.schema.json").read_text()))
+    for line in read_lines(RELEASE):
+        validator.validate(line)
+
+
+def test_every_view_shows_every_failure(tmp_path, capsys):
+    terminal = printed(capsys, "report", RELEASE, "--out", tmp_path)
+    for view in (terminal, (tmp_path / "report.md").read_text(), (tmp_path / "report.html").read_text()):
+        assert "28 of 33 judged cases failed, besides 1 known failure (1 unsupported and 1 skipped)" in view
+        assert [impl for impl, result in FAILURES.items() if f"--impl {impl} --case {result.id}" not in view] == []
+    assert [impl for impl, result in FAILURES.items() if result.diagnosis not in terminal] == []
+    assert "No regression. 33 cases judged in both." in printed(capsys, "diff", RELEASE, tmp_path)
+
+
+def test_known_names_the_same_failures_as_it_did(capsys):
+    assert tomllib.loads(printed(capsys, "known", RELEASE)) == tomllib.loads((RELEASE / "known.toml").read_text())
+
+
+@pytest.mark.parametrize("impl", FAILURES)
+def test_repro_gives_a_script_or_a_command(capsys, impl):
+    result = FAILURES[impl]
+    text = printed(capsys, "repro", RELEASE, result.id, "--impl", impl)
+    if result.suite == "trained":
+        assert text == RUN.rerun_command(impl, result.id) + "\n"
+    else:
+        assert result.id in text and compile(text, "repro.py", "exec")
+
+
+def test_the_known_file_covers_every_failure():
+    matcher = known.Matcher(known.read_entries([RELEASE / "known.toml"]), RUN)
+    assert [impl for impl, result in FAILURES.items() if not matcher.mark(replace(result, known=False)).known] == []
+
+
+def test_each_quoted_message_is_one_that_the_release_wrote():
+    entries = known.read_entries([RELEASE / "known-by-message.toml"])
+    assert [entry.message for entry in entries if not entry.explains(FAILURES[entry.impl[0]])] == []
+    assert {check for entry in entries for check in entry.checks} == {*NAMES["checks"], "error", "hang", "crash"}
+
+
+@pytest.mark.parametrize(
+    ("suite", "written", "quoted", "matches"),
+    [
+        ("trained", VANISHED, VANISHED, True),
+        ("trained", "became None", VANISHED, True),
+        ("trained", RESHAPED, VANISHED, True),
+        ("trained", "became torch.float32 of local shape ()", "embed.weight on rank 0 vanished", True),
+        ("trained", "became None", "became None", True),
+        ("trained", RESHAPED, RESHAPED, True),
+        ("trained", RESHAPED, "became None", False),
+        ("trained", "became None", f"on rank 1 {VANISHED}", False),
+        ("trained", "was None, and no longer is", VANISHED, False),
+        ("planted", "became None", VANISHED, False),
+    ],
+)
+def test_an_entry_matches_whichever_wording_it_quotes(suite, written, quoted, matches):
+    check = CheckRecord(grade="outside", message=f"step 1: the gradient of embed.weight on rank 0 {written}")
+    result = replace(FAILURES["wrong_clips.py:DropsAGradient"], suite=suite, failed=["grads"], checks={"grads": check})
+    entry = known.Entry(impl=(result.impl,), cases=("*",), checks=("grads",), reason="Lost.", message=quoted)
+    assert known.Matcher([entry], RUN).mark(result).known == matches
+
+
+def test_every_case_id_still_exists(capsys):
+    released = set(lzma.decompress((RELEASE / "case-ids.txt.xz").read_bytes()).decode().split())
+    assert len(released) == 10_570
+    assert released - set(printed(capsys, "list", "cases", "--profile", "full").split()) == set()
+
+
+@pytest.mark.parametrize("command", NAMES["commands"])
+def test_every_command_still_has_its_options(capsys, command):
+    with pytest.raises(SystemExit) as exit_:
+        raise SystemExit(cli.main([command, "--help"]))
+    assert exit_.value.code == 0
+    assert set(NAMES["commands"][command]) <= set(re.findall(r"--[\w-]+", capsys.readouterr().out))
+
+
+def test_every_name_still_exists():
+    """The names of checks are held by known-by-message.toml, since the reader refuses one that it does not know."""
+    today = {"features": FEATURES, "causes": TITLES, "adapters": ADAPTERS, "faults": catalogue()}
+    assert [name for kind, names in today.items() for name in NAMES[kind] if name not in names] == []
+
+
+def test_the_public_api_is_whole():
+    assert set(NAMES["api"]) <= set(clipcheck.__all__)
+    assert list(inspect.signature(clipcheck.audit).parameters)[: len(NAMES["audit"])] == NAMES["audit"]
+    for name, members in NAMES["members"].items():
+        kind = getattr(clipcheck, name)
+        annotated = [field for base in kind.__mro__ for field in inspect.get_annotations(base)]
+        assert set(members) <= {*dir(kind), *annotated}, name
