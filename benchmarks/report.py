@@ -23,6 +23,7 @@ from benchmarks.launching import ROOT
 
 
 def varied(line: str, copy: int) -> str:
+    """Return a line of a results file as it stands in the numbered copy."""
     scale = 1 + random.Random(copy).random()
     record: Any = json.loads(line, parse_float=lambda text: float(text) * scale)
     if record["kind"] == "run":
@@ -33,7 +34,7 @@ def varied(line: str, copy: int) -> str:
 
 
 def in_browser(report: Path) -> list[float]:
-    """Seconds to open the page, to filter it, and to open a cell."""
+    """Return the seconds that it takes to open the page, to filter it, and to open a cell."""
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
 
@@ -58,6 +59,7 @@ def in_browser(report: Path) -> list[float]:
 
 
 def main() -> None:
+    """Print a row of measurements for each size."""
     source = Path(sys.argv[1], "results.jsonl")
     print("| cases | time | peak memory | page | opens in | filters in | a cell opens in |")
     for copies in (1, 10):

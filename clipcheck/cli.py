@@ -7,8 +7,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
+import pytest
+
+from clipcheck import listing, repro, suites
 from clipcheck.core.errors import InputError
 from clipcheck.core.version import __version__
+from clipcheck.fixtures.plugin.options import add_options, add_selection_options
+from clipcheck.known.writing import known_file
+from clipcheck.reports import diff, reading, terminal, views
 
 USAGE_ERROR = 4
 
@@ -26,19 +32,13 @@ class _Invocation:
 
 
 def _run(arguments: Sequence[str]) -> int:
-    import pytest
-
-    from clipcheck import suites
-
     if "-h" in arguments or "--help" in arguments:
-        from clipcheck.fixtures.plugin.options import add_options
-
         parser = _Parser(prog="clipcheck run", epilog="pytest's own options, such as -n, -k and -x, work too.")
         add_options(parser.add_argument)
         parser.print_help()
         return 0
     folder = str(Path(suites.__file__).resolve().parent)
-    fixed = ["-p", "clipcheck.fixtures.plugin", "-p", "no:cacheprovider", "--import-mode=importlib"]
+    fixed = ["-p", "clipcheck.fixtures.plugin", "-p", "no:cacheprovider", "--import-mode=importlib", "--assert=plain"]
     fixed += ["-c", str(Path(__file__).with_name("run.ini")), f"--rootdir={folder}", f"--confcutdir={folder}"]
     is_serial = any(word in ("--pdb", "no:xdist", "--case") or word.startswith("--case=") for word in arguments)
     workers = [] if is_serial else ["-n", "auto"]
@@ -46,15 +46,11 @@ def _run(arguments: Sequence[str]) -> int:
 
 
 def _list(options: argparse.Namespace) -> int:
-    from clipcheck import listing
-
     print("\n".join(listing.lines(options)))
     return 0
 
 
 def _report(options: argparse.Namespace) -> int:
-    from clipcheck.reports import reading, terminal, views
-
     results = reading.read(options.results)
     written = views.write_report(results, options.out)
     print("\n".join([*(line for line, _ in terminal.summary(results)), *(f"wrote {path}" for path in written)]))
@@ -62,21 +58,16 @@ def _report(options: argparse.Namespace) -> int:
 
 
 def _diff(options: argparse.Namespace) -> int:
-    from clipcheck.reports import diff, reading
-
     old, new = reading.read([options.old]), reading.read([options.new])
     found = diff.compare(old, new)
     regressions = found.regressions(options.bitwise, options.allow_missing)
     print("\n".join(diff.lines(old, new, found, regressions, options.all)))
     if not found.compared and not regressions:
         raise InputError("no case was judged in both. Compare runs of the same --impl, with the same options.")
-    return int(bool(regressions))
+    return 1 if regressions else 0
 
 
 def _known(options: argparse.Namespace) -> int:
-    from clipcheck.known.writing import known_file
-    from clipcheck.reports import reading
-
     results = reading.read(options.results)
     if results.cut_short:
         print("clipcheck known: the run was cut short, so failures may be missing.", file=sys.stderr)
@@ -85,24 +76,18 @@ def _known(options: argparse.Namespace) -> int:
 
 
 def _repro(options: argparse.Namespace) -> int:
-    from clipcheck import repro
-    from clipcheck.reports import reading
-
     print(repro.script(*repro.find(reading.read([options.results]), options.case_id, options.impl)), end="")
     return 0
 
 
 def _parser() -> _Parser:
-    from clipcheck.fixtures.plugin.options import add_selection_options
-    from clipcheck.listing import TOPICS
-
     parser = _Parser(prog="clipcheck", description="Checks distributed gradient-norm clipping against one device.")
     parser.add_argument("--version", action="version", version=f"clipcheck {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("run", help="run the conformance suite")
 
     command = commands.add_parser("list", help="list implementations, layouts, cases or features")
-    command.add_argument("topic", nargs="?", choices=TOPICS, help="default: implementations and layouts")
+    command.add_argument("topic", nargs="?", choices=listing.TOPICS, help="default: implementations and layouts")
     add_selection_options(command.add_argument)
     command.set_defaults(action=_list)
 
@@ -132,6 +117,7 @@ def _parser() -> _Parser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command with these arguments, or else the process's own, and return its exit code."""
     arguments = list(sys.argv[1:] if argv is None else argv)
     if arguments[:1] == ["run"]:
         return _run(arguments[1:])

@@ -19,6 +19,7 @@ _TABLE = re.compile(r"(?s)(?<=<!-- conformance -->\n).*(?=<!-- /conformance -->)
 
 
 def table(folder: Path) -> str:
+    """Return the conformance table for the results in the folder, in Markdown."""
     rows = ["| implementation | pass | fail | unsupported | causes |", "| --- | ---: | ---: | ---: | --- |"]
     for group in sorted(tally.groups_of(reading.read([folder]))[0], key=lambda group: group.impl):
         statuses = [result.status for result in group.results]
@@ -29,6 +30,7 @@ def table(folder: Path) -> str:
 
 
 def photograph(report: Path, picture: Path) -> None:
+    """Save a screenshot of the top of a report."""
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         page = browser.new_page(viewport={"width": 1280, "height": 760})
@@ -38,7 +40,9 @@ def photograph(report: Path, picture: Path) -> None:
 
 
 def main() -> None:
-    folder, readme = Path(sys.argv[1]) if sys.argv[1:] else ROOT / "clipcheck-report/matrix", ROOT / "README.md"
+    """Rewrite the table and the screenshot."""
+    folder = Path(sys.argv[1]) if sys.argv[1:] else ROOT / "clipcheck-report/matrix"
+    readme = ROOT / "README.md"
     readme.write_text(_TABLE.sub(lambda _: table(folder), readme.read_text()))
     photograph(folder / "report.html", ROOT / "docs/report.png")
 

@@ -11,7 +11,7 @@ DIAGNOSIS_FAILED = "clipcheck's diagnosis raised an exception, and the verdict s
 
 
 def check_lines(result: Result) -> list[str]:
-    """A line for each thing that went wrong."""
+    """Return a line for each thing that went wrong."""
     if result.trouble:
         return [f"{result.status}: {result.trouble}"]
     lines = []
@@ -27,7 +27,7 @@ def check_lines(result: Result) -> list[str]:
 
 
 def rank_blocks(result: Result) -> list[tuple[str, str]]:
-    """A heading and a text for each distinct stack or output."""
+    """Return a heading and a text for each distinct stack or output."""
     groups: dict[tuple[str, str], list[int]] = {}
     for state in result.ranks:
         groups.setdefault(("stack", state.stack.rstrip()), []).append(state.rank)

@@ -90,6 +90,7 @@ class Finding:
 
     @property
     def rerun(self) -> str:
+        """Return the command that runs the smallest case again."""
         return self.run.rerun_command(self.smallest.impl, self.smallest.id)
 
     @property
@@ -105,7 +106,7 @@ class Finding:
 
 
 def smallest_first(result: Result) -> tuple:
-    """Fewest ranks, planted before trained, then the plainest."""
+    """Return a sort key that puts planted cases before trained ones, then the fewest ranks, then the plainest."""
     plain = (result.suite != "planted", result.dtype != "fp32", result.variant != "basic", len(result.features))
     ranks, axes, _ = tally.layout_order(result.layout)
     return result.suite == "trained", ranks, axes, "cp" in result.layout, result.layout, *plain, result.id

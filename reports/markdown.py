@@ -14,27 +14,30 @@ _CUT = "\n\n*The rest is left out to keep this file small. The results file has 
 
 
 def text(value: object) -> str:
-    """Users' text stays text, in a paragraph or in a table."""
+    """Escape a user's text so that it stays text, in a paragraph or in a table."""
     flat = " ".join(str(value).split())
     flat = flat.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     return re.sub(r"([\\`*_\[\]|~$#!@]|(?<=:)/(?=/)|(?<=www)\.|^[-+=]|(?<=^\d)[.)])", r"\\\1", flat)
 
 
 def prose(value: str) -> str:
-    """As `text`, but a plain name in backticks stays code."""
+    """Escape as `text` does, but keep a plain name in backticks as code."""
     parts = re.split(r"`([\w.]+)`", value)
-    return "".join(
-        f"`{part}`" if i % 2 else text(f"x{part}x")[1:-1] if i else text(f"{part}x")[:-1]
-        for i, part in enumerate(parts)
-    )
+    # The padding keeps the spaces beside a name, and keeps what follows a name from counting as the start of a line.
+    pieces = [text(f"{parts[0]}x")[:-1]]
+    for name, following in zip(parts[1::2], parts[2::2], strict=True):
+        pieces += [f"`{name}`", text(f"x{following}x")[1:-1]]
+    return "".join(pieces)
 
 
 def fenced(code: str) -> str:
+    """Return a code block whose fence is longer than any run of backticks in the code."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
     return f"{fence}\n{code}\n{fence}"
 
 
 def table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """Return a Markdown table of cells that are already escaped."""
     return "\n".join("| " + " | ".join(row) + " |" for row in [heads, ["---"] * len(heads), *rows])
 
 
@@ -77,7 +80,8 @@ def _parity(found: parity.Table) -> str:
 
 def _folded(summary: str, body: str, is_open: bool = False) -> str:
     plain = summary.replace("&", "&amp;").replace("<", "&lt;").replace("\n", " ")
-    return f"<details{' open' * is_open}><summary>{plain}</summary>\n\n{body}\n\n</details>"
+    tag = "<details open>" if is_open else "<details>"
+    return f"{tag}<summary>{plain}</summary>\n\n{body}\n\n</details>"
 
 
 def _blocks(results: Results) -> Iterator[str]:
@@ -101,6 +105,7 @@ def _blocks(results: Results) -> Iterator[str]:
 
 
 def render(results: Results) -> str:
+    """Return the whole of report.md, cut between blocks if it would be too large."""
     blocks: list[str] = []
     size = len(_CUT)
     for block in _blocks(results):

@@ -28,6 +28,8 @@ class Cell(NamedTuple):
 
 @dataclass(frozen=True)
 class Row:
+    """One layout's values for one set of logical gradients."""
+
     placement: str
     result: Result
     cells: dict[str, Cell]
@@ -36,6 +38,8 @@ class Row:
 
 @dataclass(frozen=True)
 class Table:
+    """Every layout's values for one set of logical gradients, with one device's norm and coefficient."""
+
     title: str
     norm: float | None
     coefficient: float | None
@@ -83,7 +87,7 @@ def _row(placement: str, result: Result) -> Row:
 
 
 def tables(group: tally.Group) -> list[Table]:
-    """One table for each set of logical gradients. A cell shows the rank furthest from the single device."""
+    """Return one table for each set of logical gradients. A cell shows the rank furthest from one device."""
     sets: dict[tuple[str, str, str], list[Row]] = {}
     for result in group.results:
         if result.suite in ("parity", "trained"):

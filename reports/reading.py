@@ -27,6 +27,8 @@ class Section:
 
 @dataclass
 class Results:
+    """Everything that was read from some results files. Iterating gives each result with its run."""
+
     sections: list[Section] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     sources: set[Path] = field(default_factory=set)
@@ -36,11 +38,12 @@ class Results:
 
     @property
     def cut_short(self) -> bool:
+        """Return whether any run lacks its last line."""
         return any(section.end is None for section in self.sections)
 
 
 def read(paths: Iterable[Path]) -> Results:
-    """A folder stands for the results file in it."""
+    """Read results files, each only once. A folder stands for the results file in it."""
     results = Results()
     for path in paths:
         file = path / FILE_NAME if path.is_dir() else path
@@ -108,7 +111,7 @@ def parse_record(data: dict[str, Any], where: str) -> Any:
 
 
 def check_appendable(path: Path) -> None:
-    """Another run may be added only to a new file, or to a results file whose last line is whole."""
+    """Raise InputError unless the file is new, or is a results file whose last line is whole."""
     if not path.exists() or not path.stat().st_size:
         return
     with path.open("rb") as file:

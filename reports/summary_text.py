@@ -8,13 +8,16 @@ from clipcheck.reports import tally
 from clipcheck.reports.reading import Results
 
 MOST_NOTICES = 20
+_UNJUDGED = {"unsupported": "unsupported", "skip": "skipped"}
 
 
 def plural(count: int, noun: str) -> str:
+    """Return a count with its noun, as in '1 case' or '5,210 cases'."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def hardware(run: Run) -> str:
+    """Return the run's device and backend in words."""
     if run.device == "sim":
         backend = "under NCCL's rules" if run.backend == "nccl" else f"with {run.backend}"
         return f"simulated GPUs {backend} (no GPU was used)"
@@ -22,12 +25,13 @@ def hardware(run: Run) -> str:
 
 
 def environment(run: Run) -> str:
+    """Return the run's torch, hardware and number of nodes in words."""
     nodes = f" across {run.nodes} nodes" if run.nodes > 1 else ""
     return f"torch {run.versions.get('torch', 'of unknown version')} on {hardware(run)}{nodes}"
 
 
 def untried_torch(run: Run) -> list[str]:
-    """A line if the run's torch is newer than any that clipcheck has been tried on."""
+    """Return a line if the run's torch is newer than any that clipcheck has been tried on."""
     version = run.versions.get("torch", "")
     if not is_newer_than_tried(version):
         return []
@@ -38,7 +42,7 @@ def untried_torch(run: Run) -> list[str]:
 
 
 def want_of_gpus(groups: Sequence[tally.Group]) -> str:
-    """What a verdict must add if cases were skipped because there are too few GPUs."""
+    """Return what a verdict must add if cases were skipped because there are too few GPUs."""
     results = [result for group in groups for result in group.results]
     skipped = sum(result.status == "skip" and result.needs_gpus > 0 for result in results)
     if not skipped:
@@ -51,7 +55,7 @@ def want_of_gpus(groups: Sequence[tally.Group]) -> str:
 
 
 def verdict(results: Results, groups: Sequence[tally.Group]) -> str:
-    """The whole report in a sentence."""
+    """Return the whole report in a sentence."""
     counts = tally.count(result for group in groups for result in group.results)
     new = sum(counts[status] for status in BAD)
     judged = counts["known"] + sum(counts[status] for status in JUDGED)
@@ -59,13 +63,14 @@ def verdict(results: Results, groups: Sequence[tally.Group]) -> str:
         text = "No case was judged"
     elif new:
         text = f"{new:,} of {plural(judged, 'judged case')} failed"
-        text += f", besides {plural(counts['known'], 'known failure')}" * bool(counts["known"])
+        if counts["known"]:
+            text += f", besides {plural(counts['known'], 'known failure')}"
     elif counts["known"]:
         text = f"No new failures in {plural(judged, 'judged case')}, and {plural(counts['known'], 'known failure')}"
     else:
         text = f"All {judged:,} judged cases passed" if judged > 1 else "The one judged case passed"
-    unjudged = [f"{counts[key]:,} {word}" for key, word in (("unsupported",) * 2, ("skip", "skipped")) if counts[key]]
-    text += f" ({' and '.join(unjudged)})" * bool(unjudged)
+    if unjudged := [f"{counts[status]:,} {word}" for status, word in _UNJUDGED.items() if counts[status]]:
+        text += f" ({' and '.join(unjudged)})"
     environments = dict.fromkeys(environment(section.run) for section in results.sections)
     return f"{text}, under {'; '.join(environments)}. {want_of_gpus(groups)}".rstrip()
 
@@ -83,7 +88,7 @@ def _diagnosis_errors(groups: Sequence[tally.Group]) -> list[str]:
 
 
 def notices(results: Results, groups: Sequence[tally.Group], repeats: int) -> list[str]:
-    """Whatever qualifies the verdict."""
+    """Return a line for each thing that qualifies the verdict."""
     lines = list(results.warnings)
     lines += dict.fromkeys(line for section in results.sections for line in untried_torch(section.run))
     if results.cut_short:

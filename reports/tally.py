@@ -10,7 +10,7 @@ from clipcheck.core.results import BAD, Result, Run
 from clipcheck.reports.reading import Results
 
 OUTCOMES = ("fail", "error", "hang", "crash", "known", "pass", "unsupported", "skip")
-"""From the one that most needs attention to the one that least does."""
+"""The outcomes, from the one that most needs attention to the one that least does."""
 
 
 @dataclass
@@ -24,14 +24,16 @@ class Group:
 
     @property
     def results(self) -> list[Result]:
+        """Return one result for each case."""
         return [result for _, result in self.cases.values()]
 
     @property
     def shim(self) -> str | None:
+        """Return what was changed so that the implementation could run, if anything was."""
         return self.run.declared(self.impl).shim
 
     def matrix(self) -> tuple[list[str], list[str], dict[tuple[str, str], Counter[str]]]:
-        """The layouts, the norms, and the outcomes in each cell."""
+        """Return the layouts, the norms, and the outcomes in each cell."""
         cells: dict[tuple[str, str], Counter[str]] = {}
         for result in self.results:
             cells.setdefault((result.layout, result.norm), Counter())[result.outcome] += 1
@@ -56,12 +58,12 @@ def _environment(run: Run, impl: str) -> dict[str, str]:
 
 
 def _natural(label: str) -> list[str]:
-    """Puts 2.9 before 2.10."""
+    """Return a sort key that puts 2.9 before 2.10."""
     return [part.zfill(9) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", label))]
 
 
 def groups_of(results: Results) -> tuple[list[Group], int]:
-    """The groups, and how many results repeated a case. Of repeats, the worst is kept, so none is hidden."""
+    """Return the groups, and how many results repeated a case. The worst repeat is kept, so none is hidden."""
     groups: dict[tuple, Group] = {}
     repeats = 0
     for section in results.sections:
@@ -86,27 +88,32 @@ def groups_of(results: Results) -> tuple[list[Group], int]:
 
 
 def count(results: Iterable[Result]) -> Counter[str]:
+    """Count the results by outcome."""
     return Counter(result.outcome for result in results)
 
 
 def in_words(counts: Counter[str]) -> str:
-    """'2 fail, 38 pass, 5 unsupported'."""
+    """Return counts of outcomes as in '2 fail, 38 pass, 5 unsupported'."""
     return ", ".join(f"{counts[outcome]:,} {outcome}" for outcome in OUTCOMES if counts[outcome])
 
 
 def is_red(counts: Counter[str]) -> bool:
+    """Return whether any failure is not a known one."""
     return any(counts[status] for status in BAD)
 
 
 def layout_ranks(layout: str) -> int:
+    """Return how many ranks a layout such as 'fsdp2-tp2' has."""
     return math.prod(int(size) for axis, size in re.findall(r"([a-z]+)(\d{1,9})", layout) if axis != "ep")
 
 
 def layout_order(layout: str) -> tuple[int, int, str]:
+    """Return a sort key that puts the fewest ranks first, and then the fewest axes."""
     return layout_ranks(layout), layout.count("-"), layout
 
 
 def norm_order(norm: str) -> tuple[float, str]:
+    """Return a sort key that orders norms by their exponent."""
     try:
         return float(norm), norm
     except ValueError:
@@ -114,4 +121,5 @@ def norm_order(norm: str) -> tuple[float, str]:
 
 
 def norm_title(norm: str) -> str:
+    """Return a norm's name as it is shown: 'L2' or 'inf'."""
     return "inf" if norm == "inf" else f"L{norm}"

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from typing import Literal
 
 from clipcheck.core.results import Run
 from clipcheck.reports import tally
@@ -10,8 +11,12 @@ from clipcheck.reports.findings import findings_of
 from clipcheck.reports.reading import Results
 from clipcheck.reports.summary_text import environment, notices, untried_torch, verdict, want_of_gpus
 
+Style = Literal["", "bold", "green", "yellow", "red"]
+"""How a line is shown, by the names that pytest's terminal uses."""
+
 
 def header(run: Run) -> list[str]:
+    """Return the lines that open a run."""
     return [
         f"clipcheck {run.versions['clipcheck']}: {environment(run)}, profile {run.profile}, seed {run.seed}",
         f"implementations: {', '.join(run.impls)}",
@@ -19,12 +24,16 @@ def header(run: Run) -> list[str]:
     ]
 
 
-def _colour(counts: Counter[str]) -> str:
-    return "red" if tally.is_red(counts) else "yellow" if counts["known"] else "green" if counts["pass"] else ""
+def _colour(counts: Counter[str]) -> Style:
+    if tally.is_red(counts):
+        return "red"
+    if counts["known"]:
+        return "yellow"
+    return "green" if counts["pass"] else ""
 
 
-def summary(results: Results) -> Iterator[tuple[str, str]]:
-    """Lines, each with a colour or none."""
+def summary(results: Results) -> Iterator[tuple[str, Style]]:
+    """Yield the lines that close a run, each with its style."""
     groups, repeats = tally.groups_of(results)
     for group in groups:
         layouts, norms, cells = group.matrix()
@@ -46,4 +55,10 @@ def summary(results: Results) -> Iterator[tuple[str, str]]:
     for notice in notices(results, groups, repeats):
         yield notice, "yellow"
     counts = tally.count(result for group in groups for result in group.results)
-    yield verdict(results, groups), "red" if tally.is_red(counts) else "yellow" if want_of_gpus(groups) else "bold"
+    if tally.is_red(counts):
+        style: Style = "red"
+    elif want_of_gpus(groups):
+        style = "yellow"
+    else:
+        style = "bold"
+    yield verdict(results, groups), style

@@ -9,6 +9,7 @@ from clipcheck.reports.writing import FILE_NAME, MERGED_MARK, to_line
 
 
 def write_views(results: Results, folder: Path) -> list[Path]:
+    """Write report.md and report.html into the folder, and return their paths."""
     written = []
     for name, render in (("report.md", markdown.render), ("report.html", html.render)):
         written.append(folder / name)
@@ -17,7 +18,7 @@ def write_views(results: Results, folder: Path) -> list[Path]:
 
 
 def write_report(results: Results, folder: Path) -> list[Path]:
-    """The views, and one results file that holds every run. A results file that was not read is never replaced."""
+    """Write the views and one results file that holds every run. A results file that was not read is kept."""
     merged = folder / FILE_NAME
     is_source = merged.resolve() in results.sources
     if merged.is_file() and not is_source and not (folder / MERGED_MARK).exists():

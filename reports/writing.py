@@ -41,6 +41,7 @@ class Writer:
         self.started = False
 
     def write(self, line: str) -> None:
+        """Append a line. The first one replaces whatever report was in the folder."""
         if not self.started:
             self._file.truncate(0)
             for view in ("report.md", "report.html", MERGED_MARK):
@@ -50,6 +51,7 @@ class Writer:
         self._file.flush()
 
     def close(self) -> None:
+        """Give up the folder, and remove the results file if nothing was written to it."""
         if not self._file.closed and not self.path.stat().st_size:
             self.path.unlink()
         self._file.close()

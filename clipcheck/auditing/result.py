@@ -16,34 +16,34 @@ from clipcheck.reports.writing import FILE_NAME, to_line
 
 
 class AuditResult:
-    """The same on every rank. `print` shows all of it."""
+    """The outcome of an audit, which is the same on every rank. `print` shows all of it."""
 
     def __init__(self, run: Run, result: Result, notes: Sequence[str], rank: int) -> None:
         self._run, self._result, self._notes, self._rank = run, result, notes, rank
 
     @property
     def ok(self) -> bool:
-        """True only if the clip was judged, and every check held."""
+        """Return True only if the clip was judged, and every check held."""
         return self._result.status == "pass"
 
     @property
     def status(self) -> str:
-        """One of "pass", "fail", "error" (it raised) and "skip" (it could not be judged)."""
+        """Return "pass", "fail", "error" (the clip raised) or "skip" (it could not be judged)."""
         return self._result.status
 
     @property
     def failed(self) -> tuple[str, ...]:
-        """The names of the checks that failed."""
+        """Return the names of the checks that failed."""
         return tuple(self._result.failed)
 
     @property
     def diagnosis(self) -> str | None:
-        """The cause of a failure, or why nothing could be judged."""
+        """Return the cause of a failure, or why nothing could be judged."""
         return self._result.diagnosis or self._result.reason or None
 
     @property
     def norm(self) -> float | None:
-        """The true norm of the gradients, in float64."""
+        """Return the true norm of the gradients, computed in float64."""
         return self._result.expected.norm if self._result.expected else None
 
     def __bool__(self) -> bool:
@@ -76,10 +76,11 @@ class AuditResult:
 
         `path` is a `.jsonl` file or a folder. `label` ends the case id, and tells audits apart.
         """
-        if self._rank:
+        if self._rank != 0:
             return
         file = Path(path).expanduser()
-        file = file if file.suffix == ".jsonl" or file.is_file() else file / FILE_NAME
+        if file.suffix != ".jsonl" and not file.is_file():
+            file /= FILE_NAME
         result = msgspec.structs.replace(self._result, id=f"{self._result.id}/{str(label).replace('/', '-')}")
         try:
             file.parent.mkdir(parents=True, exist_ok=True)

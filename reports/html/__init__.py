@@ -29,12 +29,13 @@ GLYPHS = {
 
 
 def _prose(text: str) -> Markup:
-    """Names in backticks become code. Everything stays text."""
+    """Show names in backticks as code, and escape everything else."""
     parts = re.split(r"`([^`]+)`", text)
     return Markup("").join(Markup("<code>{}</code>").format(part) if i % 2 else part for i, part in enumerate(parts))
 
 
 def render(results: Results) -> str:
+    """Return the whole of report.html."""
     groups, repeats = tally.groups_of(results)
     findings = [findings_of(group) for group in groups]
     counts = [tally.count(group.results) for group in groups]

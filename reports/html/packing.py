@@ -18,6 +18,8 @@ DETAIL_BYTES = 7_000_000
 
 
 class Packed(NamedTuple):
+    """The page's blocks of data by name, and a notice if some values were left out."""
+
     blocks: dict[str, str]
     notices: list[str]
 
@@ -72,7 +74,7 @@ def _parity(group: tally.Group) -> list[dict[str, Any]]:
 
 
 def pack(groups: Sequence[tally.Group], findings: Sequence[Sequence[Finding]], glyphs: Mapping[str, str]) -> Packed:
-    """Failures come first, so they are the last to lose their values."""
+    """Pack the cases for the page. Failures come first, so they are the last to lose their values."""
     finding_numbers = _finding_numbers(findings)
     cases = [(number, run, result) for number, group in enumerate(groups) for run, result in group.cases.values()]
     cases.sort(key=lambda case: (case[2].outcome not in BAD, case[2].status not in BAD, case[0], case[2].id))

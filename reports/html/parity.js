@@ -8,8 +8,8 @@ function parityView(group, set) {
   const entryOf = (row) => casesOf[group].get(row.id);
   const measured = set.rows.filter((row) => row.cells.norm);
   const mark = (row, name, title) => {
-    const [value, , differs] = row.cells[name], due = toNumber(set.norm);
-    const ratio = Object.is(toNumber(value), due) ? 1 : toNumber(value) / due;
+    const [value, , differs] = row.cells[name], expected = toNumber(set.norm);
+    const ratio = Object.is(toNumber(value), expected) ? 1 : toNumber(value) / expected;
     return value == null ? [] : [{ name: title, ratio, differs }];
   };
   const points = measured.map((row) => ({ label: row.placement, marks: [...mark(row, "norm", "norm"), ...mark(row, "logged", "logged norm")] }));

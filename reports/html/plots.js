@@ -23,7 +23,7 @@ function ratioPlot(points, room) {
   const gap = high - low > 4 ? Math.ceil((high - low) / 7) : 0.5;
   for (let tick = Math.ceil(low / gap) * gap; tick <= high; tick += gap) {
     drawn.push(
-      svg("line", { class: tick ? "grid" : "due", x1: left, x2: width, y1: y(tick), y2: y(tick) }),
+      svg("line", { class: tick ? "grid" : "expected", x1: left, x2: width, y1: y(tick), y2: y(tick) }),
       svg("text", { x: left - 6, y: y(tick) + 4, "text-anchor": "end" }, `${powerLabel(tick + 0)}`),
     );
   }
@@ -51,21 +51,21 @@ function ratioPlot(points, room) {
 
 // Each series has a label, and for each step its norm and one device's.
 function stepPlot(series, room) {
-  const due = series.map(({ steps }) => steps).sort((a, b) => b.length - a.length)[0].map((step) => toNumber(step[1]));
+  const expected = series.map(({ steps }) => steps).sort((a, b) => b.length - a.length)[0].map((step) => toNumber(step[1]));
   const lines = series.map((each) => ({ ...each, norms: each.steps.map((step) => toNumber(step[0])) }));
-  const values = [...due, ...lines.flatMap(({ norms }) => norms)].filter(Number.isFinite);
+  const values = [...expected, ...lines.flatMap(({ norms }) => norms)].filter(Number.isFinite);
   if (!values.length) return null;
   const margin = (Math.max(...values) - Math.min(...values) || Math.abs(values[0]) || 1) / 10;
   const low = Math.min(...values) - margin, high = Math.max(...values) + margin;
   const width = Math.min(room, 720), left = 60, right = 24, tall = 170;
-  const x = (i) => left + 14 + ((width - left - right - 14) * i) / Math.max(1, due.length - 1);
+  const x = (i) => left + 14 + ((width - left - right - 14) * i) / Math.max(1, expected.length - 1);
   const y = (value) => 10 + (tall * (high - value)) / (high - low);
   const finite = (norms) => norms.map((value, i) => [x(i), y(value)]).filter(([, at]) => Number.isFinite(at));
   const drawn = [0, 1, 2, 3].map((i) => low + margin + ((high - low - 2 * margin) * i) / 3).map((value) => [
     svg("line", { class: "grid", x1: left, x2: width, y1: y(value), y2: y(value) }),
     svg("text", { x: left - 6, y: y(value) + 4, "text-anchor": "end" }, shown(value, 4)),
   ]);
-  drawn.push(due.map((_, i) => svg("text", { x: x(i), y: tall + 28, "text-anchor": "middle" }, `${i + 1}`)));
+  drawn.push(expected.map((_, i) => svg("text", { x: x(i), y: tall + 28, "text-anchor": "middle" }, `${i + 1}`)));
   for (const { label, norms, differs } of lines) {
     const kind = differs ? "differs" : "agrees", points = finite(norms);
     const mark = ([cx, cy]) => differs
@@ -73,7 +73,7 @@ function stepPlot(series, room) {
       : svg("circle", { class: kind, cx, cy, r: 3 });
     drawn.push(svg("g", {}, svg("title", {}, label), svg("polyline", { class: `${kind} hollow`, points: points.join(" ") }), points.map(mark)));
   }
-  drawn.push(svg("polyline", { class: "due", points: finite(due).join(" ") }));
+  drawn.push(svg("polyline", { class: "expected", points: finite(expected).join(" ") }));
   const failing = lines.filter(({ differs }) => differs).map(({ label }) => label);
   const legend = ["dashed: one device", failing.length < lines.length && "● follows it", failing.length && `× departs from it: ${failing.join(", ")}`];
   return h("figure", { class: "steps" },
