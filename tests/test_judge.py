@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from clipcheck.core import reference
 from clipcheck.core.floats import FORMATS, round_to
-from clipcheck.core.records import Call, Reading
+from clipcheck.core.verdict import Call, Reading
 from clipcheck.fixtures import registry
 from clipcheck.fixtures.planted.job import Seen
 from clipcheck.fixtures.planted.observe import pieces_of
