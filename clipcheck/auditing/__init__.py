@@ -45,7 +45,7 @@ def audit(
         ValueError: on every rank, if an argument cannot be used on any.
         RuntimeError: if `clip` raised on this rank, and left others waiting in a collective.
     """
-    from clipcheck.auditing import procedure
+    from clipcheck.auditing.procedure import run_audit
+    from clipcheck.auditing.request import Request
 
-    request = procedure.Request(model, clip, max_norm, norm_type, pp_mesh, facts or {}, mesh, reference, rtol, timeout)
-    return procedure.conduct(request)
+    return run_audit(Request(model, clip, max_norm, norm_type, pp_mesh, facts or {}, mesh, reference, rtol, timeout))

@@ -1,21 +1,32 @@
-"""How the ranks of an audit tell each other what they saw: JSON, on a gloo group that the job does not use."""
+"""Exchanges typed records between the ranks of an audit, as MessagePack on a gloo group that the job does not use."""
 
-import json
 import weakref
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
+import msgspec
+import numpy as np
 import torch
 import torch.distributed as dist
 
 from clipcheck.core.errors import InputError
 
+T = TypeVar("T")
+
 _groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-"""One for each default group, so that a job of many audits makes only one."""
+"""There is one for each default group, so that a job of many audits makes only one."""
+
+
+def _encode(value: range | np.ndarray) -> Any:
+    return (value.start, value.stop) if isinstance(value, range) else value.tolist()
+
+
+def _decode(kind: type, value: Any) -> range | np.ndarray:
+    return range(*value) if kind is range else np.array(value, dtype=np.float64)
 
 
 class Channel:
-    """Works without a process group too, as one rank."""
+    """Joins all the ranks of the job. Without a process group, the job is one rank."""
 
     def __init__(self) -> None:
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
@@ -27,19 +38,29 @@ class Channel:
         if self.size > 1 and dist.group.WORLD not in _groups:
             _groups[dist.group.WORLD] = dist.new_group(backend="gloo")
 
-    def gather(self, value: Any, patience: float | None = None) -> list[Any]:
-        """Each rank's value. Raises TimeoutError if the others have not all come within `patience` seconds."""
-        data = json.dumps(value).encode()
+    def gather(self, value: T, kind: Any, timeout: float | None = None) -> list[T]:
+        """Return each rank's value, decoded as the type `kind`.
+
+        Raises TimeoutError if the other ranks have not all come within `timeout` seconds.
+        """
+        decoder = msgspec.msgpack.Decoder(kind, dec_hook=_decode)
+        data = msgspec.msgpack.encode(value, enc_hook=_encode)
+        return [decoder.decode(each) for each in self._gather_bytes(data, timeout)]
+
+    def _gather_bytes(self, data: bytes, timeout: float | None) -> list[bytes]:
         if self.size == 1:
-            return [json.loads(data)]
+            return [data]
         group = _groups[dist.group.WORLD]
         sizes = [torch.zeros(1, dtype=torch.int64, device="cpu") for _ in range(self.size)]
         work = dist.all_gather(sizes, torch.tensor([len(data)], device="cpu"), group, async_op=True)
-        try:
-            work.wait(*([timedelta(seconds=patience)] if patience else []))
-        except RuntimeError as error:
-            raise TimeoutError(str(error)) from error
+        if timeout is None:
+            work.wait()
+        else:
+            try:
+                work.wait(timedelta(seconds=timeout))
+            except RuntimeError as error:
+                raise TimeoutError(str(error)) from error
         own = torch.frombuffer(bytearray(data.ljust(max(map(int, sizes)))), dtype=torch.uint8)
-        texts = [torch.empty_like(own) for _ in range(self.size)]
-        dist.all_gather(texts, own, group)
-        return [json.loads(text.numpy().tobytes()) for text in texts]
+        padded = [torch.empty_like(own) for _ in range(self.size)]
+        dist.all_gather(padded, own, group)
+        return [each[: int(size)].numpy().tobytes() for each, size in zip(padded, sizes, strict=True)]

@@ -1,164 +1,174 @@
-"""The true norm of gradients that no rank holds whole, and whether their copies agree."""
+"""Measures the true norm of gradients that no rank holds whole, and whether their copies agree."""
 
-import itertools
 import math
-import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from clipcheck.auditing.channel import Channel
-from clipcheck.auditing.holdings import CHUNK, Holding, chunks
-from clipcheck.auditing.job_layout import JobLayout, Logical
+from clipcheck.auditing.chunks import ROW, Elements, Workspace, join_checksums
+from clipcheck.auditing.job_layout import Difference, Disagreement
+from clipcheck.auditing.local_params import LocalModel
 from clipcheck.core import bounds, reference
-from clipcheck.core.floats import FORMATS, coarsest
-from clipcheck.core.records import Expected
-from clipcheck.diagnosis.evidence import power
-from clipcheck.judge.training import MULTIPLE
+from clipcheck.core.expected import ClipArguments, Expected, expect_from_norms
+from clipcheck.core.floats import FORMATS
+from clipcheck.core.param_layout import ParamLayout
+from clipcheck.judge.tensors import MULTIPLE
 
-_DIRECTIONS = np.random.default_rng(0).standard_normal((4, CHUNK))
+_DIRECTIONS = 4
 
 
 class Measure(NamedTuple):
-    """Of one rank's part of one gradient."""
+    """What one rank measured of its part of one gradient."""
 
-    norm: float
-    own_error: float
-    """How far torch's own norm of these elements is from that, in fp32 or wider, relative to it."""
-    unsummed: float
-    """The power of this rank's own Partial part."""
+    power: float
+    """The sum of |g|^p or, for the inf norm, the largest |g|, with Partial terms added."""
+    term_power: float
+    """The same, of this rank's own Partial term."""
+    torch_error: float
+    """The relative error of torch's own norm of this rank's elements, in fp32 or wider."""
     checksum: int
+
+
+class _Sketch(NamedTuple):
+    """A part of a gradient, projected on fixed random directions. Sketches are about as far apart as their parts."""
+
     length: float
-    shadow: list[float]
-    """Projections on fixed random directions: the distance between two shadows is about that between the tensors."""
+    projections: list[float]
 
 
-class Disagreement(NamedTuple):
-    logical: Logical
-    ranks: tuple[int, int]
-    how: str
+def _chunk_power(rows: Tensor, p: float) -> Tensor:
+    if math.isinf(p):
+        return rows.abs_().amax()
+    return rows.mul_(rows).sum() if p == 2 else rows.abs_().pow_(p).sum()
 
 
-def checksum(values: np.ndarray, so_far: int) -> int:
-    return zlib.crc32((values + 0.0).data, so_far)  # adding zero makes -0.0 into 0.0
+def _total_power(of_chunks: list[Tensor], p: float) -> float:
+    if not of_chunks:
+        return 0.0
+    powers = torch.stack(of_chunks)
+    return float(powers.amax() if math.isinf(p) else powers.sum())
 
 
-def _measure(holding: Holding, scale: float, p: float) -> Measure | None:
-    if not holding.is_live:
-        return None
-    assert holding.grad is not None
-    values, norms, total, square, shadow = holding.given(scale), [], 0, 0.0, np.zeros(len(_DIRECTIONS))
-    with np.errstate(all="ignore"):
-        for _, chunk in chunks(values):
-            norms.append(reference.norm(chunk, p))
-            total, square = checksum(chunk, total), square + float(chunk @ chunk)
-            shadow += _DIRECTIONS[:, : chunk.size] @ chunk
-        norm = reference.norm(np.array(norms), p)
-        own = [reference.norm(chunk, p) for _, chunk in chunks(holding.grad.bits)] if holding.parts > 1 else norms
-        unsummed = power(np.array(own), p)
-    own_error = 0.0
-    if 0 < norm < math.inf and math.isfinite(p):
-        wide = torch.promote_types(holding.grad.bits.dtype, torch.float32)
-        torchs = float(torch.linalg.vector_norm(values.to(holding.grad.memory.device, wide), p))
-        own_error = abs(torchs / norm - 1) if 0 < torchs < math.inf else 0.0
-    return Measure(norm, own_error, unsummed, total, math.sqrt(square), shadow.tolist())
+def _root(power: float, p: float) -> float:
+    if math.isinf(p):
+        return power
+    return math.sqrt(power) if p == 2 else power ** (1 / p)
+
+
+def measure(elements: Elements, p: float, workspace: Workspace) -> Measure:
+    """Measure a gradient that lies on its device. This is a collective if it is Partial."""
+    powers, term_powers, checksums = [], [], []
+    for chunk in elements.chunks():
+        values = elements.summed(chunk)
+        checksums.append(workspace.checksum(values))
+        powers.append(_chunk_power(workspace.load(0, values), p))
+        if elements.terms > 1:
+            term_powers.append(_chunk_power(workspace.load(0, elements.own(chunk)), p))
+    power = _total_power(powers, p)
+    term_power = _total_power(term_powers, p) if elements.terms > 1 else power
+    return Measure(power, term_power, _torch_error(elements.tensor, _root(term_power, p), p), join_checksums(checksums))
+
+
+def _torch_error(values: Tensor, norm: float, p: float) -> float:
+    if math.isinf(p) or not 0 < norm < math.inf:
+        return 0.0
+    got = float(torch.linalg.vector_norm(values, p, dtype=torch.promote_types(values.dtype, torch.float32)))
+    return abs(got / norm - 1) if 0 < got < math.inf else 0.0
+
+
+def _sketch(elements: Elements, workspace: Workspace) -> _Sketch:
+    random = np.random.default_rng(0)
+    directions = torch.from_numpy(random.standard_normal((ROW, _DIRECTIONS))).to(elements.device)
+    squares, projections = [], torch.zeros_like(directions[0])
+    for chunk in elements.chunks():
+        rows = workspace.load(0, elements.summed(chunk))
+        signs = torch.from_numpy(random.choice([-1.0, 1.0], (len(rows), _DIRECTIONS))).to(elements.device)
+        projections += (rows @ directions * signs).sum(0)
+        squares.append(_chunk_power(rows, 2))
+    return _Sketch(math.sqrt(_total_power(squares, 2)), projections.tolist())
 
 
 class Measures:
-    """What all the ranks measured, for the gradients times `scale`."""
+    """What all the ranks measured of the gradients times `scale`. Making one is a collective."""
 
     def __init__(
-        self, channel: Channel, survey: JobLayout, holdings: Sequence[Holding], scale: float, p: float
+        self, channel: Channel, params: Sequence[ParamLayout], model: LocalModel, p: float, scale: float = 1.0
     ) -> None:
-        told = channel.gather([_measure(holding, scale, p) for holding in holdings])
-        self.scale, self._survey, self._p, self._ranks = scale, survey, p, channel.size
-        self.of: dict[str, dict[int, Measure]] = {}
-        """By parameter and rank."""
-        self._shards: dict[str, list[list[int]]] = {}
-        """For each parameter, the ranks that hold each of its shards."""
-        for logical in survey.logicals:
-            own = {rank: told[rank][index] for rank, (index, _) in logical.holders.items()}
-            self.of[logical.name] = {rank: Measure(*measure) for rank, measure in own.items() if measure}
-            shards: dict[tuple[int, ...], list[int]] = {}
-            for rank in self.of[logical.name]:
-                shards.setdefault(survey.shard_of(rank, logical.holders[rank][1]), []).append(rank)
-            self._shards[logical.name] = list(shards.values())
-
-    def _copies(self) -> Iterable[tuple[Logical, list[int]]]:
-        return ((logical, ranks) for logical in self._survey.logicals for ranks in self._shards[logical.name])
-
-    @property
-    def copies_are_bitwise(self) -> bool:
-        return all(len({self.of[each.name][rank].checksum for rank in ranks}) == 1 for each, ranks in self._copies())
+        self.scale, self._channel, self._model, self._p = scale, channel, model, p
+        self._params = [param for param in params if param.live]
+        model.load(scale)
+        self.own = {
+            name: measure(model.loaded(name), p, model.workspace(param.device))
+            for name, param in model.params.items()
+            if param.is_live
+        }
+        """This rank's measures, by parameter."""
+        self._of_rank = channel.gather(self.own, dict[str, Measure])
+        self.unequal_copies = [
+            (param, ranks)
+            for param in self._params
+            for ranks in param.copies()
+            if len({self._of_rank[rank][param.name].checksum for rank in ranks}) > 1
+        ]
+        """The copies that do not have the same bits: each parameter, with the ranks that hold one of its shards."""
 
     def disagreements(self) -> list[Disagreement]:
-        """Copies that differ by more than rounding: replicated work on GPUs need not give the same bits."""
+        """Return the copies that differ by more than rounding. Replicated work on GPUs need not give the same bits.
+
+        This is a collective, and the gradients must still be loaded.
+        """
+        if not self.unequal_copies:
+            return []
+        model, names = self._model, {param.name for param, _ in self.unequal_copies}
+        own = {
+            name: _sketch(model.loaded(name), model.workspace(model.params[name].device))
+            for name in self.own
+            if name in names
+        }
+        sketches = self._channel.gather(own, dict[str, _Sketch])
         found: dict[str, Disagreement] = {}
-        for logical, ranks in self._copies():
-            own, tolerance = self.of[logical.name], math.sqrt(FORMATS[logical.entry.dtype].roundoff)
-            if len({own[rank].checksum for rank in ranks}) == 1:
-                continue
-            apart = [
-                (one, other)
-                for one, other in itertools.product(ranks[:1], ranks[1:])
-                if math.dist(own[one].shadow, own[other].shadow) > 2 * tolerance * own[one].length
-                or math.isfinite(own[one].length) != math.isfinite(own[other].length)
-            ]
+        for param, (first, *others) in self.unequal_copies:
+            one = sketches[first][param.name]
+            apart = [rank for rank in others if _are_apart(one, sketches[rank][param.name], param.dtype)]
             if apart:
-                pair = min(apart, key=lambda pair: self._survey.axis_between(logical, *pair) is None)
-                found.setdefault(logical.name, Disagreement(logical, pair, "holds different values on"))
+                # The clearest pair lies along a single axis, and the innermost axes are those of the placement.
+                other = min(apart, key=lambda rank: _distance(param, first, rank))
+                found.setdefault(param.name, Disagreement(param, (first, other), Difference.VALUES))
         return list(found.values())
 
     def expected(self, max_norm: float, eps: float) -> Expected:
+        """Return what one device gives for these gradients."""
         p, summands, errors = self._p, [], []
         with np.errstate(all="ignore"):
-            for logical in (logical for logical in self._survey.logicals if self.of[logical.name]):
-                own, shards = self.of[logical.name], self._shards[logical.name]
-                norms = [[own[rank].norm for rank in ranks] for ranks in shards]
-                low, high = (reference.norm(np.array(list(map(pick, norms))), p) for pick in (np.min, np.max))
-                size = max(2, math.prod(logical.entry.shape))
-                summands.append(bounds.Summand(logical.entry.dtype, high, math.ceil(math.log2(size))))
+            for param in self._params:
+                copies = [[self._of_rank[rank][param.name] for rank in ranks] for ranks in param.copies()]
+                norms = [[_root(each.power, p) for each in measures] for measures in copies]
+                low = reference.norm(np.array(list(map(np.min, norms))), p)
+                high = reference.norm(np.array(list(map(np.max, norms))), p)
+                additions = math.ceil(math.log2(max(2, math.prod(param.shape))))
+                summands.append(bounds.Summand(param.dtype, high, additions))
                 # Long sums lose more than a tree of additions would, so the loss is measured. On the CPU it grows
                 # almost as the square of the length, and a right function may take the norm of the gathered tensor.
-                multiple = max(MULTIPLE, 2 * min(len(shards), 8) ** 2)
-                errors.append(multiple * max(m.own_error for m in own.values()) + (1 - low / high if high else 0.0))
+                multiple = max(MULTIPLE, 2 * min(len(copies), 8) ** 2)
+                torch_error = max(each.torch_error for measures in copies for each in measures)
+                errors.append(multiple * torch_error + (1 - low / high if high else 0.0))
             norm = reference.norm(np.array([summand.norm for summand in summands]), p)
-        dtype = coarsest({summand.dtype for summand in summands}, norm)
-        if not math.isfinite(norm):
-            return Expected(norm, math.nan, max_norm, eps, dtype, bounds.Bounds(0.0, 0.0))
-        derived = bounds.derive(summands, p, self._ranks, norm)
-        shares = [(summand.norm / norm) ** p if norm else 0.0 for summand in summands]
-        measured = sum(share * error for share, error in zip(shares, errors, strict=True))
-        widened = bounds.Bounds(derived.norm + measured, derived.coefficient + measured)
-        return Expected(norm, reference.coefficient(norm, max_norm, eps), max_norm, eps, dtype, widened)
-
-    def whole_length(self, name: str) -> float:
-        """The 2-norm of one gradient."""
-        return math.hypot(*(self.of[name][ranks[0]].length for ranks in self._shards[name]))
+        measured = 0.0
+        if 0 < norm < math.inf:
+            measured = sum((each.norm / norm) ** p * error for each, error in zip(summands, errors, strict=True))
+        return expect_from_norms(norm, summands, ClipArguments(p, max_norm, eps), self._channel.size, measured)
 
 
-def absences(survey: JobLayout) -> list[Disagreement]:
-    """Parameters that should be alike on all the ranks of a stage, and that some lack."""
-    found = []
-    for logical in survey.logicals:
-        entry = logical.entry
-        live = [rank for rank, (_, own) in logical.holders.items() if own.elements is not None]
-        if not live or entry.placement.endswith("a shard"):
-            continue
-        due = [r for r, stage in enumerate(survey.stage_of) if stage in (entry.tied or [survey.stage_of[live[0]]])]
-        shards = {survey.shard_of(rank, logical.holders[rank][1]) for rank in live}
-        for rank in due:
-            own = logical.holders[rank][1] if rank in logical.holders else None
-            if own is None:
-                how = "is held by only one of"
-            elif own.shape != entry.shape:
-                how = "has different shapes on"
-            elif own.elements is None and survey.is_on_mesh(rank, own) and survey.shard_of(rank, own) in shards:
-                how = "has a gradient on only one of"
-            else:
-                continue
-            found.append(Disagreement(logical, (live[0], rank), how))
-            break
-    return found
+def _are_apart(one: _Sketch, other: _Sketch, dtype: str) -> bool:
+    if math.isfinite(one.length) != math.isfinite(other.length):
+        return True
+    return math.dist(one.projections, other.projections) > 2 * math.sqrt(FORMATS[dtype].roundoff) * one.length
+
+
+def _distance(param: ParamLayout, one: int, other: int) -> tuple[int, bool]:
+    axes = param.axes_between(one, other)
+    return len(axes), axes[0] not in param.placement.axes

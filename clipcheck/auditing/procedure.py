@@ -6,222 +6,188 @@ import platform
 import shlex
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
-from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from clipcheck import subjects
-from clipcheck.api import Clipper, Context, Facts
-from clipcheck.auditing.calling import AuditLab, Trials
+from clipcheck.api import Context
 from clipcheck.auditing.channel import Channel
-from clipcheck.auditing.holdings import Holding, check_fact_names, put_back, take_holdings
-from clipcheck.auditing.job_layout import JobLayout
-from clipcheck.auditing.measuring import Disagreement, Measures, absences
+from clipcheck.auditing.job_layout import Difference, Disagreement, JobLayout
+from clipcheck.auditing.local_params import LocalModel, LocalParam
+from clipcheck.auditing.measuring import Measures
+from clipcheck.auditing.prober import AuditedJob, JobProber
+from clipcheck.auditing.request import Request, Resolved, resolve
 from clipcheck.auditing.result import AuditResult
-from clipcheck.auditing.synced import Synced, find_counterparts
+from clipcheck.auditing.saved import keep_random_state
+from clipcheck.auditing.synced import Synced
+from clipcheck.core.causes import Diagnosis
 from clipcheck.core.errors import InputError
+from clipcheck.core.expected import Expected
 from clipcheck.core.norms import norm_label
+from clipcheck.core.outcome import Broken, Judged, NotJudged, Outcome
 from clipcheck.core.rank_states import RanksFailed
-from clipcheck.core.records import OUTSIDE, Check
-from clipcheck.core.results import Result, Run
+from clipcheck.core.results import ImplRecord, Run
 from clipcheck.core.text import name_ranks
+from clipcheck.core.verdict import Check, CheckName, Grade, Verdict
 from clipcheck.core.version import __version__
-from clipcheck.diagnosis import diagnose, syncing
-from clipcheck.diagnosis.evidence import Evidence
-from clipcheck.fixtures.recording import cause_details, check_details, trouble_details, verdict_details
-from clipcheck.judge import judge_call
+from clipcheck.diagnosis import attempt, diagnose_call, diagnose_failure, diagnose_synced, never_summed
+from clipcheck.judge.calls import judge_call
+from clipcheck.reports.from_outcome import CaseInfo, to_result
 
 WIDE_BOUND = 0.05
+"""Above this bound on the norm, the result warns that a fault could hide."""
+
+_DIFFERENCE_WORDS = {
+    Difference.HELD: "is held by only one of",
+    Difference.SHAPE: "has different shapes on",
+    Difference.GRADIENT: "has a gradient on only one of",
+    Difference.VALUES: "holds different values on",
+}
 
 
-class Request(NamedTuple):
-    """The arguments of `clipcheck.audit`."""
-
-    model: Any
-    clip: Any
-    max_norm: Any
-    norm_type: Any
-    pp_mesh: DeviceMesh | None
-    facts: Mapping[Any, Facts]
-    mesh: DeviceMesh | None
-    reference: Any
-    rtol: float | None
-    timeout: float
-
-
-def _clipper(clip: Any) -> tuple[str, Clipper]:
-    try:
-        loaded = subjects.load(subjects.resolve([clip])[0]) if isinstance(clip, str) else subjects.adapt(clip)
-    except InputError as error:
-        raise InputError(f"clip: {str(error).removeprefix('--impl ')}") from error
-    if loaded.kind == "trainer":
-        raise InputError("clip is a Trainer, which owns a whole step. Pass a function or a Clipper.")
-    named = getattr(clip, "func", clip)
-    return clip if isinstance(clip, str) else getattr(named, "__name__", type(named).__name__), loaded.make()
-
-
-def _check_numbers(request: Request) -> None:
-    for name, lowest in (("max_norm", 0), ("norm_type", 1), ("rtol", 0), ("timeout", 0.001)):
-        value = getattr(request, name)
-        try:
-            is_valid = (name, value) == ("rtol", None) or float(value) >= lowest
-        except (TypeError, ValueError):
-            is_valid = False
-        if not is_valid:
-            raise InputError(f"{name} is {value!r}. Give a number from {lowest} up.")
-    if request.pp_mesh is not None and getattr(request.pp_mesh, "ndim", 0) != 1:
-        raise InputError('pp_mesh should be a 1D DeviceMesh, such as mesh["pp"].')
-    if not isinstance(request.mesh, DeviceMesh | None):
-        raise InputError("mesh should be the DeviceMesh of this stage's ranks.")
-
-
-def _agree(channel: Channel, trouble: str, settings: Any = None) -> None:
-    """Bad input on one rank raises on all, so that none is left waiting."""
-    told = channel.gather([trouble, settings])
-    if ranks := [rank for rank, (own, _) in enumerate(told) if own]:
-        where = f" on {name_ranks(ranks)}" * (len(ranks) < len(told))
-        raise InputError(f"clipcheck.audit{where}: {told[ranks[0]][0]}")
-    if any(own != told[0][1] for _, own in told):
-        raise InputError(
-            "clipcheck.audit: give every rank the same max_norm, norm_type and rtol, and a reference or none."
-        )
-
-
-def _largest(meshes: Sequence[DeviceMesh | None]) -> DeviceMesh | None:
-    return max((m for m in meshes if m is not None), key=lambda mesh: (mesh.size(), mesh.ndim), default=None)
-
-
-def conduct(request: Request) -> AuditResult:
+def run_audit(request: Request) -> AuditResult:
+    """Audit the clip on this rank, together with all the others."""
     start, channel = time.perf_counter(), Channel()
-    try:
-        _check_numbers(request)
-        name, clipper = _clipper(request.clip)
-        holdings = take_holdings(request.model, request.facts)
-        wholes = None if request.reference is None else find_counterparts(request.reference, holdings)
-    except InputError as error:
-        _agree(channel, str(error))
-        raise
-    p = float(request.norm_type)
-    _agree(channel, "", [float(request.max_norm), p, request.rtol, wholes is None])
-    if any(channel.gather(any(isinstance(key, str) for key in request.facts))):
-        everyone = channel.gather([holding.name for holding in holdings])
-        _agree(channel, check_fact_names(request.facts, (each for own in everyone for each in own)))
-    dense = _largest([holding.mesh for holding in holdings if not holding.facts.expert])
-    mesh = dense if request.mesh is None else request.mesh
-    survey = JobLayout(channel, holdings, mesh, request.pp_mesh)
-    dtypes = sorted({each.entry.dtype for each in survey.logicals if each.entry.elements is not None})
-    if not dtypes:
+    resolved = resolve(request, channel)
+    mesh = request.mesh
+    if mesh is None:
+        mesh = _largest_mesh(param for param in resolved.params if not param.facts.expert)
+    layout = JobLayout(channel, resolved.params, mesh, request.pp_mesh)
+    if not any(param.live for param in layout.params):
         raise InputError("clipcheck.audit: no parameter has a gradient. Call it after backward(), before zero_grad().")
-    fallback = "cuda" if torch.cuda.is_initialized() else "cpu"
-    device = mesh.device_type if mesh is not None else holdings[0].parameter.device.type if holdings else fallback
     context = Context(
-        layout=dict(survey.axes),
-        device=device,
+        layout=dict(layout.grid),
+        device=_device_type(mesh, resolved.params),
         mesh=mesh,
-        expert_mesh=_largest([holding.mesh for holding in holdings if holding.facts.expert]),
+        expert_mesh=_largest_mesh(param for param in resolved.params if param.facts.expert),
         pp_mesh=request.pp_mesh,
-        facts={holding.parameter: holding.facts for holding in holdings},
+        facts={param.parameter: param.facts for param in resolved.params},
     )
-    notes: list[str] = []
-    with put_back(holdings):
-        trials = Trials(channel, survey, holdings, clipper, context, request.norm_type, request.timeout)
-        details = _examine(request, trials, wholes, notes)
-    layout, dtype = "-".join(f"{axis}{size}" for axis, size in survey.axes), "+".join(dtypes)
-    result = Result(
-        id=f"audit/{layout}/L{norm_label(p)}/{dtype}",
-        impl=channel.gather(name)[0],
-        suite="audit",
-        layout=layout,
-        norm=norm_label(p),
-        dtype=dtype,
-        seconds=round(time.perf_counter() - start, 4),
-        mesh=survey.axes if survey.is_in_rank_order else (),
-        **details,
+    model = LocalModel(layout.own)
+    job = AuditedJob(
+        channel, layout.params, model, resolved.clipper, context, request.norm_type, float(request.timeout)
     )
-    return AuditResult(_run(result.impl, clipper, device), result, notes, channel.rank)
+    try:
+        with keep_random_state():
+            outcome, notes = _examine(request, resolved, layout, job)
+    finally:
+        model.load()
+    result = to_result(_describe_case(request, resolved, layout), outcome, time.perf_counter() - start)
+    return AuditResult(_describe_run(resolved, context.device), result, notes, channel.rank)
 
 
-def _run(name: str, clipper: Clipper, device: str) -> Run:
+def _largest_mesh(params: Iterable[LocalParam]) -> DeviceMesh | None:
+    meshes = {id(param.mesh): param.mesh for param in params if param.mesh is not None}
+    return max(meshes.values(), key=lambda mesh: (mesh.size(), mesh.ndim), default=None)
+
+
+def _device_type(mesh: DeviceMesh | None, params: Sequence[LocalParam]) -> str:
+    if mesh is not None:
+        return mesh.device_type
+    if params:
+        return params[0].parameter.device.type
+    return "cuda" if torch.cuda.is_initialized() else "cpu"
+
+
+def _describe_case(request: Request, resolved: Resolved, layout: JobLayout) -> CaseInfo:
+    axes, norm = "-".join(f"{axis}{size}" for axis, size in layout.grid), norm_label(float(request.norm_type))
+    dtype = "+".join(sorted({param.dtype for param in layout.params if param.live}))
+    mesh = layout.grid if layout.is_in_rank_order else ()
+    return CaseInfo(f"audit/{axes}/L{norm}/{dtype}", resolved.clip_name, "audit", axes, norm, dtype, mesh)
+
+
+def _describe_run(resolved: Resolved, device: str) -> Run:
+    clipper = resolved.clipper
     return Run(
-        versions={"clipcheck": __version__, "torch": torch.__version__, "python": platform.python_version()},
+        versions={"clipcheck": __version__, "torch": str(torch.__version__), "python": platform.python_version()},
         device=device,
         backend=str(dist.get_backend()) if dist.is_initialized() else "no backend",
         command=shlex.join(sys.argv),
         started=datetime.now(UTC).isoformat(timespec="seconds"),
-        impls={name: {"eps": clipper.eps, "package": clipper.package, "shim": clipper.shim}},
+        impls={resolved.clip_name: ImplRecord(eps=float(clipper.eps), package=clipper.package, shim=clipper.shim)},
         rerun=(),
     )
 
 
-def _examine(request: Request, trials: Trials, wholes: Sequence[Any] | None, notes: list[str]) -> dict[str, Any]:
-    """The details of the result."""
-    channel, survey = trials.channel, trials.survey
-    holdings: Sequence[Holding] = trials.holdings
-    if lacking := absences(survey):
-        return _cannot_judge(lacking, request)
+def _examine(request: Request, resolved: Resolved, layout: JobLayout, job: AuditedJob) -> tuple[Outcome, list[str]]:
+    """Return what became of the audit, and notes on how far that can be trusted."""
+    if layout.absences:
+        return _cannot_judge(layout.absences, request), []
+    measures, synced = job.measure(), None
     with torch.no_grad():
-        measures = Measures(channel, survey, holdings, 1, trials.p)
-        pairs = None if wholes is None else list(zip(holdings, wholes, strict=True))
-        synced = None if pairs is None else Synced(channel, survey, measures, pairs, request.rtol)
-    if differing := measures.disagreements():
-        return _never_summed(differing, survey, synced) or _cannot_judge(differing, request)
+        if resolved.counterparts is not None:
+            synced = Synced(job.channel, layout.params, job.model, resolved.counterparts, request.rtol)
+        differing = measures.disagreements()
+    if differing:
+        return _never_summed(differing, synced) or _cannot_judge(differing, request), []
+    prober = JobProber(job, lambda: measures, request.max_norm)
     try:
-        call = trials.call(measures, request.max_norm)
-    except RanksFailed as failure:
-        return trouble_details(failure, {})
-    verdict, expected = judge_call(call), call.expected
-    if not measures.copies_are_bitwise:
+        observation = prober.observe()
+    except RanksFailed as error:
+        failure = error
+        return Broken(failure, attempt(lambda: diagnose_failure(failure, layout.params))), []
+    verdict = judge_call(observation)
+    if measures.unequal_copies:
+        checks = {name: check for name, check in verdict.checks.items() if name is not CheckName.RANKS_AGREE}
+        verdict = dataclasses.replace(verdict, checks=checks)
+    diagnosis = attempt(lambda: diagnose_call(observation, verdict, prober)) if verdict.failed() else Diagnosis()
+    judged = Judged(verdict, observation, diagnosis)
+    if synced is not None and math.isfinite(observation.expected.norm):
+        judged = _with_synced(judged, synced, layout)
+    return judged, _notes(measures, observation.expected)
+
+
+def _with_synced(judged: Judged, synced: Synced, layout: JobLayout) -> Judged:
+    """Add the check `synced`. If it fails, its causes come before the clip's, and its parameters are shown."""
+    verdict = dataclasses.replace(judged.verdict, checks={**judged.verdict.checks, **synced.verdict.checks})
+    if not synced.verdict.wrong:
+        return dataclasses.replace(judged, verdict=verdict)
+    verdict = dataclasses.replace(verdict, params=synced.verdict.params, wrong=synced.verdict.wrong)
+    own = attempt(lambda: diagnose_synced(synced.pairs, synced.verdict, layout.axis_sizes, synced.rtol, layout.params))
+    diagnosis = Diagnosis((*own.causes, *judged.diagnosis.causes), own.error + judged.diagnosis.error)
+    return dataclasses.replace(judged, verdict=verdict, diagnosis=diagnosis)
+
+
+def _notes(measures: Measures, expected: Expected) -> list[str]:
+    notes = []
+    if measures.unequal_copies:
         notes.append("copies of some gradients differ by rounding before the clip, so ranks need not agree bit for bit")
-        verdict = dataclasses.replace(verdict, checks={k: v for k, v in verdict.checks.items() if k != "ranks_agree"})
     if expected.coefficient == 1:
         notes.append("the norm is below max_norm, so scaling was not tried. Audit with a smaller max_norm too")
     if expected.bounds.norm > WIDE_BOUND:
         notes.append("rounding allows a large error here, and a small fault could hide in it. Audit in fp32 too")
-    causes = []
-    if synced is not None and math.isfinite(expected.norm):
-        causes += [synced.explain()] if synced.verdict.wrong else []
-    if failed := verdict.failed():
-        causes.append(diagnose(Evidence(trials.p, call, verdict.checks, failed, AuditLab(trials, measures, expected))))
-    if synced is not None and math.isfinite(expected.norm):
-        shown = synced.verdict if synced.verdict.wrong else verdict
-        verdict = dataclasses.replace(verdict, checks={**verdict.checks, **synced.verdict.checks})
-        verdict = dataclasses.replace(verdict, params=shown.params, wrong=shown.wrong)
-    placements = {logical.name: logical.entry.placement for logical in survey.logicals}
-    details = verdict_details(verdict, call, placements, False, {})
-    if causes:
-        details |= cause_details(causes[0]._replace(sentence=" Also: ".join(cause.sentence for cause in causes)))
-    return details
+    return notes
 
 
 def _in_words(found: Disagreement) -> str:
-    return f"`{found.logical.name}` {found.how} {name_ranks(found.ranks).replace(', ', ' and ')}"
+    ranks = name_ranks(found.ranks).replace(", ", " and ")
+    return f"`{found.param.name}` {_DIFFERENCE_WORDS[found.difference]} {ranks}"
 
 
-def _never_summed(differing: Sequence[Disagreement], survey: JobLayout, synced: Synced | None) -> dict[str, Any] | None:
-    """Only where a placement calls them copies, or where the reference shows that they are parts of a sum."""
-    axes: dict[str, list[Disagreement]] = {}
+def _never_summed(differing: Sequence[Disagreement], synced: Synced | None) -> Judged | None:
+    """Fail copies that differ, where a placement calls them copies or the reference shows them to be terms."""
+    by_axis: dict[str, list[Disagreement]] = {}
     for each in differing:
-        axis = survey.axis_between(each.logical, *each.ranks)
-        if (axis and not each.logical.entry.placement.startswith("plain")) or (synced and synced.adds_up(each)):
-            axes.setdefault(axis or survey.outer_axis(each.logical, *each.ranks), []).append(each)
-    for axis, found in axes.items():
-        check = Check(OUTSIDE, message=f"{_in_words(found[0])}; copies should be equal", ranks=found[0].ranks)
-        cause = syncing.never_summed([each.logical.name for each in found], axis)
-        checks = {"synced": check_details(check, failed=True)}
-        return {"status": "fail", "failed": ["synced"], "checks": checks, **cause_details(cause)}
-    return None
+        placement, axes = each.param.placement, each.param.axes_between(*each.ranks)
+        is_declared = not placement.plain and len(axes) == 1 and axes[0] in placement.axes
+        if is_declared or (synced is not None and synced.adds_up(each.param.name)):
+            by_axis.setdefault(axes[0], []).append(each)
+    if not by_axis:
+        return None
+    first = next(iter(by_axis.values()))[0]
+    check = Check(Grade.OUTSIDE, message=f"{_in_words(first)}; copies should be equal", ranks=first.ranks)
+    causes = tuple(never_summed([each.param.name for each in found], axis) for axis, found in by_axis.items())
+    return Judged(Verdict({CheckName.SYNCED: check}), None, Diagnosis(causes))
 
 
-def _cannot_judge(found: Sequence[Disagreement], request: Request) -> dict[str, Any]:
-    more = f", and {len(found) - 1} more parameters differ" * (len(found) > 1)
-    reason = (
-        f"{_in_words(found[0])}{more}. Nothing explains that, so the true norm is not known. "
-        + "If those ranks are different pipeline stages, pass pp_mesh. " * (request.pp_mesh is None)
-        + "If they hold different shards or experts, pass facts={name: Facts(split_over=mesh)}. "
-        "If they should be copies, the gradients have not been synchronised."
-    )
-    return {"status": "skip", "reason": reason}
+def _cannot_judge(found: Sequence[Disagreement], request: Request) -> NotJudged:
+    more = f", and {len(found) - 1} more parameters differ" if len(found) > 1 else ""
+    sentences = [f"{_in_words(found[0])}{more}.", "Nothing explains that, so the true norm is not known."]
+    if request.pp_mesh is None:
+        sentences.append("If those ranks are different pipeline stages, pass pp_mesh.")
+    sentences.append("If they hold different shards or experts, pass facts={name: Facts(split_over=mesh)}.")
+    sentences.append("If they should be copies, the gradients have not been synchronised.")
+    return NotJudged("skip", " ".join(sentences))

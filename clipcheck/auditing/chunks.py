@@ -1,0 +1,140 @@
+"""Reads tensors a chunk at a time on their own device, so that an audit's extra memory there is bounded."""
+
+import functools
+import hashlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+ROW = 512
+"""A chunk is laid out in rows of this many elements, because the maximum of each row is far cheaper than an argmax."""
+CPU_CHUNK = 1 << 17
+"""This many elements stay in a CPU's cache."""
+DEVICE_CHUNK = 1 << 21
+"""This many elements make a kernel's launch worth its cost."""
+
+
+class Chunk(NamedTuple):
+    """Consecutive elements of a tensor, in row-major order."""
+
+    start: int
+    stop: int
+    key: tuple[int | slice, ...]
+    """The index that selects them as a view, whatever the tensor's strides are."""
+
+
+def chunks(shape: Sequence[int], device: torch.device) -> list[Chunk]:
+    """Return the chunks in which a tensor of this shape is read on this device."""
+    if not math.prod(shape):
+        return []
+    return list(_split(shape, CPU_CHUNK if device.type == "cpu" else DEVICE_CHUNK, 0, ()))
+
+
+def _split(shape: Sequence[int], limit: int, start: int, key: tuple[int, ...]) -> Iterator[Chunk]:
+    size, inner = math.prod(shape), math.prod(shape[1:])
+    if size <= limit:
+        yield Chunk(start, start + size, key)
+    elif inner > limit:
+        for index in range(shape[0]):
+            yield from _split(shape[1:], limit, start + index * inner, (*key, index))
+    else:
+        for first in range(0, shape[0], limit // inner):
+            last = min(first + limit // inner, shape[0])
+            yield Chunk(start + first * inner, start + last * inner, (*key, slice(first, last)))
+
+
+def move(tensor: Tensor, device: torch.device) -> Tensor:
+    """Return the tensor on a device. A copy from the host does not wait for the device's earlier work."""
+    return tensor.to(device, non_blocking=tensor.is_cpu)
+
+
+@dataclass(frozen=True)
+class Elements:
+    """One rank's elements of a gradient."""
+
+    tensor: Tensor
+    device: torch.device
+    """Where they are worked on. `tensor` may be a copy on the host."""
+    scale: float = 1.0
+    terms: int = 1
+    add_terms: Callable[[Tensor], Tensor] | None = None
+    """For a Partial gradient, the collective that adds the terms of a chunk in float64."""
+
+    def chunks(self) -> list[Chunk]:
+        """Return the chunks in which they are read."""
+        return chunks(self.tensor.shape, self.device)
+
+    def own(self, chunk: Chunk) -> Tensor:
+        """Return a chunk as this rank holds it."""
+        return self._scaled(move(self.tensor[chunk.key], self.device))
+
+    def summed(self, chunk: Chunk) -> Tensor:
+        """Return a chunk with its Partial terms added."""
+        return self.add_terms(self.own(chunk)) if self.add_terms else self.own(chunk)
+
+    def at(self, positions: np.ndarray) -> Tensor:
+        """Return a few elements as this rank holds them."""
+        return self._scaled(self.tensor.take(torch.from_numpy(positions).to(self.tensor.device)))
+
+    def _scaled(self, values: Tensor) -> Tensor:
+        return values if self.scale == 1 else values * self.scale
+
+
+class Workspace:
+    """Buffers on one device that every chunk reuses. On the CPU, fresh memory costs more than the arithmetic."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._buffers: dict[int, Tensor] = {}
+        self._views: dict[tuple[int, int, torch.dtype], Tensor] = {}
+
+    def rows(self, buffer: int, count: int, dtype: torch.dtype = torch.float64) -> Tensor:
+        """Return `count` uninitialised rows in the buffer with that number."""
+        key, size = (buffer, count, dtype), count * ROW * dtype.itemsize
+        if key not in self._views:
+            if buffer not in self._buffers or len(self._buffers[buffer]) < size:
+                self._buffers.pop(buffer, None)
+                self._views.clear()
+                self._buffers[buffer] = torch.empty(size, dtype=torch.uint8, device=self.device)
+            self._views[key] = self._buffers[buffer][:size].view(dtype).view(count, ROW)
+        return self._views[key]
+
+    def load(self, buffer: int, values: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
+        """Copy a chunk into a buffer, and return it as rows, the last of which is filled up with zeros."""
+        size = values.numel()
+        rows = self.rows(buffer, math.ceil(size / ROW), dtype)
+        flat = rows.view(-1)
+        if size % ROW:
+            flat[size:].zero_()
+        flat[:size].view(values.shape).copy_(values)
+        return rows
+
+    @functools.cached_property
+    def _weights(self) -> Tensor:
+        count = ROW + 2 * max(CPU_CHUNK, DEVICE_CHUNK) // ROW
+        odd = np.random.default_rng(0).integers(-(2**63), 2**63, count, dtype=np.int64) | 1
+        return torch.from_numpy(odd).to(self.device)
+
+    def checksum(self, values: Tensor) -> Tensor:
+        """Return a chunk's checksum on the device, using buffers 0 and 1. It treats -0.0 as 0.0.
+
+        It is a sum modulo 2^64 of the words, each times an odd random weight that depends on its position. So one
+        changed bit always shows. A word has at most 32 bits, so any other change hides with a chance of about 2^-32.
+        """
+        word = torch.int16 if values.dtype.itemsize == 2 else torch.int32
+        words = self.load(0, values, values.dtype).add_(0.0).view(word).view(-1, ROW)
+        wide = self.rows(1, len(words), torch.int64).copy_(words)
+        return wide.mul_(self._weights[:ROW]).sum(1).mul_(self._weights[ROW : ROW + len(words)]).sum()
+
+
+def join_checksums(of_chunks: Sequence[Tensor]) -> int:
+    """Return a tensor's checksum, given those of its chunks in order."""
+    if not of_chunks:
+        return 0
+    digest = hashlib.blake2b(torch.stack(list(of_chunks)).cpu().numpy().tobytes(), digest_size=7).digest()
+    return int.from_bytes(digest, "little")

@@ -1,0 +1,197 @@
+"""Calls the user's clip inside the job, for the judge and for the diagnosis.
+
+Every method here is a collective, and gives the same answer on every rank. So the ranks all run the same diagnosis,
+and stay in step.
+"""
+
+import dataclasses
+import functools
+import math
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from clipcheck.api import Clipper, Context
+from clipcheck.auditing.channel import Channel
+from clipcheck.auditing.local_params import LocalModel
+from clipcheck.auditing.measuring import Measures
+from clipcheck.auditing.sampling import sample
+from clipcheck.capture.returned import read_norm
+from clipcheck.capture.tensors import dtype_name, settle
+from clipcheck.core.expected import Expected
+from clipcheck.core.floats import FORMATS
+from clipcheck.core.observation import Observation, RankCapture, Reading, assemble
+from clipcheck.core.param_layout import ParamLayout
+from clipcheck.core.probing import NEVER_CLIPS, Spike, Trigger, Variant
+from clipcheck.core.rank_states import RanksFailed, RankState, raised_state
+from clipcheck.core.shards import Sample, Shard
+from clipcheck.runners.introspection import count_operations
+
+T = TypeVar("T")
+
+_LONGEST_STACK = 4000
+
+
+@dataclass(frozen=True)
+class AuditedJob:
+    """The user's job on this rank, and the clip that is audited."""
+
+    channel: Channel
+    params: Sequence[ParamLayout]
+    model: LocalModel
+    clipper: Clipper
+    context: Context
+    norm_type: Any
+    """As the user gave it, which may be a string."""
+    timeout: float
+
+    def measure(self, scale: float = 1.0) -> Measures:
+        """Load the gradients times `scale`, and measure them."""
+        with torch.no_grad():
+            return Measures(self.channel, self.params, self.model, float(self.norm_type), scale)
+
+    def call(self, max_norm: Any) -> Reading:
+        """Call the clip on the gradients that are loaded, and return what this rank saw."""
+        parameters, operations = self.model.hand_over(), count_operations()
+
+        def clip() -> tuple[Any, int]:
+            value = self.clipper.clip(parameters, max_norm, self.norm_type, self.context)
+            return value, count_operations() - operations
+
+        value, collectives = self._on_all_ranks(clip)
+        return self._on_all_ranks(lambda: read_norm(self.clipper, value))._replace(collectives=collectives)
+
+    def _on_all_ranks(self, step: Callable[[], T]) -> T:
+        """Run a step, and raise `RanksFailed` on every rank if it raises on any."""
+        rank = self.channel.rank
+        try:
+            value = step()
+        except Exception as error:
+            state = _encodable(raised_state(rank, error, traceback.format_exc()[-_LONGEST_STACK:]))
+            try:
+                states = self.channel.gather(state, RankState, self.timeout)
+            except TimeoutError:
+                raise RuntimeError(
+                    f"clipcheck.audit: the clip raised {state.detail} on rank {rank}, and other ranks have "
+                    f"not come back from it in {self.timeout:g} s. They are probably waiting for this one in a "
+                    "collective, so the job cannot go on. This rank's gradients and weights are as they were."
+                ) from error
+        else:
+            states = self.channel.gather(RankState(rank, "returned"), RankState)
+            if all(each.state == "returned" for each in states):
+                return value
+        raise RanksFailed("error", states)
+
+
+def _encodable(state: RankState) -> RankState:
+    """An exception's text may hold lone surrogates, as a file's name does, and MessagePack refuses those."""
+    detail, stack, message = (
+        text.encode(errors="backslashreplace").decode() for text in (state.detail, state.stack, state.message)
+    )
+    return dataclasses.replace(state, detail=detail, stack=stack, message=message)
+
+
+class JobProber:
+    """Stands for one call of the clip on the job's own gradients, times the scale that `measure` loads them at."""
+
+    def __init__(self, job: AuditedJob, measure: Callable[[], Measures], max_norm: Any) -> None:
+        self._job, self._measure, self._max_norm = job, functools.cache(measure), max_norm
+        self._observation: Observation | None = None
+        self._variants: list[Variant] | None = None
+
+    @functools.cached_property
+    def _expected(self) -> Expected:
+        return self._measure().expected(float(self._max_norm), self._job.clipper.eps)
+
+    def observe(self) -> Observation:
+        """Make the call, unless it has been made. Each rank shares a sample of each of its gradients."""
+        if self._observation is None:
+            self._observation = assemble(self._expected, self._job.params, self._capture_all_ranks())
+        return self._observation
+
+    def _capture_all_ranks(self) -> list[RankCapture]:
+        job = self._job
+        job.model.load(self._measure().scale)
+        try:
+            reading = job.call(self._max_norm)
+        except RanksFailed as failure:
+            if math.isfinite(self._expected.norm):
+                raise
+            return [RankCapture(Reading(raised=state.detail)) for state in failure.ranks]
+        with torch.no_grad():
+            before, after = self._read_gradients()
+            touched = tuple(f"the weight {name}" for name in job.model.restore_weights()[:1])
+        return job.channel.gather(RankCapture(reading._replace(touched=touched), before, after), RankCapture)
+
+    def _read_gradients(self) -> tuple[list[Shard], list[Shard]]:
+        """Which elements decide the checks is known only after the call, so both sides are read then."""
+        job, ranks = self._job, (self._job.channel.rank,)
+        before, after, comparable = {}, {}, {}
+        for name, param in job.model.params.items():
+            if param.grad is not None:
+                before[name] = Shard(name, ranks, param.dtype, param.part._replace(team=ranks), np.zeros(0))
+            if param.parameter.grad is None:
+                continue
+            grad = settle(param.parameter.grad, param.placements)
+            part = param.part_of(grad)._replace(team=ranks)
+            after[name] = Shard(name, ranks, dtype_name(grad), part, np.zeros(0))
+            if param.is_live and part.size and (dtype_name(grad), part.shape) == (param.dtype, param.part.shape):
+                comparable[name] = grad
+        # Adding Partial terms is a collective, which a rank that has lost its term cannot join.
+        lost = [name for name, param in job.model.params.items() if param.is_live and param.part.size]
+        lost = [name for name in lost if name not in comparable]
+        lost_anywhere = {name for names in job.channel.gather(lost, list[str]) for name in names}
+        for name, grad in comparable.items():
+            if len(job.model.params[name].part.team) == 1 or name not in lost_anywhere:
+                before[name], after[name] = self._sampled(before[name], after[name], grad)
+        return list(before.values()), list(after.values())
+
+    def _sampled(self, before: Shard, after: Shard, grad: Tensor) -> tuple[Shard, Shard]:
+        """Fill two empty shards. Their Partial terms are added here, so each rank of a team has a copy of the sum."""
+        model, measures, name = self._job.model, self._measure(), before.param
+        param, measure, given = model.params[name], measures.own[name], model.given(name, measures.scale)
+        selection, checksum = sample(given, param.elements(grad), self._expected, model.workspace(param.device))
+        known = Sample(selection.positions.tolist(), measure.power, measure.term_power, checksum)
+        # Copies that differed by rounding before the clip need not agree after it.
+        part = before.part._replace(replica=(*before.part.replica, measure.checksum))
+        magnitude = selection.magnitude if given.terms > 1 else None
+        return (
+            Shard(name, before.ranks, before.dtype, part, selection.before, magnitude, given.terms, known),
+            dataclasses.replace(after, values=selection.after, sample=known),
+        )
+
+    def probe(self, probes: Sequence[Sequence[Spike]]) -> list[np.ndarray]:
+        """Make one call for each probe in turn, and return each rank's norm for each."""
+        job, norms = self._job, []
+        max_norm = min(NEVER_CLIPS, FORMATS[self._expected.dtype].largest)
+        for spikes in probes:
+            job.model.load(0.0)
+            for spike in spikes:
+                if value := float(spike.values[job.channel.rank]):
+                    job.model.set_element(spike.param, spike.element, value)
+            norms.append(np.array(job.channel.gather(job.call(max_norm).norm, float | None), dtype=float))
+        return norms
+
+    def variants(self) -> Sequence[Variant]:
+        """Return the call at an ordinary threshold, and at an ordinary scale, where it is not at one."""
+        if self._variants is None:
+            self._variants = self._find_variants()
+        return self._variants
+
+    def _find_variants(self) -> list[Variant]:
+        job, norm, max_norm = self._job, self._expected.norm, float(self._max_norm)
+        if not 0 < norm < math.inf:
+            return []
+        found = []
+        if not 0.01 < max_norm / norm < 0.9:
+            found.append(Variant(Trigger.THRESHOLD, JobProber(job, self._measure, norm / 3)))
+        if not 1e-2 < norm < 200:
+            factor = 2.0 ** round(math.log2(8 / norm))
+            measure = functools.partial(job.measure, factor * self._measure().scale)
+            found.append(Variant(Trigger.SCALE, JobProber(job, measure, max_norm * factor)))
+        return found

@@ -1,0 +1,84 @@
+"""Keeps tensors and random state on the host, and puts them back bit for bit."""
+
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from clipcheck.auditing.chunks import Workspace, chunks, move
+from clipcheck.torch_private import dtensor_state, local, restore_dtensor_state
+
+_ALIGNMENT = 64
+
+
+class SavedTensor:
+    """A tensor's object, its memory, and a copy of its bits on the host."""
+
+    def __init__(self, tensor: Tensor, space: Tensor) -> None:
+        """`space` holds as many bytes as this rank's elements do."""
+        self.tensor = tensor
+        self._state = dtensor_state(tensor) if isinstance(tensor, DTensor) else None
+        self._local = local(tensor)
+        self.memory = self._local.data
+        self.copy = space.view(self.memory.dtype).view(self.memory.shape)
+        self._chunks = chunks(self.memory.shape, self.memory.device)
+        for chunk in self._chunks:
+            self.copy[chunk.key].copy_(self.memory[chunk.key])
+
+    def is_intact(self, workspace: Workspace) -> bool:
+        """Return whether the tensor now has the bits that were saved."""
+        now = local(self.tensor).detach()
+        if (now.shape, now.dtype, now.device) != (self.copy.shape, self.copy.dtype, self.memory.device):
+            return False
+        differences = []
+        for chunk in self._chunks:
+            saved = move(self.copy[chunk.key], now.device).view(-1).view(torch.uint8)
+            current = workspace.load(0, now[chunk.key], now.dtype).view(-1).view(torch.uint8)[: len(saved)]
+            differences.append(current.bitwise_xor_(saved).amax())
+        return not differences or not torch.stack(differences).any()
+
+    def reattach(self) -> bool:
+        """Undo an assignment to `.data` or an in-place change of placements, and return whether there was one."""
+        has_moved = _view_of(local(self.tensor)) != _view_of(self.memory)
+        if isinstance(self.tensor, DTensor):
+            restore_dtensor_state(self.tensor, self._state)
+        if _view_of(self._local) != _view_of(self.memory):
+            self._local.data = self.memory
+        return has_moved
+
+    def write_back(self) -> None:
+        """Copy the saved bits into the tensor's memory."""
+        for chunk in self._chunks:
+            self.memory[chunk.key].copy_(self.copy[chunk.key])
+
+
+def _view_of(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def save(tensors: Sequence[Tensor]) -> list[SavedTensor]:
+    """Copy tensors into one block on the host. NumPy asks for huge pages, which are several times faster to fill."""
+    sizes = [local(tensor).numel() * local(tensor).element_size() for tensor in tensors]
+    starts = np.cumsum([0, *(size + -size % _ALIGNMENT for size in sizes)]).tolist()
+    block = torch.from_numpy(np.empty(starts[-1] + _ALIGNMENT, dtype=np.uint8))
+    return [
+        SavedTensor(tensor, block[start : start + size])
+        for tensor, start, size in zip(tensors, starts, sizes, strict=False)
+    ]
+
+
+@contextmanager
+def keep_random_state() -> Iterator[None]:
+    """Put back the random state of Python, NumPy, torch and the current GPU, whatever happens inside."""
+    python, numpy = random.getstate(), np.random.get_state()
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    try:
+        with torch.random.fork_rng(gpus):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
