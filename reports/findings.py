@@ -2,67 +2,21 @@
 
 from dataclasses import dataclass
 
+import msgspec
+
 from clipcheck.core.results import BAD, Result, Run
 from clipcheck.reports import tally
+from clipcheck.reports.cause_text import TITLES
 from clipcheck.reports.summary_text import plural
-
-TITLES = {
-    "over-counted": "Counted more than once",
-    "under-counted": "Counted less than once",
-    "miscounted": "Counted a wrong number of times",
-    "left-out": "Left out of the norm",
-    "never-reduced": "Never reduced over an axis",
-    "reduce-op": "Wrong reduce op",
-    "partial-not-summed": "Partial parts not added first",
-    "exponent": "Wrong exponent or root",
-    "sign": "No absolute value",
-    "constant": "Constant norm",
-    "stale": "State carried over",
-    "overflow": "Overflow",
-    "underflow": "Underflow",
-    "precision": "Lost precision",
-    "epsilon": "Wrong epsilon",
-    "threshold": "Wrong threshold",
-    "not-scaled": "Not scaled",
-    "scaled-twice": "Scaled twice",
-    "uneven": "Scaled unevenly",
-    "nonfinite-scaling": "Finite gradients made non-finite",
-    "side-effect": "Side effect",
-    "local-logged": "Local value logged",
-    "no-norm": "No norm returned",
-    "other-value": "Another value returned",
-    "rank-rounding": "Ranks round differently",
-    "unrepeatable": "Not repeatable",
-    "nan-lost": "NaN or inf lost",
-    "raises-unevenly": "Only some ranks raise",
-    "nonfinite-ignored": "error_if_nonfinite ignored",
-    "trigger": "Wrong on one kind of input",
-    "gradient-factor": "Gradients off by a factor",
-    "never-summed": "Gradients never summed",
-    "stray-gradient": "Gradients for frozen parameters",
-    "lost-gradient": "Gradients missing",
-    "microbatches-dropped": "Microbatches dropped",
-    "token-weighting": "Tokens weighed unevenly",
-    "reduction-overflow": "Overflow in the reduction",
-    "overflow-disagreement": "Ranks disagree on overflow",
-    "clipped-early": "Clipped before the sync",
-    "update-factor": "Update off by a factor",
-    "raises": "Raises",
-    "deadlock": "Deadlock",
-    "stuck": "Never returns",
-    "crash": "Kills its process",
-    "mismatched-collective": "Mismatched collective",
-    "wrong-device": "Tensor on the wrong device",
-    "non-contiguous-collective": "Non-contiguous tensor in a collective",
-    "set-order": "Order differs between ranks",
-    "damage": "Leaves the ranks unusable",
-    "not-bitwise": "Within its bound, but not bitwise",
-    "unexplained": "No cause found",
-}
 
 
 @dataclass(frozen=True)
 class Finding:
+    """The failures of one implementation that share a cause.
+
+    Its results are narrowed to that cause: their `cause`, `cause_detail` and `diagnosis` speak of no other.
+    """
+
     group: tally.Group
     run: Run
     smallest: Result
@@ -74,7 +28,7 @@ class Finding:
 
     @property
     def extent(self) -> str:
-        """'12 cases: L2, L3 on fsdp2, fsdp4 and 3 more layouts'."""
+        """Return how far the finding reaches, as in '12 cases: L2, L3 on fsdp2, fsdp4 and 3 more layouts'."""
         layouts = sorted({result.layout for result in self.results}, key=tally.layout_order)
         norms = sorted({result.norm for result in self.results}, key=tally.norm_order)
         more = f" and {plural(len(layouts) - 4, 'more layout')}" if len(layouts) > 4 else ""
@@ -85,6 +39,17 @@ class Finding:
     def rerun(self) -> str:
         return self.run.rerun_command(self.smallest.impl, self.smallest.id)
 
+    @property
+    def heading(self) -> str:
+        """Return the title, with the implementation and whether the failure is known."""
+        heading = f"{self.group.label}: {self.title}"
+        return f"{heading} (known)" if self.smallest.known else heading
+
+    @property
+    def undiagnosed(self) -> Result | None:
+        """Return the smallest of the results on which the diagnosis raised, if there is one."""
+        return min((result for result in self.results if result.diagnosis_error), key=smallest_first, default=None)
+
 
 def smallest_first(result: Result) -> tuple:
     """Fewest ranks, planted before trained, then the plainest."""
@@ -93,11 +58,25 @@ def smallest_first(result: Result) -> tuple:
     return result.suite == "trained", ranks, axes, "cp" in result.layout, result.layout, *plain, result.id
 
 
+def _by_cause(result: Result) -> list[Result]:
+    """Return a copy of the result for each of its causes, or the result itself if it lists none."""
+    sentences: dict[tuple[str, str], list[str]] = {}
+    for cause in result.causes:
+        sentences.setdefault((cause.kind, cause.detail), []).append(cause.sentence)
+    narrowed = [
+        msgspec.structs.replace(result, cause=kind, cause_detail=detail, diagnosis=" ".join(own))
+        for (kind, detail), own in sentences.items()
+    ]
+    return narrowed or [result]
+
+
 def findings_of(group: tally.Group) -> list[Finding]:
-    """New findings first, the largest first."""
+    """Return the findings, new before known and the largest first. A failure counts under each of its causes."""
     kinds: dict[tuple, list[tuple[Run, Result]]] = {}
-    for run, result in group.cases.values():
-        if result.status in BAD:
+    for run, whole in group.cases.values():
+        if whole.status not in BAD:
+            continue
+        for result in _by_cause(whole):
             detail = tuple(result.problems) if result.cause in ("", "unexplained") else result.cause_detail
             kinds.setdefault((result.known, result.cause, detail), []).append((run, result))
     found = [
