@@ -32,7 +32,7 @@ faults: $(READY)  ## Run the catalogue of wrong implementations.
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy -p clipcheck
 	$(BIN)/mypy -p matrix -p benchmarks
 
