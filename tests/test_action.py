@@ -4,9 +4,12 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tests.conftest import ROOT
 
 
+@pytest.mark.ranks
 def test_it_publishes_a_failing_run_and_expands_nothing(tmp_path):
     (tmp_path / "$(touch x) my clip.py").write_text("def clip(parameters, max_norm, norm_type):\n    return 1.0\n")
     inputs = {"IMPL": "control\n$(touch x) my clip.py:clip\n", "PROFILE": "quick", "KNOWN": ""}

@@ -81,6 +81,7 @@ def test_a_known_failure_that_passes_is_reported(run_suite, tmp_path):
     assert (run.returncode, "Known failure now passes" in run.stdout) == (0, True)
 
 
+@pytest.mark.ranks
 def test_an_installed_wheel_works_from_any_folder(tmp_path):
     def call(*command, **options):
         run = subprocess.run([sys.executable, "-m", *command], capture_output=True, text=True, **options)

@@ -66,7 +66,7 @@ def _read_entry(table: dict[str, Any], where: str) -> Entry:
         if not values.get(key):
             raise InputError(f"{where} has no {key}. Every entry needs {', '.join(_REQUIRED)}.")
     entry = Entry(**values)
-    _check_names(where, "check", entry.checks, (*CHECKS, *TROUBLES))
+    _check_names(where, "check", entry.checks, (*map(str, CHECKS), *TROUBLES))
     _check_names(where, "feature", [feature.removeprefix("not ") for feature in entry.features], FEATURES)
     if entry.backend:
         _check_names(where, "backend", [entry.backend], ("gloo", "nccl"))
