@@ -1,4 +1,4 @@
-"""Choosing, leasing and binding devices. Torch is imported inside the functions that need it.
+"""Chooses, leases and binds devices. Torch is imported only inside the functions that need it.
 
 Simulated GPUs answer to "cuda" and "nccl", so they take the same paths as real ones.
 """
@@ -9,12 +9,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
+from clipcheck.core.rank_states import raised_state
 from clipcheck.runners.leases import Lease
 
 if TYPE_CHECKING:
     from torch.distributed import Store
+
+Device = Literal["cpu", "cuda", "sim"]
+Backend = Literal["gloo", "nccl"]
 
 ENVIRONMENT = {
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # so that asking about GPUs does not forbid a fork
@@ -25,26 +29,25 @@ ENVIRONMENT = {
 
 @dataclass(frozen=True)
 class Target:
-    """Where ranks run."""
+    """Says where ranks run."""
 
-    device: str
-    """One of cpu, cuda and sim."""
-    backend: str
+    device: Device
+    backend: Backend
     gpus: int = 0
-    """On each node."""
+    """Each node has this many GPUs."""
     nodes: int = 1
     offloads: bool = False
-    """Whether CPU tensors must travel too, which NCCL alone refuses."""
+    """If true, CPU tensors must travel too, which NCCL alone refuses."""
     shares_gpus: bool = False
-    """Whether ranks may share a GPU under NCCL. Under gloo they always may."""
+    """If true, ranks may share a GPU under NCCL. Under gloo they always may."""
 
     @property
-    def torch_device(self) -> str:
-        """What the ranks call the device."""
+    def torch_device(self) -> Literal["cpu", "cuda"]:
+        """Return what the ranks call the device."""
         return "cpu" if self.device == "cpu" else "cuda"
 
     def shortfall(self, ranks: int) -> str | None:
-        """Why these machines cannot run that many ranks, if they cannot."""
+        """Return why these machines cannot run that many ranks, or None if they can."""
         if self.backend == "nccl" and not self.shares_gpus and ranks > self.gpus * self.nodes:
             return (
                 f"needs {ranks} GPUs under NCCL and there are {self.gpus * self.nodes}; "
@@ -53,15 +56,18 @@ class Target:
         return None
 
 
-def choose_target(device: str | None, backend: str | None, gpus: int, nodes: int = 1, share: bool = False) -> Target:
-    """Fill in the defaults. Raises ValueError for a choice that cannot work here."""
+def choose_target(
+    device: Device | None, backend: Backend | None, gpus: int, nodes: int = 1, share: bool = False
+) -> Target:
+    """Return the target with its defaults filled in, or raise ValueError for a choice that cannot work here."""
     device = device or ("cuda" if gpus or backend == "nccl" else "cpu")
     backend = backend or ("nccl" if device != "cpu" else "gloo")
     if device == "cpu" and backend == "nccl":
         raise ValueError("NCCL does not run on the CPU. Use --backend gloo, --device cuda or --device sim.")
     if device == "cuda" and not gpus:
+        where = " on one of the nodes" if nodes > 1 else ""
         raise ValueError(
-            f"CUDA was asked for, but torch sees no GPU{' on one of the nodes' * (nodes > 1)}. "
+            f"CUDA was asked for, but torch sees no GPU{where}. "
             "Check the torch build and CUDA_VISIBLE_DEVICES, or use --device sim or --device cpu."
         )
     if device == "cpu" and share:
@@ -70,7 +76,7 @@ def choose_target(device: str | None, backend: str | None, gpus: int, nodes: int
 
 
 def survey() -> tuple[str, int]:
-    """The torch version and the number of GPUs, without initialising CUDA."""
+    """Return the torch version and the number of GPUs, without initialising CUDA."""
     import torch
 
     return str(torch.__version__), torch.cuda.device_count()
@@ -90,7 +96,7 @@ def why_unusable(target: Target) -> str | None:
             weight.square().sum().backward()
             weight.sum().item()
         except Exception as error:
-            return f"torch counts GPU {name}, but cannot compute on it: {_first_line(error)}"
+            return f"torch counts GPU {name}, but cannot compute on it: {raised_state(0, error).detail}"
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1")
     try:
         join_group(target, dist.HashStore())
@@ -98,23 +104,19 @@ def why_unusable(target: Target) -> str | None:
         dist.all_reduce(token)
         token.item()
     except Exception as error:
-        return f"a {target.backend} group of one rank does not work: {_first_line(error)}"
+        return f"a {target.backend} group of one rank does not work: {raised_state(0, error).detail}"
     return None
 
 
-def _first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
-
-
 def can_use_cuda() -> bool:
-    """In a forked child: false if the parent had already initialised CUDA."""
-    import torch
+    """Return false in a forked child whose parent had already initialised CUDA."""
+    from clipcheck import torch_private
 
-    return not torch.cuda._is_in_bad_fork()
+    return not torch_private.cuda_is_in_bad_fork()
 
 
 def visible_gpus(count: int) -> list[str]:
-    """The GPUs that torch has counted, by the names that CUDA_VISIBLE_DEVICES knows them by."""
+    """Return the GPUs that torch has counted, under the names that CUDA_VISIBLE_DEVICES knows them by."""
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     return [name.strip() for name in listed.split(",")][:count] if listed else [str(i) for i in range(count)]
 
@@ -134,7 +136,8 @@ def join_group(target: Target, store: "Store") -> None:
     import torch
     import torch.distributed as dist
 
-    backend, bound = target.backend, None
+    backend: str = target.backend
+    bound = None
     if target.torch_device == "cuda":
         index = int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()
         if int(os.environ["LOCAL_WORLD_SIZE"]) > torch.cuda.device_count():
@@ -167,7 +170,7 @@ def _share_gpu(index: int) -> None:
 
 
 def queue_watcher(target: Target) -> Callable[[], bool]:
-    """Tells any thread whether the device has work outstanding.
+    """Return a function that tells any thread whether the device has work outstanding.
 
     An NCCL collective returns at once, and its rank then waits wherever it first reads a value.
     """
@@ -188,17 +191,19 @@ def queue_watcher(target: Target) -> Callable[[], bool]:
 
 @contextmanager
 def exact_arithmetic() -> Iterator[None]:
-    """No TF32, no 16-bit accumulation, and deterministic kernels wherever torch has them."""
+    """Turn off TF32 and 16-bit accumulation, and use deterministic kernels wherever torch has them."""
     import torch
     import torch.utils.deterministic
+
+    from clipcheck import torch_private
 
     matmul = torch.backends.cuda.matmul
     matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     matmul.allow_fp16_reduced_precision_reduction = matmul.allow_bf16_reduced_precision_reduction = False
     # Left on, this would fill every torch.empty with NaN, which no real job sees.
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    torch_private.prefer_deterministic_kernels(True)
     try:
         yield
     finally:
-        torch._C._set_deterministic_algorithms(False)
+        torch_private.prefer_deterministic_kernels(False)

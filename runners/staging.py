@@ -1,4 +1,4 @@
-"""Collectives on GPU tensors over gloo, by way of the host.
+"""Runs collectives on GPU tensors over gloo, by way of the host.
 
 gloo has no CUDA form of several collectives, nor of send and recv. So the kernels of c10d's operators, which
 `torch.distributed`, DTensor, FSDP and DDP all pass through, are replaced by one that copies to the host, runs
@@ -12,9 +12,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
-from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from clipcheck import torch_private
 
 POINT_TO_POINT = ("send", "recv_", "recv_any_source_")
 
@@ -23,13 +22,14 @@ _libraries: list[torch.library.Library] = []
 
 
 class Request:
-    """One call of a c10d operator. Its first argument holds the tensors that it writes."""
+    """Holds one call of a c10d operator. Its first argument holds the tensors that it writes."""
 
     def __init__(self, name: str, args: tuple[Any, ...]) -> None:
         self.name = name
         self.operator = getattr(torch.ops.c10d, name).default
         self.args = args
-        self.named = dict(zip((argument.name for argument in self.operator._schema.arguments), args, strict=False))
+        self.schema = torch_private.schema(self.operator)
+        self.named = dict(zip((argument.name for argument in self.schema.arguments), args, strict=False))
         self.group = dist.ProcessGroup.unbox(self.named["process_group"])
 
 
@@ -37,7 +37,7 @@ Kernel = Callable[[Request], dist.Work]
 
 
 class Pending(dist.Work):
-    """A transfer that has been posted, and is completed by the first `wait`."""
+    """Stands for a transfer that has been posted, and is completed by the first `wait`."""
 
     _alive: set["Pending"] = set()
     """C++ can call these methods only while the Python object lives."""
@@ -48,6 +48,7 @@ class Pending(dist.Work):
         self._alive.add(self)
 
     def wait(self, timeout: Any = None) -> bool:
+        """Complete the transfer if it is still open, and return true."""
         if self in self._alive:
             self._complete()
             self._alive.remove(self)
@@ -57,28 +58,29 @@ class Pending(dist.Work):
 
     @classmethod
     def all_so_far(cls) -> "Pending":
-        """One work that completes every transfer that is still open."""
+        """Return one work that completes every transfer that is still open."""
         works = list(cls._alive)
         return cls(lambda: [work.wait() for work in works])
 
 
 def finished(request: Request) -> dist.Work:
-    """DDP reads its result from the work's future."""
+    """Return a completed work. Its future holds the written tensors, since DDP reads its result there."""
     future: torch.futures.Future = torch.futures.Future()
-    future.set_result(tree_leaves(request.args[0]))
-    return _create_work_from_future(future)
+    future.set_result(torch_private.tree_leaves(request.args[0]))
+    return torch_private.work_from_future(future)
 
 
 def through_host(request: Request) -> dist.Work:
-    """A collective is complete when this returns. A send or a receive is complete after `wait`."""
-    copies = tree_map_only(Tensor, lambda tensor: tensor.data.cpu().contiguous(), request.args)
+    """Run the request on CPU copies. A collective is complete on return, and a send or a receive after `wait`."""
+    copies = torch_private.map_tensors(lambda tensor: tensor.data.cpu().contiguous(), request.args)
     result = request.operator(*copies)
     work = dist.Work.unbox(result[-1] if isinstance(result, tuple) else result)
 
     def complete() -> None:
         work.wait()
         if request.name != "send":
-            for tensor, copy in zip(tree_leaves(request.args[0]), tree_leaves(copies[0]), strict=True):
+            written = torch_private.tree_leaves(request.args[0])
+            for tensor, copy in zip(written, torch_private.tree_leaves(copies[0]), strict=True):
                 tensor.data.copy_(copy)
 
     if request.name in POINT_TO_POINT:
@@ -88,8 +90,8 @@ def through_host(request: Request) -> dist.Work:
 
 
 def install() -> None:
-    """In a rank whose default group is gloo's, and whose tensors are on a GPU."""
-    replace_kernels(torch._C._dispatch_key_for_device(torch.device("cuda").type), through_host)
+    """Stage every collective through the host, in a rank that has GPU tensors and a gloo default group."""
+    replace_kernels(torch_private.dispatch_key(torch.device("cuda").type), through_host)
 
     def new_gloo_group(*args: Any, **kwargs: Any) -> Any:
         if kwargs.get("backend") == "cpu:gloo,cuda:nccl":
@@ -105,9 +107,9 @@ def replace_kernels(dispatch_key: str, kernel: Kernel) -> None:
 
     def call(name: str, *args: Any) -> Any:
         request = Request(name, args)
-        with torch._C.DisableTorchFunction():
+        with torch_private.without_torch_function():
             work = kernel(request).boxed()
-        return (args[0], work) if len(request.operator._schema.returns) == 2 else work
+        return (args[0], work) if len(request.schema.returns) == 2 else work
 
     library = torch.library.Library("c10d", "IMPL")
     _libraries.append(library)
@@ -117,7 +119,7 @@ def replace_kernels(dispatch_key: str, kernel: Kernel) -> None:
 
 
 def _communicating_operators() -> list[str]:
-    schemas = (schema for schema in torch._C._jit_get_all_schemas() if schema.name.startswith("c10d::"))
+    schemas = (schema for schema in torch_private.all_schemas() if schema.name.startswith("c10d::"))
     return [
         schema.name.removeprefix("c10d::")
         for schema in schemas
