@@ -1,4 +1,4 @@
-"""Simulated GPUs under NCCL's rules. docs/sim.md says what they show, and what they cannot.
+"""Simulates GPUs under NCCL's rules. docs/sim.md says what they show, and what they cannot.
 
     device       a second torch device, whose memory and arithmetic are the host's
     cuda         makes "cuda" and `torch.cuda` mean that device
@@ -23,7 +23,9 @@ def install(gpus: int) -> None:
     """Give this process, and those forked from it, that many GPUs. It cannot be undone."""
     import torch
 
-    if not hasattr(torch._C, "_acc"):
+    from clipcheck import torch_private
+
+    if not torch_private.supports_python_devices():
         raise Unavailable(f"it needs torch {OLDEST_TORCH} or later, and this is {torch.__version__}")
     # CUDA knows no device by these names, so they also hide any real GPU.
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(f"sim{index}" for index in range(gpus))

@@ -12,6 +12,7 @@ from clipcheck import sim
 
 
 def main() -> None:
+    """Install the simulator, and run the script that the command line names."""
     if len(sys.argv) < 2 or not Path(sys.argv[1]).is_file():
         raise SystemExit(f"clipcheck.sim: name a Python file that exists.\n\n{__doc__}")
     try:

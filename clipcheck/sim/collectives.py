@@ -1,4 +1,4 @@
-"""NCCL's operations, and what it refuses.
+"""Implements NCCL's operations, and refuses what it refuses.
 
 Ranks exchange their inputs, and each computes its own output. Where they disagree on the operation, dtype or
 count, NCCL's behaviour is undefined. Here it is an error that says so.
@@ -11,9 +11,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C import _distributed_c10d
-from torch.utils._pytree import tree_leaves
 
+from clipcheck import torch_private
 from clipcheck.core.rank_states import CollectiveMismatch, NotSimulated
 from clipcheck.core.text import name_ranks
 from clipcheck.runners.staging import Pending, Request, finished
@@ -33,7 +32,7 @@ _premul_factor: Any = 1.0
 
 
 def watch_premul_factors() -> None:
-    """A kernel cannot read PREMUL_SUM's factor. It is noted just before, as the op is put into the call's options."""
+    """Note PREMUL_SUM's factor whenever the op is put into a call's options, since a kernel cannot read it."""
 
     def noting(field: property) -> property:
         def write(options: Any, op: Any) -> None:
@@ -43,13 +42,12 @@ def watch_premul_factors() -> None:
 
         return property(field.__get__, write)
 
-    for name in ("AllreduceOptions", "AllreduceCoalescedOptions", "ReduceOptions", "ReduceScatterOptions"):
-        kind = getattr(_distributed_c10d, name)
+    for kind in torch_private.reduction_option_types():
         kind.reduceOp = noting(kind.reduceOp)
 
 
 def _is_dense(tensor: Tensor) -> bool:
-    """Contiguous, in some order of its dimensions."""
+    """Return whether the tensor is contiguous in some order of its dimensions."""
     return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)).is_contiguous()
 
 
@@ -65,7 +63,7 @@ def _require_dense(tensors: Sequence[Tensor]) -> None:
 
 
 def _memory(tensor: Tensor) -> Tensor:
-    """NCCL sees a pointer and a count, so these are a dense tensor's elements in the order that they are stored."""
+    """Return a dense tensor's elements in the order that they are stored. NCCL sees only a pointer and a count."""
     host = on_host(tensor.data)
     return host.as_strided((host.numel(),), (1,))
 
@@ -75,7 +73,7 @@ def _in_words(tensors: Sequence[Tensor]) -> str:
 
 
 def _write(tensor: Tensor, values: Tensor) -> None:
-    """For the members of a list, which torch copies from a flat buffer, whatever their strides."""
+    """Fill a member of a list, whatever its strides, as torch does when it copies from a flat buffer."""
     on_host(tensor.data).copy_(values.view(tensor.shape))
 
 
@@ -84,7 +82,7 @@ def _read(tensor: Tensor) -> Tensor:
 
 
 class _Collective:
-    """One call on one rank. The public methods are named after c10d's operators."""
+    """Carries out one call on one rank. The public methods are named after c10d's operators."""
 
     def __init__(self, request: Request, wire: Wire) -> None:
         self._wire = wire
@@ -248,7 +246,8 @@ class _Collective:
 
 
 def run(request: Request, wire: Wire) -> dist.Work:
-    for tensor in (leaf for leaf in tree_leaves(request.args) if isinstance(leaf, Tensor)):
+    """Carry out one c10d call as NCCL would, or raise what NCCL would raise."""
+    for tensor in (leaf for leaf in torch_private.tree_leaves(request.args) if isinstance(leaf, Tensor)):
         if tensor.is_cpu:
             raise ValueError("Tensors must be CUDA and dense")
         if tensor.dtype == torch.int16:

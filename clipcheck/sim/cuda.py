@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.overrides import TorchFunctionMode
 
+from clipcheck import torch_private
 from clipcheck.core.rank_states import NotSimulated
 from clipcheck.sim.device import NAME
 
@@ -37,7 +38,7 @@ _LEGACY_TYPES = {
 
 
 class _DeviceType(str):
-    """The device's type, which also answers to "cuda"."""
+    """Names the device's type, and also compares equal to "cuda"."""
 
     __hash__ = str.__hash__
 
@@ -66,7 +67,7 @@ class _CudaArguments(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.device:
             return _make_device(*args, **(kwargs or {}))
-        if function is Tensor.to or function is torch._C._nn._parse_to:
+        if function is Tensor.to or torch_private.parses_to_arguments(function):
             args = tuple(map(_translate, args))
         if not kwargs:
             return function(*args)
@@ -89,7 +90,7 @@ def _do_nothing(*args: Any, **kwargs: Any) -> Any:
 
 
 class Event:
-    """All work is done by the time that it is issued, so there is never anything to wait for."""
+    """Stands in for `torch.cuda.Event`. Work is done as it is issued, so there is never anything to wait for."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.device = torch.device(NAME, 0)
@@ -97,13 +98,17 @@ class Event:
     record = wait = synchronize = _do_nothing
 
     def query(self) -> bool:
+        """Report that the event has happened."""
         return True
 
     def elapsed_time(self, end: "Event") -> float:
+        """Return zero, since the simulator keeps no time."""
         return 0.0
 
 
 class Stream(torch.Stream):
+    """Stands in for `torch.cuda.Stream`."""
+
     def __new__(cls, *args: Any, **kwargs: Any) -> "Stream":
         return super().__new__(cls, torch.device(NAME, 0))
 
@@ -113,9 +118,11 @@ class Stream(torch.Stream):
     wait_stream = wait_event = synchronize = __enter__ = __exit__ = _do_nothing
 
     def query(self) -> bool:
+        """Report that no work is outstanding."""
         return True
 
     def record_event(self, event: Any = None) -> Any:
+        """Return the given event, or a new one."""
         return event or Event()
 
 
@@ -132,7 +139,7 @@ def _properties(device: Any = None) -> SimpleNamespace:
 
 
 def _legacy_type(name: str, dtype: torch.dtype) -> type:
-    """`torch.cuda.FloatTensor([0])`."""
+    """Return a class that can be called as in `torch.cuda.FloatTensor([0])`."""
 
     def construct(cls: type, *args: Any, device: Any = None) -> Tensor:
         return getattr(torch, name)(*args).to(NAME)
@@ -142,7 +149,7 @@ def _legacy_type(name: str, dtype: torch.dtype) -> type:
 
 @functools.cache
 def device_module() -> ModuleType:
-    """What stands in for `torch.cuda`."""
+    """Return the module that stands in for `torch.cuda`."""
     answers = {
         **dict.fromkeys(["is_available", "is_initialized", "is_bf16_supported"], True),
         **dict.fromkeys(["_is_in_bad_fork", "is_current_stream_capturing"], False),
@@ -246,6 +253,7 @@ def _translate_arguments() -> None:
 
 
 def install() -> None:
+    """Make "cuda" mean the simulated device in this process."""
     _replace_torch_cuda()
     _replace_tensor_methods()
     _let_the_device_type_equal_cuda()

@@ -1,4 +1,4 @@
-"""A second torch device, whose memory and arithmetic are the host's.
+"""Adds a second torch device, whose memory and arithmetic are the host's.
 
 Its tensors are plain `torch.Tensor`s on torch's spare backend, PrivateUse1, so autograd, DDP, DTensor and FSDP
 treat them as a GPU's. An operator relabels them as CPU tensors, which copies nothing, runs the CPU kernel, and
@@ -14,17 +14,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey, DispatchKeySet
-from torch._ops import OpOverload
-from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
+from clipcheck import torch_private
 from clipcheck.core.rank_states import NotSimulated
+from clipcheck.torch_private import Operator
 
 NAME = "cuda_sim"
 KEY = "PrivateUse1"
 
 _CPU = torch.device("cpu")
-_CPU_KERNEL = DispatchKeySet(DispatchKey.CPU)
+_CPU_KERNEL = torch_private.cpu_dispatch_keys()
 _DLPACK_CPU, _DLPACK_EXTENSION = 1, 12
 _DLPACK_DEVICE_OFFSET = 8
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -34,24 +33,21 @@ _MAY_BE_ON_THE_CPU = {"indices"}
 """CUDA takes these arguments of the indexing operators from either device."""
 _METADATA_ONLY = ("set_.source_Storage_storage_offset", "set_.source_Storage", "set_.source_Tensor", "is_set_to")
 _CHOOSE_BY_DEVICE = ("aten::convolution", "aten::convolution_backward")
-"""Composite kernels that know only the devices that torch ships with."""
+"""These composite kernels know only the devices that torch ships with."""
 _libraries: list[torch.library.Library] = []
 
 aten = torch.ops.aten
 
 
 def _relabel(tensor: Tensor, dlpack_device: int) -> Tensor:
-    capsule = torch._C._to_dlpack(tensor)
+    capsule = torch_private.to_dlpack(tensor)
     fields = (ctypes.c_int32 * 2).from_address(_capsule_pointer(capsule, b"dltensor") + _DLPACK_DEVICE_OFFSET)
     fields[:] = [dlpack_device, 0]
-    relabelled = torch._C._from_dlpack(capsule)
-    torch._C._set_conj(relabelled, tensor.is_conj())
-    torch._C._set_neg(relabelled, tensor.is_neg())
-    return relabelled
+    return torch_private.from_dlpack(capsule, like=tensor)
 
 
 def on_host(tensor: Tensor) -> Tensor:
-    """The same memory, as a CPU tensor."""
+    """Return a CPU tensor over the same memory."""
     if tensor.is_cpu:
         return tensor
     if not tensor.numel():  # a kernel may want to resize it, which borrowed memory forbids
@@ -77,9 +73,9 @@ class _Signature(NamedTuple):
 
 
 @functools.cache
-def _signature(operator: OpOverload) -> _Signature:
-    arguments = operator._schema.arguments
-    takes_numbers = torch._C._should_allow_numbers_as_tensors(operator.overloadpacket.__name__)
+def _signature(operator: Operator) -> _Signature:
+    arguments = torch_private.schema(operator).arguments
+    takes_numbers = torch_private.takes_numbers_as_tensors(operator)
     return _Signature(
         [each.name for each in arguments],
         {each.name for each in arguments if each.is_write},
@@ -87,8 +83,8 @@ def _signature(operator: OpOverload) -> _Signature:
     )
 
 
-def _check_device(operator: OpOverload, name: str, tensor: Tensor) -> None:
-    """Beside GPU tensors, CUDA reads a CPU tensor only if it is a scalar or an index."""
+def _check_device(operator: Operator, name: str, tensor: Tensor) -> None:
+    """Refuse a CPU tensor beside GPU tensors, as CUDA does unless it is a scalar or an index."""
     is_read_scalar = tensor.dim() == 0 and name not in _signature(operator).written
     if not is_read_scalar and not (name in _MAY_BE_ON_THE_CPU and "index" in operator.name()):
         raise RuntimeError(
@@ -97,7 +93,7 @@ def _check_device(operator: OpOverload, name: str, tensor: Tensor) -> None:
         )
 
 
-def _compute(operator: OpOverload, *args: Any, **kwargs: Any) -> Any:
+def _compute(operator: Operator, *args: Any, **kwargs: Any) -> Any:
     if operator.is_view:
         return operator.redispatch(_CPU_KERNEL, *args, **kwargs)
     signature = _signature(operator)
@@ -142,11 +138,11 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
 
 
 def _to_copy(tensor: Tensor, *, device: torch.device | None = None, **options: Any) -> Tensor:
-    """torch's own would pin the memory of a non-blocking copy."""
+    """Copy between devices. torch's own kernel would pin the memory of a non-blocking copy."""
     options |= {"pin_memory": None, "non_blocking": False}
     if device is not None and device.type == "meta":
-        return aten._to_copy.default(on_host(tensor), device=device, **options)
-    copy = aten._to_copy.default(on_host(tensor), **options)
+        return torch_private.to_copy(on_host(tensor), device=device, **options)
+    copy = torch_private.to_copy(on_host(tensor), **options)
     return copy if device is not None and device.type == "cpu" else _on_device(copy)
 
 
@@ -160,16 +156,16 @@ def _resize(tensor: Tensor, size: list[int], *, memory_format: torch.memory_form
 
 
 def _as_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A kernel's own calls are seen by neither autograd nor the mode that translates "cuda"."""
+    """Hide the function's own calls from autograd, and from the mode that translates "cuda"."""
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        with torch._C.DisableTorchFunction(), torch._C._AutoDispatchBelowADInplaceOrView():
+        with torch_private.without_torch_function(), torch_private.below_autograd():
             return function(*args, **kwargs)
 
     return kernel
 
 
-def _operator(name: str) -> OpOverload:
+def _operator(name: str) -> Operator:
     packet, _, overload = name.partition(".")
     return getattr(getattr(aten, packet), overload or "default")
 
@@ -184,7 +180,7 @@ def _register_kernels() -> None:
     for name in _METADATA_ONLY:
         kernels[name] = functools.partial(_operator(name).redispatch, _CPU_KERNEL)
     # Left to the fallback, many of these would first be taken apart by a composite kernel, which is slower.
-    for qualified in (*torch._C._dispatch_get_registrations_for_dispatch_key("CPU"), *_CHOOSE_BY_DEVICE):
+    for qualified in (*torch_private.operators_with_cpu_kernels(), *_CHOOSE_BY_DEVICE):
         namespace, _, name = qualified.partition("::")
         if namespace == "aten" and name not in kernels:
             kernels[name] = lambda *args, _name=name, **kwargs: _compute(_operator(_name), *args, **kwargs)
@@ -221,8 +217,8 @@ def _let_storages_be_freed() -> None:
 
 
 def install(module: ModuleType) -> None:
-    """`module` becomes the device's counterpart of `torch.cuda`."""
-    _setup_privateuseone_for_python_backend(NAME, module)
+    """Register the device and its kernels. `module` becomes its counterpart of `torch.cuda`."""
+    torch_private.register_python_device(NAME, module)
     torch.autograd.set_multithreading_enabled(False)  # a device that is written in Python has no thread to offer
     torch.compiler.set_stance("force_eager")  # no compiler knows this device
     _register_kernels()

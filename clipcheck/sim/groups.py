@@ -12,13 +12,14 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
+from clipcheck import torch_private
 from clipcheck.runners import staging
 from clipcheck.sim import collectives
 from clipcheck.sim.device import KEY, NAME
 from clipcheck.sim.wire import Wire
 
 _wires: dict[Any, Wire] = {}
-"""For each gloo backend that stands in for NCCL."""
+"""Each gloo backend that stands in for NCCL has one wire."""
 
 
 def _make_backend(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
@@ -46,7 +47,7 @@ class _ProcessGroupNCCL(metaclass=_StandsInForNccl):
     Options = _Options
 
     def __new__(cls, store: dist.Store, rank: int, size: int, options: _Options) -> Any:
-        return _make_backend(store, rank, size, options._timeout)
+        return _make_backend(store, rank, size, torch_private.backend_timeout(options))
 
 
 def _split_group(parent_pg: Any = None, split_ranks: Any = None, timeout: Any = None, **options: Any) -> Any:
@@ -62,9 +63,8 @@ def _split_group(parent_pg: Any = None, split_ranks: Any = None, timeout: Any = 
 
 @functools.cache
 def _wire_of(group: dist.ProcessGroup) -> Wire | None:
-    """None for a group that was not made with NCCL."""
-    device = torch.device(NAME)
-    return _wires.get(group._get_backend(device)) if device in group._device_types else None
+    """Return the group's wire, or None if the group was not made with NCCL."""
+    return _wires.get(torch_private.backend_for(group, torch.device(NAME)))
 
 
 def _communicate(request: staging.Request) -> dist.Work:
@@ -92,14 +92,14 @@ def _allow_coalescing() -> None:
 
 
 def install() -> None:
+    """Make torch build a simulated group wherever it is asked for "nccl"."""
     for module in (dist, distributed_c10d):
         vars(module).update(ProcessGroupNCCL=_ProcessGroupNCCL, is_nccl_available=lambda: True)
     for module in (dist, distributed_c10d, dist.device_mesh):
         vars(module).update(split_group=_split_group)
     vars(distributed_c10d).update(_get_split_source=lambda *args: None)
-    if hasattr(dist.Backend, "_ensure_backend_registered"):  # from 2.14 on, NCCL is a plugin like any other
-        as_nccl: dict[str, Any] = {"devices": ["cuda"], "_backend_type": dist.ProcessGroup.BackendType.NCCL}
-        dist.Backend.register_backend("nccl", _make_backend, **as_nccl)
+    if torch_private.nccl_is_a_plugin():
+        torch_private.register_as_nccl(_make_backend)
     dist.Backend.default_device_backend_map[NAME] = "nccl"
     staging.replace_kernels(KEY, _communicate)
     collectives.watch_premul_factors()

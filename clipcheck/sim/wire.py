@@ -9,15 +9,17 @@ import torch
 from torch import Tensor
 
 _FIRST_PART = 512
-"""Bytes. Most messages fit, and then take one round."""
+"""Most messages fit in this many bytes, and then take one round."""
 _LENGTH = 8
 
 
 class Message(NamedTuple):
+    """Holds what one rank contributes to one operation."""
+
     call: str
-    """The operation in words. Ranks agree if theirs are equal."""
+    """This describes the operation in words. Ranks agree if theirs are equal."""
     tensors: list[Tensor]
-    """Flat, and on the CPU."""
+    """These are flat, and on the CPU."""
 
 
 def _encode(message: Message) -> bytes:
@@ -48,18 +50,18 @@ def _padded(data: bytes, size: int) -> Tensor:
 
 
 class Wire:
-    """One rank's end of one group."""
+    """Sends and receives for one rank in one group."""
 
     def __init__(self, gloo: Any) -> None:
         self.rank: int = gloo.rank()
         self.size: int = gloo.size()
         self.collectives = 0
-        """NCCL's sequence number, which leaves out sends and receives."""
+        """This is NCCL's sequence number, which leaves out sends and receives."""
         self._gloo = gloo
         self._sends = 0
 
     def exchange(self, message: Message) -> list[Message]:
-        """Every rank's message. It blocks, so ranks that take two groups in opposite orders never come back."""
+        """Return every rank's message. This blocks, so ranks that take two groups in opposite orders deadlock."""
         self.collectives += 1
         own = _encode(message)
         received = self._gather(own, _FIRST_PART)
@@ -75,7 +77,7 @@ class Wire:
         return [part.numpy().tobytes() for part in parts]
 
     def send(self, message: Message, peer: int) -> Callable[[], object]:
-        """Returns what waits for the peer to post its receive. As under NCCL, they are matched in order."""
+        """Post a send, and return a function that waits for the peer's receive. As in NCCL, they match in order."""
         self._sends += 1
         data = _encode(message)
         notice = self._gloo.send([torch.tensor([len(data), self._sends])], peer, 0)
@@ -84,7 +86,7 @@ class Wire:
         return notice.wait
 
     def receive(self, peer: int) -> Callable[[], Message]:
-        """Returns what waits for the message."""
+        """Post a receive, and return a function that waits for the message."""
         notice = torch.zeros(2, dtype=torch.int64)
         posted = self._gloo.recv([notice], peer, 0)
 
