@@ -1,17 +1,19 @@
-"""The implementations that `--impl` knows by name. Each module is imported only when chosen."""
+"""Lists the implementations that `--impl` knows by name. Each module is imported only when it is chosen."""
 
 from typing import NamedTuple
 
 
 class Adapter(NamedTuple):
+    """Says where a named implementation is, and how to install its framework."""
+
     target: str
     module: str = "torch"
-    """A top-level module whose presence means that the framework is installed."""
+    """The framework counts as installed if this top-level module is present."""
     install: str = ""
 
 
 def _adapter(target: str, module: str = "torch", install: str = "") -> Adapter:
-    return Adapter(f"{__name__}.{target}", module, install and f"pip install {install}")
+    return Adapter(f"{__name__}.{target}", module, f"pip install {install}" if install else "")
 
 
 _TITAN = ("torchtitan", "torchtitan")

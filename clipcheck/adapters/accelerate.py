@@ -1,4 +1,4 @@
-"""`Accelerator.clip_grad_norm_`, which groups DTensor gradients by mesh."""
+"""Adapts `Accelerator.clip_grad_norm_`, which groups DTensor gradients by mesh."""
 
 import functools
 from collections.abc import Iterable
@@ -13,13 +13,16 @@ from clipcheck.api import Clipper, Context
 
 @functools.cache
 def _accelerator(device: str) -> Accelerator:
-    """It adopts the process group that the rank has already joined."""
+    """Return an Accelerator, which adopts the process group that the rank has already joined."""
     return Accelerator(cpu=device == "cpu")
 
 
 class Accelerate(Clipper):
+    """Clips with Hugging Face Accelerate."""
+
     package = "accelerate"
     limits = {"pipeline": NO_PIPELINE, "plain-shards": NO_PLAIN_SHARDS}
 
     def clip(self, parameters: Iterable[Tensor], max_norm: Any, norm_type: Any, context: Context) -> Any:
+        """Call `Accelerator.clip_grad_norm_`, and return its norm."""
         return _accelerator(context.device).clip_grad_norm_(parameters, max_norm, norm_type)

@@ -1,4 +1,4 @@
-"""NeMo Automodel's `clip_grad_norm`, with its pipeline and expert paths."""
+"""Adapts NeMo Automodel's `clip_grad_norm`, with its pipeline and expert paths."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -10,6 +10,8 @@ from clipcheck.api import Case, Clipper, Context
 
 
 class Automodel(Clipper):
+    """Clips with NeMo Automodel."""
+
     package = "nemo-automodel"
     limits = {
         "partial": "it documents that gradients must be synchronised before the call",
@@ -18,6 +20,7 @@ class Automodel(Clipper):
     }
 
     def unsupported(self, case: Case) -> str | None:
+        """Also refuse plain shards of dense weights."""
         dense_are_split = "dtensor" not in case.features and {"fsdp", "cp", "tp"} & set(case.layout)
         if "plain-shards" in case.features and dense_are_split:
             return "a plain tensor is whole, unless it is an expert split over ep"
@@ -26,6 +29,7 @@ class Automodel(Clipper):
     def clip(
         self, parameters: Iterable[Tensor], max_norm: Any, norm_type: Any, context: Context, foreach: bool = True
     ) -> Any:
+        """Put each parameter in a module of its own, marked as expert or not, and clip them together."""
         parts = []
         for parameter in parameters:
             part: Any = nn.Module()

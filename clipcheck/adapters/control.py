@@ -1,4 +1,4 @@
-"""A right clipper. It passes every case, which proves that each can be passed.
+"""The control is a right clipper. It passes every case, which proves that each can be passed.
 
 It works from local shards and never gathers a gradient. Each decision is a method of its own, so that
 a wrong implementation can be written as a change to one of them.
@@ -18,10 +18,13 @@ from clipcheck.api import Clipper, Context
 
 
 def local(tensor: Tensor) -> Tensor:
+    """Return this rank's elements of a DTensor, or a plain tensor as it is."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 class Control(Clipper):
+    """Clips by a norm that it accumulates in float64, counting each element once."""
+
     package = "clipcheck"
     measures = True
 
@@ -38,6 +41,7 @@ class Control(Clipper):
         error_if_nonfinite: bool = False,
         foreach: bool | None = None,
     ) -> Any:
+        """Clip in place, and return the norm. With `max_norm=None`, only measure it."""
         self.context, self.p = context, self.order(norm_type)
         held = self.select(parameters)
         norm = self.norm(held)
@@ -48,13 +52,15 @@ class Control(Clipper):
         return norm
 
     def order(self, norm_type: Any) -> float:
+        """Return the order of the norm as a number."""
         return float(norm_type)
 
     def select(self, parameters: Iterable[Tensor]) -> list[Tensor]:
-        """Keeps those without a gradient: a peer may have one, and will expect us in the collective."""
+        """Return the trainable parameters. One without a gradient stays, since a peer's may have one to reduce."""
         return [parameter for parameter in parameters if parameter.requires_grad]
 
     def norm(self, parameters: list[Tensor]) -> Tensor:
+        """Return the norm over all ranks and stages."""
         buckets: dict[tuple[ProcessGroup, ...], list[Tensor]] = {}
         for parameter in filter(self.counts, parameters):
             powers = buckets.setdefault(self.shard_groups(parameter), [])
@@ -64,12 +70,12 @@ class Control(Clipper):
         return self.root(self.across_stages(stage))
 
     def counts(self, parameter: Tensor) -> bool:
-        """A weight tied across stages is counted by the first stage that holds it."""
+        """Return whether this stage counts the parameter. A tied weight is counted by the first that holds it."""
         tied, pp_mesh = self.context.facts[parameter].tied, self.context.pp_mesh
         return not tied or pp_mesh is None or pp_mesh.get_local_rank() == tied[0]
 
     def shard_groups(self, parameter: Tensor) -> tuple[ProcessGroup, ...]:
-        """The groups whose ranks hold different elements of the gradient."""
+        """Return the groups whose ranks hold different elements of the gradient."""
         tensor = parameter if parameter.grad is None else parameter.grad
         if isinstance(tensor, DTensor):
             axes = [i for i, p in enumerate(tensor.placements) if not (p.is_replicate() or p.is_partial())]
@@ -78,22 +84,25 @@ class Control(Clipper):
         return () if mesh is None else tuple(mesh.get_all_groups())
 
     def values(self, grad: Tensor) -> Tensor:
-        """This rank's elements. The parts of a Partial gradient must be added before any norm is taken."""
+        """Return this rank's elements. The parts of a Partial gradient must be added before any norm is taken."""
         if isinstance(grad, DTensor) and any(p.is_partial() for p in grad.placements):
             grad = grad.redistribute(placements=[Replicate() if p.is_partial() else p for p in grad.placements])
         return local(grad)
 
     def power(self, values: Tensor) -> Tensor:
+        """Return the sum of the absolute values to the power p, or their maximum for the inf norm."""
         sizes = values.double().abs()
         return sizes.max() if math.isinf(self.p) else sizes.pow(self.p).sum()
 
     def combine(self, powers: list[Tensor]) -> Tensor:
+        """Return the sum of the powers, or their maximum for the inf norm. It is zero if there are none."""
         if not powers:
             return torch.zeros((), dtype=torch.float64, device=self.context.device)
         stacked = torch.stack([power.to(self.context.device) for power in powers])
         return stacked.max() if math.isinf(self.p) else stacked.sum()
 
     def reduce(self, power: Tensor, groups: Iterable[ProcessGroup]) -> Tensor:
+        """Combine the power over the ranks of each group in turn."""
         for group in groups:
             if math.isinf(self.p):
                 # A backend's MAX may drop NaN, so NaN travels as a flag.
@@ -105,16 +114,20 @@ class Control(Clipper):
         return power
 
     def across_stages(self, power: Tensor) -> Tensor:
+        """Combine the power over the pipeline stages."""
         pp_mesh = self.context.pp_mesh
         return power if pp_mesh is None else self.reduce(power, [pp_mesh.get_group()])
 
     def root(self, power: Tensor) -> Tensor:
+        """Return the norm that the total power gives."""
         return power if math.isinf(self.p) else power ** (1 / self.p)
 
     def coefficient(self, norm: float, max_norm: float) -> float:
+        """Return the factor by which every gradient is multiplied."""
         return min(max_norm / (norm + self.eps), 1.0)
 
     def scale(self, parameters: list[Tensor], coefficient: float) -> None:
+        """Multiply this rank's gradients by the coefficient, in place."""
         for parameter in parameters:
             if parameter.grad is not None:
                 local(parameter.grad).mul_(coefficient)

@@ -1,4 +1,4 @@
-"""The one kind of shim that adapters may use: where there is no GPU, "cuda" means the CPU."""
+"""Provides the one kind of shim that adapters may use: where there is no GPU, "cuda" means the CPU."""
 
 import contextlib
 from collections.abc import Iterator
@@ -22,6 +22,6 @@ class _CudaDevicesOnCpu(TorchFunctionMode):
 
 @contextlib.contextmanager
 def cuda_on_cpu(device: str) -> Iterator[None]:
-    """Tensors made on, or moved to, a CUDA device stay on the CPU. On a GPU this does nothing."""
+    """Keep tensors that are made on, or moved to, a CUDA device on the CPU. On a GPU this does nothing."""
     with _CudaDevicesOnCpu() if device == "cpu" else contextlib.nullcontext():
         yield

@@ -1,4 +1,4 @@
-"""d9d's `group_parameters_for_norm` and `clip_grad_norm_distributed_`."""
+"""Adapts d9d's `group_parameters_for_norm` and `clip_grad_norm_distributed_`."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -11,6 +11,8 @@ from clipcheck.api import Clipper, Context
 
 
 class D9d(Clipper):
+    """Clips with d9d."""
+
     package = "d9d"
     measures = True
     shim = 'without a GPU, the zero that an empty stage makes on "cuda" is made on the CPU'
@@ -25,6 +27,7 @@ class D9d(Clipper):
     }
 
     def clip(self, parameters: Iterable[Tensor], max_norm: Any, norm_type: Any, context: Context) -> Any:
+        """Group the parameters as d9d does, clip them, and return the norm."""
         groups = group_parameters_for_norm(parameters)
         with cuda_on_cpu(context.device):
             return clip_grad_norm_distributed_(groups, max_norm, norm_type, context.pp_mesh)

@@ -1,4 +1,4 @@
-"""d9d's own step: its parallel styles, its `GradientSynchronizer` with accumulation, and its clip."""
+"""Adapts d9d's own step: its parallel styles, its `GradientSynchronizer` with accumulation, and its clip."""
 
 import contextlib
 import inspect
@@ -23,11 +23,14 @@ def _without_streams(device: str) -> contextlib.AbstractContextManager:
 
 
 class Synchronizer(Trainer):
+    """Trains with d9d's `GradientSynchronizer`."""
+
     package = "d9d"
     shim = "without a GPU, CUDA streams are torch.cpu's, which do nothing"
     limits = {"string-norm": D9d.limits["string-norm"]}
 
     def setup(self, job: Job) -> None:
+        """Apply the parallel style that fits the layout, and bind a synchronizer to the parameters."""
         self.job, model, mesh, layout = job, job.model, job.context.mesh, job.context.layout
         if "fsdp" not in layout:
             parallelize_replicate(model, mesh)
@@ -48,6 +51,7 @@ class Synchronizer(Trainer):
             self.synchronizer.bind()
 
     def step(self, batches: Sequence[Batch]) -> Any:
+        """Take one training step, and return the norm."""
         job = self.job
         with _without_streams(job.context.device):
             for batch in batches:
@@ -61,4 +65,5 @@ class Synchronizer(Trainer):
         return norm
 
     def weights(self) -> Mapping[str, torch.Tensor]:
+        """Return this rank's weights by name."""
         return self.parameters

@@ -1,4 +1,4 @@
-"""DeepSpeed's `runtime.utils.clip_grad_norm_`, given flagged plain shards and a model-parallel unit (mpu).
+"""Adapts DeepSpeed's `runtime.utils.clip_grad_norm_`, given flagged plain shards and a model-parallel unit (mpu).
 
 Axes that only replicate make up the data-parallel group. All the others make up the model-parallel group.
 """
@@ -29,16 +29,21 @@ def join_deepspeed() -> None:
 
 
 class ModelParallelUnit:
+    """Answers DeepSpeed's questions from a mesh with the axes "data" and "model"."""
+
     def __init__(self, mesh: DeviceMesh) -> None:
         self._mesh = mesh
 
     def get_data_parallel_group(self) -> dist.ProcessGroup:
+        """Return the ranks that hold copies of this rank's shards."""
         return self._mesh.get_group("data")
 
     def get_model_parallel_group(self) -> dist.ProcessGroup:
+        """Return the ranks that hold one whole model between them."""
         return self._mesh.get_group("model")
 
     def get_model_parallel_rank(self) -> int:
+        """Return this rank's place in its model-parallel group."""
         return self._mesh.get_local_rank("model")
 
 
@@ -55,7 +60,7 @@ def _unit(device: str, stage: DeviceMesh | None) -> ModelParallelUnit:
 
 
 def _flagged(parameter: Tensor, context: Context) -> Any:
-    """A plain stand-in whose gradient shares memory with this rank's part of the real one."""
+    """Return a plain stand-in whose gradient shares memory with this rank's part of the real one."""
     grad, facts = parameter.grad, context.facts[parameter]
     if grad is None:
         return torch.empty(0)
@@ -72,11 +77,14 @@ def _flagged(parameter: Tensor, context: Context) -> Any:
 
 
 class Function(Clipper):
+    """Clips with DeepSpeed's function, outside its engine."""
+
     package = "deepspeed"
     shim = NO_SHARED_MEMORY_OP
     limits = {"partial": "it takes plain gradients that are already reduced"}
 
     def unsupported(self, case: Case) -> str | None:
+        """Also refuse parameters that are split over only a part of the model-parallel group."""
         size = {"pp": 1, "fsdp": 1, "cp": 1, "tp": 1, **case.layout}
         model_axes = sum(n > 1 for n in (size["pp"], size["fsdp"] * size["cp"], size["tp"]))
         inner = size["fsdp"] * size["cp"] * size["tp"]
@@ -87,5 +95,6 @@ class Function(Clipper):
 
     @torch.no_grad()
     def clip(self, parameters: Iterable[Tensor], max_norm: Any, norm_type: Any, context: Context) -> Any:
+        """Clip flagged stand-ins for the parameters, and return the norm."""
         mpu = groups.mpu = _unit(context.device, context.mesh)  # the engine registers its mpu in the same way
         return clip_grad_norm_((_flagged(each, context) for each in parameters), max_norm, norm_type, mpu)

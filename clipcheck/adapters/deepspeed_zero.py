@@ -1,4 +1,4 @@
-"""DeepSpeed's engine at each ZeRO stage, with `gradient_clipping` set in its configuration."""
+"""Adapts DeepSpeed's engine at each ZeRO stage, with `gradient_clipping` set in its configuration."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -21,6 +21,7 @@ class Engine(Trainer):
     stage: int
 
     def unsupported(self, case: Case) -> str | None:
+        """Refuse every norm but L2, and fp64."""
         if case.norm_type != 2:
             return "the configuration has no norm type: the engine clips by the L2 norm"
         if "fp64" in case.dtypes:
@@ -28,6 +29,7 @@ class Engine(Trainer):
         return super().unsupported(case)
 
     def setup(self, job: Job) -> None:
+        """Make an engine at this class's ZeRO stage."""
         join_deepspeed()
         self.job = job
         config = {
@@ -41,6 +43,7 @@ class Engine(Trainer):
         self.engine, *_ = deepspeed.initialize(model=job.model, optimizer=optimizer, config=config)
 
     def step(self, batches: Sequence[Batch]) -> Any:
+        """Take one training step, and return the norm that the engine reports."""
         averaged_over = self.job.data_ranks * len(batches)
         for batch in batches:
             self.engine.backward(batch.loss(self.engine(batch.inputs)) * (averaged_over / batch.step_tokens))
@@ -48,25 +51,32 @@ class Engine(Trainer):
         return self.engine.get_global_grad_norm()
 
     def weights(self) -> Mapping[str, Tensor]:
+        """Gather the whole weights, and return copies by name."""
         named = dict(self.job.model.named_parameters())
         with deepspeed.zero.GatheredParameters(list(named.values())):
             return {name: weight.detach().clone() for name, weight in named.items()}
 
 
 class Zero0(Engine):
-    """Plain data parallel. In fp32 it reports no norm."""
+    """Trains with plain data parallelism. In fp32 it reports no norm."""
 
     handles = frozenset({"ddp"})
     stage = 0
 
 
 class Zero1(Engine):
+    """Shards the optimizer's state."""
+
     stage = 1
 
 
 class Zero2(Engine):
+    """Shards the optimizer's state and the gradients."""
+
     stage = 2
 
 
 class Zero3(Engine):
+    """Shards the optimizer's state, the gradients and the weights."""
+
     stage = 3

@@ -1,4 +1,4 @@
-"""Lightning's `Fabric.clip_gradients`, under `ModelParallelStrategy`."""
+"""Adapts Lightning's `Fabric.clip_gradients`, under `ModelParallelStrategy`."""
 
 import functools
 import os
@@ -15,7 +15,7 @@ from clipcheck.api import Clipper, Context
 
 @functools.cache
 def _fabric(device: str) -> lightning_fabric.Fabric:
-    """Never launched: the ranks already run, and the parameters come already laid out."""
+    """Return a Fabric that is never launched: the ranks already run, and the parameters come laid out."""
     strategy = ModelParallelStrategy(parallelize_fn=lambda module, mesh: module)
     devices = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     if device == "cuda":
@@ -25,6 +25,8 @@ def _fabric(device: str) -> lightning_fabric.Fabric:
 
 
 class Fabric(Clipper):
+    """Clips with Lightning Fabric."""
+
     package = "lightning-fabric"
     limits = TorchUtils.limits
 
@@ -36,6 +38,7 @@ class Fabric(Clipper):
         context: Context,
         error_if_nonfinite: bool = False,  # Fabric's default is True; cases that leave it out expect no error
     ) -> Any:
+        """Put the parameters in a module and an optimizer, clip them, and return the norm."""
         module = torch.nn.ParameterList(parameters)
         optimizer = torch.optim.SGD([{"params": list(module)}])  # as a group, the list may be empty
         return _fabric(context.device).clip_gradients(

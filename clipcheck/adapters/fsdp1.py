@@ -1,4 +1,4 @@
-"""torch's `FullyShardedDataParallel` and its `clip_grad_norm_`.
+"""Adapts torch's `FullyShardedDataParallel` and its `clip_grad_norm_`.
 
 The layout picks the strategy: NO_SHARD for ddp, FULL_SHARD or SHARD_GRAD_OP for fsdp, and their hybrid forms
 for both.
@@ -13,20 +13,27 @@ from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.distributed.fsdp.wrap import CustomPolicy
 
+from clipcheck import torch_private
 from clipcheck.api import Batch, Job, Trainer
 
 
 class FullShard(Trainer):
+    """Trains with FULL_SHARD and `use_orig_params=True`."""
+
     package = "torch"
     handles = frozenset({"ddp", "fsdp", "mixed-precision", "loss-scale", "cpu-offload"})
     use_orig_params = True
     sharded, hybrid = ShardingStrategy.FULL_SHARD, ShardingStrategy.HYBRID_SHARD
 
     def setup(self, job: Job) -> None:
+        """Wrap the model with the strategy that fits the layout, and make the optimizer and the scaler."""
         self.job, layout = job, job.context.layout
-        strategy = (
-            ShardingStrategy.NO_SHARD if "fsdp" not in layout else self.hybrid if "ddp" in layout else self.sharded
-        )
+        if "fsdp" not in layout:
+            strategy = ShardingStrategy.NO_SHARD
+        elif "ddp" in layout:
+            strategy = self.hybrid
+        else:
+            strategy = self.sharded
         # Adapters are wrapped apart, since a flat parameter is either frozen or trainable as a whole.
         adapters = [module for name, module in job.model.named_modules() if "adapter" in name]
         units = {*job.model.blocks.values(), *adapters}
@@ -44,6 +51,7 @@ class FullShard(Trainer):
         self.scaler = ShardedGradScaler(job.context.device, enabled=bool(job.loss_scaling), **job.loss_scaling)
 
     def step(self, batches: Sequence[Batch]) -> Any:
+        """Take one training step, and return the norm."""
         for batch in batches:
             self.scaler.scale(batch.loss(self.model(batch.inputs)) * self.job.data_ranks / batch.step_tokens).backward()
         self.scaler.unscale_(self.optimizer)
@@ -54,16 +62,22 @@ class FullShard(Trainer):
         return norm
 
     def weights(self) -> Mapping[str, torch.Tensor]:
+        """Gather the whole weights, and return copies by name."""
         with FSDP.summon_full_params(self.model, writeback=False):
             return {name: weight.detach().clone() for name, weight in self.model.named_parameters()}
 
     def loss_scale(self) -> float | None:
+        """Return the scale for the next step."""
         return self.scaler.get_scale()
 
 
 class FlatParameters(FullShard):
+    """Trains with FULL_SHARD, and gives the optimizer FSDP's flat parameters."""
+
     use_orig_params = False
 
 
 class ShardGradOp(FullShard):
-    sharded, hybrid = ShardingStrategy.SHARD_GRAD_OP, ShardingStrategy._HYBRID_SHARD_ZERO2
+    """Trains with SHARD_GRAD_OP."""
+
+    sharded, hybrid = ShardingStrategy.SHARD_GRAD_OP, torch_private.hybrid_shard_grad_op()

@@ -1,4 +1,4 @@
-"""Megatron's optimizer step, which drops duplicates, takes the norm over a process group, and clips.
+"""Adapts Megatron's optimizer step, which drops duplicates, takes the norm over a process group, and clips.
 
 Megatron holds plain shards. Flags on a parameter tell its filter about tensor parallelism and tied weights.
 Data-parallel replicas are left out by the choice of group, so weights that are split over different axes go
@@ -40,7 +40,7 @@ def _axes(mesh: DeviceMesh | None) -> tuple[str, ...]:
 
 @functools.cache
 def _group(mesh: DeviceMesh | None, axes: frozenset[str], stage: int | None = None) -> ProcessGroup:
-    """The ranks that differ from this one only along `axes`, in one stage or in all."""
+    """Return the group of ranks that differ from this one only along `axes`, in one stage or in all."""
     place = (stage or 0, *(mesh.get_local_rank(axis) for axis in _axes(mesh) if mesh is not None and axis not in axes))
     table = torch.zeros(dist.get_world_size(), len(place), dtype=torch.int64)
     table[dist.get_rank()] = torch.tensor(place)
@@ -59,7 +59,7 @@ def _split_axes(parameter: Tensor, facts: Facts) -> frozenset[str]:
 
 
 def _flagged_shard(parameter: Tensor, facts: Facts, stage: int) -> Tensor:
-    """A stand-in for the weight, which shares the memory of its local gradient."""
+    """Return a stand-in for the weight, which shares the memory of its local gradient."""
     shard: Any = torch.zeros_like(local(parameter))
     shard.grad = None if parameter.grad is None else local(parameter.grad)
     shard.tensor_model_parallel = facts.expert or "tp" in _split_axes(parameter, facts)
@@ -68,7 +68,7 @@ def _flagged_shard(parameter: Tensor, facts: Facts, stage: int) -> Tensor:
 
 
 def _optimizers(parameters: Iterable[Tensor], config: OptimizerConfig, context: Context) -> list[FP32Optimizer]:
-    """The same groups in the same order on every rank, whichever weights it holds. The first is the usual one."""
+    """Return the same optimizers in the same order on every rank, whichever weights it holds, the usual one first."""
     stage = 0 if context.pp_mesh is None else context.pp_mesh.get_local_rank()
     data_axis = [axis for axis in ("fsdp_cp", "fsdp", "cp") if axis in _axes(context.mesh)][:1]
     kinds = [(False, {"tp", *data_axis}), (False, {"tp"})]
@@ -91,6 +91,8 @@ def _optimizers(parameters: Iterable[Tensor], config: OptimizerConfig, context: 
 
 
 class Megatron(Clipper):
+    """Clips with Megatron Core."""
+
     package = "megatron-core"
     shim = 'without a GPU, "cuda" means the CPU, and Tensor.type() gives the CUDA name of a CPU tensor\'s type'
     limits = {
@@ -99,6 +101,7 @@ class Megatron(Clipper):
     }
 
     def unsupported(self, case: Case) -> str | None:
+        """Also refuse every dtype but fp32, and every norm but L2 where optimizers must be chained."""
         if case.dtypes != {"fp32"}:
             return "the clip asserts that gradients are fp32"
         may_chain = "experts" in case.features or ("replicated" in case.features and {"fsdp", "cp"} & set(case.layout))
@@ -108,6 +111,7 @@ class Megatron(Clipper):
 
     @torch.no_grad()
     def clip(self, parameters: Iterable[Tensor], max_norm: Any, norm_type: Any, context: Context) -> Any:
+        """Step optimizers whose learning rate is zero, so that they only clip, and return the norm."""
         with cuda_on_cpu(context.device), _CudaTypeNames():
             optimizers = _optimizers(parameters, OptimizerConfig(clip_grad=max_norm), context)
             if norm_type == 2:

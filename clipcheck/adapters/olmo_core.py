@@ -1,4 +1,4 @@
-"""`_clip_grad_norm` of OLMo-core's transformer train modules, with and without a pipeline.
+"""Adapts `_clip_grad_norm` of OLMo-core's transformer train modules, with and without a pipeline.
 
 The constructors need OLMo's own Transformer, so a module is made bare and given the attributes that the method reads.
 """
@@ -14,6 +14,8 @@ from clipcheck.api import Case, Clipper, Context
 
 
 class OlmoCore(Clipper):
+    """Clips with OLMo-core."""
+
     package = "ai2-olmo-core"
     limits = {
         **{feature: why for feature, why in TorchUtils.limits.items() if feature != "pipeline"},
@@ -21,6 +23,7 @@ class OlmoCore(Clipper):
     }
 
     def unsupported(self, case: Case) -> str | None:
+        """Also refuse a norm type that is a string, in a pipeline."""
         if {"pipeline", "string-norm"} <= case.features:
             return "norm_type is declared as a float, and the pipeline branch does arithmetic on it"
         return super().unsupported(case)
@@ -33,6 +36,7 @@ class OlmoCore(Clipper):
         context: Context,
         foreach: bool | None = None,
     ) -> Any:
+        """Call the method of the train module that fits the layout, and return its norm."""
         model = nn.ParameterList(parameters)
         if context.pp_mesh is None:
             module = object.__new__(TransformerTrainModule)

@@ -1,4 +1,4 @@
-"""torchtitan's SimpleFSDP: `data_parallel` around the model, then torchtitan's own `clip_grad_norm_`."""
+"""Adapts torchtitan's SimpleFSDP: `data_parallel` around the model, then torchtitan's own `clip_grad_norm_`."""
 
 import inspect
 from collections.abc import Mapping, Sequence
@@ -35,20 +35,21 @@ def _give_fresh_classes(model: nn.Module) -> None:
 
 
 def _ties(model: nn.Module) -> dict[str, str]:
-    """From each further name of a weight to its first."""
+    """Map each further name of a weight to its first name."""
     first = {weight: name for name, weight in model.named_parameters()}
     every = model.named_parameters(remove_duplicate=False)
     return {name: first[weight] for name, weight in every if name != first[weight]}
 
 
 class SimpleFSDP(Trainer):
-    """Experts get `reduction_divide_factor` in the versions that have it."""
+    """Trains with SimpleFSDP. Experts get `reduction_divide_factor` in the versions that have it."""
 
     package = "torchtitan"
     handles = frozenset({"ddp", "fsdp", "ep", "mixed-precision"})
     divides_experts = _AVERAGES
 
     def setup(self, job: Job) -> None:
+        """Wrap the experts and then the model, tie its weights again, and make the optimizer."""
         self.job, mesh, expert_mesh = job, job.context.mesh, job.context.expert_mesh
         assert mesh is not None
         ties = _ties(job.model)
@@ -69,6 +70,7 @@ class SimpleFSDP(Trainer):
         self.optimizer = job.make_optimizer(self.model.parameters())
 
     def step(self, batches: Sequence[Batch]) -> Any:
+        """Take one training step, and return the norm."""
         job = self.job
         for batch in batches:
             share = (job.data_ranks if _AVERAGES else 1) / batch.step_tokens
@@ -83,9 +85,11 @@ class SimpleFSDP(Trainer):
         return norm
 
     def gradients(self) -> Mapping[str, Tensor | None]:
+        """Return this rank's gradients by parameter name."""
         return {name: parameter.grad for name, parameter in self.weights().items()}
 
     def weights(self) -> Mapping[str, Tensor]:
+        """Return this rank's weights by name."""
         return dict(self.model.named_parameters())
 
 

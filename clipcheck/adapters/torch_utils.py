@@ -1,4 +1,4 @@
-"""`torch.nn.utils.clip_grad_norm_`."""
+"""Adapts `torch.nn.utils.clip_grad_norm_`."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -12,6 +12,8 @@ NO_PLAIN_SHARDS = "it takes no process group, so a plain tensor is whole"
 
 
 class TorchUtils(Clipper):
+    """Clips with torch's own function."""
+
     package = "torch"
     limits = {
         "pipeline": NO_PIPELINE,
@@ -29,4 +31,5 @@ class TorchUtils(Clipper):
         error_if_nonfinite: bool = False,
         foreach: bool | None = None,
     ) -> Any:
+        """Call `clip_grad_norm_`, and return its norm."""
         return torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type, error_if_nonfinite, foreach)

@@ -1,4 +1,4 @@
-"""torchrec's `GradientClippingOptimizer`, entered through `step()`."""
+"""Adapts torchrec's `GradientClippingOptimizer`, which is entered through `step()`."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -19,7 +19,7 @@ _KEEPS_NORM = hasattr(GradientClippingOptimizer, "last_total_grad_norm")
 
 class _NoUpdate(KeyedOptimizer):
     def step(self, closure: Any = None) -> None:
-        """Leaves the weights alone, so that the wrapper's step only clips."""
+        """Leave the weights alone, so that the wrapper's step only clips."""
 
 
 def _step(optimizer: GradientClippingOptimizer) -> Any:
@@ -51,7 +51,7 @@ def _shard_groups(parameter: Tensor, context: Context) -> list[ProcessGroup]:
 
 
 class GlobalClipping(Clipper):
-    """With `enable_global_grad_clip=True`, and each parameter's shard groups in `param_to_pgs`."""
+    """Clips with `enable_global_grad_clip=True`, and each parameter's shard groups in `param_to_pgs`."""
 
     package = "torchrec"
     shim = None if _KEEPS_NORM else "step() discards the norm, so it is read from the clip function that step() calls"
@@ -61,10 +61,12 @@ class GlobalClipping(Clipper):
     }
 
     def options(self, parameters: list[Tensor], context: Context) -> dict[str, Any]:
+        """Return the keyword arguments for the optimizer."""
         groups = {parameter: _shard_groups(parameter, context) for parameter in parameters}
         return {"enable_global_grad_clip": True, "param_to_pgs": groups}
 
     def clip(self, parameters: Iterable[Tensor], max_norm: Any, norm_type: Any, context: Context) -> Any:
+        """Step an optimizer that only clips, and return the norm."""
         held = list(parameters)
         inner = _NoUpdate({str(i): parameter for i, parameter in enumerate(held)}, {}, [{"params": held}])
         options = self.options(held, context)
@@ -72,9 +74,10 @@ class GlobalClipping(Clipper):
 
 
 class DefaultClipping(GlobalClipping):
-    """Clipping by norm, with every other option at its default."""
+    """Clips by norm, with every other option at its default."""
 
     limits = {**GlobalClipping.limits, "plain-shards": NO_PLAIN_SHARDS}
 
     def options(self, parameters: list[Tensor], context: Context) -> dict[str, Any]:
+        """Return no options."""
         return {}

@@ -1,4 +1,4 @@
-"""torchtitan's `clip_grad_norm_`, with its pipeline and expert paths."""
+"""Adapts torchtitan's `clip_grad_norm_`, with its pipeline and expert paths."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -11,6 +11,8 @@ from clipcheck.api import Case, Clipper, Context
 
 
 class Torchtitan(Clipper):
+    """Clips with torchtitan."""
+
     package = "torchtitan"
     limits = {
         "plain-shards": NO_PLAIN_SHARDS,
@@ -19,6 +21,7 @@ class Torchtitan(Clipper):
     }
 
     def unsupported(self, case: Case) -> str | None:
+        """Also refuse plain tensors under expert parallelism, and dense weights on several meshes."""
         if "ep" in case.layout and "plain" in case.features:
             return "the expert path asserts that every parameter is a DTensor"
         if "submeshes" in case.features:
@@ -34,6 +37,7 @@ class Torchtitan(Clipper):
         error_if_nonfinite: bool = False,
         foreach: bool | None = None,
     ) -> Any:
+        """Call `clip_grad_norm_` with the pipeline's mesh, and return its norm."""
         ep_enabled = context.expert_mesh is not None
         return clip_grad_norm_(
             parameters, max_norm, norm_type, error_if_nonfinite, foreach, context.pp_mesh, ep_enabled

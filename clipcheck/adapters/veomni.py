@@ -1,4 +1,4 @@
-"""VeOmni's `veomni_clip_grad_norm`, with its DDP, FSDP2 and expert paths."""
+"""Adapts VeOmni's `veomni_clip_grad_norm`, with its DDP, FSDP2 and expert paths."""
 
 import functools
 from collections.abc import Iterable
@@ -30,9 +30,12 @@ def _init_state(
 
 
 class VeOmni(Clipper):
+    """Clips with VeOmni."""
+
     package = "veomni"
 
     def unsupported(self, case: Case) -> str | None:
+        """Refuse the layouts and placements that VeOmni's own wrapping never makes."""
         size = {"tp": 1, "pp": 1, "ep": 1, "fsdp": 1, "cp": 1, **case.layout}
         if size["tp"] > 1 or size["pp"] > 1:
             return "VeOmni's arguments reject tensor and pipeline parallelism"
@@ -55,6 +58,7 @@ class VeOmni(Clipper):
         error_if_nonfinite: bool = False,
         foreach: bool | None = None,
     ) -> Any:
+        """Set up VeOmni's parallel state for the layout, clip, and return the norm."""
         _init_state(context.device, **context.layout)
         model: Any = nn.ParameterList(parameters)
         if context.layout.get("ep", 1) > 1:

@@ -1,4 +1,4 @@
-"""verl's `fsdp2_clip_grad_norm_`."""
+"""Adapts verl's `fsdp2_clip_grad_norm_`."""
 
 import contextlib
 from collections.abc import Iterable
@@ -14,6 +14,8 @@ from clipcheck.api import Clipper, Context
 
 
 class Verl(Clipper):
+    """Clips with verl."""
+
     package = "verl"
     shim = 'on the CPU, get_device_id returns "cpu" in place of a CUDA index'
     limits = TorchUtils.limits
@@ -27,10 +29,11 @@ class Verl(Clipper):
         error_if_nonfinite: bool = False,
         foreach: bool | None = None,
     ) -> Any:
+        """Call `fsdp2_clip_grad_norm_`, and return its norm."""
         on_cpu = mock.patch.object(fsdp_utils, "get_device_id", lambda: "cpu")
         with on_cpu if context.device == "cpu" else contextlib.nullcontext():
             return fsdp_utils.fsdp2_clip_grad_norm_(parameters, max_norm, norm_type, error_if_nonfinite, foreach)
 
     def logged(self, norm: Any) -> float:
-        """verl's FSDP engine reduces the norm before it reports it."""
+        """Return the norm reduced over ranks, as verl's FSDP engine reports it."""
         return float(norm.full_tensor() if isinstance(norm, DTensor) else norm)

@@ -1,4 +1,4 @@
-"""Clippers that are right on forked CPU ranks over gloo, and wrong on real ranks or under NCCL's rules."""
+"""These clippers are right on forked CPU ranks over gloo, and wrong on real ranks or under NCCL's rules."""
 
 from collections.abc import Iterable
 
@@ -13,7 +13,7 @@ from clipcheck.faults.registry import fault
 
 @fault("walks-a-set-of-names", "set-order", "planted/fsdp2-tp2/L2/fp32/basic")
 class WalksASetOfNames(Control):
-    """Reduces over the axes in the order of a set of their names, which depends on each rank's hash seed."""
+    """It reduces over the axes in the order of a set of their names, which depends on each rank's hash seed."""
 
     def reduce(self, power: Tensor, groups: Iterable[ProcessGroup]) -> Tensor:
         meshes = [mesh for mesh in (self.context.pp_mesh, self.context.expert_mesh, self.context.mesh) if mesh]
@@ -24,7 +24,7 @@ class WalksASetOfNames(Control):
 
 @fault("reduces-a-cpu-tensor", "wrong-device", "planted/fsdp4/L2/fp32/basic", "sim")
 class ReducesACpuTensor(Control):
-    """Wraps a Python number in a new tensor, and forgets its device."""
+    """It wraps a Python number in a new tensor, and forgets its device."""
 
     def reduce(self, power: Tensor, groups: Iterable[ProcessGroup]) -> Tensor:
         return super().reduce(torch.tensor(power.item(), dtype=torch.float64), groups)
@@ -41,7 +41,7 @@ class CpuZeroOnAnEmptyStage(Control):
 
 @fault("accumulates-on-the-cpu", "wrong-device", "planted/ddp2/L2/fp32/basic", "sim")
 class AccumulatesOnTheCpu(Control):
-    """Adds each gradient's share, in place, to a total that starts on the CPU."""
+    """It adds each gradient's share, in place, to a total that starts on the CPU."""
 
     def combine(self, powers: list[Tensor]) -> Tensor:
         return torch.zeros((), dtype=torch.float64).add_(super().combine(powers))
@@ -49,7 +49,7 @@ class AccumulatesOnTheCpu(Control):
 
 @fault("reduces-a-strided-view", "non-contiguous-collective", "planted/fsdp4/L2/fp32/basic", "sim")
 class ReducesAStridedView(Control):
-    """Also reduces its counts for logging, which are a column of a table."""
+    """It also reduces its counts for logging, which are a column of a table."""
 
     def across_stages(self, power: Tensor) -> Tensor:
         dist.all_reduce(power.new_zeros(2, 2)[:, 0])
