@@ -13,7 +13,7 @@ import pytest
 from clipcheck.runners import devices
 from clipcheck.runners.devices import Target, choose_target
 from clipcheck.runners.leases import Lease
-from tests.conftest import ROOT, eventually
+from tests.conftest import ROOT, eventually, read_lines
 
 EIGHT = [str(i) for i in range(8)]
 
@@ -123,6 +123,23 @@ def test_only_nccl_needs_a_gpu_for_each_rank():
     assert "needs 8 GPUs under NCCL and there are 4" in Target("cuda", "nccl", 4).shortfall(8)
     assert Target("cuda", "nccl", 4, nodes=2).shortfall(8) is None
     assert Target("cuda", "gloo", 1).shortfall(8) is None
+
+
+def test_sharing_gpus_is_refused_on_the_cpu():
+    for device, gpus in (("cpu", 8), (None, 0)):
+        with pytest.raises(ValueError, match="--share-gpus needs GPUs"):
+            choose_target(device, None, gpus, share=True)
+
+
+def test_ranks_that_share_a_gpu_skip_nothing_and_the_rerun_command_says_so(run_suite, tmp_path):
+    options = ["--device=sim", "--sim-gpus=1", "--share-gpus", "--case=planted/fsdp4/L2/fp32/basic"]
+    run = run_suite("--impl=control", "--impl=fault:reduces-a-cpu-tensor", *options)
+    assert run.returncode == 1, run.stdout + run.stderr
+    outcomes = {line["impl"]: (line["status"], line.get("cause")) for line in read_lines(tmp_path / "report")[1:-1]}
+    assert outcomes["control"][0] == "pass"
+    assert outcomes["fault:reduces-a-cpu-tensor"] == ("error", "wrong-device")
+    commands = [line for line in (tmp_path / "report" / "report.md").read_text().splitlines() if "--case" in line]
+    assert commands and all("--share-gpus" in command for command in commands)
 
 
 def test_training_is_deterministic_and_without_tf32(runs):

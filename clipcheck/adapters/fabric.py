@@ -1,6 +1,7 @@
 """Lightning's `Fabric.clip_gradients`, under `ModelParallelStrategy`."""
 
 import functools
+import importlib.metadata
 import os
 from collections.abc import Iterable
 from typing import Any
@@ -11,6 +12,8 @@ from lightning_fabric.strategies import ModelParallelStrategy
 
 from clipcheck import Clipper, Context
 from clipcheck.adapters.torch_utils import TorchUtils
+
+_DISTRIBUTIONS = ("lightning-fabric", "pytorch-lightning")
 
 
 @functools.cache
@@ -24,8 +27,14 @@ def _fabric(device: str) -> lightning_fabric.Fabric:
     return lightning_fabric.Fabric(accelerator=device, devices=devices, num_nodes=nodes, strategy=strategy)
 
 
+def _distribution() -> str:
+    """pytorch-lightning ships the same module, under the same version numbers."""
+    installed = (name for name in _DISTRIBUTIONS if any(importlib.metadata.distributions(name=name)))
+    return next(installed, _DISTRIBUTIONS[0])
+
+
 class Fabric(Clipper):
-    package = "lightning-fabric"
+    package = _distribution()
     limits = TorchUtils.limits
 
     def clip(

@@ -169,6 +169,7 @@ def _as_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     return kernel
 
 
+@functools.cache
 def _operator(name: str) -> OpOverload:
     packet, _, overload = name.partition(".")
     return getattr(getattr(aten, packet), overload or "default")
