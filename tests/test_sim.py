@@ -4,6 +4,7 @@ Where there is a GPU, the same tables run on it, with ranks that share it under 
 """
 
 import dataclasses
+import re
 
 import pytest
 
@@ -68,6 +69,7 @@ class TestJobs:
             ("gpu(7) % 5", [2]),
             ("torch.nn.functional.conv1d(gpu([[1.0, 2.0]]), gpu([[3.0]]))", [[[3.0, 6.0]]]),
             ("torch.zeros(1).copy_(gpu(3.0))", [3.0]),
+            ("torch.zeros(2).fill_(gpu(3.0)[0])", [3.0, 3.0]),
             ("(x := gpu(1.0)).to('cuda') is x", True),
             ("gpu(1.0).device == torch.device('cuda', torch.cuda.current_device())", True),
             ("init_device_mesh('cuda', (3,)).device_type == 'cuda'", True),
@@ -91,11 +93,10 @@ class TestJobs:
             ("gpu(1.0) + torch.ones(1)", "on the same device"),
             ("torch.stack([gpu(1.0)[0], torch.tensor(1.0)])", "on the same device"),
             ("torch.tensor(0.0).add_(gpu(1.0)[0])", "on the same device"),
-            ("torch._foreach_mul_([torch.ones(2)], gpu(2.0)[0])", "on the same device"),
+            ("torch._foreach_mul_([torch.ones(2)], gpu(2.0)[0])", "on the same device|expected to be on cpu"),
             ("torch.ones(2)[gpu(1)]", "same device"),
             ("gpu(1.0).numpy()", "TypeError"),
             ("dist.all_reduce(torch.ones(1))", "No backend type associated with device type cpu"),
-            ("dist.all_gather([torch.ones(1)] * 3, gpu(1.0))", "Tensors must be CUDA"),
             ("dist.all_reduce(gpu(1.0, 2.0, 3.0)[::2])", "Tensors must be contiguous"),
             ("dist.all_reduce(gpu(1.0, 2.0, 3.0, 4.0).view(2, 2).T)", "Tensors must be contiguous"),
             ("dist.isend(gpu(1.0, 2.0, 3.0)[::2], (rank + 1) % 3)", "non-overlapping and dense"),
@@ -103,7 +104,13 @@ class TestJobs:
         ],
     )
     def test_what_cuda_refuses(self, ranks, gpus, expression, words):
-        assert [words in str(told) for told in ranks(gpus, "outcome", expression)] == [True] * RANKS
+        told = ranks(gpus, "outcome", expression)
+        assert all(re.search(words, str(each)) for each in told), told
+
+    def test_a_cpu_list_that_torch_would_hand_to_nccl_unchecked_is_refused(self, ranks):
+        """This never runs on a real GPU, whose kernel would be given host memory."""
+        told = ranks(SIM, "outcome", "dist.all_gather([torch.ones(1)] * 3, gpu(1.0))")
+        assert all("Tensors must be CUDA" in each for each in told), told
 
 
 def test_a_group_that_is_slow_to_connect_is_no_deadlock_and_no_timeout(lab):

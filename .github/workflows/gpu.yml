@@ -21,14 +21,14 @@ jobs:
         with:
           python-version: "3.11"
       - run: make install
-      - name: Fail if GPUs are missing, since larger layouts would only be skipped
+      - name: Fail if GPUs are missing, since ranks would only share those that are left
         run: |
           found=$(.venv/bin/python -c 'import torch; print(torch.cuda.device_count())')
           echo "torch sees $found GPUs, and $GPUS are needed"
           test "$found" -ge "$GPUS"
-      - run: .venv/bin/pytest suites/ -n auto --device cuda --backend nccl --junitxml=clipcheck-report/junit.xml
-      - name: Judge the layouts that have more ranks than there are GPUs
-        if: ${{ !cancelled() && fromJSON(env.GPUS) < 8 }}
-        run: .venv/bin/pytest suites/ -n auto --device cuda --backend gloo --report-dir=clipcheck-report/shared-gpu
+      - run: .venv/bin/pytest suites/ -n auto --device cuda --backend nccl --share-gpus --junitxml=clipcheck-report/junit.xml
+      - name: Check the simulated GPUs against a real one
+        if: ${{ !cancelled() }}
+        run: .venv/bin/pytest tests/test_sim.py -k real
       - if: always()
         uses: ./.github/actions/publish

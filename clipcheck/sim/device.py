@@ -141,6 +141,12 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     return target
 
 
+def _fill(target: Tensor, value: Tensor) -> Tensor:
+    """Like a copy, this may cross between devices."""
+    on_host(target).fill_(on_host(value))
+    return target
+
+
 def _to_copy(tensor: Tensor, *, device: torch.device | None = None, **options: Any) -> Tensor:
     """torch's own would pin the memory of a non-blocking copy."""
     options |= {"pin_memory": None, "non_blocking": False}
@@ -178,6 +184,7 @@ def _operator(name: str) -> OpOverload:
 def _register_kernels() -> None:
     kernels: dict[str, Callable[..., Any]] = {
         "copy_": _copy,
+        "fill_.Tensor": _fill,
         "_to_copy": _to_copy,
         "resize_": _resize,
         "record_stream": lambda tensor, stream: None,
