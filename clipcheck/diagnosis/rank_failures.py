@@ -14,7 +14,7 @@ from clipcheck.core.rank_states import CollectiveMismatch, RanksFailed, RankStat
 _GLOO_MISMATCH = re.compile(r"op\.preamble\.length <= op\.nbytes|Received data size doesn't match")
 _REFUSALS: dict[Literal["cpu-tensor", "mixed-devices", "not-contiguous"], re.Pattern[str]] = {
     "cpu-tensor": re.compile("No backend type associated with device type cpu|Tensors must be CUDA and dense"),
-    "mixed-devices": re.compile("Expected all tensors to be on the same device"),
+    "mixed-devices": re.compile("Expected all tensors to be on the same device|scalar tensor (is )?expected to be on"),
     "not-contiguous": re.compile("Tensors (for P2P )?must be (contiguous|non-overlapping and dense)"),
 }
 _GRAVEST_FIRST = {
