@@ -1,66 +1,130 @@
-"""The time and memory of an audit on rank 0 of 2, for a model and for ten times its parameters. Linux only.
+"""Measures the time and memory of an audit, and its cost as a multiple of the clip that it audits. Linux only.
 
-python -m benchmarks.audit
+python -m benchmarks.audit [--device cuda]
 """
 
+import argparse
 import os
 import re
-import sys
+import statistics
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from benchmarks import launching
 
-MODELS = [(40, 512), (400, 512), (40, 1620)]
-"""Layers and width: a model, then ten times the tensors, then tensors ten times as large."""
+
+class Model(NamedTuple):
+    """A stack of square linear layers. On more than one rank, it is under `fully_shard`."""
+
+    ranks: int
+    layers: int
+    width: int
+    dtype: str = "float32"
 
 
-def memory(field: str) -> int:
+MODELS = [Model(1, 48, 1024), Model(1, 48, 1024, "bfloat16"), Model(2, 40, 512), Model(2, 400, 512), Model(2, 40, 1620)]
+"""50 M parameters on one rank. Then a sharded model, ten times its tensors, and tensors ten times as large."""
+REPEATS = 5
+MIB = 2**20
+
+
+def resident(field: str) -> int:
+    """Return one of this process's memory figures, in bytes."""
     return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def on_a_rank(layers: int, width: int) -> None:
+def measure_on_a_rank(spec: Model, device: str) -> None:
+    """Hand rank 0's row of the table to the process that started the ranks."""
     import torch
     import torch.distributed as dist
     from torch.distributed.fsdp import fully_shard
 
     import clipcheck
+    from clipcheck.torch_private import local
 
-    mesh = dist.init_device_mesh("cpu", (2,), mesh_dim_names=("fsdp",))
+    mesh = dist.init_device_mesh(device, (spec.ranks,), mesh_dim_names=("fsdp",))
 
-    def model_of(layers: int, width: int) -> Any:
+    def build(layers: int, width: int) -> Any:
         model = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(layers)))
-        for layer in model:
-            fully_shard(layer, mesh=mesh)
+        model.to(device, getattr(torch, spec.dtype))
+        if spec.ranks > 1:
+            for layer in model:
+                fully_shard(layer, mesh=mesh)
         for parameter in model.parameters():
             parameter.grad = parameter.detach() * 3
         return model
 
-    clipcheck.audit(model_of(1, 8), "fault:always-squares", norm_type=1)  # imports are not the audit's cost
-    model, cells = model_of(layers, width), []
-    own = sum(2 * parameter.to_local().nbytes for parameter in model.parameters())
-    for clip, passes in (("torch", True), ("fault:always-squares", False)):
-        Path("/proc/self/clear_refs").write_text("5")  # resets this process's peak
-        before, start = memory("VmRSS"), time.perf_counter()
-        assert clipcheck.audit(model, clip, norm_type=2 if passes else 1).ok == passes
-        cells += [f"{time.perf_counter() - start:.1f} s", f"{(memory('VmHWM') - before) / 2**20:.0f} MiB"]
-    if not dist.get_rank():
+    def seconds(work: Callable[[], object]) -> float:
+        """A GPU is timed by the clock. On the CPU, the process's own time leaves out other work on the machine."""
+        clock = time.process_time if device == "cpu" else time.perf_counter
+        torch.get_device_module(device).synchronize()
+        start = clock()
+        work()
+        torch.get_device_module(device).synchronize()
+        return clock() - start
+
+    def audit(clip: Any, norm_type: int, status: str) -> None:
+        result = clipcheck.audit(model, clip, norm_type=norm_type)
+        assert result.status == status, str(result)
+
+    clip = torch.nn.utils.clip_grad_norm_
+    model = build(1, 128)
+    audit("fault:always-squares", 1, "fail")  # imports are not the audit's cost
+    model = build(spec.layers, spec.width)
+
+    Path("/proc/self/clear_refs").write_text("5")  # resets this process's peak
+    on_host, on_device = resident("VmRSS"), "-"
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    audit(clip, 2, "pass")
+    on_host = resident("VmHWM") - on_host
+    if device == "cuda":
+        on_device = f"{(torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()) / MIB:.0f} MiB"
+
+    clips, passes = [], []
+    for _ in range(REPEATS):
+        passes.append(seconds(lambda: audit(clip, 2, "pass")))
+        clips.append(seconds(lambda: clip(model.parameters(), 1.0)))
+        for parameter in model.parameters():
+            parameter.grad.copy_(parameter.detach() * 3)
+    failure = seconds(lambda: audit("fault:always-squares", 1, "fail"))
+
+    if dist.get_rank() == 0:
         count = sum(parameter.numel() for parameter in model.parameters())
-        launching.tell([f"{count / 1e6:.1f} M", str(2 * layers), f"{own / 2**20:.0f} MiB", *cells])
+        own = sum(2 * local(parameter).nbytes for parameter in model.parameters())
+        one_clip, one_pass = statistics.median(clips), statistics.median(passes)
+        size = [f"{count / 1e6:.1f} M {spec.dtype}", str(2 * spec.layers), str(spec.ranks)]
+        times = [f"{one_clip * 1e3:.1f} ms", f"{one_pass:.2f} s", f"{one_pass / one_clip:.1f}", f"{failure:.1f} s"]
+        launching.tell([*size, *times, f"{own / MIB:.0f} MiB", f"{on_host / MIB:.0f} MiB", on_device])
     dist.barrier()
     os._exit(0)
 
 
 def main() -> None:
-    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # freed memory goes back, so that the peak is the audit's own
-    print("| parameters | tensors | own weights and gradients | a pass | memory | with diagnosis | memory |")
-    for sizes in MODELS:
-        print("|", " | ".join(launching.torchrun(2, "benchmarks.audit", *map(str, sizes))), "|", flush=True)
+    """Print the table or, in a rank, measure one row of it."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--row", type=int, choices=range(len(MODELS)), help="measure only this row")
+    options = parser.parse_args()
+    if "RANK" in os.environ:
+        measure_on_a_rank(MODELS[options.row], options.device)
+        return
+    import torch
+
+    print(
+        "| parameters | tensors | ranks | the clip | a pass | ÷ the clip | a failure, diagnosed "
+        "| own weights and gradients | host memory | GPU memory |"
+    )
+    for row in range(len(MODELS)) if options.row is None else [options.row]:
+        ranks = MODELS[row].ranks
+        if options.device == "cuda" and torch.cuda.device_count() < ranks:
+            print(f"Row {row} is left out: it needs {ranks} GPUs, and there are {torch.cuda.device_count()}.")
+            continue
+        cells = launching.torchrun(ranks, "benchmarks.audit", f"--device={options.device}", f"--row={row}")
+        print("|", " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":
-    if "RANK" in os.environ:
-        on_a_rank(*map(int, sys.argv[1:]))
-    else:
-        main()
+    main()

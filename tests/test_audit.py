@@ -12,8 +12,6 @@ import clipcheck
 from clipcheck import cli
 from clipcheck.core.rank_states import RanksFailed
 from clipcheck.faults import catalogue
-from clipcheck.fixtures.planted.job import Input
-from clipcheck.fixtures.planted.plan import plan_of
 from clipcheck.fixtures.planted.values import plant
 from clipcheck.runners.pool import Pool
 from clipcheck.runners.rank_processes import Site
@@ -38,15 +36,21 @@ def ranks(launcher):
         pool.close()
 
 
+def planting_of(case):
+    """Return the case's first input or, if it has one, its first non-finite input."""
+    plantings = [plant(case, draw, 0) for draw in case.recipe.draws]
+    return min(plantings, key=lambda each: np.isfinite(each.whole).all())
+
+
+def can_be_audited(case):
+    """An audit needs a max_norm and a gradient."""
+    planting = planting_of(case)
+    return planting.max_norm is not None and any(given.gradients for given in planting.inputs)
+
+
 def audit_planted(lab, impl, case):
-    plan = plan_of(case)
-    plantings = [plant(case, plan, draw, 0) for draw in case.recipe.draws]
-    planting = min(plantings, key=lambda each: np.isfinite(each.whole).all())
-    if planting.max_norm is None or not any(map(any, planting.present)):
-        return ("pass", "an audit needs a max_norm and a gradient")
-    inputs = [Input(*own, planting.max_norm, False) for own in zip(planting.local, planting.present, strict=True)]
-    args = [(impl, case, given) for given in inputs]
-    values = lab.bench().run(lab.host("control"), case.layout, plan.arrangement.grids, audited.planted, args)
+    args = [(impl, case, given) for given in planting_of(case).inputs]
+    values = lab.bench().run(lab.host("control"), case.layout, case.arrangement.grids, audited.planted, args)
     assert values == values[:1] * len(values)
     return values[0]
 
@@ -54,7 +58,9 @@ def audit_planted(lab, impl, case):
 @pytest.mark.parametrize("layout", ["ddp2", "fsdp2-tp2", "fsdp2-ep2", "pp2-fsdp2"])
 def test_control_passes_on_every_kind_of_planted_gradient(lab, layout):
     chosen = cases("planted/*", layout=layout, profile="quick")
-    results = {case.id: audit_planted(lab, "control", case) for case in chosen}
+    results = {case.id: audit_planted(lab, "control", case) for case in chosen if can_be_audited(case)}
+    assert {case.recipe.name for case in chosen if case.id not in results} == {"measure-only", "no-gradients"}
+    assert len(results) >= 70
     assert {case: text for case, (status, *_, text) in results.items() if status != "pass"} == {}
 
 
@@ -66,8 +72,8 @@ FAULTS = """replicated-over-counted summed-over-replicas stage-local-norm expert
 @pytest.mark.parametrize("name", FAULTS.split())
 def test_a_fault_gets_the_cause_that_the_suite_gives(lab, name):
     fault = catalogue()[name]
-    status, _, cause, text = audit_planted(lab, f"fault:{name}", cases(fault.shown_by)[0])
-    assert (status, cause) == ("fail", fault.cause), text
+    status, _, causes, text = audit_planted(lab, f"fault:{name}", cases(fault.shown_by)[0])
+    assert (status, causes[:1]) == ("fail", [fault.cause]), text
 
 
 @pytest.mark.parametrize("p", [1, 2, 3, "inf"])
@@ -89,13 +95,40 @@ def test_one_wrong_element_of_a_large_tensor_is_found(ranks):
 
 
 def test_everything_is_put_back_after_a_function_that_raises(ranks):
-    status, _, cause, text = ranks(audited.on_hsdp, audited.vandal)
-    assert (status, cause, "in vandal" in text) == ("error", "raises", True)
+    status, _, causes, text = ranks(audited.on_hsdp, audited.vandal)
+    assert (status, causes, "in vandal" in text) == ("error", ["raises"], True)
 
 
-def test_a_rank_that_raises_alone_says_so_and_does_not_hang(ranks):
+@pytest.mark.parametrize("harm", audited.HARMS)
+def test_everything_is_put_back_after_a_function_that_does_harm_quietly(harm):
+    model = audited.network()
+    model(torch.ones(8)).square().sum().backward()
+    model[3].weight.grad = model[3].weight.grad.T.contiguous().T
+    model[1].bias.grad = None
+    before = audited.state(model.parameters())
+
+    def clip(parameters, max_norm, norm_type):
+        norm = torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
+        audited.HARMS[harm](model)
+        return norm
+
+    status, _, causes, text = audited.summary(clipcheck.audit(model, clip))
+    assert (status, set(causes)) == ("fail", {"side-effect"}), text
+    assert audited.state(model.parameters()) == before
+
+
+@pytest.mark.parametrize(
+    ("flaw", "words"),
+    [(None, "PASS"), ("element", "local element 140000"), ("vanishes", "on rank 1 became None")],
+)
+def test_a_large_partial_gradient(ranks, flaw, words):
+    assert words in ranks(audited.on_partial, flaw)[-1]
+
+
+@pytest.mark.parametrize("in_a_probe", [False, True])
+def test_a_rank_that_raises_alone_says_so_and_does_not_hang(ranks, in_a_probe):
     with pytest.raises(RanksFailed) as failure:
-        ranks(audited.strands_its_peers)
+        ranks(audited.strands_its_peers, in_a_probe)
     assert "the clip raised KeyError: 'alone' on rank 1, and other ranks" in failure.value.ranks[1].stack
 
 
@@ -114,7 +147,12 @@ def test_ten_audited_steps_end_in_the_same_bits(ranks):
 )
 def test_a_reference_shows_what_went_wrong_before_the_clip(ranks, flaw, words):
     _, failed, _, text = ranks(audited.against_reference, flaw)
-    assert (failed, words in text) == (("synced",) * bool(flaw), True), text
+    assert (failed, words in text) == (("synced",) if flaw else (), True), text
+
+
+def test_wrong_gradients_and_a_wrong_clip_are_separate_causes(ranks):
+    _, _, causes, text = ranks(audited.against_reference, "factor", "fault:summed-over-replicas")
+    assert causes == ["gradient-factor", "over-counted"], text
 
 
 @pytest.mark.parametrize(
@@ -123,6 +161,7 @@ def test_a_reference_shows_what_went_wrong_before_the_clip(ranks, flaw, words):
         ("ddp", "pass", "synced"),
         ("rounding", "pass", "differ by rounding"),
         ("declared", "pass", "on tp4"),
+        ("declared, with a reference", "fail", "synced"),
         ("unexplained", "skip", "`0.weight` holds different values on ranks 0 and 1, and 5 more"),
         ("unsynchronised", "fail", "never summed over `world`"),
     ],
@@ -190,5 +229,15 @@ def test_a_job_may_have_fake_groups_and_groups_for_one_device(lab, target):
     pool = Pool(lab.host("control", target).site, 2, target, 300)
     try:
         assert pool.run(audited.beside_groups_that_count_nothing, [(target.torch_device,)] * 2) == [("pass", 2)] * 2
+    finally:
+        pool.close()
+
+
+def test_large_gradients_are_screened_on_a_device(lab):
+    pool = Pool(lab.host("control", SIM).site, 2, SIM, 300)
+    try:
+        for right_clip, wrong_clip in pool.run(audited.on_a_device, [(SIM.torch_device,)] * 2):
+            assert (right_clip[0], "synced" in right_clip[-1]) == ("pass", True), right_clip[-1]
+            assert "local element 70001" in wrong_clip[-1]
     finally:
         pool.close()

@@ -37,6 +37,10 @@ T = TypeVar("T")
 _LONGEST_STACK = 4000
 
 
+class PeersStranded(BaseException):
+    """The clip raised here and left other ranks in a collective. It must pass the guard around a diagnosis."""
+
+
 @dataclass(frozen=True)
 class AuditedJob:
     """The user's job on this rank, and the clip that is audited."""
@@ -76,7 +80,7 @@ class AuditedJob:
             try:
                 states = self.channel.gather(state, RankState, self.timeout)
             except TimeoutError:
-                raise RuntimeError(
+                raise PeersStranded(
                     f"clipcheck.audit: the clip raised {state.detail} on rank {rank}, and other ranks have "
                     f"not come back from it in {self.timeout:g} s. They are probably waiting for this one in a "
                     "collective, so the job cannot go on. This rank's gradients and weights are as they were."
@@ -101,18 +105,14 @@ class JobProber:
 
     def __init__(self, job: AuditedJob, measure: Callable[[], Measures], max_norm: Any) -> None:
         self._job, self._measure, self._max_norm = job, functools.cache(measure), max_norm
-        self._observation: Observation | None = None
-        self._variants: list[Variant] | None = None
 
     @functools.cached_property
     def _expected(self) -> Expected:
         return self._measure().expected(float(self._max_norm), self._job.clipper.eps)
 
     def observe(self) -> Observation:
-        """Make the call, unless it has been made. Each rank shares a sample of each of its gradients."""
-        if self._observation is None:
-            self._observation = assemble(self._expected, self._job.params, self._capture_all_ranks())
-        return self._observation
+        """Make the call. Each rank shares a sample of each of its gradients."""
+        return assemble(self._expected, self._job.params, self._capture_all_ranks())
 
     def _capture_all_ranks(self) -> list[RankCapture]:
         job = self._job
@@ -179,11 +179,6 @@ class JobProber:
 
     def variants(self) -> Sequence[Variant]:
         """Return the call at an ordinary threshold, and at an ordinary scale, where it is not at one."""
-        if self._variants is None:
-            self._variants = self._find_variants()
-        return self._variants
-
-    def _find_variants(self) -> list[Variant]:
         job, norm, max_norm = self._job, self._expected.norm, float(self._max_norm)
         if not 0 < norm < math.inf:
             return []

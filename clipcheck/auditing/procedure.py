@@ -18,7 +18,7 @@ from clipcheck.auditing.channel import Channel
 from clipcheck.auditing.job_layout import Difference, Disagreement, JobLayout
 from clipcheck.auditing.local_params import LocalModel, LocalParam
 from clipcheck.auditing.measuring import Measures
-from clipcheck.auditing.prober import AuditedJob, JobProber
+from clipcheck.auditing.prober import AuditedJob, JobProber, PeersStranded
 from clipcheck.auditing.request import Request, Resolved, resolve
 from clipcheck.auditing.result import AuditResult
 from clipcheck.auditing.saved import keep_random_state
@@ -73,6 +73,8 @@ def run_audit(request: Request) -> AuditResult:
     try:
         with keep_random_state():
             outcome, notes = _examine(request, resolved, layout, job)
+    except PeersStranded as error:
+        raise RuntimeError(str(error)) from error.__cause__
     finally:
         model.load()
     result = to_result(_describe_case(request, resolved, layout), outcome, time.perf_counter() - start)

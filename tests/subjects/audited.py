@@ -1,6 +1,5 @@
 """Jobs that call `clipcheck.audit`. Each runs on every rank."""
 
-import copy
 import functools
 import random
 import sys
@@ -11,25 +10,25 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor, Partial, Replicate
 
 import clipcheck
 from clipcheck.fixtures import meshes
-from clipcheck.fixtures.observing import local
 from clipcheck.fixtures.planted.job import call_arguments
 from clipcheck.fixtures.planted.rank import Stage
+from clipcheck.torch_private import local
 from tests.subjects.right import gathering
 
 
 def summary(result):
-    return result.status, result.failed, result._result.cause, str(result)
+    return result.status, result.failed, [cause.kind for cause in result._result.causes], str(result)
 
 
 def planted(impl, case, given):
-    stage = Stage(case, "cpu", given.present)
+    stage = Stage(case, "cpu", given.gradients)
     stage.plant(given, in_place=False)
     facts = stage.facts()
-    context = meshes.context(case.layout, stage.plan.arrangement, "cpu", facts)
+    context = meshes.context(case.layout, case.arrangement, "cpu", facts)
     named = [(each.name, parameter) for parameter, each in facts.items()]
     before = state(stage.parameters)
     arguments = call_arguments(case, given.max_norm)
@@ -43,7 +42,8 @@ def state(parameters):
         if tensor is None:
             return None
         own = local(tensor).detach()
-        return id(tensor), own.data_ptr(), getattr(tensor, "placements", None), own.double().numpy().tobytes()
+        view = own.data_ptr(), own.dtype, own.stride(), getattr(tensor, "placements", None)
+        return id(tensor), view, own.cpu().double().numpy().tobytes()
 
     randomness = torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist()
     return [(bits(parameter), bits(parameter.grad)) for parameter in parameters], randomness
@@ -56,7 +56,7 @@ def mesh_of(**axes):
 
 def network(dropout=0.0):
     torch.manual_seed(0)
-    # 300 × 500 spans several of the stretches that gradients are read in.
+    # 300 × 500 spans more than one of the chunks that gradients are read in.
     return nn.Sequential(nn.Linear(8, 300), nn.LayerNorm(300), nn.Dropout(dropout), nn.Linear(300, 500))
 
 
@@ -89,6 +89,17 @@ def vandal(parameters, max_norm, norm_type):
     raise KeyError("no <b>luck</b>")
 
 
+HARMS = {
+    "one bit of a weight": lambda model: model[3].weight.data.view(torch.int32)[-1, -1].bitwise_xor_(1),
+    "the sign of a zero weight": lambda model: model[1].bias.data.neg_(),
+    "a weight's memory": lambda model: setattr(model[3].weight, "data", model[3].weight.data.mul_(2).clone()),
+    "a parameter's dtype": lambda model: model[3].bfloat16(),
+    "a gradient's shape": lambda model: model[3].weight.grad.t_(),
+    "a lost gradient": lambda model: setattr(model[3].weight, "grad", None),
+    "a new gradient": lambda model: setattr(model[1].bias, "grad", torch.zeros(300)),
+}
+
+
 def misses_one_element(parameters, max_norm, norm_type):
     flat = parameters[-2].grad.to_local().view(-1)
     kept = flat[70_001].item()
@@ -97,17 +108,48 @@ def misses_one_element(parameters, max_norm, norm_type):
     return norm
 
 
-def raises_on_rank_1(parameters, max_norm, norm_type):
-    if dist.get_rank() == 1:
-        raise KeyError("alone")
-    return gathering(parameters, max_norm, norm_type)
+def strands_its_peers(in_a_probe):
+    def clip(parameters, max_norm, norm_type):
+        is_probe = max_norm > 1
+        if dist.get_rank() == 1 and is_probe == in_a_probe:
+            raise KeyError("alone")
+        return 2 * gathering(parameters, max_norm, norm_type)
 
-
-def strands_its_peers():
     try:
-        clipcheck.audit(backward(hsdp()), raises_on_rank_1, timeout=0.5)
+        clipcheck.audit(backward(hsdp()), clip, timeout=0.5)
     except RuntimeError as error:
         sys.exit(str(error))
+
+
+def on_partial(flaw):
+    mesh, generator = mesh_of(tp=4), torch.Generator().manual_seed(dist.get_rank())
+    weight = nn.Parameter(DTensor.from_local(torch.ones(300, 500), mesh, [Replicate()]))
+    weight.grad = DTensor.from_local(torch.randn(300, 500, generator=generator), mesh, [Partial()])
+
+    def clip(parameters, max_norm, norm_type):
+        norm, term = weight.grad.full_tensor().double().norm(), weight.grad.to_local()
+        term.mul_(max_norm / (norm + 1e-6))
+        if dist.get_rank() == 1 and flaw == "element":
+            term.view(-1)[140_000] += 1
+        if dist.get_rank() == 1 and flaw == "vanishes":
+            weight.grad = None
+        return norm
+
+    before = state([weight])
+    result = clipcheck.audit([weight], clip)
+    assert state([weight]) == before
+    return summary(result)
+
+
+def on_a_device(device):
+    model = fully_shard(network().to(device), mesh=init_device_mesh(device, (2,)))
+    reference, batch = network(), torch.ones(8)
+    model(batch.to(device)).square().sum().backward()
+    reference(batch).square().sum().backward()
+    before = state(model.parameters())
+    results = [clipcheck.audit(model, clip, reference=reference) for clip in (gathering, misses_one_element)]
+    assert state(model.parameters()) == before
+    return list(map(summary, results))
 
 
 def train(audited):
@@ -124,7 +166,7 @@ def train(audited):
     return [parameter.to_local().detach().numpy().tobytes() for parameter in model.parameters()]
 
 
-def against_reference(flaw):
+def against_reference(flaw, clip="control"):
     model, reference = backward(hsdp()), backward(network(), whole=True)
     if flaw == "factor":
         model[3].weight.grad.mul_(2)
@@ -132,7 +174,7 @@ def against_reference(flaw):
         model[3].weight.grad.to_local().copy_(model[3].weight.grad.to_local().bfloat16())
     if flaw == "unsummed":
         model[1].weight.grad.to_local().mul_(0.5 + dist.get_rank() // 2)
-    return summary(clipcheck.audit(model, "control", 0.01, reference=reference))
+    return summary(clipcheck.audit(model, clip, 0.01, reference=reference))
 
 
 def on_plain_tensors(kind):
@@ -142,9 +184,9 @@ def on_plain_tensors(kind):
     backward(model)
     if kind == "rounding":
         model.module[0].weight.grad.mul_(1 + dist.get_rank() * 2**-22)
-    if kind in ("ddp", "unsynchronised"):
+    if kind in ("ddp", "unsynchronised", "declared, with a reference"):
         options["reference"] = backward(network(), whole=True)
-    if kind == "declared":
+    if kind in ("declared", "declared, with a reference"):
         options["facts"] = {name: clipcheck.Facts(split_over=mesh_of(tp=4)) for name, _ in model.named_parameters()}
     return summary(clipcheck.audit(model, "control", 0.01, **options))
 
@@ -155,7 +197,7 @@ def on_a_pipeline(clip, knows):
     torch.manual_seed(mesh["pp"].get_local_rank())
     parts = [nn.Linear(3, 3), nn.Linear(3, 3)]
     for part in parts:
-        for name, weight in copy.copy(dict(part.named_parameters())).items():
+        for name, weight in list(part.named_parameters()):
             setattr(part, name, nn.Parameter(DTensor.from_local(weight.detach(), mesh["dp"], [Replicate()])))
             getattr(part, name).grad = getattr(part, name).detach().clone()
     return summary(clipcheck.audit(parts, clip, 0.1, pp_mesh=mesh["pp"] if knows else None))
