@@ -66,8 +66,8 @@ def base_python(environment: Environment, needs_cuda: bool) -> Path:
         return Path(sys.executable)
     takes_cpu_build = environment.conda and not needs_cuda and shutil.which("micromamba")
     folder = BUILT / f"base-torch-{environment.torch}{'-cuda' if needs_cuda else ''}"
-    python = folder / "bin/python"
-    if not (folder / ".ready").exists():
+    python, stamp = folder / "bin/python", folder / ".ready"
+    if not stamp.exists():
         shutil.rmtree(folder, ignore_errors=True)
         if takes_cpu_build:  # conda-forge has small CPU builds
             wanted = [f"python={environment.python}", f"pytorch={environment.torch}=cpu*", "numpy", "pip"]
@@ -75,8 +75,9 @@ def base_python(environment: Environment, needs_cuda: bool) -> Path:
         else:
             call(sys.executable, "-m", "venv", folder)
             call(python, "-m", "pip", "install", f"torch=={environment.torch}", "numpy")
+    if not stamp.exists() or stamp.read_text() != str(HARNESS):
         call(python, "-m", "pip", "install", *HARNESS)
-        (folder / ".ready").touch()
+        stamp.write_text(str(HARNESS))
     return python
 
 
