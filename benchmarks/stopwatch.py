@@ -1,4 +1,4 @@
-"""A pytest plugin that times each case, with all that pytest and clipcheck do around it, and the probes."""
+"""This pytest plugin times the probes, and each case with all that pytest and clipcheck do around it."""
 
 import time
 from collections.abc import Generator
@@ -7,27 +7,29 @@ from typing import Any
 import pytest
 
 from benchmarks.launching import tell
-from clipcheck.fixtures.planted import probing
+from clipcheck import diagnosis
 
 _seen: dict[str, Any] = {"cases": [], "probes": 0.0, "failed": 0}
 _start = time.perf_counter()
-_explain = probing.explain
+_diagnose = diagnosis.diagnose_call
 
 
-def _timed_explain(*arguments: Any) -> Any:
+def _timed_diagnose(*arguments: Any) -> Any:
     start = time.perf_counter()
     try:
-        return _explain(*arguments)
+        return _diagnose(*arguments)
     finally:
         _seen["probes"] += time.perf_counter() - start
 
 
 def pytest_configure() -> None:
-    vars(probing)["explain"] = _timed_explain
+    """Put a timer around the diagnosis."""
+    vars(diagnosis)["diagnose_call"] = _timed_diagnose
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_runtest_protocol() -> Generator[None, object, object]:
+    """Time one case, from its set-up to its teardown."""
     start = time.perf_counter()
     outcome = yield
     _seen["cases"].append(time.perf_counter() - start)
@@ -35,8 +37,11 @@ def pytest_runtest_protocol() -> Generator[None, object, object]:
 
 
 def pytest_runtest_logreport(report: pytest.TestReport) -> None:
-    _seen["failed"] += report.failed
+    """Count the failures."""
+    if report.failed:
+        _seen["failed"] += 1
 
 
 def pytest_unconfigure() -> None:
+    """Report the measurements."""
     tell(_seen | {"seconds": time.perf_counter() - _start})

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from clipcheck.reports import parity, summary_text, tally
-from clipcheck.reports.failures import check_lines
+from clipcheck.reports.failures import DIAGNOSIS_FAILED, check_lines
 from clipcheck.reports.findings import findings_of
 from clipcheck.reports.reading import Results
 
@@ -14,27 +14,30 @@ _CUT = "\n\n*The rest is left out to keep this file small. The results file has 
 
 
 def text(value: object) -> str:
-    """Users' text stays text, in a paragraph or in a table."""
+    """Escape a user's text so that it stays text, in a paragraph or in a table."""
     flat = " ".join(str(value).split())
     flat = flat.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     return re.sub(r"([\\`*_\[\]|~$#!@]|(?<=:)/(?=/)|(?<=www)\.|^[-+=]|(?<=^\d)[.)])", r"\\\1", flat)
 
 
 def prose(value: str) -> str:
-    """As `text`, but a plain name in backticks stays code."""
+    """Escape as `text` does, but keep a plain name in backticks as code."""
     parts = re.split(r"`([\w.]+)`", value)
-    return "".join(
-        f"`{part}`" if i % 2 else text(f"x{part}x")[1:-1] if i else text(f"{part}x")[:-1]
-        for i, part in enumerate(parts)
-    )
+    # The padding keeps the spaces beside a name, and keeps what follows a name from counting as the start of a line.
+    pieces = [text(f"{parts[0]}x")[:-1]]
+    for name, following in zip(parts[1::2], parts[2::2], strict=True):
+        pieces += [f"`{name}`", text(f"x{following}x")[1:-1]]
+    return "".join(pieces)
 
 
 def fenced(code: str) -> str:
+    """Return a code block whose fence is longer than any run of backticks in the code."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
     return f"{fence}\n{code}\n{fence}"
 
 
 def table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """Return a Markdown table of cells that are already escaped."""
     return "\n".join("| " + " | ".join(row) + " |" for row in [heads, ["---"] * len(heads), *rows])
 
 
@@ -50,10 +53,12 @@ def _number(value: float | None, digits: int = 9) -> str:
 def _failures(group: tally.Group) -> Iterator[str]:
     for finding in findings_of(group):
         result = finding.smallest
-        yield f"### {text(group.label)}: {text(finding.title)}{' (known)' * result.known}"
+        yield f"### {text(finding.heading)}"
         yield from (prose(words) for words in (result.diagnosis, result.reason) if words)
         yield f"{text(finding.extent)}. The smallest:"
         yield fenced("\n".join([result.id, *check_lines(result), finding.rerun]))
+        if undiagnosed := finding.undiagnosed:
+            yield _folded(f"On {undiagnosed.id}, {DIAGNOSIS_FAILED}", fenced(undiagnosed.diagnosis_error.rstrip()))
 
 
 def _matrix(group: tally.Group) -> str:
@@ -68,14 +73,15 @@ def _parity(found: parity.Table) -> str:
         cells = [text(row.result.status)] * len(parity.COLUMNS)
         for i, (name, cell) in enumerate(row.cells.items()):
             shown = f"{_number(cell.value, 2 if name == 'grads' else 9)} ({cell.grade})"
-            cells[i] = f"**{shown}**" if cell.grade == "different" else shown
+            cells[i] = f"**{shown}**" if cell.differs else shown
         rows.append([text(row.placement), *cells])
     return table(["layout", *parity.COLUMNS.values()], rows)
 
 
 def _folded(summary: str, body: str, is_open: bool = False) -> str:
     plain = summary.replace("&", "&amp;").replace("<", "&lt;").replace("\n", " ")
-    return f"<details{' open' * is_open}><summary>{plain}</summary>\n\n{body}\n\n</details>"
+    tag = "<details open>" if is_open else "<details>"
+    return f"{tag}<summary>{plain}</summary>\n\n{body}\n\n</details>"
 
 
 def _blocks(results: Results) -> Iterator[str]:
@@ -93,12 +99,13 @@ def _blocks(results: Results) -> Iterator[str]:
         yield "## Cross-placement parity"
         yield "The same logical gradients on every layout. Each cell shows the rank furthest from one device."
         for group, found in tables:
-            different = sum(any(c.grade == "different" for c in row.cells.values()) for row in found.rows)
+            different = sum(any(cell.differs for cell in row.cells.values()) for row in found.rows)
             note = f": {different} different" if different else ""
             yield _folded(f"{group.label}, {found.title}{note}", _parity(found))
 
 
 def render(results: Results) -> str:
+    """Return the whole of report.md, cut between blocks if it would be too large."""
     blocks: list[str] = []
     size = len(_CUT)
     for block in _blocks(results):

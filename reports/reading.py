@@ -1,6 +1,5 @@
 """Reads results files, forgiving what can be forgiven and naming the cause of what cannot."""
 
-import dataclasses
 import json
 import os
 import re
@@ -9,13 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from clipcheck.core.errors import InputError
-from clipcheck.core.results import KINDS, SCHEMA, STATUSES, End, Result, Run
-from clipcheck.core.text_files import read_text
-from clipcheck.reports.decoding import DECODERS
-from clipcheck.reports.writing import FILE_NAME
+import msgspec
 
-_REQUIRED = [f.name for f in dataclasses.fields(Result) if f.default is f.default_factory]
+from clipcheck.core.errors import InputError
+from clipcheck.core.results import SCHEMA, End, Line, Result, Run
+from clipcheck.core.text_files import read_text
+from clipcheck.reports.writing import FILE_NAME
 
 
 @dataclass
@@ -29,6 +27,8 @@ class Section:
 
 @dataclass
 class Results:
+    """Everything that was read from some results files. Iterating gives each result with its run."""
+
     sections: list[Section] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     sources: set[Path] = field(default_factory=set)
@@ -38,11 +38,12 @@ class Results:
 
     @property
     def cut_short(self) -> bool:
+        """Return whether any run lacks its last line."""
         return any(section.end is None for section in self.sections)
 
 
 def read(paths: Iterable[Path]) -> Results:
-    """A folder stands for the results file in it."""
+    """Read results files, each only once. A folder stands for the results file in it."""
     results = Results()
     for path in paths:
         file = path / FILE_NAME if path.is_dir() else path
@@ -60,7 +61,7 @@ def _read_file(path: Path, results: Results) -> None:
     for index, (number, line) in enumerate(lines):
         where = f"{path}, line {number}"
         try:
-            data = json.loads(line.lstrip("\ufeff"))
+            data = json.loads(line.removeprefix("\ufeff"))  # files that were joined keep their byte order marks
         except (ValueError, RecursionError) as error:
             if section is None:
                 raise _not_results(path) from error
@@ -100,25 +101,17 @@ def _check_schema(schema: Any, where: str) -> None:
 
 
 def parse_record(data: dict[str, Any], where: str) -> Any:
-    """Fields that this version does not know are ignored."""
-    record_type = KINDS[data["kind"]]
-    values = {}
-    for name, decode in DECODERS[record_type].items():
-        if name in data:
-            try:
-                values[name] = decode(data[name])
-            except (TypeError, ValueError, OverflowError) as error:
-                raise InputError(f"{where}: {name!r} cannot be {data[name]!r:.60}. Restore the file.") from error
-    if record_type is Result:
-        if missing := [name for name in _REQUIRED if name not in values]:
-            raise InputError(f"{where}: the result has no {missing[0]!r}. Restore the file, or delete that line.")
-        if values["status"] not in STATUSES:
-            raise InputError(f"{where}: unknown status {values['status']!r}. Upgrade clipcheck, or restore the file.")
-    return record_type(**values)
+    """Return the run, result or end that a JSON object holds. Fields that this version does not know are ignored."""
+    try:
+        return msgspec.convert(data, Line, strict=False)  # strict mode would refuse "nan" and "inf" as numbers
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise InputError(
+            f"{where}: {error}. Restore the file, or delete that line. If a later clipcheck wrote it, upgrade."
+        ) from error
 
 
 def check_appendable(path: Path) -> None:
-    """Another run may be added only to a new file, or to a results file whose last line is whole."""
+    """Raise InputError unless the file is new, or is a results file whose last line is whole."""
     if not path.exists() or not path.stat().st_size:
         return
     with path.open("rb") as file:

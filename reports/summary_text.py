@@ -1,6 +1,5 @@
 """Sentences that more than one view shows."""
 
-import re
 from collections.abc import Sequence
 
 from clipcheck.core.results import BAD, JUDGED, Run
@@ -9,14 +8,16 @@ from clipcheck.reports import tally
 from clipcheck.reports.reading import Results
 
 MOST_NOTICES = 20
-NEEDS_GPUS = re.compile(r"needs \d+ GPUs")
+_UNJUDGED = {"unsupported": "unsupported", "skip": "skipped"}
 
 
 def plural(count: int, noun: str) -> str:
+    """Return a count with its noun, as in '1 case' or '5,210 cases'."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def hardware(run: Run) -> str:
+    """Return the run's device and backend in words."""
     if run.device == "sim":
         backend = "under NCCL's rules" if run.backend == "nccl" else f"with {run.backend}"
         return f"simulated GPUs {backend} (no GPU was used)"
@@ -24,12 +25,13 @@ def hardware(run: Run) -> str:
 
 
 def environment(run: Run) -> str:
+    """Return the run's torch, hardware and number of nodes in words."""
     nodes = f" across {run.nodes} nodes" if run.nodes > 1 else ""
     return f"torch {run.versions.get('torch', 'of unknown version')} on {hardware(run)}{nodes}"
 
 
 def untried_torch(run: Run) -> list[str]:
-    """A line if the run's torch is newer than any that clipcheck has been tried on."""
+    """Return a line if the run's torch is newer than any that clipcheck has been tried on."""
     version = run.versions.get("torch", "")
     if not is_newer_than_tried(version):
         return []
@@ -40,20 +42,20 @@ def untried_torch(run: Run) -> list[str]:
 
 
 def want_of_gpus(groups: Sequence[tally.Group]) -> str:
-    """What a verdict must add if cases were skipped because there are too few GPUs."""
-    cases = [case for group in groups for case in group.cases.values()]
-    runs = [run for run, result in cases if result.status == "skip" and NEEDS_GPUS.match(result.reason)]
-    if not runs:
+    """Return what a verdict must add if cases were skipped because there are too few GPUs."""
+    results = [result for group in groups for result in group.results]
+    skipped = sum(result.status == "skip" and result.needs_gpus > 0 for result in results)
+    if not skipped:
         return ""
-    judged = sum(result.status in JUDGED for _, result in cases)
+    judged = sum(result.status in JUDGED for result in results)
     return (
-        f"{'Most' if len(runs) > judged else 'Some'} cases were skipped for want of GPUs: {len(runs):,} of "
-        f"{len(runs) + judged:,}. To run them, let ranks share a GPU with --share-gpus."
+        f"{'Most' if skipped > judged else 'Some'} cases were skipped for want of GPUs: {skipped:,} of "
+        f"{skipped + judged:,}. To run them, let ranks share a GPU with --share-gpus."
     )
 
 
 def verdict(results: Results, groups: Sequence[tally.Group]) -> str:
-    """The whole report in a sentence."""
+    """Return the whole report in a sentence."""
     counts = tally.count(result for group in groups for result in group.results)
     new = sum(counts[status] for status in BAD)
     judged = counts["known"] + sum(counts[status] for status in JUDGED)
@@ -61,19 +63,32 @@ def verdict(results: Results, groups: Sequence[tally.Group]) -> str:
         text = "No case was judged"
     elif new:
         text = f"{new:,} of {plural(judged, 'judged case')} failed"
-        text += f", besides {plural(counts['known'], 'known failure')}" * bool(counts["known"])
+        if counts["known"]:
+            text += f", besides {plural(counts['known'], 'known failure')}"
     elif counts["known"]:
         text = f"No new failures in {plural(judged, 'judged case')}, and {plural(counts['known'], 'known failure')}"
     else:
         text = f"All {judged:,} judged cases passed" if judged > 1 else "The one judged case passed"
-    unjudged = [f"{counts[key]:,} {word}" for key, word in (("unsupported",) * 2, ("skip", "skipped")) if counts[key]]
-    text += f" ({' and '.join(unjudged)})" * bool(unjudged)
+    if unjudged := [f"{counts[status]:,} {word}" for status, word in _UNJUDGED.items() if counts[status]]:
+        text += f" ({' and '.join(unjudged)})"
     environments = dict.fromkeys(environment(section.run) for section in results.sections)
     return f"{text}, under {'; '.join(environments)}. {want_of_gpus(groups)}".rstrip()
 
 
+def _diagnosis_errors(groups: Sequence[tally.Group]) -> list[str]:
+    results = [result for group in groups for result in group.results if result.diagnosis_error]
+    if not results:
+        return []
+    first = results[0]
+    exception = first.diagnosis_error.strip().rpartition("\n")[2]
+    return [
+        f"clipcheck's diagnosis raised an exception on {plural(len(results), 'case')}, so causes may be missing. "
+        f"The verdicts stand. Please report it. The first is {first.id} for {first.impl}: {exception}"
+    ]
+
+
 def notices(results: Results, groups: Sequence[tally.Group], repeats: int) -> list[str]:
-    """Whatever qualifies the verdict."""
+    """Return a line for each thing that qualifies the verdict."""
     lines = list(results.warnings)
     lines += dict.fromkeys(line for section in results.sections for line in untried_torch(section.run))
     if results.cut_short:
@@ -83,12 +98,13 @@ def notices(results: Results, groups: Sequence[tally.Group], repeats: int) -> li
     ends = [section.end for section in results.sections if section.end]
     if errors := sum(end.harness_errors for end in ends):
         lines.append(f"The harness itself failed on {plural(errors, 'case')}, which no implementation is charged with.")
+    lines += _diagnosis_errors(groups)
     lines += [f"{group.label} ran with a shim: {group.shim}" for group in groups if group.shim]
     passing = [entry for end in ends for entry in end.now_passing]
     for entry in passing[:MOST_NOTICES]:
         lines.append(
-            f"Known failure now passes: {entry.get('impl')} on {entry.get('cases')} "
-            f"({plural(entry.get('count', 0), 'case')} in this run). It was listed as: {entry.get('reason')}"
+            f"Known failure now passes: {entry.impl} on {entry.cases} "
+            f"({plural(entry.count, 'case')} in this run). It was listed as: {entry.reason}"
         )
     if len(passing) > MOST_NOTICES:
         lines.append(f"{len(passing) - MOST_NOTICES:,} more known failures now pass; the results file lists them.")

@@ -1,49 +1,50 @@
 """What an audit returns."""
 
-import dataclasses
 import os
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
+import msgspec
+
 from clipcheck.core.errors import InputError
 from clipcheck.core.results import End, Result, Run
 from clipcheck.reports import reading
-from clipcheck.reports.failures import check_lines, rank_blocks
+from clipcheck.reports.failures import check_lines, detail_blocks
 from clipcheck.reports.tally import norm_title
 from clipcheck.reports.writing import FILE_NAME, to_line
 
 
 class AuditResult:
-    """The same on every rank. `print` shows all of it."""
+    """The outcome of an audit, which is the same on every rank. `print` shows all of it."""
 
     def __init__(self, run: Run, result: Result, notes: Sequence[str], rank: int) -> None:
         self._run, self._result, self._notes, self._rank = run, result, notes, rank
 
     @property
     def ok(self) -> bool:
-        """True only if the clip was judged, and every check held."""
+        """Return True only if the clip was judged, and every check held."""
         return self._result.status == "pass"
 
     @property
     def status(self) -> str:
-        """One of "pass", "fail", "error" (it raised) and "skip" (it could not be judged)."""
+        """Return "pass", "fail", "error" (the clip raised) or "skip" (it could not be judged)."""
         return self._result.status
 
     @property
     def failed(self) -> tuple[str, ...]:
-        """The names of the checks that failed."""
+        """Return the names of the checks that failed."""
         return tuple(self._result.failed)
 
     @property
     def diagnosis(self) -> str | None:
-        """The cause of a failure, or why nothing could be judged."""
+        """Return the cause of a failure, or why nothing could be judged."""
         return self._result.diagnosis or self._result.reason or None
 
     @property
     def norm(self) -> float | None:
-        """The true norm of the gradients, in float64."""
-        return self._result.expected.get("norm")
+        """Return the true norm of the gradients, computed in float64."""
+        return self._result.expected.norm if self._result.expected else None
 
     def __bool__(self) -> bool:
         return self.ok
@@ -53,18 +54,19 @@ class AuditResult:
 
     def __str__(self) -> str:
         result = self._result
-        verdict = {"pass": "PASS", "skip": "NOT JUDGED"}.get(result.status, result.status.upper())
+        verdict = "NOT JUDGED" if result.status == "skip" else result.status.upper()
         lines = check_lines(result)
-        lines += [f"{'why' if result.status == 'skip' else 'cause'}: {self.diagnosis}"] * bool(self.diagnosis)
-        lines += [f"{heading}:\n{textwrap.indent(text, '  ')}" for heading, text in rank_blocks(result)]
+        if self.diagnosis:
+            label = "why" if result.status == "skip" else "cause"
+            lines.append(f"{label}: {self.diagnosis}")
+        lines += detail_blocks(result)
         if held := [name for name in result.checks if name not in result.failed]:
             lines.append(f"held: {', '.join(held)}")
-        if self.norm is not None:
-            bound = result.checks.get("norm", {}).get("bound")
-            lines.append(
-                f"true norm {self.norm:.9g}, coefficient {result.expected['coefficient']:.9g}"
-                + (f"; the norm may be off by {bound:.2g} of itself" if bound else "")
-            )
+        if result.expected and result.expected.norm is not None:
+            line = f"true norm {result.expected.norm:.9g}, coefficient {result.expected.coefficient:.9g}"
+            if bound := result.check("norm").bound:
+                line += f"; the norm may be off by {bound:.2g} of itself"
+            lines.append(line)
         lines += [f"note: {note}" for note in self._notes]
         title = f"clipcheck audit {verdict}: {result.impl}, {norm_title(result.norm)} norm, on {result.layout}"
         return "\n".join([title, *(textwrap.indent(line, "  ") for line in lines)])
@@ -74,15 +76,16 @@ class AuditResult:
 
         `path` is a `.jsonl` file or a folder. `label` ends the case id, and tells audits apart.
         """
-        if self._rank:
+        if self._rank != 0:
             return
         file = Path(path).expanduser()
-        file = file if file.suffix == ".jsonl" or file.is_file() else file / FILE_NAME
-        result = dataclasses.replace(self._result, id=f"{self._result.id}/{str(label).replace('/', '-')}")
+        if file.suffix != ".jsonl" and not file.is_file():
+            file /= FILE_NAME
+        result = msgspec.structs.replace(self._result, id=f"{self._result.id}/{str(label).replace('/', '-')}")
         try:
             file.parent.mkdir(parents=True, exist_ok=True)
             reading.check_appendable(file)
             with file.open("a", encoding="utf-8") as out:
-                out.write(to_line(self._run) + to_line(result) + to_line(End(result.seconds)))
+                out.write(to_line(self._run) + to_line(result) + to_line(End(seconds=result.seconds)))
         except OSError as error:
             raise InputError(f"cannot write {file}: {error.strerror}. Choose another path.") from error

@@ -9,7 +9,7 @@ import jinja2
 from markupsafe import Markup
 
 from clipcheck.reports import summary_text, tally
-from clipcheck.reports.failures import check_lines
+from clipcheck.reports.failures import DIAGNOSIS_FAILED, check_lines
 from clipcheck.reports.findings import findings_of
 from clipcheck.reports.html.packing import pack
 from clipcheck.reports.reading import Results
@@ -29,12 +29,13 @@ GLYPHS = {
 
 
 def _prose(text: str) -> Markup:
-    """Names in backticks become code. Everything stays text."""
+    """Show names in backticks as code, and escape everything else."""
     parts = re.split(r"`([^`]+)`", text)
     return Markup("").join(Markup("<code>{}</code>").format(part) if i % 2 else part for i, part in enumerate(parts))
 
 
 def render(results: Results) -> str:
+    """Return the whole of report.html."""
     groups, repeats = tally.groups_of(results)
     findings = [findings_of(group) for group in groups]
     counts = [tally.count(group.results) for group in groups]
@@ -54,6 +55,7 @@ def render(results: Results) -> str:
         groups=list(zip(groups, findings, counts, strict=True)),
         runs=[section.run for section in results.sections],
         glyphs=GLYPHS,
+        diagnosis_failed=DIAGNOSIS_FAILED,
         blocks=packed.blocks,
         style=Markup((_FOLDER / "style.css").read_text(encoding="utf-8")),
         script=Markup(script),
