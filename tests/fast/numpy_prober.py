@@ -1,4 +1,4 @@
-"""A `Prober` that needs no ranks. A clip is plain NumPy over all ranks' values, and each of its steps can be replaced."""
+"""A `Prober` that needs no ranks. A clip is plain NumPy over all ranks, and each of its steps can be replaced."""
 
 import dataclasses
 import math

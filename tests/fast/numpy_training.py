@@ -1,4 +1,4 @@
-"""Trains a linear model with SGD in NumPy, on one device and as four ranks would, with faults that can be plugged in."""
+"""Trains a linear model with SGD in NumPy, on one device and as four ranks would, with pluggable faults."""
 
 import functools
 import math
