@@ -73,7 +73,7 @@ class _StepJudge:
         before, after = observation.before, observation.after
         hides_norm = all(reading.returned_none for reading in observation.readings)
         versus = {} if hides_norm else check_norms(observation)
-        update = self._read_off_update() if after is None else None
+        update = self._read_off_update() if before is None or after is None else None
         clipped = self._clipped(after, update)
 
         verdicts = [] if before is None else [self._synced(before)]

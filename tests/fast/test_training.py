@@ -124,6 +124,15 @@ def test_one_fault_in_a_step_gets_exactly_one_cause(trainer, kind, words, fields
         assert getattr(cause, name) == (pytest.approx(value, rel=1e-5) if name == "factor" else value)
 
 
+def test_the_update_is_read_off_where_only_the_clipped_gradients_are_shown():
+    class HidesInput(Trainer):
+        def history(self):
+            steps = super().history()
+            return [step._replace(captures=[each._replace(before=None) for each in step.captures]) for step in steps]
+
+    assert [cause.kind for cause in first_failure(HidesInput(rate=1.0))[1]] == ["update-factor"]
+
+
 def test_an_overflow_is_blamed_on_the_reduction_only_where_that_is_narrow():
     _, (cause,) = first_failure(Trainer(weigh=overflowing), IN_FP16)
     assert (cause.kind, cause.parameters, cause.dtype) == ("reduction-overflow", ("bias",), "fp16")
