@@ -90,14 +90,18 @@ def test_judging_the_sample_equals_judging_every_element(dtype, terms):
         norm = 1.0
         if random.random() < 0.05:
             given[0].flat[random.integers(given[0].size)] = norm = random.choice([math.nan, math.inf])
-        max_norm = random.choice([0.0, 0.25, 2.0, random.random(), 1e-4 * random.random()], p=[0.05, 0.1, 0.2, 0.5, 0.15])
+        max_norm = random.choice(
+            [0.0, 0.25, 2.0, random.random(), 1e-4 * random.random()], p=[0.05, 0.1, 0.2, 0.5, 0.15]
+        )
         expected = expect_from_norms(norm, [bounds.Summand(dtype, norm, 1)], ClipArguments(2, max_norm, 0.0), 1)
         clipped = [draw_clip(random, term, expected.coefficient, dtype) for term in given]
 
         part = Part(shape, None, (), (0,))
         magnitude = np.abs(given).sum(0).ravel() if terms > 1 else None
         before, after = (np.ravel(np.sum(side, 0) if terms > 1 else side) for side in (given, clipped))
-        whole = judge(expected, Shard("w", (0,), dtype, part, before, magnitude, terms), Shard("w", (0,), dtype, part, after))
+        whole = judge(
+            expected, Shard("w", (0,), dtype, part, before, magnitude, terms), Shard("w", (0,), dtype, part, after)
+        )
 
         sides = as_elements(random, given, dtype), as_elements(random, clipped, dtype)
         few, _ = sampling.sample(*sides, expected, workspace)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 ROW = 512
 """A chunk is laid out in rows of this many elements, because the maximum of each row is far cheaper than an argmax."""
-CPU_CHUNK = 1 << 17
+CPU_CHUNK = 1 << 18
 """This many elements stay in a CPU's cache."""
 DEVICE_CHUNK = 1 << 21
 """This many elements make a kernel's launch worth its cost."""
@@ -86,50 +86,58 @@ class Elements:
 
 
 class Workspace:
-    """Buffers on one device that every chunk reuses. On the CPU, fresh memory costs more than the arithmetic."""
+    """Named buffers on one device that every chunk reuses. On the CPU, fresh memory costs more than the arithmetic."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._buffers: dict[int, Tensor] = {}
-        self._views: dict[tuple[int, int, torch.dtype], Tensor] = {}
+        self._buffers: dict[str, Tensor] = {}
+        self._views: dict[tuple[str, int, torch.dtype], Tensor] = {}
 
-    def rows(self, buffer: int, count: int, dtype: torch.dtype = torch.float64) -> Tensor:
-        """Return `count` uninitialised rows in the buffer with that number."""
+    def rows(self, buffer: str, count: int, dtype: torch.dtype = torch.float64) -> Tensor:
+        """Return `count` uninitialised rows in a buffer."""
         key, size = (buffer, count, dtype), count * ROW * dtype.itemsize
         if key not in self._views:
-            if buffer not in self._buffers or len(self._buffers[buffer]) < size:
+            if buffer not in self._buffers or self._buffers[buffer].numel() < size:
                 self._buffers.pop(buffer, None)
                 self._views.clear()
                 self._buffers[buffer] = torch.empty(size, dtype=torch.uint8, device=self.device)
             self._views[key] = self._buffers[buffer][:size].view(dtype).view(count, ROW)
         return self._views[key]
 
-    def load(self, buffer: int, values: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
+    def load(self, buffer: str, values: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
         """Copy a chunk into a buffer, and return it as rows, the last of which is filled up with zeros."""
         size = values.numel()
         rows = self.rows(buffer, math.ceil(size / ROW), dtype)
         flat = rows.view(-1)
         if size % ROW:
             flat[size:].zero_()
-        flat[:size].view(values.shape).copy_(values)
+            flat = flat[:size]
+        flat.view(values.shape).copy_(values)
         return rows
+
+    def as_rows(self, buffer: str, values: Tensor) -> Tensor:
+        """Return a chunk as rows in its own dtype, for reading only. It is copied only if it must be."""
+        if values.numel() % ROW == 0 and values.is_contiguous():
+            return values.view(-1, ROW)
+        return self.load(buffer, values, values.dtype)
 
     @functools.cached_property
     def _weights(self) -> Tensor:
-        count = ROW + 2 * max(CPU_CHUNK, DEVICE_CHUNK) // ROW
+        count = 2 * ROW + max(CPU_CHUNK, DEVICE_CHUNK) // ROW
         odd = np.random.default_rng(0).integers(-(2**63), 2**63, count, dtype=np.int64) | 1
         return torch.from_numpy(odd).to(self.device)
 
-    def checksum(self, values: Tensor) -> Tensor:
-        """Return a chunk's checksum on the device, using buffers 0 and 1. It treats -0.0 as 0.0.
+    def checksum(self, rows: Tensor) -> Tensor:
+        """Return the checksum of a chunk's rows, on the device. It treats -0.0 as 0.0, and uses "narrow" and "wide".
 
-        It is a sum modulo 2^64 of the words, each times an odd random weight that depends on its position. So one
-        changed bit always shows. A word has at most 32 bits, so any other change hides with a chance of about 2^-32.
+        The bits are read as integers, and added exactly along each row and each column. A changed element or a swap
+        always shows in those sums. Random odd weights then join them into one number, modulo 2^64.
         """
-        word = torch.int16 if values.dtype.itemsize == 2 else torch.int32
-        words = self.load(0, values, values.dtype).add_(0.0).view(word).view(-1, ROW)
-        wide = self.rows(1, len(words), torch.int64).copy_(words)
-        return wide.mul_(self._weights[:ROW]).sum(1).mul_(self._weights[ROW : ROW + len(words)]).sum()
+        word = torch.int16 if rows.dtype.itemsize == 2 else torch.int32
+        words = torch.add(rows, 0.0, out=self.rows("narrow", rows.shape[0], rows.dtype)).view(word)
+        wide = self.rows("wide", words.numel() // ROW, torch.int64).view(words.shape).copy_(words)
+        sums = torch.cat([wide.sum(0), wide.sum(1)])
+        return sums.mul_(self._weights[: sums.numel()]).sum()
 
 
 def join_checksums(of_chunks: Sequence[Tensor]) -> int:

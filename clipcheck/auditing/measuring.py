@@ -63,11 +63,11 @@ def measure(elements: Elements, p: float, workspace: Workspace) -> Measure:
     """Measure a gradient that lies on its device. This is a collective if it is Partial."""
     powers, term_powers, checksums = [], [], []
     for chunk in elements.chunks():
-        values = elements.summed(chunk)
-        checksums.append(workspace.checksum(values))
-        powers.append(_chunk_power(workspace.load(0, values), p))
+        rows = workspace.as_rows("given", elements.summed(chunk))
+        checksums.append(workspace.checksum(rows))
+        powers.append(_chunk_power(workspace.load("wide", rows), p))
         if elements.terms > 1:
-            term_powers.append(_chunk_power(workspace.load(0, elements.own(chunk)), p))
+            term_powers.append(_chunk_power(workspace.load("wide", elements.own(chunk)), p))
     power = _total_power(powers, p)
     term_power = _total_power(term_powers, p) if elements.terms > 1 else power
     return Measure(power, term_power, _torch_error(elements.tensor, _root(term_power, p), p), join_checksums(checksums))
@@ -85,7 +85,7 @@ def _sketch(elements: Elements, workspace: Workspace) -> _Sketch:
     directions = torch.from_numpy(random.standard_normal((ROW, _DIRECTIONS))).to(elements.device)
     squares, projections = [], torch.zeros_like(directions[0])
     for chunk in elements.chunks():
-        rows = workspace.load(0, elements.summed(chunk))
+        rows = workspace.load("wide", elements.summed(chunk))
         signs = torch.from_numpy(random.choice([-1.0, 1.0], (len(rows), _DIRECTIONS))).to(elements.device)
         projections += (rows @ directions * signs).sum(0)
         squares.append(_chunk_power(rows, 2))

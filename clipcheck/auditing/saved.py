@@ -37,7 +37,7 @@ class SavedTensor:
         differences = []
         for chunk in self._chunks:
             saved = move(self.copy[chunk.key], now.device).view(-1).view(torch.uint8)
-            current = workspace.load(0, now[chunk.key], now.dtype).view(-1).view(torch.uint8)[: len(saved)]
+            current = workspace.load("narrow", now[chunk.key], now.dtype).view(-1).view(torch.uint8)[: saved.numel()]
             differences.append(current.bitwise_xor_(saved).amax())
         return not differences or not torch.stack(differences).any()
 

@@ -77,11 +77,11 @@ def _products(got: Elements | None, expected: Elements | None, workspace: Worksp
     assert present is not None
     for chunk in present.chunks():
         if expected is None:
-            miss = workspace.load(0, present.summed(chunk)).view(-1)
+            miss = workspace.load("wide", present.summed(chunk)).view(-1)
             sums[2] += miss @ miss
             continue
-        right = workspace.load(1, expected.own(chunk)).view(-1)
-        miss = -right if got is None else workspace.load(0, got.summed(chunk)).view(-1).sub_(right)
+        right = workspace.load("wanted", expected.own(chunk)).view(-1)
+        miss = -right if got is None else workspace.load("wide", got.summed(chunk)).view(-1).sub_(right)
         sums += torch.stack([right @ right, miss @ right, miss @ miss])
     return _Products(*sums.tolist())
 
