@@ -16,16 +16,24 @@ from benchmarks import launching
 
 
 class Model(NamedTuple):
-    """A stack of square linear layers. On more than one rank, it is under `fully_shard`."""
+    """A stack of square linear layers. Every rank holds it whole, unless it is sharded with `fully_shard`."""
 
     ranks: int
     layers: int
     width: int
+    is_sharded: bool = False
     dtype: str = "float32"
 
 
-MODELS = [Model(1, 48, 1024), Model(1, 48, 1024, "bfloat16"), Model(2, 40, 512), Model(2, 400, 512), Model(2, 40, 1620)]
-"""50 M parameters on one rank. Then a sharded model, ten times its tensors, and tensors ten times as large."""
+MODELS = [
+    Model(1, 48, 1024),
+    Model(1, 48, 1024, dtype="bfloat16"),
+    Model(2, 48, 1024),
+    Model(2, 40, 512, is_sharded=True),
+    Model(2, 400, 512, is_sharded=True),
+    Model(2, 40, 1620, is_sharded=True),
+]
+"""Three of 50 M parameters. Then a sharded model, ten times its tensors, and tensors ten times as large."""
 REPEATS = 5
 MIB = 2**20
 
@@ -47,9 +55,10 @@ def measure_on_a_rank(spec: Model, device: str) -> None:
     mesh = dist.init_device_mesh(device, (spec.ranks,), mesh_dim_names=("fsdp",))
 
     def build(layers: int, width: int) -> Any:
+        torch.manual_seed(0)
         model = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(layers)))
         model.to(device, getattr(torch, spec.dtype))
-        if spec.ranks > 1:
+        if spec.is_sharded:
             for layer in model:
                 fully_shard(layer, mesh=mesh)
         for parameter in model.parameters():
@@ -95,7 +104,8 @@ def measure_on_a_rank(spec: Model, device: str) -> None:
         count = sum(parameter.numel() for parameter in model.parameters())
         own = sum(2 * local(parameter).nbytes for parameter in model.parameters())
         one_clip, one_pass = statistics.median(clips), statistics.median(passes)
-        size = [f"{count / 1e6:.1f} M {spec.dtype}", str(2 * spec.layers), str(spec.ranks)]
+        ranks = f"{spec.ranks}, sharded" if spec.is_sharded else str(spec.ranks)
+        size = [f"{count / 1e6:.1f} M {spec.dtype}", str(2 * spec.layers), ranks]
         times = [f"{one_clip * 1e3:.1f} ms", f"{one_pass:.2f} s", f"{one_pass / one_clip:.1f}", f"{failure:.1f} s"]
         launching.tell([*size, *times, f"{own / MIB:.0f} MiB", f"{on_host / MIB:.0f} MiB", on_device])
     dist.barrier()

@@ -18,7 +18,7 @@ import clipcheck
 
 
 def counts_replicas(parameters, max_norm, norm_type):
-    """Right under FSDP, and wrong under HSDP: it sums over every rank."""
+    """Clip by a sum over every rank, which is right under FSDP and wrong under HSDP."""
     grads = [parameter.grad.to_local() for parameter in parameters]
     power = sum(grad.abs().pow(norm_type).sum() for grad in grads)
     dist.all_reduce(power)
@@ -46,8 +46,8 @@ torchs = clipcheck.audit(model, torch.nn.utils.clip_grad_norm_, max_norm=0.1, no
 wrong = clipcheck.audit(model, counts_replicas, max_norm=1.0)
 
 for result in (right, torchs, wrong):
-    result.save(sys.argv[1] if sys.argv[1:] else "clipcheck-report/audit")
+    result.save(sys.argv[1] if len(sys.argv) > 1 else "clipcheck-report/audit")
     if dist.get_rank() == 0:
         print(result, flush=True)
 dist.barrier()
-os._exit(not right.ok)  # gloo can abort while the interpreter shuts down
+os._exit(0 if right.ok else 1)  # gloo can abort while the interpreter shuts down

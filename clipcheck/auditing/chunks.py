@@ -108,6 +108,8 @@ class Workspace:
         """Copy a chunk into a buffer, and return it as rows, the last of which is filled up with zeros."""
         size = values.numel()
         rows = self.rows(buffer, math.ceil(size / ROW), dtype)
+        if values.shape == rows.shape:
+            return rows.copy_(values)
         flat = rows.view(-1)
         if size % ROW:
             flat[size:].zero_()

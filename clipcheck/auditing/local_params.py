@@ -136,6 +136,12 @@ class LocalModel:
             param.parameter.grad = param.grad
         self._loaded = scale
 
+    def close(self) -> None:
+        """Put everything back, and free the copies and buffers now: a traceback or a cycle may keep this object."""
+        self.load()
+        for held in (self._weights, self._grads, self._workspaces):
+            held.clear()
+
     def set_element(self, name: str, position: int, value: float) -> None:
         """Write one element of a gradient that is loaded."""
         self._loaded = None

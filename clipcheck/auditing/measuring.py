@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from clipcheck.auditing.channel import Channel
-from clipcheck.auditing.chunks import ROW, Elements, Workspace, join_checksums
+from clipcheck.auditing.chunks import ROW, Elements, Workspace, join_checksums, move
 from clipcheck.auditing.job_layout import Difference, Disagreement
 from clipcheck.auditing.local_params import LocalModel
 from clipcheck.core import bounds, reference
@@ -31,6 +31,7 @@ class Measure(NamedTuple):
     torch_error: float
     """The relative error of torch's own norm of this rank's elements, in fp32 or wider."""
     checksum: int
+    """It is 0 where no other rank has a copy to compare it with."""
 
 
 class _Sketch(NamedTuple):
@@ -59,12 +60,13 @@ def _root(power: float, p: float) -> float:
     return math.sqrt(power) if p == 2 else power ** (1 / p)
 
 
-def measure(elements: Elements, p: float, workspace: Workspace) -> Measure:
+def measure(elements: Elements, p: float, workspace: Workspace, has_copies: bool = True) -> Measure:
     """Measure a gradient that lies on its device. This is a collective if it is Partial."""
     powers, term_powers, checksums = [], [], []
     for chunk in elements.chunks():
         rows = workspace.as_rows("given", elements.summed(chunk))
-        checksums.append(workspace.checksum(rows))
+        if has_copies:
+            checksums.append(workspace.checksum(rows))
         powers.append(_chunk_power(workspace.load("wide", rows), p))
         if elements.terms > 1:
             term_powers.append(_chunk_power(workspace.load("wide", elements.own(chunk)), p))
@@ -86,7 +88,7 @@ def _sketch(elements: Elements, workspace: Workspace) -> _Sketch:
     squares, projections = [], torch.zeros_like(directions[0])
     for chunk in elements.chunks():
         rows = workspace.load("wide", elements.summed(chunk))
-        signs = torch.from_numpy(random.choice([-1.0, 1.0], (len(rows), _DIRECTIONS))).to(elements.device)
+        signs = move(torch.from_numpy(random.choice([-1.0, 1.0], (len(rows), _DIRECTIONS))), elements.device)
         projections += (rows @ directions * signs).sum(0)
         squares.append(_chunk_power(rows, 2))
     return _Sketch(math.sqrt(_total_power(squares, 2)), projections.tolist())
@@ -100,9 +102,11 @@ class Measures:
     ) -> None:
         self.scale, self._channel, self._model, self._p = scale, channel, model, p
         self._params = [param for param in params if param.live]
+        self.copied = {param.name for param in self._params if len(param.copies()) < len(param.live)}
+        """The parameters of which several ranks hold the same elements."""
         model.load(scale)
         self.own = {
-            name: measure(model.loaded(name), p, model.workspace(param.device))
+            name: measure(model.loaded(name), p, model.workspace(param.device), name in self.copied)
             for name, param in model.params.items()
             if param.is_live
         }

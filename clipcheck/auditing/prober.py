@@ -101,7 +101,7 @@ def _encodable(state: RankState) -> RankState:
 
 
 class JobProber:
-    """Stands for one call of the clip on the job's own gradients, times the scale that `measure` loads them at."""
+    """Stands for one call of the clip on the job's own gradients, at the scale that `measure` gives them."""
 
     def __init__(self, job: AuditedJob, measure: Callable[[], Measures], max_norm: Any) -> None:
         self._job, self._measure, self._max_norm = job, functools.cache(measure), max_norm
@@ -143,8 +143,8 @@ class JobProber:
             if param.is_live and part.size and (dtype_name(grad), part.shape) == (param.dtype, param.part.shape):
                 comparable[name] = grad
         # Adding Partial terms is a collective, which a rank that has lost its term cannot join.
-        lost = [name for name, param in job.model.params.items() if param.is_live and param.part.size]
-        lost = [name for name in lost if name not in comparable]
+        given = {name for name, param in job.model.params.items() if param.is_live and param.part.size}
+        lost = list(given - comparable.keys())
         lost_anywhere = {name for names in job.channel.gather(lost, list[str]) for name in names}
         for name, grad in comparable.items():
             if len(job.model.params[name].part.team) == 1 or name not in lost_anywhere:
@@ -155,7 +155,8 @@ class JobProber:
         """Fill two empty shards. Their Partial terms are added here, so each rank of a team has a copy of the sum."""
         model, measures, name = self._job.model, self._measure(), before.param
         param, measure, given = model.params[name], measures.own[name], model.given(name, measures.scale)
-        selection, checksum = sample(given, param.elements(grad), self._expected, model.workspace(param.device))
+        workspace = model.workspace(param.device)
+        selection, checksum = sample(given, param.elements(grad), self._expected, workspace, name in measures.copied)
         known = Sample(selection.positions.tolist(), measure.power, measure.term_power, checksum)
         # Copies that differed by rounding before the clip need not agree after it.
         part = before.part._replace(replica=(*before.part.replica, measure.checksum))

@@ -76,7 +76,7 @@ def run_audit(request: Request) -> AuditResult:
     except PeersStranded as error:
         raise RuntimeError(str(error)) from error.__cause__
     finally:
-        model.load()
+        model.close()
     result = to_result(_describe_case(request, resolved, layout), outcome, time.perf_counter() - start)
     return AuditResult(_describe_run(resolved, context.device), result, notes, channel.rank)
 

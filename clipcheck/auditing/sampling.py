@@ -44,12 +44,14 @@ class Selection(NamedTuple):
     """The sum of the sizes of the terms before the clip."""
 
 
-def sample(before: Elements, after: Elements, expected: Expected, workspace: Workspace) -> tuple[Selection, int]:
-    """Return the elements that decide the checks, and the checksum of all the elements after the clip.
+def sample(
+    before: Elements, after: Elements, expected: Expected, workspace: Workspace, has_copies: bool = True
+) -> tuple[Selection, int]:
+    """Return the elements that decide the checks, and, if it has copies, the gradient's checksum after the clip.
 
     The gradient must have elements. This is a collective if it is Partial.
     """
-    sampler = _Sampler(before, after, expected, workspace)
+    sampler = _Sampler(before, after, expected, workspace, has_copies)
     is_partial = before.terms > 1 or after.terms > 1
     if is_partial or before.tensor.numel() <= FEW_ELEMENTS:
         selection = sampler.on_host(before.chunks())
@@ -64,16 +66,18 @@ def _row_max(sizes: Tensor) -> Tensor:
 
 
 class _Sampler:
-    def __init__(self, before: Elements, after: Elements, expected: Expected, workspace: Workspace) -> None:
+    def __init__(
+        self, before: Elements, after: Elements, expected: Expected, workspace: Workspace, has_copies: bool
+    ) -> None:
         self._before, self._after, self._expected, self._workspace = before, after, expected, workspace
-        self._dtype = dtype_name(before.tensor)
+        self._dtype, self._has_copies = dtype_name(before.tensor), has_copies
         self._narrow_coefficient = float(round_to(expected.coefficient, self._dtype))
         self._surely_allowed = 0.999 * expected.bounds.element(self._dtype)
         self.checksums: dict[int, Tensor] = {}
 
     def _read_after(self, chunk: Chunk) -> Tensor:
         rows = self._workspace.as_rows("clipped", self._after.summed(chunk))
-        if chunk.start not in self.checksums:
+        if self._has_copies and chunk.start not in self.checksums:
             self.checksums[chunk.start] = self._workspace.checksum(rows)
         return rows
 

@@ -36,9 +36,10 @@ class SavedTensor:
             return False
         differences = []
         for chunk in self._chunks:
-            saved = move(self.copy[chunk.key], now.device).view(-1).view(torch.uint8)
-            current = workspace.load("narrow", now[chunk.key], now.dtype).view(-1).view(torch.uint8)[: saved.numel()]
-            differences.append(current.bitwise_xor_(saved).amax())
+            saved = workspace.as_rows("given", move(self.copy[chunk.key], now.device)).view(torch.uint8)
+            current = workspace.as_rows("clipped", now[chunk.key]).view(torch.uint8)
+            work = workspace.rows("narrow", saved.shape[0], now.dtype).view(torch.uint8)
+            differences.append(torch.bitwise_xor(current, saved, out=work).amax())
         return not differences or not torch.stack(differences).any()
 
     def reattach(self) -> bool:
