@@ -1,6 +1,7 @@
-"""Lightning's `Fabric.clip_gradients`, under `ModelParallelStrategy`."""
+"""Adapts Lightning's `Fabric.clip_gradients`, under `ModelParallelStrategy`."""
 
 import functools
+import importlib.metadata
 import os
 from collections.abc import Iterable
 from typing import Any
@@ -12,10 +13,12 @@ from lightning_fabric.strategies import ModelParallelStrategy
 from clipcheck.adapters.torch_utils import TorchUtils
 from clipcheck.api import Clipper, Context
 
+_DISTRIBUTIONS = ("lightning-fabric", "pytorch-lightning")
+
 
 @functools.cache
 def _fabric(device: str) -> lightning_fabric.Fabric:
-    """Never launched: the ranks already run, and the parameters come already laid out."""
+    """Return a Fabric that is never launched: the ranks already run, and the parameters come laid out."""
     strategy = ModelParallelStrategy(parallelize_fn=lambda module, mesh: module)
     devices = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     if device == "cuda":
@@ -24,8 +27,16 @@ def _fabric(device: str) -> lightning_fabric.Fabric:
     return lightning_fabric.Fabric(accelerator=device, devices=devices, num_nodes=nodes, strategy=strategy)
 
 
+def _distribution() -> str:
+    """pytorch-lightning ships the same module, under the same version numbers."""
+    installed = (name for name in _DISTRIBUTIONS if any(importlib.metadata.distributions(name=name)))
+    return next(installed, _DISTRIBUTIONS[0])
+
+
 class Fabric(Clipper):
-    package = "lightning-fabric"
+    """Clips with Lightning Fabric."""
+
+    package = _distribution()
     limits = TorchUtils.limits
 
     def clip(
@@ -36,6 +47,7 @@ class Fabric(Clipper):
         context: Context,
         error_if_nonfinite: bool = False,  # Fabric's default is True; cases that leave it out expect no error
     ) -> Any:
+        """Put the parameters in a module and an optimizer, clip them, and return the norm."""
         module = torch.nn.ParameterList(parameters)
         optimizer = torch.optim.SGD([{"params": list(module)}])  # as a group, the list may be empty
         return _fabric(context.device).clip_gradients(
