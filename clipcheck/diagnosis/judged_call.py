@@ -29,8 +29,8 @@ class JudgedCall:
         self.norms = tuple(reading.norm for reading in observation.readings)
         self._prober = prober
         self._answers: dict[Hashable, list[np.ndarray]] = {}
-        self._made_ordinary: frozenset[Trigger] = frozenset()
-        self._relatives: dict[frozenset[Trigger], JudgedCall] = {}
+        self.made_ordinary: frozenset[Trigger] = frozenset()
+        self.relatives: dict[frozenset[Trigger], JudgedCall] = {}
 
     @property
     def can_probe(self) -> bool:
@@ -47,7 +47,7 @@ class JudgedCall:
         """A variant for each thing that is unusual about the call."""
         if self._prober is None:
             return []
-        return [variant for variant in self._prober.variants() if variant.trigger not in self._made_ordinary]
+        return [variant for variant in self._prober.variants() if variant.trigger not in self.made_ordinary]
 
     def probe(self, probes: Sequence[Sequence[Spike]]) -> list[np.ndarray]:
         """Return each rank's norm for each probe. Raises `ProbeFailed`."""
@@ -62,16 +62,16 @@ class JudgedCall:
 
     def run(self, variant: Variant) -> "JudgedCall":
         """Return the variant's call, judged. Raises `ProbeFailed`."""
-        made_ordinary = self._made_ordinary | {variant.trigger}
-        if made_ordinary not in self._relatives:
+        made_ordinary = self.made_ordinary | {variant.trigger}
+        if made_ordinary not in self.relatives:
             try:
                 observation = variant.prober.observe()
             except RanksFailed as failure:
                 raise ProbeFailed(str(failure)) from failure
             call = JudgedCall(observation, judge_call(observation), variant.prober)
-            call._made_ordinary, call._relatives = made_ordinary, self._relatives
-            self._relatives[made_ordinary] = call
-        return self._relatives[made_ordinary]
+            call.made_ordinary, call.relatives = made_ordinary, self.relatives
+            self.relatives[made_ordinary] = call
+        return self.relatives[made_ordinary]
 
     def is_cured_by(self, trigger: Trigger, check: CheckName) -> bool:
         """Return whether the check passes once the trigger is made ordinary. Raises `ProbeFailed`."""
