@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.fast.numpy_prober import EPS, powers_of, right_coefficient, right_root, right_share
+from tests.pure.numpy_prober import EPS, powers_of, right_coefficient, right_root, right_share
 
 
 def counting(rules):

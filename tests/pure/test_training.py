@@ -16,9 +16,9 @@ from clipcheck.judge.calls import judge_call
 from clipcheck.judge.tensors import compare_tensors
 from clipcheck.judge.training import judge_run
 from clipcheck.reports.cause_text import sentence
-from tests.fast import numpy_faults as faults
-from tests.fast.numpy_prober import Call, Clip, causes_of, lay_out
-from tests.fast.numpy_training import GRID, INITIAL, MICROBATCHES, PARAMS, RUN, TRAINED, Trainer, backward
+from tests.pure import numpy_faults as faults
+from tests.pure.numpy_prober import Call, Clip, causes_of, lay_out
+from tests.pure.numpy_training import GRID, INITIAL, MICROBATCHES, PARAMS, RUN, TRAINED, Trainer, backward
 
 SUMS_COPIES = Clip(**faults.counting({"": {"ddp": np.sum}}))
 IN_FP16 = dataclasses.replace(RUN, reduce_dtypes={"bias": "fp16"})

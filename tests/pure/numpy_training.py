@@ -13,7 +13,7 @@ from clipcheck.core.floats import round_to
 from clipcheck.core.geometry import shard, window
 from clipcheck.core.observation import RankCapture, Reading
 from clipcheck.core.training import Contribution, ObservedStep, ReferenceRun, ReferenceStep
-from tests.fast.numpy_prober import EPS, Clip, Job, capture, lay_out, shards_by_rank
+from tests.pure.numpy_prober import EPS, Clip, Job, capture, lay_out, shards_by_rank
 
 GRID = (("ddp", 2), ("fsdp", 2))
 RANKS, MICROBATCHES, STEPS, RATE, MAX_NORM = 4, 3, 3, 0.5, 0.4

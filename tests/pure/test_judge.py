@@ -12,8 +12,8 @@ from clipcheck.core import reference
 from clipcheck.core.observation import assemble
 from clipcheck.judge.calls import check_repeatable, judge_call
 from clipcheck.judge.parity import Side, check_parity
-from tests.fast.numpy_prober import EPS, Call, Clip
-from tests.fast.properties import models, norm_types, quick
+from tests.pure.numpy_prober import EPS, Call, Clip
+from tests.pure.properties import models, norm_types, quick
 
 LINEAR = "blocks.1.linear"
 

@@ -21,10 +21,10 @@ from clipcheck.core.verdict import OUTSIDE, Check, CheckName, Verdict
 from clipcheck.diagnosis import attempt, diagnose_call, gravest, on_one_rank
 from clipcheck.judge.calls import judge_call
 from clipcheck.reports.cause_text import TITLES, detail, sentence
-from tests.fast import numpy_faults as faults
-from tests.fast.numpy_faults import coefficient, counting, epsilon, norm
-from tests.fast.numpy_prober import EPS, GRID, MODEL, Call, Clip, causes_of, lay_out, powers_of, reduce, right_share
-from tests.fast.properties import models, norm_types, quick
+from tests.pure import numpy_faults as faults
+from tests.pure.numpy_faults import coefficient, counting, epsilon, norm
+from tests.pure.numpy_prober import EPS, GRID, MODEL, Call, Clip, causes_of, lay_out, powers_of, reduce, right_share
+from tests.pure.properties import models, norm_types, quick
 
 ALL_RANKS = tuple(range(6))
 NORMS, LINEARS = ("blocks.0.norm", "blocks.1.norm"), ("blocks.0.linear", "blocks.1.linear")

@@ -6,7 +6,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 
 from clipcheck.core.geometry import PARTIAL, REPLICATE, shard
-from tests.fast.numpy_prober import lay_out
+from tests.pure.numpy_prober import lay_out
 
 quick = settings(derandomize=True, database=None, deadline=None, max_examples=30)
 norm_types = st.sampled_from([1.0, 2.0, 3.0, math.inf])

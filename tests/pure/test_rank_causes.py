@@ -10,7 +10,7 @@ from clipcheck.core.observation import ALLOWED_RAISE
 from clipcheck.core.rank_states import CollectiveMismatch, RanksFailed, RankState, raised_state
 from clipcheck.diagnosis import diagnose_failure, set_order
 from clipcheck.reports.cause_text import detail, sentence
-from tests.fast.numpy_prober import lay_out
+from tests.pure.numpy_prober import lay_out
 
 GRID = (("fsdp", 2),)
 WAITS, RETURNED = RankState(0, "waiting", "in all_reduce"), RankState(1, "returned")
