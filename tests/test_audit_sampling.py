@@ -12,7 +12,7 @@ from clipcheck.auditing.chunks import Elements, Workspace
 from clipcheck.auditing.measuring import measure
 from clipcheck.core import bounds
 from clipcheck.core.expected import ClipArguments, expect_from_norms
-from clipcheck.core.floats import FORMATS, round_to
+from clipcheck.core.floats import FORMATS, round_to, spacing
 from clipcheck.core.observation import RankCapture, Reading, assemble
 from clipcheck.core.param_layout import Part
 from clipcheck.core.shards import Sample, Shard
@@ -117,6 +117,27 @@ def test_judging_the_sample_equals_judging_every_element(dtype, terms):
         assert np.isfinite(few.after).all() == np.isfinite(after).all(), seed
         grades |= {check.grade for name, check in whole.checks.items() if name == "grads"}
     assert len(grades) == 3
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp16", "fp32"])
+def test_a_wrong_element_is_kept_beside_larger_errors_that_subnormals_allow(dtype):
+    expected = expect_from_norms(1.0, [bounds.Summand(dtype, 1.0, 1)], ClipArguments(2, 1 / 3, 0.0), 1)
+    before = np.zeros(9000)
+    before[[0, 3000]], before[[6000, 8000]] = 2 * 2.0 ** FORMATS[dtype].lowest_exponent, (3.0, 8.0)
+    after = round_to(before / 3, dtype)
+    after[3000], after[6000] = 0.0, 1.25
+    sides = (Elements(as_tensor(values, dtype), CPU) for values in (before, after))
+    assert 6000 in sampling.sample(*sides, expected, Workspace(CPU))[0].positions
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp16", "fp32"])
+def test_the_device_rounds_as_the_judge_does_at_and_beside_ties(dtype):
+    random = np.random.default_rng(0)
+    values = round_to(random.standard_normal(chunks.ROW), dtype)
+    values[::2] = random.integers(-300, 300, chunks.ROW // 2) * 2.0 ** FORMATS[dtype].lowest_exponent
+    rows = (values + spacing(values, dtype) / 2) * np.array([[1 - 2.0**-45], [1], [1 + 2.0**-45]])
+    rounded = sampling.round_rows(torch.tensor(rows), getattr(torch, FORMATS[dtype].torch_name), Workspace(CPU))
+    assert np.array_equal(rounded.double().numpy(), round_to(rows, dtype))
 
 
 def checksum(tensor):

@@ -133,7 +133,8 @@ def _examine(request: Request, resolved: Resolved, layout: JobLayout, job: Audit
         return Broken(failure, attempt(lambda: diagnose_failure(failure, layout.params))), []
     verdict = judge_call(observation)
     if measures.unequal_copies:
-        checks = {name: check for name, check in verdict.checks.items() if name is not CheckName.RANKS_AGREE}
+        checks = dict(verdict.checks)
+        checks.pop(CheckName.RANKS_AGREE, None)
         verdict = dataclasses.replace(verdict, checks=checks)
     diagnosis = attempt(lambda: diagnose_call(observation, verdict, prober)) if verdict.failed() else Diagnosis()
     judged = Judged(verdict, observation, diagnosis)

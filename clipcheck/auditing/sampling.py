@@ -65,6 +65,19 @@ def _row_max(sizes: Tensor) -> Tensor:
     return sizes.view(_INTEGERS[sizes.dtype.itemsize]).amax(1).view(sizes.dtype)
 
 
+def round_rows(values: Tensor, dtype: torch.dtype, workspace: Workspace) -> Tensor:
+    """Return float64 rows rounded to a dtype, and overwrite them. A plain cast to 16 bits would round twice."""
+    rounded = workspace.rows("rounded", values.shape[0], dtype)
+    if dtype.itemsize == 2:
+        # Adding a number whose last place is the dtype's, and taking it away again, rounds once.
+        shift = workspace.rows("shift", values.shape[0])
+        torch.bitwise_and(values.view(torch.int64), _EXPONENT_BITS, out=shift.view(torch.int64))
+        shift.clamp_(min=torch.finfo(dtype).smallest_normal)
+        factor = 1.5 * 2.0 ** (53 - FORMATS[dtype_name(rounded)].digits)
+        values.add_(shift, alpha=factor).sub_(shift, alpha=factor)
+    return rounded.copy_(values)
+
+
 class _Sampler:
     def __init__(
         self, before: Elements, after: Elements, expected: Expected, workspace: Workspace, has_copies: bool
@@ -151,7 +164,7 @@ class _Sampler:
         workspace = self._workspace
         miss, wanted = self._miss(given, clipped)
         work = workspace.load("work", wanted)
-        is_inexact = workspace.rows("mask", given.shape[0], given.dtype).copy_(self._round(work, given.dtype))
+        is_inexact = round_rows(work, given.dtype, workspace)
         is_inexact.ne_(clipped).mul_(self._differs_from_narrow(given, clipped))
         # An element is surely allowed if it is within the relative bound, give or take half the smallest subnormal.
         excess = torch.sub(miss.abs_(), wanted.abs_(), alpha=self._surely_allowed, out=work).amax(1)
@@ -173,17 +186,6 @@ class _Sampler:
     def _error(miss: Tensor, wanted: Tensor) -> Tensor:
         """Turn `miss` into relative errors in place. A zero that stays zero has none, and nor has NaN."""
         return miss.div_(wanted).abs_().nan_to_num_(nan=0.0, posinf=math.inf)
-
-    def _round(self, values: Tensor, dtype: torch.dtype) -> Tensor:
-        """Prepare float64 values in place for a cast, which to 16 bits would round twice."""
-        if dtype.itemsize > 2:
-            return values
-        # Adding a number whose last place is the dtype's, and taking it away again, rounds once.
-        shift = self._workspace.rows("shift", values.shape[0])
-        torch.bitwise_and(values.view(torch.int64), _EXPONENT_BITS, out=shift.view(torch.int64))
-        shift.clamp_(min=torch.finfo(dtype).smallest_normal)
-        factor = 1.5 * 2.0 ** (53 - FORMATS[self._dtype].digits)
-        return values.add_(shift, alpha=factor).sub_(shift, alpha=factor)
 
     def _as_shard(self, selection: Selection) -> ClippedShard:
         terms, part = self._before.terms, Part(selection.before.shape, None, (), (0,))
