@@ -27,6 +27,15 @@ def small_chunks(monkeypatch):
     monkeypatch.setattr(chunks, "CPU_CHUNK", 4 * chunks.ROW)
 
 
+@pytest.fixture(autouse=True)
+def one_thread():
+    """Small operations on several threads wait for each other, which is very slow on a busy machine."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 def as_tensor(values, dtype):
     return torch.tensor(round_to(values, dtype)).to(getattr(torch, FORMATS[dtype].torch_name))
 
