@@ -67,12 +67,12 @@ class _Table:
         self.after = np.concatenate([shard.after for shard in shards])
         self.size = np.abs(self.before)
         format = FORMATS[self.dtype]
-        terms = max(shard.terms for shard in shards)
+        terms = np.repeat([shard.terms for shard in shards], sizes)
         self.scale = self.size
-        if terms > 1:
+        if terms.max() > 1:
             self.scale = np.concatenate([abs(p.before) if p.magnitude is None else p.magnitude for p in shards])
         self.bound = expected.bounds.element(self.dtype)
-        # An error in the coefficient moves the sum; the roundings of a Partial's terms move each part.
+        # An error in the coefficient moves the sum; the roundings of a Partial's terms move each term.
         allowed = coefficient * (self.bound * self.size + terms * format.roundoff * (self.scale - self.size))
         allowed += (terms - 1) * format.roundoff * coefficient * self.scale
         if coefficient:
