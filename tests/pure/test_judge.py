@@ -9,10 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from clipcheck.core import reference
+from clipcheck.core.geometry import PARTIAL, shard
 from clipcheck.core.observation import assemble
 from clipcheck.judge.calls import check_repeatable, judge_call
 from clipcheck.judge.parity import Side, check_parity
-from tests.pure.numpy_prober import EPS, Call, Clip
+from tests.pure.numpy_prober import EPS, GRID, Call, Clip, lay_out
 from tests.pure.properties import models, norm_types, quick
 
 LINEAR = "blocks.1.linear"
@@ -39,8 +40,8 @@ def with_reading(call, rank, **changes):
 
 def with_shard(call, name, rank, change):
     after = [
-        dataclasses.replace(shard, values=change(shard.values.copy())) if shard.param == name else shard
-        for shard in call.captures[rank].after
+        dataclasses.replace(each, values=change(each.values.copy())) if each.param == name else each
+        for each in call.captures[rank].after
     ]
     return with_capture(call, rank, after=after)
 
@@ -82,6 +83,16 @@ def test_each_check_fails_alone():
     assert judge_call(with_shard(perfect(threshold=100), LINEAR, 3, nudge)).failed() == ["untouched"]
     assert judge_call(with_shard(call, LINEAR, 3, nudge)).failed() == []
     assert "grads" in judge_call(with_shard(call, LINEAR, 3, nudge)).failed(bitwise=True)
+
+
+def test_a_partial_gradient_does_not_widen_the_bound_of_another():
+    params = (
+        lay_out(GRID, "partial", (6,), fsdp=PARTIAL, tp=PARTIAL),
+        lay_out(GRID, LINEAR, (4, 6), fsdp=shard(0), tp=shard(1)),
+    )
+    call = perfect(params=params)
+    too_far = call.expected.bounds.element("fp32") + 3 * 2.0**-24  # six terms would allow five more roundings
+    assert "grads" in judge_call(with_shard(call, LINEAR, 3, lambda after: after * (1 + too_far))).failed()
 
 
 @pytest.mark.parametrize("factor", [2.0, -1.0, 0.0, math.nan, math.inf])
