@@ -5,6 +5,7 @@ internals that `clipcheck.sim` replaces, rather than calls, stay there. tests/te
 """
 
 import contextlib
+import copy
 import importlib
 from collections.abc import Callable
 from datetime import timedelta
@@ -43,6 +44,12 @@ def dtensor_state(tensor: DTensor) -> Any:
 def restore_dtensor_state(tensor: DTensor, state: Any) -> None:
     """Put back what `dtensor_state` returned."""
     tensor._local_tensor, tensor._spec = state
+
+
+def dtensor_like(template: DTensor, values: Tensor) -> DTensor:
+    """Return a DTensor that lies as `template` does, around other local values. It costs a fraction of `from_local`."""
+    kind: Any = DTensor
+    return kind(values, copy.copy(template._spec), requires_grad=False)
 
 
 def strided_shard(dim: int, split_factor: int) -> Placement:

@@ -25,10 +25,11 @@ class Capture:
         self._operations: int | None = None
         self._collectives = 0
 
-    def before(self, gradients: Gradients) -> None:
-        """Record the gradients that the clip is given."""
+    def before(self, gradients: Gradients, read_values: bool = True) -> None:
+        """Record the gradients that the clip is given. A source that made the values need not have them read."""
         self._placements = {name: grad.placements for name, grad in gradients.items() if isinstance(grad, DTensor)}
-        self._before = [self._read(name, grad) for name, grad in gradients.items() if grad is not None]
+        if read_values:
+            self._before = [self._read(name, grad) for name, grad in gradients.items() if grad is not None]
         self._operations = count_operations()
 
     def after(self, gradients: Gradients) -> None:

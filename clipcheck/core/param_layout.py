@@ -100,12 +100,12 @@ class ParamLayout:
     """The ranks that also have a gradient for it."""
     expert: bool = False
 
-    @property
+    @functools.cached_property
     def grid(self) -> Grid:
         """Each axis with its size."""
         return tuple(zip(self.axes, self.ranks.shape, strict=True))
 
-    @property
+    @functools.cached_property
     def mesh(self) -> Mesh:
         """The axes that the placement names."""
         return Mesh(self.grid, self.placement.axes)

@@ -67,9 +67,10 @@ class _Table:
         self.after = np.concatenate([shard.after for shard in shards])
         self.size = np.abs(self.before)
         format = FORMATS[self.dtype]
-        terms = np.repeat([shard.terms for shard in shards], sizes)
+        terms: int | np.ndarray = 1
         self.scale = self.size
-        if terms.max() > 1:
+        if any(shard.terms > 1 for shard in shards):
+            terms = np.repeat([shard.terms for shard in shards], sizes)
             self.scale = np.concatenate([abs(p.before) if p.magnitude is None else p.magnitude for p in shards])
         self.bound = expected.bounds.element(self.dtype)
         # An error in the coefficient moves the sum; the roundings of a Partial's terms move each term.
