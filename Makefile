@@ -12,7 +12,7 @@ test: $(READY)  ## Test the harness itself.
 	$(BIN)/pytest tests/ -n 2 $(ARGS)
 
 test-fast: $(READY)  ## Only the tests that start no ranks.
-	$(BIN)/pytest tests/ -m "not ranks" $(ARGS)
+	$(BIN)/pytest tests/ -n 2 --dist worksteal -m "not ranks" $(ARGS)
 
 install: $(READY)  ## Only build the environment.
 

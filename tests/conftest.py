@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import signal
@@ -32,6 +33,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if {"launcher", "run_suite", "runs"} & set(item.fixturenames):
             item.add_marker("ranks")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # torch's modules live to the end, and every full collection would walk them
 
 
 def cases(*patterns, layout=None, profile="full"):

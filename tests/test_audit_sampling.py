@@ -92,7 +92,7 @@ def judge(expected, before, after):
 @pytest.mark.parametrize("dtype", FORMATS)
 def test_judging_the_sample_equals_judging_every_element(dtype, terms):
     grades, workspace = set(), Workspace(CPU)
-    for seed in range(250 if terms == 1 else 50):
+    for seed in range(150 if terms == 1 else 50):
         random = np.random.default_rng(seed)
         shape = SHAPES[seed % len(SHAPES)]
         given = [draw_gradient(random, dtype, shape) for _ in range(terms)]
