@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from clipcheck.core.results import CauseRecord, CheckRecord, ParamRecord, RankRecord, Result
+from clipcheck.core.results import CauseRecord, CheckRecord, End, ImplRecord, ParamRecord, RankRecord, Result
 
 ALWAYS_WRITTEN: dict[type, tuple[str, ...]] = {
     Result: ("failed", "known", "diagnosis", "seconds"),
@@ -15,6 +15,8 @@ ALWAYS_WRITTEN: dict[type, tuple[str, ...]] = {
     ParamRecord: ("name",),
     RankRecord: (),
     CauseRecord: (),
+    ImplRecord: ("kind", "eps", "package", "version", "shim", "target", "keywords"),
+    End: ("seconds", "harness_errors", "now_passing"),
 }
 """These records leave out their other empty fields. A record that is not listed writes every field."""
 _DEFAULTS = {kind: {field.name: field.default for field in msgspec.structs.fields(kind)} for kind in ALWAYS_WRITTEN}

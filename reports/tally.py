@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from clipcheck.core.results import BAD, Result, Run
+from clipcheck.core.results import BAD, JUDGED, Result, Run
 from clipcheck.reports.reading import Results
 
 OUTCOMES = ("fail", "error", "hang", "crash", "known", "pass", "unsupported", "skip")
@@ -26,6 +26,11 @@ class Group:
     def results(self) -> list[Result]:
         """Return one result for each case."""
         return [result for _, result in self.cases.values()]
+
+    @property
+    def is_judged(self) -> bool:
+        """Return whether any case was run to a verdict."""
+        return any(result.status in JUDGED for result in self.results)
 
     @property
     def shim(self) -> str | None:
@@ -63,15 +68,18 @@ def _natural(label: str) -> list[str]:
 
 
 def groups_of(results: Results) -> tuple[list[Group], int]:
-    """Return the groups, and how many results repeated a case. The worst repeat is kept, so none is hidden."""
+    """Return the groups, and how many results repeated a case. The worst repeat is kept, so none is hidden.
+
+    An implementation that a run names has a group even if it got no case.
+    """
     groups: dict[tuple, Group] = {}
     repeats = 0
     for section in results.sections:
         keys: dict[str, tuple] = {}
+        for impl in dict.fromkeys([*section.run.impls, *(result.impl for result in section.results)]):
+            keys[impl] = (impl, *_environment(section.run, impl).values())
+            groups.setdefault(keys[impl], Group(impl, section.run, impl))
         for result in section.results:
-            if result.impl not in keys:
-                keys[result.impl] = (result.impl, *_environment(section.run, result.impl).values())
-                groups.setdefault(keys[result.impl], Group(result.impl, section.run, result.impl))
             cases = groups[keys[result.impl]].cases
             earlier = cases.get(result.id)
             repeats += earlier is not None

@@ -17,6 +17,8 @@ class NotJudged(NamedTuple):
     reason: str
     needs_gpus: int = 0
     """How many GPUs the case needs, if there are too few."""
+    unlock: str = ""
+    """What would get the case judged."""
 
 
 class Comparison(NamedTuple):

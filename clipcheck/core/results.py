@@ -97,6 +97,14 @@ class CauseRecord(Struct, frozen=True, kw_only=True):
     ranks: Sequence[int] = ()
 
 
+class AdviceRecord(Struct, frozen=True, kw_only=True):
+    """Something that is worth changing, though it fails no check."""
+
+    kind: str
+    title: str = ""
+    sentence: str = ""
+
+
 class ImplRecord(Struct, frozen=True, kw_only=True):
     """What an implementation declares about itself."""
 
@@ -106,6 +114,8 @@ class ImplRecord(Struct, frozen=True, kw_only=True):
     version: str | None = None
     shim: str | None = None
     target: str = ""
+    file: str = ""
+    """The file that it was loaded from."""
     keywords: Sequence[str] = ()
 
 
@@ -115,6 +125,14 @@ class NowPassing(Struct, frozen=True, kw_only=True):
     impl: str = ""
     cases: str = ""
     reason: str = ""
+    count: int = 0
+
+
+class LooseEntry(Struct, frozen=True, kw_only=True):
+    """A known failure that names no cause, and so would hide another fault on the cases that it covered."""
+
+    impl: str = ""
+    file: str = ""
     count: int = 0
 
 
@@ -171,6 +189,11 @@ class Result(Struct, frozen=True, kw_only=True, tag_field="kind", tag="result"):
     """The traceback of an exception in the diagnosis. The verdict stands."""
     reason: str = ""
     """Why the case is unsupported, skipped or known."""
+    unlock: str = ""
+    """For a case that is unsupported or skipped, what would get it judged."""
+    unlike_known: str = ""
+    """For a failure of a case that is listed as known, how it differs from the listed one."""
+    advice: Sequence[AdviceRecord] = ()
     needs_gpus: int = 0
     """For a case that was skipped for want of GPUs, how many it needs."""
     trouble: str = ""
@@ -220,6 +243,7 @@ class End(Struct, frozen=True, kw_only=True, tag_field="kind", tag="end"):
     seconds: float = 0.0
     harness_errors: int = 0
     now_passing: Sequence[NowPassing] = ()
+    loose_known: Sequence[LooseEntry] = ()
 
 
 Line = Run | Result | End
