@@ -8,10 +8,12 @@ from typing import Any
 
 import msgspec
 
-from clipcheck.core.results import NON_FINITE, SCHEMA, Line, Run
+from clipcheck.core.results import NON_FINITE, SCHEMA, End, ImplRecord, Line, Run
 from clipcheck.reports.encoding import ALWAYS_WRITTEN
 
 _IN_EVERY_RUN = ("schema", "versions", "device", "backend", "seed", "command")
+_REQUIRED = ALWAYS_WRITTEN | {Run: _IN_EVERY_RUN, ImplRecord: (), End: ()}
+"""The first release's audit wrote only some fields of the last two."""
 
 
 def _allow_non_finite(node: dict[str, Any]) -> dict[str, Any]:
@@ -24,7 +26,7 @@ def _allow_non_finite(node: dict[str, Any]) -> dict[str, Any]:
 def line_schema() -> dict[str, Any]:
     """Return the schema of what is written. It requires more fields than the reader does."""
     schema = json.loads(json.dumps(msgspec.json.schema(Line)), object_hook=_allow_non_finite)
-    for record, names in (ALWAYS_WRITTEN | {Run: _IN_EVERY_RUN}).items():
+    for record, names in _REQUIRED.items():
         schema["$defs"][record.__name__]["required"].extend(names)
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
