@@ -189,6 +189,18 @@ def queue_watcher(target: Target) -> Callable[[], bool]:
     return is_busy
 
 
+def still_works(target: Target) -> bool:
+    """Return whether this rank's device can still be used. After a kernel has failed, every later call fails."""
+    import torch
+
+    try:
+        if target.torch_device == "cuda":
+            torch.cuda.synchronize()
+    except RuntimeError:
+        return False
+    return True
+
+
 @contextmanager
 def exact_arithmetic() -> Iterator[None]:
     """Turn off TF32 and 16-bit accumulation, and use deterministic kernels wherever torch has them."""

@@ -46,6 +46,8 @@ class Raised(NamedTuple):
     state: RankState
     charged: bool
     """This is true if the code under test raised, and false if the harness did."""
+    intact: bool
+    """This is true if the job left the rank as it found it: it issued no operation, and nothing is half done."""
 
 
 class Excused(NamedTuple):

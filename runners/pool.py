@@ -33,8 +33,15 @@ def watch_for(target: Target, timeout: float) -> Watch:
     return Watch(timeout, math.inf if target.offloads else BUSY_HEARTBEATS, START_SECONDS)
 
 
+class _RaisedIntact(RanksFailed):
+    """Every rank raised, and is as it was before the job. None issued an operation, so they are still in step."""
+
+
 class Pool:
-    """Runs jobs on a set of ranks. After any failure the ranks are ended, and `usable` is false."""
+    """Runs jobs on a set of ranks.
+
+    After a failure the ranks are ended, and `usable` is false. They are kept only if every one raised and is intact.
+    """
 
     def __init__(self, site: Site, size: int, target: Target, timeout: float) -> None:
         self.size = size
@@ -112,6 +119,8 @@ class Pool:
                 except OSError:
                     dead.add(number)
             return self._collect(watch, dead, timeout)
+        except _RaisedIntact:
+            raise
         except BaseException:
             self.close()
             raise
@@ -160,6 +169,8 @@ class Pool:
         if raised and not any(reply.charged for reply in raised.values()):
             number, reply = min(raised.items())
             raise HarnessError(f"the harness failed on rank {number}:\n{reply.state.stack}")
+        if len(raised) == self.size and all(reply.intact for reply in raised.values()):
+            raise _RaisedIntact("error", states)
         if raised:
             raise RanksFailed("error", states)
         raise RanksFailed("hang", states, lead)

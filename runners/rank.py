@@ -53,9 +53,9 @@ def main(spec: RankSpec, parent: int, worker: int, listener: int | None) -> NoRe
     try:
         pool = Client(agent.pool, "AF_UNIX") if isinstance(agent.pool, str) else signed_connection.connect(agent.pool)
         pool.send((number, worker))
-        rank = _Rank(number, pool, log, parent)
+        rank = _Rank(number, pool, log, parent, target)
         devices.join_group(target, _open_store(number, listener))
-        rank.serve(devices.queue_watcher(target))
+        rank.serve()
     except SystemExit as stop:
         traceback.print_exc()
         code = stop.code if isinstance(stop.code, int) else 1
@@ -125,11 +125,14 @@ def die_with_parent() -> None:
 
 
 class _Rank:
-    def __init__(self, number: int, pool: signed_connection.Channel, log: Path, parent: int) -> None:
+    def __init__(
+        self, number: int, pool: signed_connection.Channel, log: Path, parent: int, target: devices.Target
+    ) -> None:
         self._number = number
         self._pool = pool
         self._log = log
         self._parent = parent
+        self._target = target
         self._lock = threading.Lock()
         self._started: float | None = None
         self._device_is_busy: Callable[[], bool] = lambda: False
@@ -141,15 +144,18 @@ class _Rank:
         with self._lock:
             self._pool.send(Excused(is_excused))
 
-    def serve(self, device_is_busy: Callable[[], bool]) -> None:
+    def serve(self) -> None:
         """Run each job that arrives, and send back its result, until the pool hangs up."""
-        self._device_is_busy = device_is_busy
+        self._device_is_busy = devices.queue_watcher(self._target)
         snapshot = introspection.Snapshot()
+        reply: Done | Raised | None = None
         while True:
             try:
                 function, args, is_setup = self._pool.recv()
             except EOFError:
                 return
+            if isinstance(reply, Raised):
+                os.ftruncate(2, 0)  # the pool has read that job's output from the log
             self._started = time.monotonic()
             reply = self._run(function, args, snapshot)
             if is_setup:
@@ -168,8 +174,14 @@ class _Rank:
             stack = _describe(error)
             if error.__cause__ is not None:
                 stack += f"\ncaused by:\n{_describe(error.__cause__)}"
-            charged = blame.is_charged(error) or bool(snapshot.damage() or snapshot.patched())
-            return Raised(raised_state(self._number, error, stack), charged)
+            has_changed = bool(snapshot.damage() or snapshot.patched())
+            intact = (
+                blame.is_stateless(error)
+                and not has_changed
+                and introspection.operations() == before
+                and devices.still_works(self._target)
+            )
+            return Raised(raised_state(self._number, error, stack), blame.is_charged(error) or has_changed, intact)
         finally:
             with contextlib.suppress(OSError, ValueError):
                 sys.stdout.flush()

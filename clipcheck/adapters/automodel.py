@@ -14,16 +14,15 @@ class Automodel(Clipper):
 
     package = "nemo-automodel"
     limits = {
-        "partial": "it documents that gradients must be synchronised before the call",
         "tied": "Automodel refuses weight tying together with pipeline parallelism",
-        "string-norm": "norm_type is documented as a float",
+        "string-norm": "its signature declares norm_type as a float, and its docs name no string",
     }
 
     def unsupported(self, case: Case) -> str | None:
         """Also refuse plain shards of dense weights."""
         dense_are_split = "dtensor" not in case.features and {"fsdp", "cp", "tp"} & set(case.layout)
         if "plain-shards" in case.features and dense_are_split:
-            return "a plain tensor is whole, unless it is an expert split over ep"
+            return "it takes no process group for plain shards, unless they are experts split over ep"
         return super().unsupported(case)
 
     def clip(

@@ -12,6 +12,7 @@ from lightning_fabric.strategies import ModelParallelStrategy
 
 from clipcheck.adapters.torch_utils import TorchUtils
 from clipcheck.api import Clipper, Context
+from clipcheck.runners.blame import stateless
 
 _DISTRIBUTIONS = ("lightning-fabric", "pytorch-lightning")
 
@@ -50,6 +51,8 @@ class Fabric(Clipper):
         """Put the parameters in a module and an optimizer, clip them, and return the norm."""
         module = torch.nn.ParameterList(parameters)
         optimizer = torch.optim.SGD([{"params": list(module)}])  # as a group, the list may be empty
-        return _fabric(context.device).clip_gradients(
-            module, optimizer, max_norm=max_norm, norm_type=norm_type, error_if_nonfinite=error_if_nonfinite
-        )
+        fabric = _fabric(context.device)
+        with stateless():
+            return fabric.clip_gradients(
+                module, optimizer, max_norm=max_norm, norm_type=norm_type, error_if_nonfinite=error_if_nonfinite
+            )

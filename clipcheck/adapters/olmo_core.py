@@ -9,8 +9,9 @@ from typing import Any
 from olmo_core.train.train_module import TransformerPipelineTrainModule, TransformerTrainModule
 from torch import Tensor, nn
 
-from clipcheck.adapters.torch_utils import TorchUtils
+from clipcheck.adapters.torch_utils import NO_PLAIN_SHARDS
 from clipcheck.api import Case, Clipper, Context
+from clipcheck.runners.blame import stateless
 
 
 class OlmoCore(Clipper):
@@ -18,7 +19,7 @@ class OlmoCore(Clipper):
 
     package = "ai2-olmo-core"
     limits = {
-        **{feature: why for feature, why in TorchUtils.limits.items() if feature != "pipeline"},
+        "plain-shards": NO_PLAIN_SHARDS,
         "tied": "OLMo-core refuses tied embeddings together with pipeline parallelism",
     }
 
@@ -44,4 +45,5 @@ class OlmoCore(Clipper):
         else:
             module = object.__new__(TransformerPipelineTrainModule)
             module.model_parts, module.pp_group = [model], context.pp_mesh.get_group()
-        return module._clip_grad_norm(max_norm, norm_type, foreach)
+        with stateless():
+            return module._clip_grad_norm(max_norm, norm_type, foreach)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from clipcheck.api import Clipper, Context
+from clipcheck.runners.blame import stateless
 
 NO_PIPELINE = "it takes no pipeline group, and sees one stage's parameters only"
 NO_PLAIN_SHARDS = "it takes no process group, so a plain tensor is whole"
@@ -15,12 +16,7 @@ class TorchUtils(Clipper):
     """Clips with torch's own function."""
 
     package = "torch"
-    limits = {
-        "pipeline": NO_PIPELINE,
-        "plain-shards": NO_PLAIN_SHARDS,
-        "several-meshes": "DTensor rejects an operation across meshes",
-        "plain-beside-dtensor": "DTensor rejects an operation that mixes it with plain tensors",
-    }
+    limits = {"pipeline": NO_PIPELINE, "plain-shards": NO_PLAIN_SHARDS}
 
     def clip(
         self,
@@ -32,4 +28,5 @@ class TorchUtils(Clipper):
         foreach: bool | None = None,
     ) -> Any:
         """Call `clip_grad_norm_`, and return its norm."""
-        return torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type, error_if_nonfinite, foreach)
+        with stateless():
+            return torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type, error_if_nonfinite, foreach)

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torchtitan.distributed.utils import clip_grad_norm_
 
-from clipcheck.adapters.torch_utils import NO_PLAIN_SHARDS, TorchUtils
+from clipcheck.adapters.torch_utils import NO_PLAIN_SHARDS
 from clipcheck.api import Case, Clipper, Context
 
 
@@ -16,16 +16,13 @@ class Torchtitan(Clipper):
     package = "torchtitan"
     limits = {
         "plain-shards": NO_PLAIN_SHARDS,
-        "plain-beside-dtensor": TorchUtils.limits["plain-beside-dtensor"],
         "tied": "torchtitan refuses weight tying together with pipeline parallelism",
     }
 
     def unsupported(self, case: Case) -> str | None:
-        """Also refuse plain tensors under expert parallelism, and dense weights on several meshes."""
+        """Also refuse plain tensors under expert parallelism."""
         if "ep" in case.layout and "plain" in case.features:
             return "the expert path asserts that every parameter is a DTensor"
-        if "submeshes" in case.features:
-            return TorchUtils.limits["several-meshes"]
         return super().unsupported(case)
 
     def clip(

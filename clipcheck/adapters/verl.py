@@ -11,6 +11,7 @@ from verl.utils import fsdp_utils
 
 from clipcheck.adapters.torch_utils import TorchUtils
 from clipcheck.api import Clipper, Context
+from clipcheck.runners.blame import stateless
 
 
 class Verl(Clipper):
@@ -31,7 +32,7 @@ class Verl(Clipper):
     ) -> Any:
         """Call `fsdp2_clip_grad_norm_`, and return its norm."""
         on_cpu = mock.patch.object(fsdp_utils, "get_device_id", lambda: "cpu")
-        with on_cpu if context.device == "cpu" else contextlib.nullcontext():
+        with on_cpu if context.device == "cpu" else contextlib.nullcontext(), stateless():
             return fsdp_utils.fsdp2_clip_grad_norm_(parameters, max_norm, norm_type, error_if_nonfinite, foreach)
 
     def logged(self, norm: Any) -> float:

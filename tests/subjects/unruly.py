@@ -9,7 +9,7 @@ import time
 import torch
 import torch.distributed as dist
 
-from clipcheck.runners import introspection
+from clipcheck.runners import blame, introspection
 from tests.subjects.right import gathering
 
 
