@@ -34,9 +34,9 @@ class FullShard(Trainer):
             strategy = self.hybrid
         else:
             strategy = self.sharded
-        # Adapters are wrapped apart, since a flat parameter is either frozen or trainable as a whole.
-        adapters = [module for name, module in job.model.named_modules() if "adapter" in name]
-        units = {*job.model.blocks.values(), *adapters}
+        units = set(job.model.blocks.values())
+        if not self.use_orig_params:  # FSDP then rejects a unit with both frozen and trainable weights
+            units.update(module for name, module in job.model.named_modules() if "adapter" in name)
         self.model = FSDP(
             job.model,
             sharding_strategy=strategy,
