@@ -5,9 +5,15 @@ from typing import Any
 
 from d9d.internals.grad_norm import clip_grad_norm_distributed_, group_parameters_for_norm
 from torch import Tensor
+from torch.distributed.tensor import Shard
 
+from clipcheck import torch_private
 from clipcheck.adapters.cuda_on_cpu import cuda_on_cpu
 from clipcheck.api import Clipper, Context
+
+# d9d counts the placements that are instances of Shard. A strided shard is one only in older releases of torch.
+_SEES_STRIDED = isinstance(torch_private.strided_shard(0, 2), Shard)
+_REJECTED_SHARDS = "multi-axis-shards" if _SEES_STRIDED else "unstrided-multi-axis-shards"
 
 
 class D9d(Clipper):
@@ -17,13 +23,11 @@ class D9d(Clipper):
     measures = True
     shim = 'without a GPU, the zero that an empty stage makes on "cuda" is made on the CPU'
     limits = {
-        "multi-axis-shards": "it rejects, on purpose, a tensor sharded on more than one mesh axis",
+        "plain-shards": "it reads sharding from DTensor placements, and cannot be told that a plain tensor is a shard",
+        _REJECTED_SHARDS: "it rejects, on purpose, a tensor with Shard on more than one mesh axis",
         "missing-grad": "it rejects, on purpose, a trainable parameter without a gradient",
-        "partial": "d9d reduces gradients in its synchronizer, before the clip",
-        "plain-shards": "it reads sharding from DTensor placements, so a plain tensor is whole",
-        "tied": "d9d has no way to tie a weight across stages",
-        "zero-max-norm": "a max_norm of 0 is its way to measure without clipping",
-        "string-norm": "norm_type is documented as a float",
+        "partial": "it documents that it reduces only over sharded axes: its synchronizer sums gradients first",
+        "tied": "it cannot be told that two stages hold the same weight",
     }
 
     def clip(self, parameters: Iterable[Tensor], max_norm: Any, norm_type: Any, context: Context) -> Any:

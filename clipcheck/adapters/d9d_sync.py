@@ -27,7 +27,6 @@ class Synchronizer(Trainer):
 
     package = "d9d"
     shim = "without a GPU, CUDA streams are torch.cpu's, which do nothing"
-    limits = {"string-norm": D9d.limits["string-norm"]}
 
     def setup(self, job: Job) -> None:
         """Apply the parallel style that fits the layout, and bind a synchronizer to the parameters."""

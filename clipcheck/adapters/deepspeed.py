@@ -76,21 +76,27 @@ def _flagged(parameter: Tensor, context: Context) -> Any:
     return shard
 
 
+def _splits_over_a_part(case: Case) -> bool:
+    """Return whether some parameter is on more than one rank of the model-parallel group, but differs among them."""
+    size = {"pp": 1, "fsdp": 1, "cp": 1, "tp": 1, **case.layout}
+    cp_holds_copies = "cp-replicated" in case.features and "fsdp" not in case.layout  # it is then a model axis
+    if "partly-sharded" in case.features or (cp_holds_copies and size["pp"] * size["tp"] > 1):
+        return True
+    is_copied = "fsdp-replicated" in case.features or (size["tp"] > 1 and "replicated" in case.features)
+    return size["pp"] > 1 and (is_copied or {"tied", "sharded"} <= case.features)
+
+
 class Function(Clipper):
     """Clips with DeepSpeed's function, outside its engine."""
 
     package = "deepspeed"
     shim = NO_SHARED_MEMORY_OP
-    limits = {"partial": "it takes plain gradients that are already reduced"}
+    limits = {"partial": "it takes plain gradients, and cannot be told that one is a term of a sum"}
 
     def unsupported(self, case: Case) -> str | None:
-        """Also refuse parameters that are split over only a part of the model-parallel group."""
-        size = {"pp": 1, "fsdp": 1, "cp": 1, "tp": 1, **case.layout}
-        model_axes = sum(n > 1 for n in (size["pp"], size["fsdp"] * size["cp"], size["tp"]))
-        inner = size["fsdp"] * size["cp"] * size["tp"]
-        copied_experts = {"experts", "plain-shards"} <= case.features and 1 < size.get("ep", 1) < inner
-        if copied_experts or (model_axes > 1 and case.features & {"replicated", "tied"}):
-            return "a parameter is split over the whole model-parallel group or copied over it, never some of each"
+        """Also refuse, where copies would add to the norm, a parameter that is split over a part of the group."""
+        if case.norm_type != math.inf and _splits_over_a_part(case):
+            return "its flag says that a parameter is split over the whole model-parallel group or copied, never both"
         return super().unsupported(case)
 
     @torch.no_grad()

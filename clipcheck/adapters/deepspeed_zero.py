@@ -21,11 +21,9 @@ class Engine(Trainer):
     stage: int
 
     def unsupported(self, case: Case) -> str | None:
-        """Refuse every norm but L2, and fp64."""
+        """Refuse every norm but L2."""
         if case.norm_type != 2:
             return "the configuration has no norm type: the engine clips by the L2 norm"
-        if "fp64" in case.dtypes:
-            return "the engine trains in fp32, bf16 or fp16"
         return super().unsupported(case)
 
     def setup(self, job: Job) -> None:

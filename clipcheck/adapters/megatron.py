@@ -6,6 +6,7 @@ to different optimizers of a chain, as Megatron's experts do.
 """
 
 import functools
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -61,7 +62,7 @@ def _split_axes(parameter: Tensor, facts: Facts) -> frozenset[str]:
 def _flagged_shard(parameter: Tensor, facts: Facts, stage: int) -> Tensor:
     """Return a stand-in for the weight, which shares the memory of its local gradient."""
     shard: Any = torch.zeros_like(local(parameter))
-    shard.grad = None if parameter.grad is None else local(parameter.grad)
+    shard.grad = shard.decoupled_grad = None if parameter.grad is None else local(parameter.grad)
     shard.tensor_model_parallel = facts.expert or "tp" in _split_axes(parameter, facts)
     shard.shared = stage in facts.tied[1:]
     return shard
@@ -90,37 +91,60 @@ def _optimizers(parameters: Iterable[Tensor], config: OptimizerConfig, context: 
     return optimizers
 
 
+def _needs_several_groups(case: Case) -> bool:
+    """Return whether some weights are split over other ranks than the rest, apart from tensor parallelism."""
+    if "fsdp-replicated" in case.features or ("cp-replicated" in case.features and "fsdp" not in case.layout):
+        return True
+    size = {"fsdp": 1, "cp": 1, "tp": 1, "ep": 1, **case.layout}
+    shards_alike = "fsdp" in case.layout and size["fsdp"] * size["cp"] * size["tp"] % size["ep"] == 0
+    return "experts" in case.features and (not shards_alike or "cp-replicated" in case.features)
+
+
+def _config(parameters: list[Tensor], max_norm: float) -> OptimizerConfig:
+    """Return a configuration under which Megatron takes these gradients."""
+    if all(parameter.dtype == torch.float32 for parameter in parameters):
+        return OptimizerConfig(clip_grad=max_norm)
+    # Only the precision-aware optimizer clips bf16. With CPU offload, it needs no Transformer Engine.
+    return OptimizerConfig(
+        clip_grad=max_norm,
+        use_precision_aware_optimizer=True,
+        use_distributed_optimizer=True,
+        optimizer_cpu_offload=True,
+    )
+
+
 class Megatron(Clipper):
     """Clips with Megatron Core."""
 
     package = "megatron-core"
     shim = 'without a GPU, "cuda" means the CPU, and Tensor.type() gives the CUDA name of a CPU tensor\'s type'
-    limits = {
-        "partial": "it takes plain tensors, which finalize_model_grads has already summed",
-        "zero-max-norm": "clip_grad=0 turns clipping off",
-    }
+    limits = {"partial": "it cannot be told that a gradient is a term of a sum: finalize_model_grads adds those first"}
 
     def unsupported(self, case: Case) -> str | None:
-        """Also refuse every dtype but fp32, and every norm but L2 where optimizers must be chained."""
-        if case.dtypes != {"fp32"}:
-            return "the clip asserts that gradients are fp32"
-        may_chain = "experts" in case.features or ("replicated" in case.features and {"fsdp", "cp"} & set(case.layout))
-        if case.norm_type != 2 and may_chain:
-            return "experts, and replicas beside data-parallel shards, need chained optimizers, which take only L2"
+        """Also refuse the dtypes that it rejects, and what only one of its step and its functions can be told."""
+        if case.dtypes - {"fp32", "bf16"}:
+            return "the clip asserts that gradients are fp32, or bf16 under the precision-aware optimizer"
+        if case.norm_type == 2 and "zero-max-norm" in case.features:
+            return "the step turns clipping off, on purpose, unless clip_grad is above 0"
+        if case.norm_type not in (2, math.inf) and _needs_several_groups(case):
+            return "weights that are split over different groups need chained optimizers, which take no norm type"
         return super().unsupported(case)
 
     @torch.no_grad()
     def clip(self, parameters: Iterable[Tensor], max_norm: Any, norm_type: Any, context: Context) -> Any:
         """Step optimizers whose learning rate is zero, so that they only clip, and return the norm."""
+        parameters = list(parameters)
+        config = _config(parameters, max_norm)
         with cuda_on_cpu(context.device), _CudaTypeNames():
-            optimizers = _optimizers(parameters, OptimizerConfig(clip_grad=max_norm), context)
+            optimizers = _optimizers(parameters, config, context)
             if norm_type == 2:
                 return ChainedOptimizer(optimizers).step()[1]
-            # The step has no norm_type. These are the calls that it makes.
-            first = optimizers[0]
+            # The step has no norm_type. These are the calls that it makes. Copies do not change a maximum, so the
+            # inf norm can be taken over the whole world, as the distributed optimizer's is.
+            group = dist.group.WORLD if float(norm_type) == math.inf else optimizers[0].get_grad_stats_parallel_group()
             grads = [grad for optimizer in optimizers for grad in optimizer.get_main_grads_for_grad_norm()]
-            norm = get_grad_norm_fp32(grads, norm_type, first.get_grad_stats_parallel_group())
+            norm = get_grad_norm_fp32(grads, norm_type, group)
             for optimizer in optimizers:
                 if held := optimizer.get_parameters():
-                    clip_grad_by_total_norm_fp32(held, max_norm, norm)
+                    clip_grad_by_total_norm_fp32(held, max_norm, norm, config.use_precision_aware_optimizer)
             return norm

@@ -55,10 +55,7 @@ class GlobalClipping(Clipper):
 
     package = "torchrec"
     shim = None if _KEEPS_NORM else "step() discards the norm, so it is read from the clip function that step() calls"
-    limits = {
-        "pipeline": NO_PIPELINE,
-        "partial": "param_to_pgs can call a gradient sharded or replicated, but not a term of a sum",
-    }
+    limits = {"pipeline": NO_PIPELINE}
 
     def options(self, parameters: list[Tensor], context: Context) -> dict[str, Any]:
         """Return the keyword arguments for the optimizer."""

@@ -8,10 +8,8 @@ from torch import Tensor, nn
 from veomni.distributed.clip_grad_norm import veomni_clip_grad_norm
 from veomni.distributed.parallel_state import init_parallel_state
 
-from clipcheck.adapters.torch_utils import TorchUtils
+from clipcheck.adapters.torch_utils import NO_PLAIN_SHARDS
 from clipcheck.api import Case, Clipper, Context
-
-ALL_SHARDED = "the expert path reads no placements: every weight must be sharded as VeOmni's own wrapping does"
 
 
 @functools.cache
@@ -35,18 +33,16 @@ class VeOmni(Clipper):
     package = "veomni"
 
     def unsupported(self, case: Case) -> str | None:
-        """Refuse the layouts and placements that VeOmni's own wrapping never makes."""
+        """Refuse the layouts that VeOmni rejects, and the placements that its clip cannot be told of."""
         size = {"tp": 1, "pp": 1, "ep": 1, "fsdp": 1, "cp": 1, **case.layout}
         if size["tp"] > 1 or size["pp"] > 1:
-            return "VeOmni's arguments reject tensor and pipeline parallelism"
+            return "VeOmni's arguments reject tensor and pipeline parallelism on purpose"
         if size["ep"] == 1:
-            return TorchUtils().unsupported(case)
+            return NO_PLAIN_SHARDS if "plain-shards" in case.features else None
         if "fsdp" not in case.layout or size["fsdp"] * size["cp"] % size["ep"]:
-            return "VeOmni takes the ranks for ep from those that FSDP shards over"
-        if case.features & {"replicated", "plain", "submeshes"}:
-            return ALL_SHARDED
-        if "string-norm" in case.features:
-            return "norm_type is declared as a float"
+            return "VeOmni rejects, on purpose, an ep that does not divide the ranks that FSDP shards over"
+        if case.features & {"fsdp-replicated", "cp-replicated", "partial"}:
+            return "the expert path documents fixed groups: every gradient is reduced, and sharded by VeOmni's FSDP"
         return None
 
     def clip(
