@@ -46,3 +46,5 @@ def test_the_faults_of_torch(lab):
     assert "nonfinite" in lab.run("torch", "planted/fsdp4/Linf/fp32/nan-on-rank-2").failed
     empty = lab.run("torch", "planted/fsdp4/Linf/fp32/empty-shards")
     assert (empty.status, empty.ranks[0].state, empty.ranks[3].state) == ("error", "waiting", "raised")
+    assert "same mesh" in lab.run("torch", "planted/fsdp2-ep2/L2/fp32/basic").trouble
+    assert "mixed torch.Tensor and DTensor" in lab.run("torch", "planted/fsdp4/L2/fp32/plain-beside").trouble

@@ -48,6 +48,29 @@ def test_trouble_is_charged_to_its_own_case(lab, name, status, told, in_stack):
     assert not in_stack or in_stack in during.ranks[1].stack
 
 
+@pytest.mark.parametrize(
+    ("name", "target", "are_kept"),
+    [
+        ("all_raise_statelessly", CPU, True),
+        ("all_raise_statelessly", SIM, True),
+        ("all_raise", CPU, False),
+        ("one_raises_statelessly", CPU, False),
+        ("all_raise_after_a_patch", CPU, False),
+        ("all_raise_out_of_step", CPU, False),
+        ("all_raise_out_of_step", SIM, False),
+    ],
+)
+def test_ranks_outlive_an_error_only_if_it_left_nothing_behind(lab, name, target, are_kept):
+    first, between, second = (lab.run(f"tests.subjects.unruly:{name}", case, target) for case in (L1, L2, L1))
+    assert [first.status, between.status, second.status] == ["error", "pass", "error"]
+    assert (first.ranks[1].detail == second.ranks[1].detail) == are_kept
+
+
+def test_ranks_that_outlive_an_error_show_only_the_next_cases_output(lab):
+    results = [lab.run("tests.subjects.unruly:all_raise_statelessly", L1) for _ in range(2)]
+    assert [result.ranks[0].output.count("about to raise") for result in results] == [1, 1]
+
+
 @pytest.mark.parametrize("name", ["is_slow", "is_chatty", "talks_point_to_point", "changes_the_default_dtype"])
 def test_odd_but_right_functions_pass(lab, name):
     assert [lab.run(f"tests.subjects.unruly:{name}", case).status for case in (L1, L2)] == ["pass", "pass"]

@@ -1,5 +1,6 @@
 """Functions that misbehave on the L1 norm, and are right on any other."""
 
+import contextlib
 import ctypes
 import os
 import sys
@@ -123,3 +124,22 @@ def skips_vectors_and_scales_weights(parameters, max_norm, norm_type):
     parameters = list(parameters)
     parameters[0].detach().mul_(0.5)
     return gathering([p for p in parameters if p.dim() > 1], max_norm, norm_type)
+
+
+def _raise_own_process_id(prepare=lambda: None, block=blame.stateless):
+    def misbehave():
+        with block():
+            prepare()
+            print("about to raise", flush=True)
+            raise ValueError(os.getpid())
+
+    return misbehave
+
+
+all_raise = _unruly(_raise_own_process_id(block=contextlib.nullcontext), rank=None)
+all_raise_statelessly = _unruly(_raise_own_process_id(), rank=None)
+one_raises_statelessly = _unruly(_raise_own_process_id())
+all_raise_after_a_patch = _unruly(_raise_own_process_id(_patch), rank=None)
+all_raise_out_of_step = _unruly(
+    _raise_own_process_id(lambda: dist.get_rank() and dist.all_reduce(torch.ones(1), async_op=True)), rank=None
+)
