@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from clipcheck import known
 from clipcheck.core.errors import InputError
-from clipcheck.core.results import CheckRecord, ImplRecord, Result, Run
+from clipcheck.core.results import CauseRecord, CheckRecord, ImplRecord, Result, Run
 from clipcheck.core.torch_versions import NEWEST_TRIED
 from clipcheck.reports import terminal
 from tests.conftest import ROOT
@@ -73,9 +73,37 @@ def test_an_entry_holds_for_its_backend_and_versions_only(read, change):
 def test_an_entry_that_no_longer_fails_is_reported(read):
     matcher = known.Matcher(read(ENTRY), RUN)
     matcher.observe(replace(FAILURE, status="pass", failed=[]))
-    assert [entry.count for entry in matcher.now_passing()] == [1]
+    assert [entry.count for entry in matcher.now_passing(lambda impl: [FAILURE.id])] == [1]
     matcher.observe(FAILURE)
-    assert matcher.now_passing() == []
+    assert matcher.now_passing(lambda impl: [FAILURE.id]) == []
+
+
+def test_a_pattern_passes_only_when_all_its_cases_were_run(read):
+    matcher = known.Matcher(read(ENTRY) + read(ENTRY.replace("planted/*/Linf/*", FAILURE.id)), RUN)
+    matcher.observe(replace(FAILURE, status="pass", failed=[]))
+    passing = matcher.now_passing(lambda impl: [FAILURE.id, "planted/fsdp4/Linf/fp32/basic"])
+    assert [entry.cases for entry in passing] == [FAILURE.id]
+
+
+@pytest.mark.parametrize("change", [{"status": "error", "failed": []}, {"checks": {"logged": CheckRecord(error=9.0)}}])
+def test_a_fault_that_another_one_hides_is_not_said_to_pass(read, change):
+    matcher = known.Matcher(read(ENTRY + "errors = { logged = [0.1, 1] }"), RUN)
+    matcher.observe(replace(FAILURE, id="planted/fsdp4/Linf/fp32/basic", status="pass", failed=[]))
+    matcher.observe(replace(FAILURE, **change))
+    assert matcher.now_passing(lambda impl: []) == []
+
+
+def test_an_entry_without_causes_is_pointed_out(read, tmp_path):
+    failure = replace(FAILURE, causes=[CauseRecord(kind="local-logged")])
+    for keys, expected in (("", [("mine", str(tmp_path / "known.toml"), 1)]), ('causes = "local-logged"', [])):
+        matcher = known.Matcher(read(ENTRY + keys), RUN)
+        matcher.observe(marked := matcher.mark(failure))
+        assert (marked.known, [(each.impl, each.file, each.count) for each in matcher.loose()]) == (True, expected)
+
+
+def test_torchs_version_does_not_stand_in_for_a_packages_unknown_one(read):
+    run = replace(RUN, impls={"mine": ImplRecord(package="mine")})
+    assert not known.Matcher(read(ENTRY.replace(">=1,<2", ">=2")), run).mark(FAILURE).known
 
 
 def test_a_file_saved_on_windows_reads_the_same(read):
@@ -106,6 +134,17 @@ def test_a_file_in_another_encoding_is_refused_with_its_line(read):
         ('">=1,<2"', "1.5", "in quotes"),
         ('"gloo"', '"mpi"', "unknown backend"),
         ("reason", "#reason", "has no reason"),
+        ("reason", 'causes = ["overflo"]\nreason', "Did you mean 'overflow'"),
+        ("reason", "causes = []\nreason", "would cover every cause"),
+        ("reason", 'causes = [{ exception = "KeyError" }]\nreason', "has no kind"),
+        ("reason", 'causes = [{ kind = "raises", exeption = "KeyError" }]\nreason', "Did you mean 'exception'"),
+        ("reason", 'causes = [{ kind = "over-counted", factor = "2" }]\nreason', "as a number"),
+        ("reason", "factors = { logged = 2 }\nreason", "its least and its most"),
+        ("reason", "factors = { logged = [2, 1] }\nreason", "its least and its most"),
+        ("reason", "errors = { logged = [0, nan] }\nreason", "its least and its most"),
+        ("reason", "errors = { norm = [0, 1] }\nreason", "unknown check in errors 'norm'"),
+        ("reason", "seed = true\nreason", "whole number"),
+        ("reason", 'file = "x"\nreason', "unknown key 'file'"),
     ],
 )
 def test_broken_files_name_their_cause(read, old, new, cause):
@@ -147,4 +186,5 @@ def test_the_matrix_has_every_minor_version_up_to_the_newest_tried():
 def test_a_file_of_schema_1_opens_whole():
     path = ROOT / "tests/formats/known-1.toml"
     (entry,), (kept,) = known.read_entries([path]), tomllib.loads(path.read_text())["known"]
-    assert {key: list(value) if isinstance(value, tuple) else value for key, value in vars(entry).items()} == kept
+    filled = {key: value for key, value in vars(entry).items() if value and key != "file"}
+    assert {key: list(value) if isinstance(value, tuple) else value for key, value in filled.items()} == kept

@@ -65,7 +65,11 @@ def test_every_view_shows_every_failure(tmp_path, capsys):
 
 
 def test_known_names_the_same_failures_as_it_did(capsys):
-    assert tomllib.loads(printed(capsys, "known", RELEASE)) == tomllib.loads((RELEASE / "known.toml").read_text())
+    def named(text):
+        entries = tomllib.loads(text)["known"]
+        return {(each["impl"], case, tuple(each["checks"])) for each in entries for case in each["cases"]}
+
+    assert named(printed(capsys, "known", RELEASE)) == named((RELEASE / "known.toml").read_text())
 
 
 @pytest.mark.parametrize("impl", FAILURES)

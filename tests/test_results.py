@@ -14,11 +14,11 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from clipcheck import cli
+from clipcheck import cli, diff
 from clipcheck.core import results as records
 from clipcheck.core.errors import InputError
 from clipcheck.known.writing import known_file
-from clipcheck.reports import diff, html, markdown, reading, tally, terminal
+from clipcheck.reports import html, markdown, reading, tally, terminal
 from clipcheck.reports.schema import schema_text
 from clipcheck.reports.writing import to_line
 from tests import samples
