@@ -9,14 +9,15 @@ from typing import NoReturn
 
 import pytest
 
-from clipcheck import listing, repro, suites
+from clipcheck import diff, listing, repro, suites
 from clipcheck.core.errors import InputError
 from clipcheck.core.version import __version__
 from clipcheck.fixtures.plugin.options import add_options, add_selection_options
 from clipcheck.known.writing import known_file
-from clipcheck.reports import diff, reading, terminal, views
+from clipcheck.reports import reading, terminal, views
 
 USAGE_ERROR = 4
+NOT_JUDGED = 5
 
 
 class _Parser(argparse.ArgumentParser):
@@ -62,9 +63,13 @@ def _diff(options: argparse.Namespace) -> int:
     found = diff.compare(old, new)
     regressions = found.regressions(options.bitwise, options.allow_missing)
     print("\n".join(diff.lines(old, new, found, regressions, options.all)))
-    if not found.compared and not regressions:
+    if regressions:
+        return 1
+    if found.gaps:
+        return NOT_JUDGED
+    if not found.compared:
         raise InputError("no case was judged in both. Compare runs of the same --impl, with the same options.")
-    return 1 if regressions else 0
+    return 0
 
 
 def _known(options: argparse.Namespace) -> int:

@@ -18,7 +18,7 @@ from clipcheck import cli
 from clipcheck.core import results as records
 from clipcheck.core.errors import InputError
 from clipcheck.known.writing import known_file
-from clipcheck.reports import diff, html, markdown, reading, tally, terminal
+from clipcheck.reports import html, markdown, reading, tally, terminal
 from clipcheck.reports.schema import schema_text
 from clipcheck.reports.writing import to_line
 from tests import samples

@@ -197,7 +197,7 @@ class Result(Struct, frozen=True, kw_only=True, tag_field="kind", tag="result"):
     needs_gpus: int = 0
     """For a case that was skipped for want of GPUs, how many it needs."""
     trouble: str = ""
-    """For an error, hang or crash, a sentence on what became of the ranks."""
+    """What became of the ranks in an error, hang or crash, or in the timeout for which the case was left out."""
     features: Sequence[str] = ()
     mesh: Sequence[tuple[str, Annotated[int, Meta(ge=1)]]] = ()
     """The name and size of each axis. Ranks are numbered along it, the last axis fastest."""
@@ -231,6 +231,11 @@ class Result(Struct, frozen=True, kw_only=True, tag_field="kind", tag="result"):
     def outcome(self) -> str:
         """Return the status, except that an expected failure is "known"."""
         return "known" if self.known and self.status in BAD else self.status
+
+    @property
+    def is_left_out(self) -> bool:
+        """Return whether the case was not run, because others had timed out again and again."""
+        return self.status == "skip" and bool(self.trouble)
 
     def check(self, name: str) -> CheckRecord:
         """Return the named check, or an empty record if the result does not have it."""

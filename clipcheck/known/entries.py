@@ -3,14 +3,16 @@
 import fnmatch
 import functools
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
-from clipcheck.core.results import Result, Run
+from clipcheck.core.results import CauseRecord, Result, Run
 from clipcheck.core.torch_versions import release_before
+from clipcheck.known import sizes
+from clipcheck.known.cause_patterns import COUNTING, ROUNDING, CausePattern, causes_of
 from clipcheck.known.wordings import wordings
 
 
@@ -27,14 +29,21 @@ class Entry:
     backend: str = ""
     features: tuple[str, ...] = ()
     message: str = ""
+    causes: tuple[CausePattern, ...] = ()
+    factors: Mapping[str, sizes.Range] = field(default_factory=dict)
+    errors: Mapping[str, sizes.Range] = field(default_factory=dict)
+    seed: int | None = None
+    file: str = field(default="", compare=False)
+    """Where the entry was read from. This is no key."""
 
     def applies_to(self, run: Run, impl: str) -> bool:
         """Return whether the entry is for this implementation, on the run's backend and versions."""
         if impl not in self.impl or self.backend not in ("", run.backend):
             return False
-        torch, own = run.versions.get("torch"), run.declared(impl).version
+        torch, declared = run.versions.get("torch"), run.declared(impl)
+        is_of_torch = declared.version == torch or not (declared.version or declared.package)
         for release in self._releases(torch):
-            version = own if own and own != torch else release
+            version = release if is_of_torch else declared.version
             if _within(version, self.versions) and _within(release, self.torch):
                 return True
         return False
@@ -57,11 +66,37 @@ class Entry:
             return result.id
         return next((glob for glob, regex in globs if regex.match(result.id)), None)
 
+    def depends_on_chance(self, run: Run) -> bool:
+        """Return whether the run has another seed, and the seed decides which cases and checks this fault reaches."""
+        kinds = {cause.kind for cause in self.causes}
+        return self.seed not in (None, run.seed) and bool(kinds & (COUNTING | ROUNDING))
+
+    def covers(self, cause: CauseRecord) -> bool:
+        """Return whether the entry names this cause. One that names no cause covers all."""
+        return not self.causes or any(pattern.matches(cause) for pattern in self.causes)
+
     def explains(self, result: Result) -> set[str]:
         """Return those of the result's problems that the entry covers."""
-        if not any(self.message in text for text in wordings(result)):
-            return set()
-        return set(self.checks).intersection(result.problems)
+        return {name for name in result.problems if name in self.checks and not self.difference(result, name)}
+
+    def difference(self, result: Result, problem: str) -> str:
+        """Return how one problem of the result differs from the entry's fault, or nothing if it is that fault."""
+        if self.message and not any(self.message in text for text in wordings(result)):
+            return f"its message does not hold {self.message!r}"
+        causes = causes_of(result)
+        if self.causes and not any(map(self.covers, causes)):
+            if not causes:
+                return "it has no cause"
+            nearest = min(self.causes, key=lambda pattern: pattern.kind != causes[0].kind)
+            return nearest.difference(causes[0])
+        for name, ranges, measure in (
+            ("factor", self.factors, sizes.factor_of),
+            ("error", self.errors, sizes.error_of),
+        ):
+            if problem in ranges and not ranges[problem].holds(size := measure(result, problem)):
+                seen = "unknown" if size is None else f"{size:.8g}"
+                return f"the {name} of `{problem}` is {seen}, not {ranges[problem]}"
+        return ""
 
 
 class ShippedEntry(Entry):

@@ -1,54 +1,129 @@
 """Matches a run's results against known failures."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+import dataclasses
+import fnmatch
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 
 import msgspec
 
-from clipcheck.core.results import BAD, JUDGED, NowPassing, Result, Run
-from clipcheck.core.verdict import TROUBLES
+from clipcheck.core.results import BAD, JUDGED, LooseEntry, NowPassing, Result, Run
+from clipcheck.core.verdict import CHECKS, TROUBLES
+from clipcheck.known.cause_patterns import ROUNDING, causes_of
 from clipcheck.known.entries import Entry
+
+Key = tuple[str, str, str]
+"""An implementation, one of an entry's patterns, and that entry's reason."""
 
 
 class Matcher:
-    """Marks expected failures, and notices the entries that no longer fail."""
+    """Marks expected failures, and notices the entries that no longer fail or that name no cause."""
 
     def __init__(self, entries: Sequence[Entry], run: Run) -> None:
-        self._entries = {impl: [e for e in entries if e.applies_to(run, impl)] for impl in run.impls}
-        self._passed: Counter[tuple[str, str, str]] = Counter()
-        self._failed: set[tuple[str, str, str]] = set()
+        self._run = run
+        self._entries = {
+            impl: [_for_run(entry, run) for entry in entries if entry.applies_to(run, impl)] for impl in run.impls
+        }
+        self._passed: Counter[Key] = Counter()
+        self._failed: set[Key] = set()
+        self._seen: defaultdict[str, set[str]] = defaultdict(set)
+        self._loose: Counter[tuple[str, str]] = Counter()
 
-    def _matches(self, result: Result) -> Iterator[tuple[Entry, str]]:
-        for entry in self._entries.get(result.impl, ()):
-            if pattern := entry.pattern_for(result):
-                yield entry, pattern
+    def _listing(self, result: Result) -> list[tuple[Entry, str]]:
+        """Return the entries that name the result's case, each with the pattern that does."""
+        entries = self._entries.get(result.impl, ())
+        return [(entry, pattern) for entry in entries if (pattern := entry.pattern_for(result))]
+
+    def _candidates(self, result: Result) -> list[Entry]:
+        return [entry for entry, _ in self._listing(result)] or self._reaching_by_chance(result)
+
+    def covers(self, result: Result) -> bool:
+        """Return whether entries cover each of a failure's problems, and each of its causes."""
+        return not difference(result, self._candidates(result))
 
     def mark(self, result: Result) -> Result:
-        """Return the result, marked as known if entries cover everything that went wrong in it."""
+        """Return the result, marked as known if entries cover it, or with how it differs from those that list it."""
         if result.status not in BAD:
             return result
-        explained = [(entry, checks) for entry, _ in self._matches(result) if (checks := entry.explains(result))]
-        if set(result.problems) - {check for _, checks in explained for check in checks}:
+        if self.covers(result):
+            reasons = dict.fromkeys(entry.reason for entry in self._candidates(result) if entry.explains(result))
+            return msgspec.structs.replace(result, known=True, reason=" ".join(reasons))
+        near = [
+            entry
+            for entry, pattern in self._listing(result)
+            if pattern == result.id or set(entry.checks) & set(result.problems)
+        ]
+        if not near:
             return result
-        reasons = dict.fromkeys(entry.reason for entry, _ in explained)
-        return msgspec.structs.replace(result, known=True, reason=" ".join(reasons))
+        unlike = f"This case is listed as known, but this is another failure: {difference(result, near)}."
+        return msgspec.structs.replace(result, unlike_known=unlike)
+
+    def _reaching_by_chance(self, result: Result) -> list[Entry]:
+        """Return the faults that may reach a case which passed under the seed that they were recorded with.
+
+        How far a miscounted norm is off depends on the case, so only the limit of a rounding fault still holds.
+        """
+        entries = [entry for entry in self._entries.get(result.impl, ()) if entry.depends_on_chance(self._run)]
+        return [
+            entry if _is_rounding(entry) else dataclasses.replace(entry, factors={}, errors={}) for entry in entries
+        ]
 
     def observe(self, result: Result) -> None:
-        """Note which entries the result bears out, and which it passes in spite of."""
+        """Note which entries a marked result bears out, and which it passes in spite of."""
+        if result.status != "skip":
+            self._seen[result.impl].add(result.id)
         if result.status not in JUDGED:
             return
-        was_checked = result.status in ("pass", "fail")  # after an error nothing was checked, so nothing passed
-        for entry, pattern in self._matches(result):
+        listing = self._listing(result)
+        for entry, pattern in listing:
             key = (result.impl, pattern, entry.reason)
-            if entry.explains(result):
+            may_hide_it = result.status not in ("pass", "fail") or entry.depends_on_chance(self._run)
+            if may_hide_it or set(entry.checks) & set(result.problems):
                 self._failed.add(key)
-            elif was_checked and set(entry.checks) & {*result.checks, *TROUBLES}:
+            elif set(entry.checks) & {*result.checks, *TROUBLES}:
                 self._passed[key] += 1
+        if result.known:
+            loose = {entry.file for entry, _ in listing if not entry.causes and entry.explains(result)}
+            self._loose.update((result.impl, file) for file in loose)
 
-    def now_passing(self) -> list[NowPassing]:
-        """Return the patterns of which every observed case passed."""
+    def now_passing(self, all_case_ids: Callable[[str], Iterable[str]]) -> list[NowPassing]:
+        """Return the patterns whose cases all passed. `all_case_ids` gives those of an implementation's whole run.
+
+        A pattern does not say which of its cases had the fault, so every one of them must have been run.
+        """
+        passed = sorted(key for key in self._passed if key not in self._failed)
+        impls = {impl for impl, pattern, _ in passed if pattern not in self._seen[impl]}
+        not_run = {impl: set(all_case_ids(impl)) - self._seen[impl] for impl in impls}
         return [
-            NowPassing(impl=impl, cases=pattern, reason=reason, count=count)
-            for (impl, pattern, reason), count in sorted(self._passed.items())
-            if (impl, pattern, reason) not in self._failed
+            NowPassing(impl=impl, cases=pattern, reason=reason, count=self._passed[impl, pattern, reason])
+            for impl, pattern, reason in passed
+            if pattern in self._seen[impl] or not fnmatch.filter(not_run[impl], pattern)
         ]
+
+    def loose(self) -> list[LooseEntry]:
+        """Return the files whose entries covered failures without naming their causes."""
+        return [LooseEntry(impl=impl, file=file, count=count) for (impl, file), count in sorted(self._loose.items())]
+
+
+def _is_rounding(entry: Entry) -> bool:
+    return any(cause.kind in ROUNDING for cause in entry.causes)
+
+
+def _for_run(entry: Entry, run: Run) -> Entry:
+    """Return the entry as it holds for the run. Under another seed, its fault may reach other checks."""
+    return dataclasses.replace(entry, checks=CHECKS) if entry.depends_on_chance(run) else entry
+
+
+def difference(result: Result, entries: Sequence[Entry]) -> str:
+    """Return how a failure differs from the faults of these entries, or nothing if together they cover it."""
+    for problem in result.problems:
+        differences = [entry.difference(result, problem) for entry in entries if problem in entry.checks]
+        if not differences:
+            return f"`{problem}` is new"
+        if all(differences):
+            return differences[0]
+    explaining = [entry for entry in entries if entry.explains(result)]
+    for cause in causes_of(result):
+        if not any(entry.covers(cause) for entry in explaining):
+            return f"it also has the cause `{cause.kind}`" + (f" on {cause.placement}" if cause.placement else "")
+    return ""

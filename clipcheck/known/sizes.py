@@ -1,0 +1,91 @@
+"""The rough size of a numeric fault: measuring it in a result, and the range in which it counts as the same."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from clipcheck.core.floats import FORMATS
+from clipcheck.core.results import Result
+from clipcheck.core.verdict import CheckName
+
+WITH_FACTOR = (CheckName.NORM, CheckName.LOGGED, CheckName.COEFFICIENT)
+"""These checks compare one number with the expected one, so their size has a direction."""
+_ERROR_SPREAD = 4
+"""An error counts as the same up to this many times larger or smaller."""
+_LARGEST_LOGARITHM = 700
+"""A float can hold e to this power."""
+
+
+class Range(NamedTuple):
+    """The numbers from `least` to `most`, both included."""
+
+    least: float
+    most: float
+
+    def holds(self, value: float | None) -> bool:
+        """Return whether there is a value, and it lies in the range."""
+        return value is not None and self.least <= value <= self.most
+
+    def __str__(self) -> str:
+        return f"{self.least:.12g}" if self.least == self.most else f"{self.least:.12g} to {self.most:.12g}"
+
+
+def spanning(ranges: Iterable[Range]) -> Range:
+    """Return the smallest range that holds them all."""
+    leasts, mosts = zip(*ranges, strict=True)
+    return Range(min(leasts), max(mosts))
+
+
+def error_of(result: Result, check: str) -> float | None:
+    """Return the check's relative error, with NaN as infinite."""
+    error = result.check(check).error
+    return math.inf if error is not None and math.isnan(error) else error
+
+
+def factor_of(result: Result, check: str) -> float | None:
+    """Return the worst rank's value as a multiple of the expected one, with NaN as infinite."""
+    if result.expected is None or check not in WITH_FACTOR:
+        return None
+    if check == CheckName.COEFFICIENT:
+        values, expected = result.coefficients, result.expected.coefficient
+    else:
+        values, expected = result.norms if check == CheckName.NORM else result.logged, result.expected.norm
+    if not expected or not math.isfinite(expected):
+        return None
+    factors = [math.inf if math.isnan(value) else value / expected for value in values if value is not None]
+    return max(factors, key=_distance_from_one, default=None)
+
+
+def _distance_from_one(factor: float) -> float:
+    return abs(math.log(factor)) if factor > 0 else math.inf
+
+
+def around_factor(factor: float) -> Range:
+    """Return the range from the factor's square root to its square, which never holds 1, 0 or the other direction."""
+    if factor < 0:
+        return Range(_short(2 * factor), _short(factor / 2))
+    if factor in (0, math.inf):
+        return Range(factor, factor)
+    ends = (math.exp(min(power * math.log(factor), _LARGEST_LOGARITHM)) for power in (0.5, 2))
+    return Range(*sorted(map(_short_factor, ends)))
+
+
+def around_error(error: float) -> Range:
+    """Return the range of errors that are roughly this one."""
+    return Range(_short(error / _ERROR_SPREAD), _short(error * _ERROR_SPREAD))
+
+
+def up_to_rounding(error: float) -> Range:
+    """Return every error that a few roundings give, in fp32 if that explains this one, and otherwise in 16 bits."""
+    in_fp32, in_16_bits = (_ERROR_SPREAD * FORMATS[name].roundoff for name in ("fp32", "bf16"))
+    limit = in_fp32 if error <= in_fp32 else in_16_bits
+    return Range(0.0, _short(max(2 * limit, _ERROR_SPREAD * error)))
+
+
+def _short(value: float) -> float:
+    return float(f"{value:.2g}")
+
+
+def _short_factor(factor: float) -> float:
+    """Keep two digits of the factor's distance from 1 or, where that is larger, of the factor itself."""
+    return round(1 + _short(factor - 1), 15) if 0.5 < factor < 2 else _short(factor)
