@@ -9,7 +9,7 @@ from clipcheck.core.geometry import Grid
 from clipcheck.core.observation import Observation
 from clipcheck.core.outcome import Broken, Judged, NotJudged, Outcome
 from clipcheck.core.verdict import Check, Verdict
-from clipcheck.reports import cause_text
+from clipcheck.reports import cause_forms, cause_text
 
 MOST_PARAMS = 12
 
@@ -124,6 +124,7 @@ def _of_diagnosis(diagnosis: Diagnosis) -> dict[str, Any]:
             kind=cause.kind.value,
             sentence=cause_text.sentence(cause),
             detail=cause_text.detail(cause),
+            form=cause_forms.form(cause),
             parameters=list(cause.parameters),
             placement=cause.placement,
             axes=list(cause.axes),

@@ -88,6 +88,8 @@ class CauseRecord(Struct, frozen=True, kw_only=True):
     sentence: str = ""
     detail: str = ""
     """Tells apart findings of one kind, such as two different exceptions."""
+    form: str = ""
+    """Tells apart faults of one kind on one case. One fault can have different forms on different cases."""
     parameters: Sequence[str] = ()
     placement: str = ""
     axes: Sequence[str] = ()

@@ -33,6 +33,7 @@ class CausePattern:
     kind: str
     exception: str = ""
     detail: str = ""
+    form: str = ""
     placement: str = ""
     axes: tuple[str, ...] = ()
     factor: float | None = None
@@ -44,7 +45,7 @@ class CausePattern:
         """Return how the cause differs from this one, or nothing if it matches."""
         if cause.kind != self.kind:
             return f"its cause is `{cause.kind}`, not `{self.kind}`"
-        for name in ("exception", "detail", "placement", "dtype"):
+        for name in ("exception", "detail", "form", "placement", "dtype"):
             listed, seen = getattr(self, name), getattr(cause, name)
             if listed and seen != listed:
                 return f"its {name} is {seen!r}, not {listed!r}"

@@ -47,7 +47,9 @@ def entry_for(run: Run, result: Result, reason: str = "") -> Entry:
 
 
 def _pattern(cause: CauseRecord) -> CausePattern:
-    pattern = CausePattern(cause.kind, cause.exception, cause.detail.strip())
+    pattern = CausePattern(cause.kind, cause.exception, cause.detail.strip(), cause.form)
+    if cause.kind == CauseKind.UNEVEN:
+        return dataclasses.replace(pattern, parameters=tuple(cause.parameters))
     if cause.kind not in COUNTING | _OF_THE_STEP:
         return pattern
     factor = None if cause.factor is None or math.isnan(cause.factor) else float(f"{cause.factor:.3g}")
