@@ -103,16 +103,23 @@ def build(environment: Environment, device: str = "cpu") -> Path:
         return python
 
 
-def run(environment: Environment, python: Path, device: str, options: list[str], out: Path) -> list[tuple[Path, int]]:
+def planned_runs(environment: Environment, profile: str | None) -> list[tuple[str, list[str], str]]:
+    """The kind, the implementations and the profile of each run. The quick profile trains with no clip function."""
+    trainers = [name for name in environment.trainers if profile != "quick" or name not in environment.impls]
+    runs = [("clip", environment.impls, profile or "quick"), ("step", trainers, profile or "default")]
+    return [(kind, names, chosen) for kind, names, chosen in runs if names]
+
+
+def run(
+    environment: Environment, python: Path, device: str, profile: str | None, options: list[str], out: Path
+) -> list[tuple[Path, int]]:
     """Each report folder, with pytest's exit code."""
     path = f"{python.parent}{os.pathsep}{os.environ['PATH']}"
     outcomes = []
-    for kind, names, profile in (("clip", environment.impls, "quick"), ("step", environment.trainers, "default")):
-        if not names or (kind == "step" and "quick" in " ".join(options)):
-            continue
+    for kind, names, chosen in planned_runs(environment, profile):
         folder = out / f"{environment.name}-{kind}"
         (folder / "results.jsonl").unlink(missing_ok=True)
-        command = [str(python), "-m", "pytest", "-n", "auto", "-q", "--tb=no", "-rN", f"--profile={profile}"]
+        command = [str(python), "-m", "pytest", "-n", "auto", "-q", "--tb=no", "-rN", f"--profile={chosen}"]
         command += ["-p", "xdist", *(f"--impl={name}" for name in names), f"--report-dir={folder}"]
         command += [f"--device={device}", "suites/test_trained.py" if kind == "step" else "suites/", *options]
         variables = os.environ | environment.variables_on(device) | {"PATH": path, **_OWN_PLUGINS_ONLY}
@@ -120,10 +127,11 @@ def run(environment: Environment, python: Path, device: str, options: list[str],
     return outcomes
 
 
-def _take_device(options: argparse.Namespace, words: list[str]) -> tuple[argparse.Namespace, list[str]]:
-    """Of pytest's options, `--device` also decides how environments are built."""
+def _take_own_options(options: argparse.Namespace, words: list[str]) -> tuple[argparse.Namespace, list[str]]:
+    """Of pytest's options, `--device` also decides how environments are built, and `--profile` what they run."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--device", choices=("cpu", "sim", "cuda"), default="cpu")
+    parser.add_argument("--profile")
     return parser.parse_known_args(words, options)
 
 
@@ -134,7 +142,7 @@ def main() -> int:
     parser.add_argument("names", nargs="*", default=["*"], metavar="NAME")
     parser.add_argument("--build-only", action="store_true")
     parser.add_argument("--out", type=Path, default=ROOT / "clipcheck-report/matrix")
-    options, for_pytest = _take_device(parser.parse_args(words[:cut]), words[cut + 1 :])
+    options, for_pytest = _take_own_options(parser.parse_args(words[:cut]), words[cut + 1 :])
     files = sorted(path.stem for path in (ROOT / "matrix/environments").glob("*.toml"))
     for pattern in options.names:
         if not fnmatch.filter(files, pattern):
@@ -154,7 +162,9 @@ def main() -> int:
             summary[name] = "could not be installed"
             continue
         out = options.out.resolve()
-        outcomes = [] if options.build_only else run(environment, python, options.device, for_pytest, out)
+        outcomes = []
+        if not options.build_only:
+            outcomes = run(environment, python, options.device, options.profile, for_pytest, out)
         folders += [folder for folder, _ in outcomes if (folder / "results.jsonl").exists()]
         summary[name] = next((f"pytest exited {code}" for _, code in outcomes if code), "ok")
     if folders:
