@@ -62,7 +62,7 @@ def _split_axes(parameter: Tensor, facts: Facts) -> frozenset[str]:
 def _flagged_shard(parameter: Tensor, facts: Facts, stage: int) -> Tensor:
     """Return a stand-in for the weight, which shares the memory of its local gradient."""
     shard: Any = torch.zeros_like(local(parameter))
-    shard.grad = shard.decoupled_grad = None if parameter.grad is None else local(parameter.grad)
+    shard.grad = None if parameter.grad is None else local(parameter.grad)
     shard.tensor_model_parallel = facts.expert or "tp" in _split_axes(parameter, facts)
     shard.shared = stage in facts.tied[1:]
     return shard
@@ -100,19 +100,6 @@ def _needs_several_groups(case: Case) -> bool:
     return "experts" in case.features and (not shards_alike or "cp-replicated" in case.features)
 
 
-def _config(parameters: list[Tensor], max_norm: float) -> OptimizerConfig:
-    """Return a configuration under which Megatron takes these gradients."""
-    if all(parameter.dtype == torch.float32 for parameter in parameters):
-        return OptimizerConfig(clip_grad=max_norm)
-    # Only the precision-aware optimizer clips bf16. With CPU offload, it needs no Transformer Engine.
-    return OptimizerConfig(
-        clip_grad=max_norm,
-        use_precision_aware_optimizer=True,
-        use_distributed_optimizer=True,
-        optimizer_cpu_offload=True,
-    )
-
-
 class Megatron(Clipper):
     """Clips with Megatron Core."""
 
@@ -122,8 +109,8 @@ class Megatron(Clipper):
 
     def unsupported(self, case: Case) -> str | None:
         """Also refuse the dtypes that it rejects, and what only one of its step and its functions can be told."""
-        if case.dtypes - {"fp32", "bf16"}:
-            return "the clip asserts that gradients are fp32, or bf16 under the precision-aware optimizer"
+        if case.dtypes != {"fp32"}:
+            return "the clip asserts fp32, except under the precision-aware optimizer, which needs Transformer Engine"
         if case.norm_type == 2 and "zero-max-norm" in case.features:
             return "the step turns clipping off, on purpose, unless clip_grad is above 0"
         if case.norm_type not in (2, math.inf) and _needs_several_groups(case):
@@ -133,10 +120,8 @@ class Megatron(Clipper):
     @torch.no_grad()
     def clip(self, parameters: Iterable[Tensor], max_norm: Any, norm_type: Any, context: Context) -> Any:
         """Step optimizers whose learning rate is zero, so that they only clip, and return the norm."""
-        parameters = list(parameters)
-        config = _config(parameters, max_norm)
         with cuda_on_cpu(context.device), _CudaTypeNames():
-            optimizers = _optimizers(parameters, config, context)
+            optimizers = _optimizers(parameters, OptimizerConfig(clip_grad=max_norm), context)
             if norm_type == 2:
                 return ChainedOptimizer(optimizers).step()[1]
             # The step has no norm_type. These are the calls that it makes. Copies do not change a maximum, so the
@@ -146,5 +131,5 @@ class Megatron(Clipper):
             norm = get_grad_norm_fp32(grads, norm_type, group)
             for optimizer in optimizers:
                 if held := optimizer.get_parameters():
-                    clip_grad_by_total_norm_fp32(held, max_norm, norm, config.use_precision_aware_optimizer)
+                    clip_grad_by_total_norm_fp32(held, max_norm, norm)
             return norm
