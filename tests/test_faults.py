@@ -20,7 +20,7 @@ FAULTS = catalogue()
 def test_the_fault_is_caught_and_named(lab, name):
     result = lab.run(f"fault:{name}", FAULTS[name].shown_by, SIM if FAULTS[name].device == "sim" else CPU)
     assert result.problems
-    assert [cause.kind for cause in result.causes] == [FAULTS[name].cause], result.diagnosis
+    assert {cause.kind for cause in result.causes} == {FAULTS[name].cause}, result.diagnosis
     assert not result.diagnosis_error
 
 

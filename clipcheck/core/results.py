@@ -60,6 +60,12 @@ class ParamRecord(Struct, frozen=True, kw_only=True):
     """The ranks at fault."""
     factor: Number | None = None
     """The factor that the first rank at fault applied."""
+    norm: Number | None = None
+    """In an audit, the true norm of its gradient before the clip."""
+    reference_error: Number | None = None
+    """In an audit with a reference, how far its gradient is from the reference's, as a share of that."""
+    reference_factor: Number | None = None
+    """In an audit with a reference, the multiple of the reference's gradient that is nearest to its own."""
 
 
 class StepRecord(Struct, frozen=True, kw_only=True):
@@ -210,7 +216,7 @@ class Result(Struct, frozen=True, kw_only=True, tag_field="kind", tag="result"):
     coefficients: Sequence[Number | None] = ()
     collectives: int | None = None
     params: Sequence[ParamRecord] = ()
-    """The parameters with the largest errors."""
+    """The parameters with the largest errors. An audit lists them all, the worst first."""
     ranks: Sequence[RankRecord] = ()
     """Each rank's state, stack and output, where there is anything to tell."""
     first_step: Mapping[str, CheckRecord] = {}

@@ -39,7 +39,7 @@ def entry_for(run: Run, result: Result, reason: str = "") -> Entry:
             factors[check] = sizes.around_factor(factor)
         else:
             errors[check] = sizes.around_error(error)
-    seed = run.seed if causes and kinds & (COUNTING | ROUNDING) else None
+    seed = run.seed if result.failed else None
     problems = tuple(result.problems)
     return Entry(
         (result.impl,), (result.id,), problems, reason, causes=causes, factors=factors, errors=errors, seed=seed

@@ -12,7 +12,7 @@ from packaging.version import InvalidVersion, Version
 from clipcheck.core.results import CauseRecord, Result, Run
 from clipcheck.core.torch_versions import release_before
 from clipcheck.known import sizes
-from clipcheck.known.cause_patterns import COUNTING, ROUNDING, CausePattern, causes_of
+from clipcheck.known.cause_patterns import CausePattern, causes_of
 from clipcheck.known.wordings import wordings
 
 
@@ -66,10 +66,9 @@ class Entry:
             return result.id
         return next((glob for glob, regex in globs if regex.match(result.id)), None)
 
-    def depends_on_chance(self, run: Run) -> bool:
-        """Return whether the run has another seed, and the seed decides which cases and checks this fault reaches."""
-        kinds = {cause.kind for cause in self.causes}
-        return self.seed not in (None, run.seed) and bool(kinds & (COUNTING | ROUNDING))
+    def has_cause(self, kinds: frozenset[str]) -> bool:
+        """Return whether any of the entry's causes is of one of these kinds."""
+        return any(cause.kind in kinds for cause in self.causes)
 
     def covers(self, cause: CauseRecord) -> bool:
         """Return whether the entry names this cause. One that names no cause covers all."""

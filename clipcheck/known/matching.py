@@ -1,6 +1,5 @@
 """Matches a run's results against known failures."""
 
-import dataclasses
 import fnmatch
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -8,8 +7,9 @@ from collections.abc import Callable, Iterable, Sequence
 import msgspec
 
 from clipcheck.core.results import BAD, JUDGED, LooseEntry, NowPassing, Result, Run
-from clipcheck.core.verdict import CHECKS, TROUBLES
-from clipcheck.known.cause_patterns import ROUNDING, causes_of
+from clipcheck.core.verdict import TROUBLES
+from clipcheck.known import seeds
+from clipcheck.known.cause_patterns import causes_of
 from clipcheck.known.entries import Entry
 
 Key = tuple[str, str, str]
@@ -21,9 +21,9 @@ class Matcher:
 
     def __init__(self, entries: Sequence[Entry], run: Run) -> None:
         self._run = run
-        self._entries = {
-            impl: [_for_run(entry, run) for entry in entries if entry.applies_to(run, impl)] for impl in run.impls
-        }
+        applying = {impl: [entry for entry in entries if entry.applies_to(run, impl)] for impl in run.impls}
+        self._entries = {impl: [seeds.on_listed_cases(entry, run) for entry in own] for impl, own in applying.items()}
+        self._by_chance = {impl: seeds.on_other_cases(own, run) for impl, own in applying.items()}
         self._passed: Counter[Key] = Counter()
         self._failed: set[Key] = set()
         self._seen: defaultdict[str, set[str]] = defaultdict(set)
@@ -35,7 +35,7 @@ class Matcher:
         return [(entry, pattern) for entry in entries if (pattern := entry.pattern_for(result))]
 
     def _candidates(self, result: Result) -> list[Entry]:
-        return [entry for entry, _ in self._listing(result)] or self._reaching_by_chance(result)
+        return [entry for entry, _ in self._listing(result)] or self._by_chance.get(result.impl, [])
 
     def covers(self, result: Result) -> bool:
         """Return whether entries cover each of a failure's problems, and each of its causes."""
@@ -58,16 +58,6 @@ class Matcher:
         unlike = f"This case is listed as known, but this is another failure: {difference(result, near)}."
         return msgspec.structs.replace(result, unlike_known=unlike)
 
-    def _reaching_by_chance(self, result: Result) -> list[Entry]:
-        """Return the faults that may reach a case which passed under the seed that they were recorded with.
-
-        How far a miscounted norm is off depends on the case, so only the limit of a rounding fault still holds.
-        """
-        entries = [entry for entry in self._entries.get(result.impl, ()) if entry.depends_on_chance(self._run)]
-        return [
-            entry if _is_rounding(entry) else dataclasses.replace(entry, factors={}, errors={}) for entry in entries
-        ]
-
     def observe(self, result: Result) -> None:
         """Note which entries a marked result bears out, and which it passes in spite of."""
         if result.status != "skip":
@@ -77,7 +67,7 @@ class Matcher:
         listing = self._listing(result)
         for entry, pattern in listing:
             key = (result.impl, pattern, entry.reason)
-            may_hide_it = result.status not in ("pass", "fail") or entry.depends_on_chance(self._run)
+            may_hide_it = result.status not in ("pass", "fail") or seeds.depends_on_chance(entry, self._run)
             if may_hide_it or set(entry.checks) & set(result.problems):
                 self._failed.add(key)
             elif set(entry.checks) & {*result.checks, *TROUBLES}:
@@ -103,15 +93,6 @@ class Matcher:
     def loose(self) -> list[LooseEntry]:
         """Return the files whose entries covered failures without naming their causes."""
         return [LooseEntry(impl=impl, file=file, count=count) for (impl, file), count in sorted(self._loose.items())]
-
-
-def _is_rounding(entry: Entry) -> bool:
-    return any(cause.kind in ROUNDING for cause in entry.causes)
-
-
-def _for_run(entry: Entry, run: Run) -> Entry:
-    """Return the entry as it holds for the run. Under another seed, its fault may reach other checks."""
-    return dataclasses.replace(entry, checks=CHECKS) if entry.depends_on_chance(run) else entry
 
 
 def difference(result: Result, entries: Sequence[Entry]) -> str:

@@ -10,8 +10,9 @@ from clipcheck.core.verdict import CheckName
 
 WITH_FACTOR = (CheckName.NORM, CheckName.LOGGED, CheckName.COEFFICIENT)
 """These checks compare one number with the expected one, so their size has a direction."""
-_ERROR_SPREAD = 4
-"""An error counts as the same up to this many times larger or smaller."""
+_SPREAD = 1.5
+"""On the same gradients, a fault counts as the same if it is up to this many times larger or smaller."""
+_ROUNDINGS = 8
 _LARGEST_LOGARITHM = 700
 """A float can hold e to this power."""
 
@@ -60,26 +61,40 @@ def _distance_from_one(factor: float) -> float:
     return abs(math.log(factor)) if factor > 0 else math.inf
 
 
+def widen_factors(factors: Range, spread: float) -> Range:
+    """Return the range with the logarithms of its ends multiplied and divided by `spread`.
+
+    So a range that holds neither 1, nor 0, nor the other direction, never comes to hold them.
+    """
+
+    def moved(factor: float, by: float) -> float:
+        if factor <= 0 or factor == math.inf:
+            return factor * by
+        return _short_factor(math.exp(max(-_LARGEST_LOGARITHM, min(by * math.log(factor), _LARGEST_LOGARITHM))))
+
+    ends = [moved(end, by) for end in factors for by in (1 / spread, spread)]
+    return Range(min(ends), max(ends))
+
+
+def widen_errors(errors: Range, spread: float) -> Range:
+    """Return the range with its least divided by `spread`, and its most multiplied."""
+    return Range(_short(errors.least / spread), _short(errors.most * spread))
+
+
 def around_factor(factor: float) -> Range:
-    """Return the range from the factor's square root to its square, which never holds 1, 0 or the other direction."""
-    if factor < 0:
-        return Range(_short(2 * factor), _short(factor / 2))
-    if factor in (0, math.inf):
-        return Range(factor, factor)
-    ends = (math.exp(min(power * math.log(factor), _LARGEST_LOGARITHM)) for power in (0.5, 2))
-    return Range(*sorted(map(_short_factor, ends)))
+    """Return the range of factors that are roughly this one."""
+    return widen_factors(Range(factor, factor), _SPREAD)
 
 
 def around_error(error: float) -> Range:
     """Return the range of errors that are roughly this one."""
-    return Range(_short(error / _ERROR_SPREAD), _short(error * _ERROR_SPREAD))
+    return widen_errors(Range(error, error), _SPREAD)
 
 
 def up_to_rounding(error: float) -> Range:
     """Return every error that a few roundings give, in fp32 if that explains this one, and otherwise in 16 bits."""
-    in_fp32, in_16_bits = (_ERROR_SPREAD * FORMATS[name].roundoff for name in ("fp32", "bf16"))
-    limit = in_fp32 if error <= in_fp32 else in_16_bits
-    return Range(0.0, _short(max(2 * limit, _ERROR_SPREAD * error)))
+    in_fp32, in_16_bits = (_ROUNDINGS * FORMATS[name].roundoff for name in ("fp32", "bf16"))
+    return Range(0.0, _short(max(in_fp32 if error <= in_fp32 else in_16_bits, _SPREAD * error)))
 
 
 def _short(value: float) -> float:
