@@ -30,6 +30,10 @@ def test_torchs_error_on_mixed_meshes_hides_no_other_error(exception, message, f
     result = Result(
         id="planted/fsdp4-ep2/L2/fp32/basic",
         impl="torch",
+        suite="planted",
+        layout="fsdp4-ep2",
+        norm="2",
+        dtype="fp32",
         status="error",
         features=features,
         trouble=f"ranks 0-3 raised {exception}: {message}",
