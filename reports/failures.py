@@ -49,6 +49,8 @@ def describe_failure(run: Run, result: Result) -> str:
     lines = check_lines(result) or [result.status]
     if result.diagnosis:
         lines.append(f"cause: {result.diagnosis}")
+    if result.unlike_known:
+        lines.append(result.unlike_known)
     return "\n".join([*lines, *detail_blocks(result), f"rerun: {run.rerun_command(result.impl, result.id)}"])
 
 

@@ -1,87 +1,165 @@
-"""Groups failures by cause, so that hundreds of red cases read as a few findings."""
+"""Groups failures by fault and ranks them by harm, so that hundreds of red cases read as a few findings."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import msgspec
 
-from clipcheck.core.results import BAD, Result, Run
+from clipcheck.core.results import BAD, CauseRecord, Result, Run
 from clipcheck.reports import tally
+from clipcheck.reports.case_traits import PassedCases, awkwardness, smallest_first
 from clipcheck.reports.cause_text import TITLES
+from clipcheck.reports.cause_text.phrases import capitalised
+from clipcheck.reports.fault_sites import Form, Site, Sites
+from clipcheck.reports.harm import Harm, harm_of
 from clipcheck.reports.summary_text import plural
+
+__all__ = ["Finding", "findings_of", "ranked_findings", "smallest_first"]
+
+_COMMON_FORMS = (Form.ANY, Form.SPLIT_HERE, Form.SHARDED, Form.PLAIN)
 
 
 @dataclass(frozen=True)
 class Finding:
-    """The failures of one implementation that share a cause.
+    """The failures of one implementation that one fault gives.
 
-    Its results are narrowed to that cause: their `cause`, `cause_detail` and `diagnosis` speak of no other.
+    Its results are narrowed to that fault: their `cause`, `cause_detail` and `diagnosis` speak of no other.
     """
 
     group: tally.Group
     run: Run
     smallest: Result
+    """The most ordinary of the cases that do the worst harm."""
     results: list[Result]
+    site: Site
+    placements: list[str]
+    """Every placement that its causes name, that of the most ordinary case first."""
+    shared: str
+    """What its cases share and some passed cases lack, as in 'only in 16 bits'. It may be empty."""
+
+    @property
+    def harm(self) -> Harm:
+        """Return the worst harm among its cases."""
+        return harm_of(self.smallest)
+
+    @property
+    def rank(self) -> str:
+        """Return the heading under which it stands with the findings that are as grave."""
+        return f"Known: {self.harm.words}" if self.smallest.known else capitalised(self.harm.words)
 
     @property
     def title(self) -> str:
-        return TITLES.get(self.smallest.cause) or self.smallest.cause or f"Fails {', '.join(self.smallest.problems)}"
-
-    @property
-    def extent(self) -> str:
-        """Return how far the finding reaches, as in '12 cases: L2, L3 on fsdp2, fsdp4 and 3 more layouts'."""
-        layouts = sorted({result.layout for result in self.results}, key=tally.layout_order)
-        norms = sorted({result.norm for result in self.results}, key=tally.norm_order)
-        more = f" and {plural(len(layouts) - 4, 'more layout')}" if len(layouts) > 4 else ""
-        where = f"{', '.join(map(tally.norm_title, norms))} on {', '.join(layouts[:4])}{more}"
-        return f"{plural(len(self.results), 'case')}: {where}"
-
-    @property
-    def rerun(self) -> str:
-        """Return the command that runs the smallest case again."""
-        return self.run.rerun_command(self.smallest.impl, self.smallest.id)
+        """Return the kind of fault, with the placement and the axis if it depends on them."""
+        result = self.smallest
+        title = TITLES.get(result.cause) or result.cause or f"Fails {', '.join(result.problems)}"
+        where = []
+        if self.site.form is not Form.ANY:
+            where.append(self.placements[0].partition(" on (")[0])
+        if self.site.axis:
+            where.append(f"along `{self.site.axis}`")
+        return f"{title}, {' '.join(where)}" if where else title
 
     @property
     def heading(self) -> str:
-        """Return the title, with the implementation and whether the failure is known."""
-        heading = f"{self.group.label}: {self.title}"
-        return f"{heading} (known)" if self.smallest.known else heading
+        """Return the title, with the implementation."""
+        return f"{self.group.label}: {self.title}"
+
+    @property
+    def count(self) -> str:
+        """Return the number of its cases and what they share, as in '12 cases, only in 16 bits'."""
+        return ", ".join(filter(None, [plural(len(self.results), "case"), self.shared]))
+
+    @property
+    def extent(self) -> str:
+        """Return how far it reaches, as in 'L2, L3 on fsdp2, fsdp4 and 3 more layouts'."""
+        layouts = sorted({result.layout for result in self.results}, key=tally.layout_order)
+        norms = sorted({result.norm for result in self.results}, key=tally.norm_order)
+        more = f" and {plural(len(layouts) - 4, 'more layout')}" if len(layouts) > 4 else ""
+        return f"{', '.join(map(tally.norm_title, norms))} on {', '.join(layouts[:4])}{more}"
+
+    @property
+    def other_placements(self) -> str:
+        """Return a sentence on the placements that the title does not name, or nothing if there is only one."""
+        if self.site.form is Form.ANY and len(self.placements) > 1:
+            return f"Seen on {'; '.join(self.placements)}."
+        return f"Also seen on {'; '.join(self.placements[1:])}." if self.placements[1:] else ""
+
+    @property
+    def rerun(self) -> str:
+        """Return the command that runs the most ordinary case again."""
+        return self.run.rerun_command(self.smallest.impl, self.smallest.id)
 
     @property
     def undiagnosed(self) -> Result | None:
-        """Return the smallest of the results on which the diagnosis raised, if there is one."""
-        return min((result for result in self.results if result.diagnosis_error), key=smallest_first, default=None)
+        """Return the most ordinary of the results on which the diagnosis raised, if there is one."""
+        return next((result for result in self.results if result.diagnosis_error), None)
+
+    @property
+    def unlike_known(self) -> str:
+        """Return how the most ordinary of its cases that is listed as known differs from the listed failure."""
+        return next((result.unlike_known for result in self.results if result.unlike_known), "")
 
 
-def smallest_first(result: Result) -> tuple:
-    """Return a sort key that puts planted cases before trained ones, then the fewest ranks, then the plainest."""
-    plain = (result.suite != "planted", result.dtype != "fp32", result.variant != "basic", len(result.features))
-    ranks, axes, _ = tally.layout_order(result.layout)
-    return result.suite == "trained", ranks, axes, "cp" in result.layout, result.layout, *plain, result.id
+class _Member(NamedTuple):
+    """A failure, narrowed to those of its causes that are one fault."""
+
+    run: Run
+    result: Result
+    causes: Sequence[CauseRecord]
+
+    @property
+    def order(self) -> tuple:
+        """Of two cases that are as ordinary, one that shows the fault along a single axis is the clearer."""
+        axes = min(len(cause.axes) for cause in self.causes)
+        return harm_of(self.result), awkwardness(self.result), axes, smallest_first(self.result)
 
 
-def _by_cause(result: Result) -> list[Result]:
-    """Return a copy of the result for each of its causes, or the result itself if it lists none."""
-    sentences: dict[tuple[str, str], list[str]] = {}
-    for cause in result.causes:
-        sentences.setdefault((cause.kind, cause.detail), []).append(cause.sentence)
-    narrowed = [
-        msgspec.structs.replace(result, cause=kind, cause_detail=detail, diagnosis=" ".join(own))
-        for (kind, detail), own in sentences.items()
+def _causes(result: Result) -> Sequence[CauseRecord]:
+    """The first release wrote only one cause, and no list."""
+    return result.causes or [
+        CauseRecord(kind=result.cause, detail=result.cause_detail, sentence=result.diagnosis or "")
     ]
-    return narrowed or [result]
+
+
+def _narrowed(run: Run, result: Result, causes: Sequence[CauseRecord]) -> _Member:
+    causes = sorted(causes, key=lambda cause: len(cause.axes))
+    first = causes[0]
+    sentences = " ".join(cause.sentence for cause in causes if len(cause.axes) == len(first.axes))
+    own = msgspec.structs.replace(result, cause=first.kind, cause_detail=first.detail, diagnosis=sentences or None)
+    return _Member(run, own, causes)
+
+
+def _finding(group: tally.Group, site: Site, members: Iterable[_Member], passed: PassedCases) -> Finding:
+    ordered = sorted(members, key=lambda member: member.order)
+    results = [member.result for member in ordered]
+    placements = dict.fromkeys(cause.placement for member in ordered for cause in member.causes if cause.placement)
+    return Finding(group, ordered[0].run, results[0], results, site, list(placements), passed.contrast(results))
+
+
+def _worst_first(finding: Finding) -> tuple:
+    result = finding.smallest
+    is_rare = finding.site.form not in _COMMON_FORMS
+    return result.known, finding.harm, awkwardness(result), is_rare, -len(finding.results), result.id, finding.title
 
 
 def findings_of(group: tally.Group) -> list[Finding]:
-    """Return the findings, new before known and the largest first. A failure counts under each of its causes."""
-    kinds: dict[tuple, list[tuple[Run, Result]]] = {}
-    for run, whole in group.cases.values():
-        if whole.status not in BAD:
-            continue
-        for result in _by_cause(whole):
-            detail = tuple(result.problems) if result.cause in ("", "unexplained") else result.cause_detail
-            kinds.setdefault((result.known, result.cause, detail), []).append((run, result))
-    found = [
-        Finding(group, *min(members, key=lambda member: smallest_first(member[1])), [result for _, result in members])
-        for members in kinds.values()
-    ]
-    return sorted(found, key=lambda finding: (finding.smallest.known, -len(finding.results), finding.smallest.id))
+    """Return an implementation's findings, the worst first. A failure counts under each of its faults."""
+    failures = [(run, result) for run, result in group.cases.values() if result.status in BAD]
+    sites = Sites(_causes(result) for _, result in failures)
+    members: dict[tuple[Site, bool, tuple[str, ...]], list[_Member]] = {}
+    for run, result in failures:
+        faults: dict[tuple[Site, bool, tuple[str, ...]], list[CauseRecord]] = {}
+        for cause in _causes(result):
+            detail = tuple(result.problems) if cause.kind in ("", "unexplained") else (cause.detail,)
+            for site in sites.of(cause):
+                faults.setdefault((site, result.known, detail), []).append(cause)
+        for fault, causes in faults.items():
+            members.setdefault(fault, []).append(_narrowed(run, result, causes))
+    passed = PassedCases(group.results if failures else [])
+    return sorted((_finding(group, site, own, passed) for (site, *_), own in members.items()), key=_worst_first)
+
+
+def ranked_findings(groups: Iterable[tally.Group]) -> list[Finding]:
+    """Return the findings of all implementations: new before known, then by harm, then ordinary inputs first."""
+    return sorted((finding for group in groups for finding in findings_of(group)), key=_worst_first)

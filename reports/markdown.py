@@ -1,12 +1,15 @@
 """`report.md`: the report in brief, small enough for a GitHub step summary."""
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from clipcheck.reports import parity, summary_text, tally
+from clipcheck.reports.advice import Advice, advice_of
 from clipcheck.reports.failures import DIAGNOSIS_FAILED, check_lines
-from clipcheck.reports.findings import findings_of
+from clipcheck.reports.findings import Finding, ranked_findings
+from clipcheck.reports.not_judged import Withheld, nothing_judged, withheld_from
 from clipcheck.reports.reading import Results
 
 MOST_BYTES = 1_000_000  # GitHub's limit is 1 MiB
@@ -50,15 +53,38 @@ def _number(value: float | None, digits: int = 9) -> str:
     return "-" if value is None else f"{value:.{digits}g}"
 
 
-def _failures(group: tally.Group) -> Iterator[str]:
-    for finding in findings_of(group):
-        result = finding.smallest
-        yield f"### {text(finding.heading)}"
-        yield from (prose(words) for words in (result.diagnosis, result.reason) if words)
-        yield f"{text(finding.extent)}. The smallest:"
-        yield fenced("\n".join([result.id, *check_lines(result), finding.rerun]))
-        if undiagnosed := finding.undiagnosed:
-            yield _folded(f"On {undiagnosed.id}, {DIAGNOSIS_FAILED}", fenced(undiagnosed.diagnosis_error.rstrip()))
+def _findings(findings: Sequence[Finding]) -> Iterator[str]:
+    for rank, own in itertools.groupby(findings, lambda finding: finding.rank):
+        yield f"### {rank}"
+        for finding in own:
+            result = finding.smallest
+            yield f"#### {prose(finding.heading)}"
+            yield from (prose(words) for words in (result.diagnosis, finding.unlike_known, result.reason) if words)
+            yield prose(f"{finding.count}: {finding.extent}. {finding.other_placements}")
+            yield fenced("\n".join([result.id, *check_lines(result), finding.rerun]))
+            if undiagnosed := finding.undiagnosed:
+                traceback = fenced(undiagnosed.diagnosis_error.rstrip())
+                yield _folded(f"On {undiagnosed.id}, {DIAGNOSIS_FAILED}", traceback)
+
+
+def _advice(advice: Sequence[Advice]) -> Iterator[str]:
+    for each in advice:
+        yield f"### {prose(each.heading)}"
+        yield prose(f"{each.record.sentence} Seen in {summary_text.plural(each.cases, 'case')}.")
+        yield fenced(each.rerun)
+
+
+def _implementations(groups: Sequence[tally.Group]) -> str:
+    rows = []
+    for group in groups:
+        cases = _counts(tally.count(group.results)) if group.is_judged else f"**{nothing_judged(group)}**"
+        rows.append([text(group.label), cases, text(", ".join(group.files)) or "-"])
+    return table(["implementation", "cases", "loaded from"], rows)
+
+
+def _withheld(reasons: Sequence[Withheld]) -> str:
+    rows = ([each.count, prose(each.reason), prose(each.example.unlock), text(each.example.id)] for each in reasons)
+    return table(["cases", "reason", "to have them judged", "for example"], rows)
 
 
 def _matrix(group: tally.Group) -> str:
@@ -89,12 +115,23 @@ def _blocks(results: Results) -> Iterator[str]:
     yield "# clipcheck report"
     yield f"**{text(summary_text.verdict(results, groups))}**"
     yield from (f"> {text(notice)}" for notice in summary_text.notices(results, groups, repeats))
-    yield table(["implementation", "cases"], ([text(g.label), _counts(tally.count(g.results))] for g in groups))
-    if failures := [block for group in groups for block in _failures(group)]:
+    yield _implementations(groups)
+    if findings := ranked_findings(groups):
         yield "## Findings"
-        yield from failures
+        yield "The worst comes first. Each shows its most ordinary case."
+        yield from _findings(findings)
+    if advice := advice_of(groups):
+        yield "## Advice"
+        yield "None of this fails a case."
+        yield from _advice(advice)
+    if withheld := [(group, reasons) for group in groups if (reasons := withheld_from(group))]:
+        yield "## Not judged"
+        for group, reasons in withheld:
+            yield _folded(group.label, _withheld(reasons), len(withheld) <= 2 or not group.is_judged)
     yield "## Conformance"
-    yield from (_folded(group.label, _matrix(group), len(groups) <= 2) for group in groups)
+    for group in groups:
+        if group.is_judged:
+            yield _folded(group.label, _matrix(group), len(groups) <= 2 and group.has_failures)
     if tables := [(group, found) for group in groups for found in parity.tables(group)]:
         yield "## Cross-placement parity"
         yield "The same logical gradients on every layout. Each cell shows the rank furthest from one device."

@@ -1,14 +1,17 @@
 """Sentences that more than one view shows."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from clipcheck.core.results import BAD, JUDGED, Run
 from clipcheck.core.torch_versions import NEWEST_TRIED, is_newer_than_tried
 from clipcheck.reports import tally
+from clipcheck.reports.cause_text.phrases import listed
+from clipcheck.reports.not_judged import STATUS_WORDS
 from clipcheck.reports.reading import Results
 
 MOST_NOTICES = 20
-_UNJUDGED = {"unsupported": "unsupported", "skip": "skipped"}
+_MOST_ENVIRONMENTS = 2
 
 
 def plural(count: int, noun: str) -> str:
@@ -54,25 +57,58 @@ def want_of_gpus(groups: Sequence[tally.Group]) -> str:
     )
 
 
-def verdict(results: Results, groups: Sequence[tally.Group]) -> str:
-    """Return the whole report in a sentence."""
-    counts = tally.count(result for group in groups for result in group.results)
-    new = sum(counts[status] for status in BAD)
+def _gaps(results: Results, groups: Sequence[tally.Group]) -> list[str]:
+    """Return a sentence for each reason why the results do not answer what was asked."""
+    gaps = []
+    if unjudged := [group.label for group in groups if not group.is_judged]:
+        gaps.append(f"No case was judged for {listed(unjudged)}.")
+    if results.cut_short:
+        gaps.append("The run was cut short, so cases are missing.")
+    if errors := sum(section.end.harness_errors for section in results.sections if section.end):
+        gaps.append(f"The harness itself failed on {plural(errors, 'case')}, which no implementation is charged with.")
+    return gaps
+
+
+def is_partial(results: Results, groups: Sequence[tally.Group]) -> bool:
+    """Return whether the verdict must not look like a pass, even if no case failed."""
+    return bool(not groups or _gaps(results, groups) or want_of_gpus(groups))
+
+
+def _outcomes(counts: Counter[str], has_gaps: bool) -> str:
+    new, known = sum(counts[status] for status in BAD), plural(counts["known"], "known failure")
     judged = counts["known"] + sum(counts[status] for status in JUDGED)
     if not judged:
-        text = "No case was judged"
-    elif new:
+        return "Nothing passed or failed" if has_gaps else "No case was judged"
+    if new:
         text = f"{new:,} of {plural(judged, 'judged case')} failed"
-        if counts["known"]:
-            text += f", besides {plural(counts['known'], 'known failure')}"
-    elif counts["known"]:
-        text = f"No new failures in {plural(judged, 'judged case')}, and {plural(counts['known'], 'known failure')}"
-    else:
-        text = f"All {judged:,} judged cases passed" if judged > 1 else "The one judged case passed"
-    if unjudged := [f"{counts[status]:,} {word}" for status, word in _UNJUDGED.items() if counts[status]]:
+        return f"{text}, besides {known}" if counts["known"] else text
+    if has_gaps:
+        text = f"Otherwise, {plural(counts['pass'], 'case')} passed"
+        return f"{text}, with {known}" if counts["known"] else text
+    if counts["known"]:
+        return f"No new failures in {plural(judged, 'judged case')}, and {known}"
+    return f"All {judged:,} judged cases passed" if judged > 1 else "The one judged case passed"
+
+
+def verdict(results: Results, groups: Sequence[tally.Group]) -> str:
+    """Return the whole report in a few sentences. What is missing from it comes first."""
+    counts = tally.count(result for group in groups for result in group.results)
+    gaps = _gaps(results, groups)
+    text = _outcomes(counts, bool(gaps))
+    if unjudged := [f"{counts[status]:,} {word}" for status, word in STATUS_WORDS.items() if counts[status]]:
         text += f" ({' and '.join(unjudged)})"
-    environments = dict.fromkeys(environment(section.run) for section in results.sections)
-    return f"{text}, under {'; '.join(environments)}. {want_of_gpus(groups)}".rstrip()
+    if gaps:
+        text = " ".join(["INCOMPLETE.", *gaps, text])
+    return f"{text}, under {_environments(results)}. {want_of_gpus(groups)}".rstrip()
+
+
+def _environments(results: Results) -> str:
+    runs = [section.run for section in results.sections]
+    environments = dict.fromkeys(map(environment, runs))
+    if len(environments) <= _MOST_ENVIRONMENTS:
+        return "; ".join(environments)
+    versions = plural(len({run.versions.get("torch") for run in runs}), "version")
+    return f"{versions} of torch on {'; '.join(dict.fromkeys(map(hardware, runs)))}"
 
 
 def _diagnosis_errors(groups: Sequence[tally.Group]) -> list[str]:
@@ -91,15 +127,16 @@ def notices(results: Results, groups: Sequence[tally.Group], repeats: int) -> li
     """Return a line for each thing that qualifies the verdict."""
     lines = list(results.warnings)
     lines += dict.fromkeys(line for section in results.sections for line in untried_torch(section.run))
-    if results.cut_short:
-        lines.append("The run was cut short, so cases are missing.")
     if repeats:
         lines.append(f"{plural(repeats, 'result')} repeated a case; the worst result of each case is shown.")
     ends = [section.end for section in results.sections if section.end]
-    if errors := sum(end.harness_errors for end in ends):
-        lines.append(f"The harness itself failed on {plural(errors, 'case')}, which no implementation is charged with.")
     lines += _diagnosis_errors(groups)
     lines += [f"{group.label} ran with a shim: {group.shim}" for group in groups if group.shim]
+    for loose in dict.fromkeys(loose for end in ends for loose in end.loose_known):
+        lines.append(
+            f"Known failures of {loose.impl} in {loose.file} name no cause, so they would hide another fault on "
+            f"their cases ({loose.count:,} in this run). `clipcheck known RESULTS > NEW_FILE` writes tight ones."
+        )
     passing = [entry for end in ends for entry in end.now_passing]
     for entry in passing[:MOST_NOTICES]:
         lines.append(

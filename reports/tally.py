@@ -33,6 +33,17 @@ class Group:
         return any(result.status in JUDGED for result in self.results)
 
     @property
+    def has_failures(self) -> bool:
+        """Return whether any case failed, be it known or not."""
+        return any(result.status in BAD for result in self.results)
+
+    @property
+    def files(self) -> list[str]:
+        """Return the file that the implementation was loaded from, or several if the merged runs differ."""
+        runs = [self.run, *(run for run, _ in self.cases.values())]
+        return [file for file in dict.fromkeys(run.declared(self.impl).file for run in runs) if file]
+
+    @property
     def shim(self) -> str | None:
         """Return what was changed so that the implementation could run, if anything was."""
         return self.run.declared(self.impl).shim

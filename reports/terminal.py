@@ -1,18 +1,30 @@
-"""The terminal view: a header, and a matrix of layout by norm for each implementation."""
+"""The terminal view: a header, each implementation's results, and a last screen with the findings and the verdict."""
 
+import math
+import shutil
+import textwrap
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
-from clipcheck.core.results import Run
+from clipcheck.core.results import BAD, JUDGED, Result, Run
 from clipcheck.reports import tally
+from clipcheck.reports.advice import Advice, advice_of
 from clipcheck.reports.failures import check_lines
-from clipcheck.reports.findings import findings_of
+from clipcheck.reports.findings import Finding, ranked_findings
+from clipcheck.reports.not_judged import nothing_judged, withheld_from
 from clipcheck.reports.reading import Results
-from clipcheck.reports.summary_text import environment, notices, untried_torch, verdict, want_of_gpus
+from clipcheck.reports.summary_text import environment, is_partial, notices, plural, untried_torch, verdict
 
 Style = Literal["", "bold", "green", "yellow", "red"]
 """How a line is shown, by the names that pytest's terminal uses."""
+Line = tuple[str, Style]
+
+SCREEN_ROWS = 20
+"""Of 24 rows, this leaves two for the files that were written, one for pytest's last line and one for the prompt."""
+_NARROWEST = 80
+_MOST_REASONS = 5
+_LONGEST_SENTENCE = 320
 
 
 def header(run: Run) -> list[str]:
@@ -20,8 +32,23 @@ def header(run: Run) -> list[str]:
     return [
         f"clipcheck {run.versions['clipcheck']}: {environment(run)}, profile {run.profile}, seed {run.seed}",
         f"implementations: {', '.join(run.impls)}",
+        *(f"  {name} is loaded from {declared.file}" for name, declared in run.impls.items() if declared.file),
         *untried_torch(run),
     ]
+
+
+def summary(results: Results) -> Iterator[Line]:
+    """Yield the lines that close a run, each with its style."""
+    groups, repeats = tally.groups_of(results)
+    for group in groups:
+        yield from _implementation(group)
+    notes = notices(results, groups, repeats)
+    yield from ((note, "yellow") for note in notes)
+    yield "", ""
+    style: Style = "yellow" if is_partial(results, groups) else "bold"
+    if tally.is_red(tally.count(result for group in groups for result in group.results)):
+        style = "red"
+    yield from _last_screen(ranked_findings(groups), advice_of(groups), len(notes), (verdict(results, groups), style))
 
 
 def _colour(counts: Counter[str]) -> Style:
@@ -32,33 +59,98 @@ def _colour(counts: Counter[str]) -> Style:
     return "green" if counts["pass"] else ""
 
 
-def summary(results: Results) -> Iterator[tuple[str, Style]]:
-    """Yield the lines that close a run, each with its style."""
-    groups, repeats = tally.groups_of(results)
-    for group in groups:
-        layouts, norms, cells = group.matrix()
-        rows = [["layout", *map(tally.norm_title, norms)]]
-        rows += [
-            [layout, *(tally.in_words(cells.get((layout, n), Counter())) or "-" for n in norms)] for layout in layouts
-        ]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        yield f"{group.label}: {tally.in_words(tally.count(group.results))}", "bold"
-        for row in rows:
-            counts = sum((cells.get((row[0], norm), Counter()) for norm in norms), Counter[str]())
-            yield "  " + "   ".join(map(str.ljust, row, widths)).rstrip(), _colour(counts)
-        yield "", ""
-    for finding in (finding for group in groups for finding in findings_of(group)):
-        result = finding.smallest
-        yield finding.heading, "yellow" if result.known else "red"
-        for line in (result.diagnosis or check_lines(result)[0], finding.extent, finding.rerun):
-            yield f"  {line}", ""
-    for notice in notices(results, groups, repeats):
-        yield notice, "yellow"
-    counts = tally.count(result for group in groups for result in group.results)
-    if tally.is_red(counts):
-        style: Style = "red"
-    elif want_of_gpus(groups):
-        style = "yellow"
+def _implementation(group: tally.Group) -> Iterator[Line]:
+    counts = tally.count(group.results)
+    if group.is_judged:
+        yield f"{group.label}: {tally.in_words(counts)}", _colour(counts)
     else:
-        style = "bold"
-    yield verdict(results, groups), style
+        yield f"{group.label}: {nothing_judged(group)}", "red"
+    if group.has_failures:
+        yield from _matrix(group)
+    reasons = withheld_from(group)
+    for withheld in reasons[:_MOST_REASONS]:
+        yield f"  {withheld.count}: {withheld.reason} {withheld.example.unlock}".rstrip(), ""
+    if rest := reasons[_MOST_REASONS:]:
+        cases = plural(sum(withheld.cases for withheld in rest), "more case")
+        yield f"  {cases} not judged, for {plural(len(rest), 'other reason')}. The report has them.", ""
+
+
+def _matrix(group: tally.Group) -> Iterator[Line]:
+    def cell(results: Iterable[Result]) -> str:
+        failed = [result.status in BAD for result in results if result.status in JUDGED]
+        return f"{sum(failed)}/{len(failed)}" if failed else "-"
+
+    layouts, norms, _ = group.matrix()
+    rows = [["failed/judged", *map(tally.norm_title, norms), "known", "not judged"]]
+    styles: list[Style] = [""]
+    for layout in layouts:
+        own = [result for result in group.results if result.layout == layout]
+        counts = tally.count(own)
+        cells = [cell(result for result in own if result.norm == norm) for norm in norms]
+        rows.append([layout, *cells, str(counts["known"]), str(counts["unsupported"] + counts["skip"])])
+        styles.append(_colour(counts))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for (first, *cells), style in zip(rows, styles, strict=True):
+        yield "  " + "   ".join([first.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]), style
+
+
+def _last_screen(findings: Sequence[Finding], advice: Sequence[Advice], notes: int, ending: Line) -> list[Line]:
+    """Show the worst finding in full, then name as many others as fit, then give as many as fit in full."""
+    width = max(shutil.get_terminal_size().columns, _NARROWEST)
+
+    def screen(named: int, in_full: int) -> list[Line]:
+        lines = [*_findings(findings, named, in_full), *_advice(advice, named - len(findings), in_full - len(findings))]
+        pointers = []
+        if in_full < len(findings) + len(advice):
+            pointers.append("report.html and report.md have each in full.")
+        if notes and lines:
+            pointers.append(f"See also {plural(notes, 'note')} above.")
+        if pointers:
+            lines.append((" ".join(pointers), ""))
+        return [*lines, ending]
+
+    def fits(lines: Iterable[Line]) -> bool:
+        return sum(math.ceil(len(text) / width) for text, _ in lines) <= SCREEN_ROWS
+
+    most = min(len(findings) + len(advice), SCREEN_ROWS)
+    named = next((count for count in range(most, 1, -1) if fits(screen(count, 1))), 1)
+    in_full = next((count for count in range(named, 1, -1) if fits(screen(named, count))), 1)
+    return screen(named, in_full)
+
+
+def _sentence(text: str) -> Line:
+    return f"     {textwrap.shorten(text, _LONGEST_SENTENCE, placeholder=' ...')}", ""
+
+
+def _findings(findings: Sequence[Finding], named: int, in_full: int) -> Iterator[Line]:
+    rank = ""
+    for number, finding in enumerate(findings[:named], 1):
+        result = finding.smallest
+        if finding.rank != rank:
+            rank = finding.rank
+            yield rank, "bold"
+        yield f"{number:3}. {finding.heading} ({finding.count})", "yellow" if result.known else "red"
+        if number <= in_full:
+            yield _sentence(result.diagnosis or "; ".join(check_lines(result)))
+            if finding.unlike_known:
+                yield _sentence(finding.unlike_known)
+            yield f"     {finding.rerun}", ""
+    if rest := findings[named:]:
+        new = Counter(finding.harm.words for finding in rest if not finding.smallest.known)
+        parts = [f"{harm} ({count})" for harm, count in new.items()]
+        if known := len(rest) - new.total():
+            parts.append(f"known ({known})")
+        yield f"{plural(len(rest), 'more finding')}: {', '.join(parts)}.", "red" if new else "yellow"
+
+
+def _advice(advice: Sequence[Advice], named: int, in_full: int) -> Iterator[Line]:
+    if not advice:
+        return
+    shown = advice[: max(named, 0)]
+    rest = f" ({len(advice) - len(shown)} not shown)" if len(shown) < len(advice) else ""
+    yield f"Advice, which fails nothing{rest}", "bold"
+    for number, each in enumerate(shown, 1):
+        yield f"   - {each.heading} ({plural(each.cases, 'case')})", ""
+        if number <= in_full:
+            yield _sentence(each.record.sentence)
+            yield f"     {each.rerun}", ""

@@ -2,13 +2,14 @@
 
 import dataclasses
 
-from clipcheck.core.results import CauseRecord, End, ImplRecord, ParamRecord, RankRecord, Result, Run
+from clipcheck.core.results import AdviceRecord, CauseRecord, End, ImplRecord, ParamRecord, RankRecord, Result, Run
 from clipcheck.reports.writing import to_line
 from tests.conftest import ROOT, cases
 
 RELEASE = ROOT / "tests/formats/338c143"
 OVER_COUNTS, RAISES = "fault:summed-over-replicas", "tests.subjects.unruly:raises"
 HOSTILE = "</script><script>alert(1)</script><img src=x onerror=alert(2)> | `a` [b](c) ' \" \u2028"
+FINISHED = End()
 _CHOSEN = {
     "torch": ["p*/fsdp2/L[2i]*/fp32/basic", "planted/fsdp2/L2/fp16/squares-overflow", "planted/pp2/L2/fp32/basic"],
     OVER_COUNTS: [
@@ -25,31 +26,38 @@ def write_sample(lab, path):
     write(path, results, impls=impls)
 
 
-def write(path, results, torch="2.13.0", **fields):
+def write(path, results, torch="2.13.0", end=FINISHED, **fields):
     versions = {"clipcheck": "0", "torch": torch}
     run = Run(versions=versions, device="cpu", backend="gloo", command="clipcheck run", **fields)
-    path.write_text("".join(map(to_line, [run, *results, End()])))
+    path.write_text("".join(map(to_line, filter(None, [run, *results, end]))))
     return path
 
 
+def case(where, status="pass", impl="mine", **fields):
+    """Return the result of a planted case, such as "fsdp2/L2/fp32/basic"."""
+    layout, norm, dtype, _ = where.split("/")
+    named = {"id": f"planted/{where}", "suite": "planted", "layout": layout, "norm": norm[1:], "dtype": dtype}
+    return Result(**named, impl=impl, status=status, **fields)
+
+
 def result(name="basic", status="pass", impl="mine", **fields):
-    case = {"id": f"planted/fsdp2/L2/fp32/{name}", "suite": "planted", "layout": "fsdp2", "norm": "2", "dtype": "fp32"}
-    return Result(**case, impl=impl, status=status, **fields)
+    return case(f"fsdp2/L2/fp32/{name}", status, impl, **fields)
 
 
 def hostile():
     """Return a result that has markup in every text that a user controls."""
-    texts = dict.fromkeys(("diagnosis", "diagnosis_error", "reason", "trouble"), HOSTILE)
+    texts = dict.fromkeys(("diagnosis", "diagnosis_error", "reason", "trouble", "unlike_known", "unlock"), HOSTILE)
     ranks = [RankRecord(rank=0, state="raised", detail=HOSTILE, stack=HOSTILE, output=HOSTILE)]
     params = [ParamRecord(name=HOSTILE)]
-    return result("basic", "error", HOSTILE, **texts, ranks=ranks, params=params, mesh=[(HOSTILE, 1)])
+    advice = [AdviceRecord(kind=HOSTILE, title=HOSTILE, sentence=HOSTILE)]
+    return result("basic", "error", HOSTILE, **texts, ranks=ranks, params=params, advice=advice, mesh=[(HOSTILE, 1)])
 
 
 COUNTED_TWICE = CauseRecord(
     kind="over-counted",
     sentence="`embed.weight` is counted 2 times.",
     parameters=("embed.weight",),
-    placement="(Replicate, Shard(0))",
+    placement="(Replicate, Shard(0)) on (ddp, fsdp)",
     axes=("ddp",),
     factor=2.0,
 )

@@ -46,7 +46,7 @@ def visit(browser, sample, tmp_path):
 def test_it_reads_from_the_verdict_down(visit):
     page = visit()
     expect(page.locator("#verdict")).to_contain_text("6 of 11 judged cases failed (1 unsupported), under torch 2.13.0")
-    expect(page.locator("main h2")).to_have_text(["Findings", "Conformance", "Cross-placement parity"])
+    expect(page.locator("main h2")).to_have_text(["Findings", "Not judged", "Conformance", "Cross-placement parity"])
     finding = page.locator(".finding", has_text="Counted more than once")
     expect(finding).to_contain_text("once for each rank of ddp")
     expect(finding.locator("pre")).to_have_text(f"clipcheck run --impl {samples.OVER_COUNTS} --case {HSDP}")
@@ -55,7 +55,7 @@ def test_it_reads_from_the_verdict_down(visit):
 @pytest.mark.parametrize(
     ("label", "value", "count", "findings"),
     [
-        ("Implementation", "torch", 6, ["Local value logged", "Overflow"]),
+        ("Implementation", "torch", 6, ["Overflow", "Local value logged"]),
         ("Norm", "inf", 2, ["Local value logged"]),
         ("Dtype", "fp16", 1, ["Overflow"]),
         ("Status", "error", 1, ["Raises"]),
@@ -73,6 +73,16 @@ def test_a_filter_narrows_everything_and_survives_a_reload(visit, label, value, 
         page.reload()
     page.get_by_role("button", name="Clear").click()
     expect(page.locator("#shown")).to_have_text("12 cases")
+
+
+def test_findings_stand_under_their_harm_and_what_was_not_judged_follows_the_filter(visit):
+    page = visit()
+    ranks = ["Training silently changed", "An error on some ranks", "Only the logged number wrong"]
+    expect(page.locator("#findings h3")).to_have_text(ranks)
+    expect(page.locator("#not-judged")).to_contain_text("1 unsupported")
+    page.get_by_label("Implementation", exact=True).select_option(samples.RAISES)
+    expect(page.locator("#findings h3:visible")).to_have_text(ranks[1:2])
+    expect(page.locator("#not-judged")).to_be_hidden()
 
 
 def test_a_cell_opens_to_a_case_by_keyboard(visit):

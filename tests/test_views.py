@@ -1,22 +1,25 @@
-"""What the text views make of several causes, of an error in the diagnosis, and of too few GPUs."""
+"""What the terminal and the reports show: findings, advice, what was not judged, and the verdict."""
 
+import math
 import tomllib
 
 import pytest
 from msgspec.structs import replace
 
-from clipcheck.core.results import Run
+from clipcheck.core.results import AdviceRecord, CauseRecord, End, ImplRecord, LooseEntry, Run
 from clipcheck.known.writing import known_file
-from clipcheck.reports import markdown, reading, summary_text, tally, terminal
+from clipcheck.reports import html, markdown, reading, summary_text, tally, terminal
 from clipcheck.reports.failures import DIAGNOSIS_FAILED, describe_failure
 from clipcheck.reports.findings import findings_of
 from tests import samples
 from tests.samples import COUNTED_TWICE, LOGGED_LOCALLY
 
+COUNTED_TITLE = "Counted more than once, (Replicate, Shard(0)) along `ddp`"
+
 
 @pytest.fixture
 def read(tmp_path):
-    return lambda results: reading.read([samples.write(tmp_path / "results.jsonl", results)])
+    return lambda results, **fields: reading.read([samples.write(tmp_path / "results.jsonl", results, **fields)])
 
 
 def findings(results):
@@ -31,9 +34,9 @@ def terminal_text(results):
 def test_a_failure_counts_under_each_of_its_causes_and_once_in_the_verdict(read):
     results = read(samples.with_several_causes())
     assert findings(results) == [
-        ("Counted more than once", COUNTED_TWICE.sentence, 2),
-        ("Local value logged", LOGGED_LOCALLY.sentence, 1),
+        (COUNTED_TITLE, COUNTED_TWICE.sentence, 2),
         ("Fails grads", None, 1),
+        ("Local value logged", LOGGED_LOCALLY.sentence, 1),
     ]
     for text in (markdown.render(results), terminal_text(results)):
         assert "3 of 3 judged cases failed" in text and "mine: Local value logged" in text
@@ -43,13 +46,12 @@ def test_a_failure_counts_under_each_of_its_causes_and_once_in_the_verdict(read)
 def test_two_causes_of_one_kind_count_once(read):
     second = replace(COUNTED_TWICE, sentence="So is `head.weight`.")
     both = f"{COUNTED_TWICE.sentence} {second.sentence}"
-    assert findings(read([samples.failure("basic", COUNTED_TWICE, second)])) == [("Counted more than once", both, 1)]
+    assert findings(read([samples.failure("basic", COUNTED_TWICE, second)])) == [(COUNTED_TITLE, both, 1)]
 
 
-def test_a_result_without_a_list_of_causes_joins_the_same_finding(read):
-    older = replace(samples.failure("basic", COUNTED_TWICE), causes=())
-    results = read([older, samples.failure("other", COUNTED_TWICE)])
-    assert findings(results) == [("Counted more than once", COUNTED_TWICE.sentence, 2)]
+def test_results_without_a_list_of_causes_are_grouped_by_their_first(read):
+    older = [replace(samples.failure(name, COUNTED_TWICE), causes=()) for name in ("basic", "other")]
+    assert findings(read(older)) == [("Counted more than once", COUNTED_TWICE.sentence, 2)]
 
 
 def test_a_known_file_lists_a_case_once_with_all_its_causes(read):
@@ -71,3 +73,87 @@ def test_want_of_gpus_goes_by_the_field_and_not_by_the_reason(read):
     other = samples.result("other", "skip", reason="needs 8 GPUs, says the adapter")
     assert summary_text.want_of_gpus(tally.groups_of(read([samples.result(), other]))[0]) == ""
     assert "Some cases were skipped for want of GPUs: 1 of 2" in terminal_text(read([samples.result(), lacking, other]))
+
+
+def views(results):
+    return terminal_text(results), markdown.render(results), html.render(results)
+
+
+def last_screen(results):
+    return terminal_text(results).rpartition("\n\n")[2].splitlines()
+
+
+@pytest.mark.parametrize(
+    "others", [[], [samples.result(status="unsupported", impl="Idle")]], ids=["none", "unsupported"]
+)
+def test_an_implementation_with_no_judged_case_is_named_in_the_verdict(read, others):
+    results = read([samples.result(), *others], impls={"mine": ImplRecord(), "Idle": ImplRecord()})
+    for view in views(results):
+        assert "INCOMPLETE. No case was judged for Idle. Otherwise, 1 case passed" in view
+        assert "NOT JUDGED" in view and "judged case passed" not in view
+    assert 'id="verdict" class="partial"' in html.render(results)
+
+
+@pytest.mark.parametrize(("end", "words"), [(None, "The run was cut short"), (End(harness_errors=2), "The harness")])
+def test_a_run_with_cases_missing_never_reads_as_all_passed(read, end, words):
+    for view in views(read([samples.result("a"), samples.result("b")], end=end)):
+        assert f"INCOMPLETE. {words}" in view and "judged cases passed" not in view
+
+
+def test_an_implementation_that_passes_everything_gets_one_line(read):
+    lines = terminal_text(read([samples.result("a"), samples.result("b")])).splitlines()
+    assert lines == ["mine: 2 pass", "", "All 2 judged cases passed, under torch 2.13.0 on cpu with gloo."]
+
+
+def test_what_was_not_judged_is_summarised_by_reason(read):
+    withheld = [
+        samples.result(name, "unsupported", reason="it has no group", unlock="Write a Clipper.") for name in "ab"
+    ]
+    for view in views(read([samples.result(), *withheld, samples.result("c", "skip", reason="too large")])):
+        assert view.count("it has no group") == view.count("Write a Clipper.") == 1
+        assert view.index("it has no group") < view.index("too large")
+    assert "  2 unsupported: it has no group. Write a Clipper." in terminal_text(read(withheld))
+
+
+def test_advice_comes_below_the_findings_with_its_most_ordinary_case(read):
+    def advised(case_id, sentence):
+        return samples.case(case_id, advice=[AdviceRecord(kind="gathers", title="Gathers", sentence=sentence)])
+
+    passed = [advised("fsdp2/Linf/fp16/basic", "It gathers some."), advised("fsdp4/L2/fp32/basic", "It gathers all.")]
+    for view in views(read([*passed, samples.failure("basic", LOGGED_LOCALLY)])):
+        assert view.index("Local value logged") < view.index("mine: Gathers") < view.index("It gathers all.")
+        assert "It gathers some." not in view and "--case planted/fsdp4/L2/fp32/basic" in view
+    assert "All 2 judged cases passed" in terminal_text(read(passed))
+
+
+def test_the_loaded_file_is_shown(read):
+    results = read([samples.result()], impls={"mine": ImplRecord(file="/site/clip.py")})
+    for view in ("\n".join(terminal.header(results.sections[0].run)), *views(results)[1:]):
+        assert "/site/clip.py" in view
+
+
+def test_a_failure_says_how_it_differs_from_the_known_one(read):
+    changed = replace(samples.failure("rough", COUNTED_TWICE), unlike_known="It was listed as a rounding fault.")
+    for view in (describe_failure(Run(), changed), *views(read([samples.failure("basic", COUNTED_TWICE), changed]))):
+        assert changed.unlike_known in view
+
+
+def test_loose_known_failures_get_a_notice_with_the_way_out(read):
+    end = End(loose_known=[LooseEntry(impl="mine", file="old.toml", count=3)])
+    for view in views(read([samples.result()], end=end)):
+        assert "mine in old.toml name no cause" in view and "clipcheck known RESULTS" in view
+
+
+@pytest.mark.parametrize("columns", [80, 120])
+@pytest.mark.parametrize("count", [1, 5, 300])
+def test_the_findings_and_the_verdict_fit_one_screen(read, monkeypatch, columns, count):
+    monkeypatch.setenv("COLUMNS", str(columns))
+    causes = [CauseRecord(kind="trigger", detail=f"fault {n}", sentence="It is wrong. " * 99) for n in range(count)]
+    advice = [AdviceRecord(kind=f"advice {n}", sentence="It is slow. " * 99) for n in range(count)]
+    failures = [replace(samples.failure(cause.detail, cause), advice=advice[:9]) for cause in causes]
+    lines = last_screen(read([*failures, samples.failure("basic", COUNTED_TWICE)]))
+    assert sum(math.ceil(len(line) / columns) for line in lines) <= terminal.SCREEN_ROWS
+    assert lines[0] == "Training silently changed" and COUNTED_TITLE in lines[1] and COUNTED_TWICE.sentence in lines[2]
+    assert lines[-1].startswith(f"{count + 1} of {count + 1} judged cases failed")
+    named = sum("Wrong on one kind of input" in line for line in lines)
+    assert named == count or any(line.startswith(f"{count - named} more finding") for line in lines)

@@ -83,7 +83,7 @@ class Cause:
     kind: CauseKind
     parameters: tuple[str, ...] = ()
     placement: str = ""
-    """The placement of the first parameter."""
+    """The placement of the parameters, if they all have the same."""
     axes: tuple[str, ...] = ()
     factor: float | None = None
     """The faulty quantity as a multiple of the right one: a count, a norm, a coefficient or a gradient."""

@@ -1,6 +1,7 @@
 """Finds out how often each parameter is counted in the norm, and along which axis that goes wrong.
 
-Each group of parameters is fitted by itself. The fits together must also predict the failing call.
+Each group of parameters is fitted by itself. The fits together must also predict the failing call. Each placement
+that is miscounted gets a cause of its own, unless every parameter has the same fault.
 """
 
 import dataclasses
@@ -25,7 +26,6 @@ _MOST_PARAMETERS = 16
 """Up to this many are probed one by one, if probing one of each group explains nothing."""
 _MOST_CLASSES = 48
 _HOLD_OTHER_ELEMENTS = (Role.SPLIT, Role.STAGE)
-_WRONG_COUNTS = {CauseKind.OVER_COUNTED, CauseKind.UNDER_COUNTED, CauseKind.MISCOUNTED}
 
 
 class Counted(NamedTuple):
@@ -65,16 +65,16 @@ def explain(call: JudgedCall, classes: Mapping[str, str] | None = None) -> Count
     if unfitted := tuple(params[0].name for params, fit in measured if fit is None):
         return Counted([dataclasses.replace(_unexplained(call, "unfitted"), parameters=unfitted)])
     groups = [_Group(params, fit) for params, fit in measured if fit is not None]
-    faults: dict[Cause, list[_Group]] = {}
+    faults: dict[Cause, list[ParamLayout]] = {}
     for group in groups:
         if fault := _interpret(group.fit, group.params[0], call.expected.p):
-            faults.setdefault(fault, []).append(group)
+            faults.setdefault(fault, []).extend(group.params)
     if not faults:
         is_blurred = any(group.fit.tolerance == fitting.LOOSE for group in groups)
         return Counted([_unexplained(call, "once")], is_all_once=True, is_blurred=is_blurred)
-    causes = [_complete(call, fault, alike) for fault, alike in faults.items()]
+    causes = [cause for fault, params in faults.items() for cause in _by_placement(call, fault, params)]
     if _predicts(call, groups):
-        return Counted(_independent(causes, [alike[0] for alike in faults.values()], call.expected.p))
+        return Counted(causes)
     # A wrong reduce op mixes the groups, so that their separate fits cannot predict the total.
     if causes[0].kind is CauseKind.REDUCE_OP:
         return Counted(causes[:1])
@@ -94,13 +94,16 @@ def _unexplained(call: JudgedCall, result: Literal["unprobed", "once", "unfitted
     return call.cause(CauseKind.UNEXPLAINED, CheckName.NORM, NotCounting(call.quote(CheckName.NORM).message, result))
 
 
-def _complete(call: JudgedCall, fault: Cause, groups: Sequence[_Group]) -> Cause:
-    """Return the fault as a cause, with all the parameters that have it."""
+def _by_placement(call: JudgedCall, fault: Cause, params: Sequence[ParamLayout]) -> list[Cause]:
+    """Return a cause for each placement of the parameters that have the fault, or only one if all parameters do."""
     assert isinstance(fault.evidence, Counting)
-    names = tuple(param.name for group in groups for param in group.params)
-    evidence = dataclasses.replace(fault.evidence, is_every_parameter=len(names) == len(call.params))
-    cause = call.cause(fault.kind, CheckName.NORM, evidence)
-    return located(dataclasses.replace(cause, parameters=names, axes=fault.axes, factor=fault.factor), call.params)
+    is_every_parameter = len(params) == sum(param.sizes.any() for param in call.params)
+    evidence = dataclasses.replace(fault.evidence, is_every_parameter=is_every_parameter)
+    cause = dataclasses.replace(call.cause(fault.kind, CheckName.NORM, evidence), axes=fault.axes, factor=fault.factor)
+    names: dict[str, list[str]] = {}
+    for param in params:
+        names.setdefault("" if is_every_parameter else str(param.placement), []).append(param.name)
+    return [located(dataclasses.replace(cause, parameters=tuple(own)), call.params) for own in names.values()]
 
 
 def _fault(kind: CauseKind, axes: Sequence[str] = (), count: float | None = None, how: Counting | None = None) -> Cause:
@@ -181,42 +184,3 @@ def _predicts(call: JudgedCall, groups: Sequence[_Group]) -> bool:
     if np.allclose(predicted, expected.norm, rtol=expected.bounds.norm, atol=0):
         return False
     return bool(np.allclose(predicted, np.array(call.norms, dtype=float), rtol=tolerance, atol=0))
-
-
-def _independent(causes: Sequence[Cause], groups: Sequence[_Group], p: float) -> list[Cause]:
-    """Return the first cause, and each later one that no single mistake would give together with an earlier one."""
-    pairs = list(zip(causes, groups, strict=True))
-    return [
-        cause
-        for index, (cause, group) in enumerate(pairs)
-        if all(_are_apart(cause, group, *earlier, p) for earlier in pairs[:index])
-    ]
-
-
-def _are_apart(cause: Cause, group: _Group, other_cause: Cause, other: _Group, p: float) -> bool:
-    if _are_treated_alike(group, other, p):
-        return False
-    if cause.kind is not other_cause.kind and not {cause.kind, other_cause.kind} <= _WRONG_COUNTS:
-        return True
-    # Faults of one sort are apart if one group is right on the very axis, in the same role, where the other is wrong.
-    one, two = group.params[0], other.params[0]
-    if (one.axes, one.placement.axes) != (two.axes, two.placement.axes):
-        return False
-    if not cause.axes or not other_cause.axes or set(cause.axes) & set(other_cause.axes):
-        return False
-    return any(one.roles[axis] is two.roles[axis] for axis in (*cause.axes, *other_cause.axes))
-
-
-def _are_treated_alike(group: _Group, other: _Group, p: float) -> bool:
-    """One reduction that ignores placements is one mistake, though it harms each placement in another way."""
-    one, two = group.params[0], other.params[0]
-    powers = np.sqrt(np.arange(2.0, one.sizes.size + 2))
-    if np.allclose(group.fit.apply(one, powers, p), other.fit.apply(two, powers, p), rtol=fitting.LOOSE, atol=0):
-        return True
-    on_own_meshes = {
-        operation
-        for param, fit in ((one, group.fit), (two, other.fit))
-        for (axis, size), operation in zip(param.grid, fit.operations, strict=True)
-        if size > 1 and axis in param.placement.axes
-    }
-    return len(on_own_meshes) == 1 and math.isclose(group.fit.factor, other.fit.factor, rel_tol=fitting.LOOSE)

@@ -21,11 +21,14 @@ def furthest(ratios: Iterable[float | None]) -> float | None:
 
 
 def located(cause: Cause, params: Sequence[ParamLayout]) -> Cause:
-    """Return the cause with the placement of its first parameter and, if it has no dtype yet, with that one's."""
-    first = next((param for param in params if param.name in cause.parameters[:1]), None)
-    if first is None:
+    """Return the cause with the placement that its parameters share and, if it has no dtype, with the first one's."""
+    by_name = {param.name: param for param in params}
+    named = [by_name[name] for name in cause.parameters if name in by_name]
+    if not named:
         return cause
-    return dataclasses.replace(cause, placement=str(first.placement), dtype=cause.dtype or first.dtype)
+    placements = {str(param.placement) for param in named}
+    placement = placements.pop() if len(placements) == 1 else ""
+    return dataclasses.replace(cause, placement=placement, dtype=cause.dtype or named[0].dtype)
 
 
 def based_on(basis: Basis, cause: Cause) -> Cause:

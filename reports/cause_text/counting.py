@@ -36,6 +36,8 @@ def _why_not(cause: Cause, evidence: NotCounting) -> str:
 
 
 def _clause(cause: Cause, evidence: Counting) -> str:
+    if not cause.placement:
+        return f"`{cause.parameters[0]}` {_predicate(cause, evidence)}"
     placement = cause.placement.removeprefix("(")
     if placement == cause.placement:
         placement += ")"

@@ -24,12 +24,16 @@ def number(value: float) -> str:
     return f"{value:.6g}"
 
 
+def listed(words: Sequence[str], most: int = 3) -> str:
+    """Return words such as 'a, b and c' or 'a, b, c and 3 more'."""
+    if len(words) > most:
+        words = [*words[:most], f"{len(words) - most} more"]
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
 def some(names: Sequence[str], most: int = 2) -> str:
     """Return words such as '`a`, `b` and 3 more'."""
-    shown = [f"`{name}`" for name in names[:most]]
-    if len(names) > most:
-        return f"{', '.join(shown)} and {len(names) - most} more"
-    return " and ".join(shown)
+    return listed([f"`{name}`" for name in names], most)
 
 
 def norm_name(p: float) -> str:

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import itertools
 import re
 from pathlib import Path
 
@@ -9,9 +10,11 @@ import jinja2
 from markupsafe import Markup
 
 from clipcheck.reports import summary_text, tally
+from clipcheck.reports.advice import advice_of
 from clipcheck.reports.failures import DIAGNOSIS_FAILED, check_lines
-from clipcheck.reports.findings import findings_of
+from clipcheck.reports.findings import ranked_findings
 from clipcheck.reports.html.packing import pack
+from clipcheck.reports.not_judged import nothing_judged, withheld_from
 from clipcheck.reports.reading import Results
 
 _FOLDER = Path(__file__).parent
@@ -37,22 +40,29 @@ def _prose(text: str) -> Markup:
 def render(results: Results) -> str:
     """Return the whole of report.html."""
     groups, repeats = tally.groups_of(results)
-    findings = [findings_of(group) for group in groups]
+    findings = ranked_findings(groups)
     counts = [tally.count(group.results) for group in groups]
     script = "\n".join((_FOLDER / name).read_text(encoding="utf-8") for name in _SCRIPTS)
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_FOLDER), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters.update(
-        prose=_prose, check_lines=check_lines, plural=summary_text.plural, hardware=summary_text.hardware
+        prose=_prose,
+        check_lines=check_lines,
+        plural=summary_text.plural,
+        hardware=summary_text.hardware,
+        nothing_judged=nothing_judged,
     )
     packed = pack(groups, findings, GLYPHS)
     return environment.get_template("report.html.jinja").render(
         verdict=summary_text.verdict(results, groups),
         is_red=any(map(tally.is_red, counts)),
-        lacks_gpus=bool(summary_text.want_of_gpus(groups)),
+        is_partial=summary_text.is_partial(results, groups),
         notices=[*summary_text.notices(results, groups, repeats), *packed.notices],
-        groups=list(zip(groups, findings, counts, strict=True)),
+        groups=list(zip(groups, counts, strict=True)),
+        ranks=[(rank, list(own)) for rank, own in itertools.groupby(enumerate(findings), lambda pair: pair[1].rank)],
+        advice=advice_of(groups),
+        withheld=[(group, reasons) for group in groups if (reasons := withheld_from(group))],
         runs=[section.run for section in results.sections],
         glyphs=GLYPHS,
         diagnosis_failed=DIAGNOSIS_FAILED,

@@ -105,9 +105,12 @@ function caseView(entry, details, room) {
   return [
     heading,
     details.diagnosis && h("p", { id: "diagnosis" }, prose(details.diagnosis)),
+    details.unlike_known && h("p", {}, prose(details.unlike_known)),
     details.diagnosis_error &&
       h("details", { id: "diagnosis-error", open: "" }, h("summary", {}, index.diagnosisFailed), h("pre", {}, details.diagnosis_error)),
     details.reason && h("p", { class: "hint" }, details.known && "Recorded as: ", prose(details.reason)),
+    details.unlock && h("p", { class: "hint" }, prose(details.unlock)),
+    details.advice?.map(({ sentence = "" }) => h("p", { class: "hint" }, "Advice: ", prose(sentence))),
     details.rerun && addCopyButton(h("div", { class: "command" }, h("pre", {}, details.rerun))),
     part("By rank", meshPicture(details.mesh ?? [], new Set(details.at_fault)), rankTable(details), states, rankTexts(details)),
     part("Checks", checkTable(details)),

@@ -1,19 +1,32 @@
 // Keeps the page in step with its address, which holds the filters and whatever the panel shows.
 
+const MOST_OPEN_FINDINGS = 20;
 const form = byId("filters"), panel = byId("panel");
 let byGroup = [], drawnFor = null, panelTurn = 0;
 
 function filterFindings() {
+  const found = new Set(byGroup.flat().flatMap((entry) => entry.findings));
   const blocks = [...document.querySelectorAll("#findings details.group")];
-  const present = byGroup.filter((entries) => entries.length).length;
-  blocks.forEach((block, group) => {
-    const found = new Set(byGroup[group].flatMap((entry) => entry.findings));
+  let listed = 0;
+  for (const block of blocks) {
     const findings = [...block.querySelectorAll(".finding")];
     for (const finding of findings) finding.hidden = !found.has(Number(finding.dataset.finding));
-    block.hidden = !byGroup[group].length || (findings.length > 0 && findings.every((finding) => finding.hidden));
-    block.open = present <= MOST_OPEN;
-  });
-  byId("no-findings").hidden = blocks.some((block) => !block.hidden);
+    const count = findings.filter((finding) => !finding.hidden).length;
+    block.querySelector(".count").textContent = `${grouped(count)} finding${count === 1 ? "" : "s"}`;
+    block.hidden = !count;
+    listed += count;
+    block.open = listed === count || listed <= MOST_OPEN_FINDINGS;
+  }
+  byId("no-findings").hidden = !blocks.length || listed > 0;
+}
+
+// Advice and what was not judged are summaries of an implementation, so only that filter applies to them.
+function filterSummaries(impl) {
+  for (const section of document.querySelectorAll("#advice, #not-judged")) {
+    const parts = [...section.querySelectorAll("[data-impl]")];
+    for (const part of parts) part.hidden = Boolean(impl) && part.dataset.impl !== impl;
+    section.hidden = parts.every((part) => part.hidden);
+  }
 }
 
 async function drawPage() {
@@ -25,6 +38,7 @@ async function drawPage() {
   const count = byGroup.reduce((sum, entries) => sum + entries.length, 0);
   byId("shown").textContent = `${count < cases.length ? `${grouped(count)} of ` : ""}${grouped(cases.length)} cases`;
   filterFindings();
+  filterSummaries(chosen.impl);
   drawMatrices(byGroup);
   await drawParity(byGroup, false);
 }

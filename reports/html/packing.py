@@ -45,13 +45,12 @@ def _shortened(record: Mapping[str, Any]) -> dict[str, Any]:
     return {**record, **{name: float(f"{record[name]:.3g}") for name in names}}
 
 
-def _finding_numbers(findings: Sequence[Sequence[Finding]]) -> dict[tuple[int, str], list[int]]:
-    """Return the findings that each failure counts under, by the number of its group and its case id."""
-    numbers: dict[tuple[int, str], list[int]] = {}
-    for group, own in enumerate(findings):
-        for number, finding in enumerate(own):
-            for result in finding.results:
-                numbers.setdefault((group, result.id), []).append(number)
+def _finding_numbers(findings: Sequence[Finding]) -> dict[tuple[str, str], list[int]]:
+    """Return the findings that each failure counts under, by the label of its group and its case id."""
+    numbers: dict[tuple[str, str], list[int]] = {}
+    for number, finding in enumerate(findings):
+        for result in finding.results:
+            numbers.setdefault((finding.group.label, result.id), []).append(number)
     return numbers
 
 
@@ -73,7 +72,7 @@ def _parity(group: tally.Group) -> list[dict[str, Any]]:
     ]
 
 
-def pack(groups: Sequence[tally.Group], findings: Sequence[Sequence[Finding]], glyphs: Mapping[str, str]) -> Packed:
+def pack(groups: Sequence[tally.Group], findings: Sequence[Finding], glyphs: Mapping[str, str]) -> Packed:
     """Pack the cases for the page. Failures come first, so they are the last to lose their values."""
     finding_numbers = _finding_numbers(findings)
     cases = [(number, run, result) for number, group in enumerate(groups) for run, result in group.cases.values()]
@@ -101,7 +100,7 @@ def pack(groups: Sequence[tally.Group], findings: Sequence[Sequence[Finding]], g
         "block": CASES_IN_A_BLOCK,
         "cases": {
             "group": [number for number, _, _ in cases],
-            "findings": [finding_numbers.get((number, result.id), []) for number, _, result in cases],
+            "findings": [finding_numbers.get((groups[number].label, result.id), []) for number, _, result in cases],
             **{
                 name: [getattr(result, name) for result in results]
                 for name in ("id", "layout", "norm", "dtype", "status", "outcome")

@@ -95,18 +95,6 @@ ONE_FAULT = {
         "So it is for `blocks.1.norm`.",
         {"parameters": NORMS, "placement": "(Shard(0), Replicate) on (fsdp, tp)", "axes": ("tp",), "factor": 3},
     ),
-    "sum over all ranks": (
-        call(counting({"": {"fsdp": np.sum, "tp": np.sum}})),
-        "over-counted",
-        "counted 3 times",
-        {"axes": ("tp",), "dtype": "fp32", "ranks": ALL_RANKS},
-    ),
-    "sum over all ranks, with Partial terms": (
-        call(counting({"": {"fsdp": np.sum, "tp": np.sum, "add_terms": False}}), params=WITH_PARTIAL),
-        "over-counted",
-        "counted 3 times",
-        {"parameters": NORMS},
-    ),
     "tied weights": (
         call(counting({"embedding": {"pp": np.sum}}), params=TIED),
         "over-counted",
@@ -131,19 +119,18 @@ ONE_FAULT = {
         "1/3 times: its share is divided by the size of `tp`",
         {"parameters": LINEARS, "axes": ("tp",), "factor": 1 / 3},
     ),
-    "odd weight": (call(counting({"": 5})), "miscounted", "So is every other parameter", {"factor": 5, "axes": ()}),
+    "odd weight": (
+        call(counting({"": 5})),
+        "miscounted",
+        "So is every other parameter",
+        {"factor": 5, "placement": ""},
+    ),
     "skipped": (call(counting({"bias": 0})), "left-out", "left out", {"parameters": ("bias",), "factor": 0}),
     "first rank only": (
         call(counting({"linear": {"tp": faults.first_rank}})),
         "left-out",
         "only on the first rank of `tp`",
         {"axes": ("tp",)},
-    ),
-    "no reduction at all": (
-        call({"share": powers_of}),
-        "never-reduced",
-        "over `fsdp` × `tp`",
-        {"parameters": LINEARS, "axes": ("fsdp", "tp")},
     ),
     "max for sum": (call(counting({"linear": {"tp": np.max}})), "reduce-op", "with MAX", {"axes": ("tp",)}),
     "sum for max": (call(counting({"linear": {"tp": np.sum}}), p=math.inf), "reduce-op", "with SUM", {"axes": ("tp",)}),
@@ -197,7 +184,6 @@ ONE_FAULT = {
         "the norm after clipping",
         {"factor": 0.3},
     ),
-    "returns a local norm": (call({"returned": lambda job, norms: faults.local_norms(job)}), "never-reduced", "", {}),
     "logs a local norm": (call(faults.LOGS_LOCAL), "local-logged", "The clip is right, but", {"ranks": ALL_RANKS}),
     "logs twice the norm": (call({"logged": lambda job, n: 2 * n}), "unexplained", "logged norm is", {"factor": 2}),
     "one rank returns an ulp more": (
@@ -323,7 +309,10 @@ SEVERAL_FAULTS = {
     ),
     "norm and scaling": (call(faults.OVER_COUNTED, faults.SCALED_TWICE), [("over-counted", NORMS), "scaled-twice"]),
     "norm and one gradient": (call(faults.OVER_COUNTED, faults.SKIPS_BIAS), ["over-counted", ("uneven", ("bias",))]),
-    "local norms and no scaling": (call({"share": powers_of}, faults.NOT_SCALED), ["never-reduced", "not-scaled"]),
+    "local norms and no scaling": (
+        call({"share": powers_of}, faults.NOT_SCALED),
+        [("never-reduced", LINEARS), ("never-reduced", NORMS), "not-scaled"],
+    ),
     "norm and logging": (call(faults.OVER_COUNTED, faults.LOGS_LOCAL), ["over-counted", "local-logged"]),
     "scaling and logging": (call(faults.SCALED_TWICE, faults.LOGS_LOCAL), ["scaled-twice", "local-logged"]),
     "side effect and scaling": (call(faults.DROPS_GRADIENT, faults.SCALED_TWICE), ["side-effect", "scaled-twice"]),
@@ -342,6 +331,34 @@ def test_one_fault_does_not_hide_another(faulty, expected):
         c.kind if isinstance(e, str) else (c.kind, c.parameters) for c, e in zip(causes, expected, strict=True)
     ] == (expected)
     assert not any(" is right, but" in sentence(cause) for cause in causes if causes[0].kind == "over-counted")
+
+
+SUMS_OVER_ALL_RANKS = counting({"": {"fsdp": np.sum, "tp": np.sum, "add_terms": False}})
+NORM_OVER_TP = ("over-counted", "(Shard(0), Replicate) on (fsdp, tp)", ("tp",))
+BIAS_OVER_BOTH = ("over-counted", "(Replicate, Replicate) on (fsdp, tp)", ("fsdp", "tp"))
+NEVER_REDUCED = [
+    ("never-reduced", "(Shard(0), Shard(1)) on (fsdp, tp)", ("fsdp", "tp")),
+    ("never-reduced", "(Shard(0), Replicate) on (fsdp, tp)", ("fsdp",)),
+]
+PLACEMENTS_AT_FAULT = {
+    "sum over all ranks": (call(SUMS_OVER_ALL_RANKS), [NORM_OVER_TP, BIAS_OVER_BOTH]),
+    "the rare placement first": (call(SUMS_OVER_ALL_RANKS, params=MODEL[::-1]), [BIAS_OVER_BOTH, NORM_OVER_TP]),
+    "with Partial terms": (
+        call(SUMS_OVER_ALL_RANKS, params=WITH_PARTIAL),
+        [NORM_OVER_TP, BIAS_OVER_BOTH, ("partial-not-summed", "(Shard(0), Partial) on (fsdp, tp)", ("tp",))],
+    ),
+    "one axis, two placements": (
+        call(counting({"": {"tp": np.sum}})),
+        [NORM_OVER_TP, ("over-counted", "(Replicate, Replicate) on (fsdp, tp)", ("tp",))],
+    ),
+    "no reduction at all": (call({"share": powers_of}), NEVER_REDUCED),
+    "returns a local norm": (call({"returned": lambda job, norms: faults.local_norms(job)}), NEVER_REDUCED),
+}
+
+
+@pytest.mark.parametrize(("faulty", "expected"), PLACEMENTS_AT_FAULT.values(), ids=PLACEMENTS_AT_FAULT)
+def test_each_miscounted_placement_has_its_own_cause(faulty, expected):
+    assert [(cause.kind, cause.placement, cause.axes) for cause in causes_of(faulty)] == expected
 
 
 def test_a_cause_does_not_depend_on_the_cases_before_it():

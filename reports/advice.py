@@ -1,0 +1,42 @@
+"""Groups advice, which fails nothing, by implementation and kind."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from clipcheck.core.results import AdviceRecord, Result, Run
+from clipcheck.reports import tally
+from clipcheck.reports.case_traits import awkwardness, smallest_first
+
+
+class Advice(NamedTuple):
+    """One kind of advice for one implementation, as its most ordinary case gave it."""
+
+    group: tally.Group
+    run: Run
+    example: Result
+    record: AdviceRecord
+    cases: int
+
+    @property
+    def heading(self) -> str:
+        """Return the title, with the implementation."""
+        return f"{self.group.label}: {self.record.title or self.record.kind}"
+
+    @property
+    def rerun(self) -> str:
+        """Return the command that runs the example again."""
+        return self.run.rerun_command(self.example.impl, self.example.id)
+
+
+def advice_of(groups: Iterable[tally.Group]) -> list[Advice]:
+    """Return the advice for all implementations, that on ordinary inputs first."""
+    found = []
+    for group in groups:
+        kinds: dict[str, list[tuple[Run, Result, AdviceRecord]]] = {}
+        for run, result in group.cases.values():
+            for record in result.advice:
+                kinds.setdefault(record.kind, []).append((run, result, record))
+        for members in kinds.values():
+            example = min(members, key=lambda member: smallest_first(member[1]))
+            found.append(Advice(group, *example, cases=len({result.id for _, result, _ in members})))
+    return sorted(found, key=lambda advice: (awkwardness(advice.example), -advice.cases, advice.heading))

@@ -1,0 +1,148 @@
+"""How ordinary a case is, and what sets some failing cases apart from those that passed."""
+
+import enum
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from clipcheck.core.results import Result
+from clipcheck.reports import tally
+from clipcheck.reports.cause_text.phrases import listed
+
+_ORDINARY_DTYPES = ("fp32", "bf16")
+_ORDINARY_VARIANTS = ("basic", "mlp", "transformer", "moe")
+_ORDINARY_FEATURES = {
+    "training": "in training",
+    "accumulation": "with several microbatches",
+    "mixed-precision": "under mixed precision",
+    "experts": "with experts",
+    "pipeline": "with a pipeline",
+    "sharded": "with sharded gradients",
+    "dtensor": "with DTensors",
+    "plain": "with plain tensors",
+    "replicated": "with replicated gradients",
+    "several-meshes": "with several meshes",
+    "strided": "with a strided shard",
+    "multi-axis-shards": "with shards on several axes",
+}
+"""Everyday jobs have these. Any other feature is awkward. Of two that say the same, the earlier is shown."""
+_AWKWARD_FEATURES = {
+    "nan": "with a NaN",
+    "nonfinite": "with a NaN or an infinity",
+    "gradless-rank": "with a rank that has no gradient",
+    "empty-shard": "with an empty shard",
+    "partial": "with a Partial gradient",
+    "tied": "with tied weights",
+    "plain-shards": "with sharded plain tensors",
+    "plain-beside-dtensor": "with plain tensors beside DTensors",
+    "submeshes": "with submeshes",
+    "frozen": "with frozen parameters",
+    "missing-grad": "with a missing gradient",
+    "mixed-dtypes": "with mixed dtypes",
+    "non-contiguous": "with non-contiguous gradients",
+    "generator": "with a generator of parameters",
+    "string-norm": 'with norm_type="inf"',
+    "zero-max-norm": "with max_norm=0",
+    "measure-only": "with max_norm=None",
+    "uneven-tokens": "with uneven token counts",
+    "loss-scale": "with a loss scale",
+    "cpu-offload": "with CPU offload",
+}
+_FEATURES = _AWKWARD_FEATURES | _ORDINARY_FEATURES
+_MOST_TRAITS = 3
+
+
+def awkwardness(result: Result) -> int:
+    """Return how far a case is from an everyday job. It is 0 for the L2 norm of plain values in fp32 or bf16."""
+    score = {"2": 0, "inf": 2}.get(result.norm, 3)
+    if result.dtype not in _ORDINARY_DTYPES:
+        score += 2
+    if result.suite != "audit" and result.variant not in _ORDINARY_VARIANTS:
+        score += 1
+    return score + sum(feature not in _ORDINARY_FEATURES for feature in result.features)
+
+
+def smallest_first(result: Result) -> tuple:
+    """Return a sort key that puts the most ordinary case first, and of those the one with the fewest ranks."""
+    has_idle_axis = 1 in _axes(result).values()
+    size = tally.layout_order(result.layout)[:2]
+    plain = ("cp" in result.layout, result.layout, result.suite != "planted", result.dtype != "fp32")
+    return awkwardness(result), result.suite == "trained", has_idle_axis, *size, *plain, len(result.features), result.id
+
+
+def _axes(result: Result) -> dict[str, int]:
+    return {axis: int(size) for axis, size in re.findall(r"([a-z]+)(\d{1,9})", result.layout)}
+
+
+class _About(enum.IntEnum):
+    """Of two traits that set the same cases apart, the earlier is shown."""
+
+    AWKWARD_FEATURE = enum.auto()
+    DTYPE = enum.auto()
+    WIDTH = enum.auto()
+    NORM = enum.auto()
+    AXIS = enum.auto()
+    FINITE_NORM = enum.auto()
+    ORDINARY_FEATURE = enum.auto()
+    VARIANT = enum.auto()
+
+
+class _Trait(NamedTuple):
+    about: _About
+    order: int
+    words: str
+    is_ordinary: bool
+
+
+def _traits(result: Result) -> set[_Trait]:
+    found = {
+        _Trait(_About.DTYPE, 0, f"in {result.dtype}", result.dtype == "fp32"),
+        _Trait(_About.NORM, 0, f"with the {tally.norm_title(result.norm)} norm", result.norm == "2"),
+        *(_Trait(_About.AXIS, 0, f"with `{axis}`", True) for axis, size in _axes(result).items() if size > 1),
+    }
+    if {"fp16", "bf16"} & set(result.dtype.split("+")):
+        found.add(_Trait(_About.WIDTH, 0, "in 16 bits", False))
+    if result.norm != "inf":
+        found.add(_Trait(_About.FINITE_NORM, 0, "with a norm other than inf", True))
+    if result.variant not in _ORDINARY_VARIANTS:
+        found.add(_Trait(_About.VARIANT, 0, f"in the {result.variant} cases", False))
+    order = {feature: number for number, feature in enumerate(_FEATURES)}
+    for feature in result.features:
+        is_ordinary = feature in _ORDINARY_FEATURES
+        about = _About.ORDINARY_FEATURE if is_ordinary else _About.AWKWARD_FEATURE
+        found.add(_Trait(about, order.get(feature, len(order)), _FEATURES.get(feature, f"with {feature}"), is_ordinary))
+    return found
+
+
+def _neighbourhoods(result: Result) -> set[tuple[str, ...]]:
+    """Two cases share one of these if they differ in only one of layout, norm, dtype and variant."""
+    parts = (result.layout, result.norm, result.dtype, result.variant)
+    return {(*parts[:index], "*", *parts[index + 1 :]) for index in range(len(parts))}
+
+
+class PassedCases:
+    """The cases that an implementation passed, against which its failures are set."""
+
+    def __init__(self, results: Sequence[Result]) -> None:
+        self._cases = [(_traits(result), _neighbourhoods(result)) for result in results if result.status == "pass"]
+
+    def contrast(self, failures: Sequence[Result]) -> str:
+        """Return what all the failures share and some passed case lacks, as in 'only in 16 bits', or nothing.
+
+        Most cases are L2 and fp32, so a few failures share such ordinary traits by chance. One of those counts only
+        against a passed case that differs from a failure in little else.
+        """
+        near = set().union(*map(_neighbourhoods, failures))
+        excluded: dict[_Trait, set[int]] = {}
+        for trait in sorted(set.intersection(*map(_traits, failures))):
+            excluded[trait] = {
+                number
+                for number, (traits, neighbourhoods) in enumerate(self._cases)
+                if trait not in traits and not (trait.is_ordinary and near.isdisjoint(neighbourhoods))
+            }
+        # A trait is dropped if the others set the same cases apart. The variant would replace all of them.
+        for trait in sorted(excluded, reverse=True):
+            others = [own for other, own in excluded.items() if other != trait and other.about is not _About.VARIANT]
+            if excluded[trait] <= set().union(*others):
+                del excluded[trait]
+        return f"only {listed([trait.words for trait in excluded][:_MOST_TRAITS])}" if excluded else ""

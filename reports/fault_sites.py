@@ -1,0 +1,107 @@
+"""Decides which causes are the same fault, by where on the mesh they lie.
+
+One placement looks different on each mesh, and one mistake harms many placements. So a cause's site keeps only what
+code can tell apart: the axis at fault, and how the gradient lies along it.
+"""
+
+import enum
+import re
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from clipcheck.core.causes import CauseKind
+from clipcheck.core.results import CauseRecord
+
+_BY_PLACEMENT = {
+    CauseKind.OVER_COUNTED,
+    CauseKind.UNDER_COUNTED,
+    CauseKind.MISCOUNTED,
+    CauseKind.LEFT_OUT,
+    CauseKind.NEVER_REDUCED,
+    CauseKind.REDUCE_OP,
+    CauseKind.UNEVEN,
+}
+_BY_AXIS = {*_BY_PLACEMENT, CauseKind.GRADIENT_FACTOR, CauseKind.NEVER_SUMMED}
+"""For any other kind, the placement and the axis are only where the fault happened to show."""
+_SAME_AXIS = {"fsdp_cp": "fsdp", "efsdp": "fsdp", "eddp": "ddp"}
+_DTENSOR = re.compile(r"\((.*)\) on \((.*)\)")
+
+
+class Form(enum.Enum):
+    """How a gradient lies on its mesh."""
+
+    ANY = enum.auto()
+    SPLIT_HERE = enum.auto()
+    """It is sharded along the axis at fault."""
+    SHARDED = enum.auto()
+    REPLICATED = enum.auto()
+    PARTIAL = enum.auto()
+    PLAIN = enum.auto()
+    PLAIN_SHARD = enum.auto()
+
+
+class Site(NamedTuple):
+    """Where a fault lies. A field is empty if the fault does not depend on it."""
+
+    kind: str
+    axis: str = ""
+    form: Form = Form.ANY
+    shard: str = ""
+    """For a gradient that is sharded along the axis, the kind of shard."""
+
+    @property
+    def anywhere(self) -> "Site":
+        """Return the site of the same fault on every placement."""
+        return Site(self.kind, self.axis)
+
+
+def _form(placement: str, axis: str) -> tuple[Form, str]:
+    dtensor = _DTENSOR.fullmatch(placement)
+    if dtensor is None:
+        return {"": Form.ANY, "plain": Form.PLAIN}.get(placement, Form.PLAIN_SHARD), ""
+    places = dict(zip(dtensor[2].split(", "), dtensor[1].split(", "), strict=False))
+    if "Shard" in places.get(axis, ""):
+        return Form.SPLIT_HERE, places[axis]
+    if "Partial" in places.values():
+        return Form.PARTIAL, ""
+    return Form.SHARDED if "Shard" in dtensor[1] else Form.REPLICATED, ""
+
+
+def _sites(cause: CauseRecord) -> list[Site]:
+    """A fault along two axes is a fault along each."""
+    if cause.kind not in _BY_AXIS:
+        return [Site(cause.kind)]
+    found = []
+    for axis in cause.axes or [""]:
+        form, shard = _form(cause.placement if cause.kind in _BY_PLACEMENT else "", axis)
+        # Code cannot tell apart the axes of a stage along which a whole plain tensor is copied.
+        is_incidental = form is Form.PLAIN and axis != "pp"
+        found.append(Site(cause.kind, "" if is_incidental else _SAME_AXIS.get(axis, axis), form, shard))
+    return found
+
+
+class Sites:
+    """Locates the causes of one implementation, given those of each of its failures.
+
+    A fault does not depend on the placement if one case shows it on every parameter or on two kinds of shard, or if
+    it has no axis and follows one parameter through several placements.
+    """
+
+    def __init__(self, failures: Iterable[Sequence[CauseRecord]]) -> None:
+        self._anywhere: set[Site] = set()
+        for_parameter: dict[tuple[str, str], Site] = {}
+        for causes in failures:
+            for_axis: dict[Site, Site] = {}
+            for cause in causes:
+                for site in _sites(cause):
+                    earlier = []
+                    if site.form is Form.SPLIT_HERE:
+                        earlier = [for_axis.setdefault(site.anywhere, site)]
+                    elif not cause.axes:
+                        earlier = [for_parameter.setdefault((cause.kind, name), site) for name in cause.parameters]
+                    if site.form is Form.ANY or any(other != site for other in earlier):
+                        self._anywhere.add(site.anywhere)
+
+    def of(self, cause: CauseRecord) -> set[Site]:
+        """Return the sites of a cause. Causes that share one are the same fault."""
+        return {site.anywhere if site.anywhere in self._anywhere else site for site in _sites(cause)}
