@@ -50,9 +50,11 @@ class Finding:
 
     @property
     def title(self) -> str:
-        """Return the kind of fault, with the placement and the axis if it depends on them."""
+        """Return the kind of fault and its detail, with the placement and the axis if it depends on them."""
         result = self.smallest
         title = TITLES.get(result.cause) or result.cause or f"Fails {', '.join(result.problems)}"
+        if result.cause_detail:
+            title += f" ({result.cause_detail})"
         where = []
         if self.site.form is not Form.ANY:
             where.append(self.placements[0].partition(" on (")[0])

@@ -62,6 +62,8 @@ def _gaps(results: Results, groups: Sequence[tally.Group]) -> list[str]:
     gaps = []
     if unjudged := [group.label for group in groups if not group.is_judged]:
         gaps.append(f"No case was judged for {listed(unjudged)}.")
+    if stopped := [group.label for group in groups if group.was_stopped]:
+        gaps.append(f"Cases of {listed(stopped)} were skipped after repeated timeouts.")
     if results.cut_short:
         gaps.append("The run was cut short, so cases are missing.")
     if errors := sum(section.end.harness_errors for section in results.sections if section.end):

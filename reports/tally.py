@@ -33,6 +33,11 @@ class Group:
         return any(result.status in JUDGED for result in self.results)
 
     @property
+    def was_stopped(self) -> bool:
+        """Return whether cases were left out because the implementation kept timing out."""
+        return any(result.status == "skip" and result.trouble for result in self.results)
+
+    @property
     def has_failures(self) -> bool:
         """Return whether any case failed, be it known or not."""
         return any(result.status in BAD for result in self.results)

@@ -129,7 +129,7 @@ def _findings(findings: Sequence[Finding], named: int, in_full: int) -> Iterator
         if finding.rank != rank:
             rank = finding.rank
             yield rank, "bold"
-        yield f"{number:3}. {finding.heading} ({finding.count})", "yellow" if result.known else "red"
+        yield f"{number:3}. {finding.heading}. {finding.count}", "yellow" if result.known else "red"
         if number <= in_full:
             yield _sentence(result.diagnosis or "; ".join(check_lines(result)))
             if finding.unlike_known:
@@ -150,7 +150,7 @@ def _advice(advice: Sequence[Advice], named: int, in_full: int) -> Iterator[Line
     rest = f" ({len(advice) - len(shown)} not shown)" if len(shown) < len(advice) else ""
     yield f"Advice, which fails nothing{rest}", "bold"
     for number, each in enumerate(shown, 1):
-        yield f"   - {each.heading} ({plural(each.cases, 'case')})", ""
+        yield f"   - {each.heading}. {plural(each.cases, 'case')}", ""
         if number <= in_full:
             yield _sentence(each.record.sentence)
             yield f"     {each.rerun}", ""

@@ -70,7 +70,7 @@ def failure(name, *causes):
     return result(
         name,
         "fail",
-        failed=("norm", "logged"),
+        failed=("norm", "logged", "grads"),
         causes=causes,
         cause=causes[0].kind,
         cause_detail=causes[0].detail,

@@ -100,6 +100,17 @@ def test_a_run_with_cases_missing_never_reads_as_all_passed(read, end, words):
         assert f"INCOMPLETE. {words}" in view and "judged cases passed" not in view
 
 
+def test_cases_that_were_skipped_after_timeouts_make_the_verdict_incomplete(read):
+    results = read([samples.result("a", "hang", known=True), samples.result("b", "skip", trouble="It always hangs.")])
+    for view in views(results):
+        assert "INCOMPLETE. Cases of mine were skipped after repeated timeouts." in view and "No new" not in view
+
+
+def test_a_run_that_selected_nothing_says_so(read):
+    for view in views(read([], impls={"a": ImplRecord(), "b": ImplRecord()})):
+        assert "INCOMPLETE. No case was judged for a and b." in view
+
+
 def test_an_implementation_that_passes_everything_gets_one_line(read):
     lines = terminal_text(read([samples.result("a"), samples.result("b")])).splitlines()
     assert lines == ["mine: 2 pass", "", "All 2 judged cases passed, under torch 2.13.0 on cpu with gloo."]

@@ -303,6 +303,16 @@ class NotCleared:
 
 
 @dataclass(frozen=True)
+class EarlierNorm:
+    """A step returned the norm of an earlier one. Both are counted from 0."""
+
+    step: int
+    earlier: int
+    value: float
+    expected: float
+
+
+@dataclass(frozen=True)
 class UnclippedUpdate:
     """The weights moved by the gradients as they were before the clip."""
 
@@ -325,7 +335,15 @@ class ReferenceDiffers:
 
 
 StepEvidence = (
-    OffBy | LossScales | Dropped | TokenWeights | NotCleared | UnclippedUpdate | StepDiffers | ReferenceDiffers
+    OffBy
+    | LossScales
+    | Dropped
+    | TokenWeights
+    | NotCleared
+    | EarlierNorm
+    | UnclippedUpdate
+    | StepDiffers
+    | ReferenceDiffers
 )
 
 

@@ -20,6 +20,9 @@ _LEADS = {
     Basis.ORDINARY_SCALE: "It fails at an ordinary scale too.",
     Basis.RETURNED_NORM: "The scaling does not follow the norm that it returns.",
 }
+_PASSING = re.compile(r"\b0x[0-9a-fA-F]+|\S*(/te?mp/|/pytest-of-|/var/folders/)\S*")
+"""Addresses and temporary paths, which change from run to run."""
+_FIGURES = re.compile(r"\d[\d.e+-]*|\[.*?\]|\(.*?\)")
 
 
 def sentence(cause: Cause) -> str:
@@ -28,18 +31,33 @@ def sentence(cause: Cause) -> str:
 
 
 def detail(cause: Cause) -> str:
-    """Return what tells apart findings of one kind, such as two different exceptions. It is often empty."""
+    """Return what tells apart findings of one kind, such as two different exceptions. It is often empty.
+
+    Known failures and `diff` match on it, so it must be the same from run to run and from seed to seed.
+    """
     match cause.kind, cause.evidence:
         case CauseKind.TRIGGER, ev.OnlyWith(trigger=Trigger.SCALE):
             return "scale"
         case CauseKind.TRIGGER, ev.OnlyWith() as evidence:
             return trigger_name(evidence)
         case CauseKind.RAISES, ev.Endings(culprit=culprit):
-            return " ".join(re.sub(r"\d[\d.e+-]*|\[.*?\]|\(.*?\)", "", culprit.detail).split()[:9])
+            return " ".join(_FIGURES.sub("", _PASSING.sub("", culprit.detail)).split()[:9])
         case _, ev.Endings(culprit=culprit):
-            return culprit.detail
+            return _PASSING.sub("", culprit.detail)
         case _, ev.Refused(what=what):
             return ranks.REFUSALS[what]
+        case CauseKind.PRECISION, ev.RoundedNorm() | ev.OnlyWith(seen=ev.Norms()):
+            return "norm"
+        case CauseKind.PRECISION, ev.Scaling():
+            return "coefficient"
+        case CauseKind.PRECISION, ev.RoundedElements() | ev.OnlyWith():
+            return "gradients"
+        case CauseKind.SIDE_EFFECT, ev.Quoted(check):
+            return "weights" if check is CheckName.UNTOUCHED else "gradient"
+        case CauseKind.THRESHOLD, ev.Threshold(how="uncapped"):
+            return "not capped"
+        case CauseKind.STALE, ev.NotCleared():
+            return "gradients not cleared"
     return ""
 
 

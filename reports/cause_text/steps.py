@@ -25,6 +25,9 @@ def sentence(cause: Cause, evidence: ev.StepEvidence) -> str:
             )
         case ev.NotCleared():
             return "Gradients are not cleared: each step's include those of the step before."
+        case ev.EarlierNorm(step, earlier, value, expected):
+            stale = f"Step {step + 1} returns the norm of step {earlier + 1}"
+            return f"{stale}, {number(value)}; expected {number(expected)}."
         case ev.UnclippedUpdate():
             return "The update is made with gradients that were not clipped."
         case ev.StepDiffers(step, message):

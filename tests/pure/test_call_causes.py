@@ -412,6 +412,23 @@ def test_the_baseline_of_a_parity_case_keeps_its_cause_and_detail():
     assert detail(on_one_rank(cause)) == "non-contiguous gradients"
 
 
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("norm in bf16", "norm"),
+        ("wrong in one dtype", "norm"),
+        ("coefficient in bf16", "coefficient"),
+        ("elements in bf16", "gradients"),
+        ("writes a weight", "weights"),
+        ("drops a gradient", "gradient"),
+        ("no cap", "not capped"),
+    ],
+)
+def test_the_detail_tells_apart_faults_of_one_kind_on_any_seed(name, words):
+    calls = [dataclasses.replace(ONE_FAULT[name][0], seed=seed, log=[]) for seed in range(3)]
+    assert [detail(cause) for each in calls for cause in causes_of(each)] == [words] * 3
+
+
 @pytest.mark.parametrize("kind", CauseKind)
 def test_every_kind_has_a_title_and_can_be_worded_without_evidence(kind):
     assert TITLES[kind.value]

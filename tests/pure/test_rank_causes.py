@@ -99,3 +99,8 @@ def test_set_order_cites_its_symptom():
     symptom = cause_of(WAITS, raised("timed out"))
     assert (set_order(symptom).kind, set_order(symptom).exception) == ("set-order", "RuntimeError")
     assert sentence(set_order(symptom)) == f"{sentence(set_order(None))} {sentence(symptom)}"
+
+
+def test_the_detail_of_an_error_holds_no_address_and_no_temporary_path():
+    texts = ["no <Group at 0x7fab12cd> in /tmp/tmpab_c/store", "no <Group at 0x55de90fe> in /var/tmp/tmpxyz/store"]
+    assert {detail(cause_of(raised(text))) for text in texts} == {"RuntimeError: no <Group at > in"}

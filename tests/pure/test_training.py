@@ -187,3 +187,12 @@ def test_another_direction_than_the_reference_gets_a_hint(miss, hint):
     (cause,) = against_a_reference({"w": [1.0, miss]})
     assert cause.kind == "unexplained"
     assert hint in sentence(cause)
+
+
+def test_the_norm_of_an_earlier_step_is_named():
+    history = Trainer(shows_gradients=False).history()
+    history[1] = history[1]._replace(captures=history[0].captures)
+    step = judge_run(RUN, PARAMS, history)[1]
+    (cause,) = diagnose_step(RUN, history[1], step, StepSetup(dict(GRID), MICROBATCHES, 1, contributions, lambda: None))
+    assert cause.kind == "stale"
+    assert sentence(cause).startswith("Step 2 returns the norm of step 1")
