@@ -18,9 +18,14 @@ class Advice(NamedTuple):
     cases: int
 
     @property
+    def title(self) -> str:
+        """Return the record's title, or its kind if it has none."""
+        return self.record.title or self.record.kind
+
+    @property
     def heading(self) -> str:
         """Return the title, with the implementation."""
-        return f"{self.group.label}: {self.record.title or self.record.kind}"
+        return f"{self.group.label}: {self.title}"
 
     @property
     def rerun(self) -> str:

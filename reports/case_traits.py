@@ -98,8 +98,10 @@ def _traits(result: Result) -> set[_Trait]:
     found = {
         _Trait(_About.DTYPE, 0, f"in {result.dtype}", result.dtype == "fp32"),
         _Trait(_About.NORM, 0, f"with the {tally.norm_title(result.norm)} norm", result.norm == "2"),
-        *(_Trait(_About.AXIS, 0, f"with `{axis}`", True) for axis, size in _axes(result).items() if size > 1),
     }
+    for axis, size in _axes(result).items():
+        if size > 1:  # nearly every layout has fsdp, so any other axis says more
+            found.add(_Trait(_About.AXIS, int(axis == "fsdp"), f"with `{axis}`", True))
     if {"fp16", "bf16"} & set(result.dtype.split("+")):
         found.add(_Trait(_About.WIDTH, 0, "in 16 bits", False))
     if result.norm != "inf":

@@ -14,15 +14,15 @@ from clipcheck.core.results import CauseRecord
 
 _BY_PLACEMENT = {
     CauseKind.OVER_COUNTED,
-    CauseKind.UNDER_COUNTED,
     CauseKind.MISCOUNTED,
     CauseKind.LEFT_OUT,
     CauseKind.NEVER_REDUCED,
     CauseKind.REDUCE_OP,
     CauseKind.UNEVEN,
 }
-_BY_AXIS = {*_BY_PLACEMENT, CauseKind.GRADIENT_FACTOR, CauseKind.NEVER_SUMMED}
-"""For any other kind, the placement and the axis are only where the fault happened to show."""
+_BY_AXIS = {*_BY_PLACEMENT, CauseKind.NEVER_SUMMED}
+_BY_DIVISOR = {CauseKind.UNDER_COUNTED, CauseKind.GRADIENT_FACTOR}
+"""These name the first axis whose size fits a factor, which on a mesh of equal sizes may be the wrong one."""
 _SAME_AXIS = {"fsdp_cp": "fsdp", "efsdp": "fsdp", "eddp": "ddp"}
 _DTENSOR = re.compile(r"\((.*)\) on \((.*)\)")
 
@@ -48,11 +48,13 @@ class Site(NamedTuple):
     form: Form = Form.ANY
     shard: str = ""
     """For a gradient that is sharded along the axis, the kind of shard."""
+    fits_an_axis: bool = False
+    """For a wrong factor, whether it is the size of some axes."""
 
     @property
     def anywhere(self) -> "Site":
         """Return the site of the same fault on every placement."""
-        return Site(self.kind, self.axis)
+        return self._replace(form=Form.ANY, shard="")
 
 
 def _form(placement: str, axis: str) -> tuple[Form, str]:
@@ -68,14 +70,16 @@ def _form(placement: str, axis: str) -> tuple[Form, str]:
 
 
 def _sites(cause: CauseRecord) -> list[Site]:
-    """A fault along two axes is a fault along each."""
+    """A fault along two axes is a fault along each. For most kinds, the site is only where a fault happened to show."""
+    if cause.kind in _BY_DIVISOR:
+        return [Site(cause.kind, fits_an_axis=bool(cause.axes), axis="ep" if tuple(cause.axes) == ("ep",) else "")]
     if cause.kind not in _BY_AXIS:
         return [Site(cause.kind)]
     found = []
     for axis in cause.axes or [""]:
         form, shard = _form(cause.placement if cause.kind in _BY_PLACEMENT else "", axis)
-        # Code cannot tell apart the axes of a stage along which a whole plain tensor is copied.
-        is_incidental = form is Form.PLAIN and axis != "pp"
+        # A plain tensor names no axis, so within a stage, code treats it alike along all of them.
+        is_incidental = form in (Form.PLAIN, Form.PLAIN_SHARD) and axis != "pp"
         found.append(Site(cause.kind, "" if is_incidental else _SAME_AXIS.get(axis, axis), form, shard))
     return found
 

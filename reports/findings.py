@@ -7,9 +7,8 @@ from typing import NamedTuple
 import msgspec
 
 from clipcheck.core.results import BAD, CauseRecord, Result, Run
-from clipcheck.reports import tally
+from clipcheck.reports import cause_text, tally
 from clipcheck.reports.case_traits import PassedCases, awkwardness, smallest_first
-from clipcheck.reports.cause_text import TITLES
 from clipcheck.reports.cause_text.phrases import capitalised
 from clipcheck.reports.fault_sites import Form, Site, Sites
 from clipcheck.reports.harm import Harm, harm_of
@@ -52,15 +51,10 @@ class Finding:
     def title(self) -> str:
         """Return the kind of fault and its detail, with the placement and the axis if it depends on them."""
         result = self.smallest
-        title = TITLES.get(result.cause) or result.cause or f"Fails {', '.join(result.problems)}"
-        if result.cause_detail:
-            title += f" ({result.cause_detail})"
-        where = []
+        title = cause_text.title(result.cause, result.cause_detail) or f"Fails {', '.join(result.problems)}"
         if self.site.form is not Form.ANY:
-            where.append(self.placements[0].partition(" on (")[0])
-        if self.site.axis:
-            where.append(f"along `{self.site.axis}`")
-        return f"{title}, {' '.join(where)}" if where else title
+            title += f", {self.placements[0].partition(' on (')[0]}"
+        return f"{title} along `{self.site.axis}`" if self.site.axis else title
 
     @property
     def heading(self) -> str:

@@ -129,7 +129,7 @@ def _findings(findings: Sequence[Finding], named: int, in_full: int) -> Iterator
         if finding.rank != rank:
             rank = finding.rank
             yield rank, "bold"
-        yield f"{number:3}. {finding.heading}. {finding.count}", "yellow" if result.known else "red"
+        yield f"{number:3}. {finding.heading} [{finding.count}]", "yellow" if result.known else "red"
         if number <= in_full:
             yield _sentence(result.diagnosis or "; ".join(check_lines(result)))
             if finding.unlike_known:
@@ -144,13 +144,17 @@ def _findings(findings: Sequence[Finding], named: int, in_full: int) -> Iterator
 
 
 def _advice(advice: Sequence[Advice], named: int, in_full: int) -> Iterator[Line]:
+    """If there is no room to name each, one line has their titles."""
+    lead = "Advice, which fails nothing"
     if not advice:
         return
-    shown = advice[: max(named, 0)]
-    rest = f" ({len(advice) - len(shown)} not shown)" if len(shown) < len(advice) else ""
-    yield f"Advice, which fails nothing{rest}", "bold"
-    for number, each in enumerate(shown, 1):
-        yield f"   - {each.heading}. {plural(each.cases, 'case')}", ""
+    if named < len(advice):
+        titles = "; ".join(dict.fromkeys(each.title for each in advice))
+        yield textwrap.shorten(f"{lead}: {titles}.", 2 * _NARROWEST, placeholder=" ..."), ""
+        return
+    yield lead, "bold"
+    for number, each in enumerate(advice, 1):
+        yield f"   - {each.heading} [{plural(each.cases, 'case')}]", ""
         if number <= in_full:
             yield _sentence(each.record.sentence)
             yield f"     {each.rerun}", ""

@@ -71,6 +71,7 @@ SAME_FAULT = {
     "two kinds of shard at once": [[ON_DIM_0, STRIDED], [ON_DIM_1]],
     "it follows a parameter": [[cause("left-out", each, "", ["bias"])] for each in ("plain", "(Shard(0)) on (tp)")],
     "a plain tensor has no axes": [[over("plain", "ddp")], [over("plain", "fsdp tp")]],
+    "an axis whose size fits": [[cause("gradient-factor", "", "ddp")], [cause("gradient-factor", "plain", "fsdp")]],
     "the placement is incidental": [[cause("nan-lost", "plain")], [cause("nan-lost", "(Shard(0)) on (tp)")]],
 }
 
@@ -83,9 +84,14 @@ def test_one_fault_is_one_finding(failures):
 
 def test_kinds_of_shard_that_fail_apart_are_two_findings():
     assert titles(fails("fsdp2-tp2/L2/fp32/basic", STRIDED), fails("fsdp2-cp2/L2/fp32/other-dims", ON_DIM_1)) == [
-        ("Never reduced over an axis, (_StridedShard(0), Shard(0)) along `fsdp`", 1),
-        ("Never reduced over an axis, (Shard(1)) along `fsdp`", 1),
+        ("Never reduced, (_StridedShard(0), Shard(0)) along `fsdp`", 1),
+        ("Never reduced, (Shard(1)) along `fsdp`", 1),
     ]
+
+
+def test_factors_of_the_experts_of_an_axis_and_of_neither_are_three_findings():
+    causes = [cause("gradient-factor", axes=axes) for axes in ("ep", "fsdp", "")]
+    assert len(found(*(fails(f"fsdp4-ep2/L2/fp32/{number}", each) for number, each in enumerate(causes)))) == 3
 
 
 def test_the_most_ordinary_case_that_does_the_harm_leads():

@@ -11,7 +11,7 @@ from clipcheck.reports.cause_text import counting, norms, ranks, scaling, steps
 from clipcheck.reports.cause_text.phrases import no_known_cause, number, some, trigger_name
 from clipcheck.reports.cause_text.titles import TITLES
 
-__all__ = ["TITLES", "detail", "sentence"]
+__all__ = ["TITLES", "detail", "sentence", "title"]
 
 _LEADS = {
     Basis.ONE_RANK: f"This layout is right, and {ONE_RANK} is not.",
@@ -20,6 +20,7 @@ _LEADS = {
     Basis.ORDINARY_SCALE: "It fails at an ordinary scale too.",
     Basis.RETURNED_NORM: "The scaling does not follow the norm that it returns.",
 }
+_QUOTED_WORDS = 9
 _PASSING = re.compile(r"\b0x[0-9a-fA-F]+|\S*(/te?mp/|/pytest-of-|/var/folders/)\S*")
 """Addresses and temporary paths, which change from run to run."""
 _FIGURES = re.compile(r"\d[\d.e+-]*|\[.*?\]|\(.*?\)")
@@ -41,7 +42,7 @@ def detail(cause: Cause) -> str:
         case CauseKind.TRIGGER, ev.OnlyWith() as evidence:
             return trigger_name(evidence)
         case CauseKind.RAISES, ev.Endings(culprit=culprit):
-            return " ".join(_FIGURES.sub("", _PASSING.sub("", culprit.detail)).split()[:9])
+            return " ".join(_FIGURES.sub("", _PASSING.sub("", culprit.detail)).split()[:_QUOTED_WORDS])
         case _, ev.Endings(culprit=culprit):
             return _PASSING.sub("", culprit.detail)
         case _, ev.Refused(what=what):
@@ -59,6 +60,14 @@ def detail(cause: Cause) -> str:
         case CauseKind.STALE, ev.NotCleared():
             return "gradients not cleared"
     return ""
+
+
+def title(kind: str, detail: str) -> str:
+    """Return the heading for a kind of cause and its detail. The kind may be one that a later version added."""
+    words = TITLES.get(kind, kind)
+    if kind == CauseKind.RAISES and detail:
+        return f"{words} {detail} ..." if len(detail.split()) == _QUOTED_WORDS else f"{words} {detail}"
+    return f"{words} ({detail})" if detail else words
 
 
 def _body(cause: Cause) -> str:

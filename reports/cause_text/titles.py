@@ -7,7 +7,7 @@ TITLES: dict[str, str] = {
     CauseKind.UNDER_COUNTED: "Counted less than once",
     CauseKind.MISCOUNTED: "Counted a wrong number of times",
     CauseKind.LEFT_OUT: "Left out of the norm",
-    CauseKind.NEVER_REDUCED: "Never reduced over an axis",
+    CauseKind.NEVER_REDUCED: "Never reduced",
     CauseKind.REDUCE_OP: "Wrong reduce op",
     CauseKind.PARTIAL_NOT_SUMMED: "Partial parts not added first",
     CauseKind.EXPONENT: "Wrong exponent or root",
