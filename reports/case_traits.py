@@ -49,6 +49,7 @@ _AWKWARD_FEATURES = {
     "cpu-offload": "with CPU offload",
 }
 _FEATURES = _AWKWARD_FEATURES | _ORDINARY_FEATURES
+_ORDER = {feature: number for number, feature in enumerate(_FEATURES)}
 _MOST_TRAITS = 3
 
 
@@ -108,11 +109,12 @@ def _traits(result: Result) -> set[_Trait]:
         found.add(_Trait(_About.FINITE_NORM, 0, "with a norm other than inf", True))
     if result.variant not in _ORDINARY_VARIANTS:
         found.add(_Trait(_About.VARIANT, 0, f"in the {result.variant} cases", False))
-    order = {feature: number for number, feature in enumerate(_FEATURES)}
     for feature in result.features:
         is_ordinary = feature in _ORDINARY_FEATURES
         about = _About.ORDINARY_FEATURE if is_ordinary else _About.AWKWARD_FEATURE
-        found.add(_Trait(about, order.get(feature, len(order)), _FEATURES.get(feature, f"with {feature}"), is_ordinary))
+        found.add(
+            _Trait(about, _ORDER.get(feature, len(_ORDER)), _FEATURES.get(feature, f"with {feature}"), is_ordinary)
+        )
     return found
 
 

@@ -97,6 +97,15 @@ class Finding:
         return next((result.unlike_known for result in self.results if result.unlike_known), "")
 
 
+class _Fault(NamedTuple):
+    """What the failures of one finding have in common."""
+
+    site: Site
+    known: bool
+    detail: tuple[str, ...]
+    """The cause's detail or, if no cause was found, the failed checks."""
+
+
 class _Member(NamedTuple):
     """A failure, narrowed to those of its causes that are one fault."""
 
@@ -143,17 +152,17 @@ def findings_of(group: tally.Group) -> list[Finding]:
     """Return an implementation's findings, the worst first. A failure counts under each of its faults."""
     failures = [(run, result) for run, result in group.cases.values() if result.status in BAD]
     sites = Sites(_causes(result) for _, result in failures)
-    members: dict[tuple[Site, bool, tuple[str, ...]], list[_Member]] = {}
+    members: dict[_Fault, list[_Member]] = {}
     for run, result in failures:
-        faults: dict[tuple[Site, bool, tuple[str, ...]], list[CauseRecord]] = {}
+        faults: dict[_Fault, list[CauseRecord]] = {}
         for cause in _causes(result):
             detail = tuple(result.problems) if cause.kind in ("", "unexplained") else (cause.detail,)
             for site in sites.of(cause):
-                faults.setdefault((site, result.known, detail), []).append(cause)
+                faults.setdefault(_Fault(site, result.known, detail), []).append(cause)
         for fault, causes in faults.items():
             members.setdefault(fault, []).append(_narrowed(run, result, causes))
     passed = PassedCases(group.results if failures else [])
-    return sorted((_finding(group, site, own, passed) for (site, *_), own in members.items()), key=_worst_first)
+    return sorted((_finding(group, fault.site, own, passed) for fault, own in members.items()), key=_worst_first)
 
 
 def ranked_findings(groups: Iterable[tally.Group]) -> list[Finding]:

@@ -83,7 +83,7 @@ def _implementations(groups: Sequence[tally.Group]) -> str:
 
 
 def _withheld(reasons: Sequence[Withheld]) -> str:
-    rows = ([each.count, prose(each.reason), prose(each.example.unlock), text(each.example.id)] for each in reasons)
+    rows = ([each.counted, prose(each.reason), prose(each.example.unlock), text(each.example.id)] for each in reasons)
     return table(["cases", "reason", "to have them judged", "for example"], rows)
 
 

@@ -17,7 +17,7 @@ class Withheld(NamedTuple):
     cases: int
 
     @property
-    def count(self) -> str:
+    def counted(self) -> str:
         """Return words such as '12 unsupported'."""
         return f"{self.cases:,} {STATUS_WORDS[self.example.status]}"
 

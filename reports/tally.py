@@ -35,7 +35,7 @@ class Group:
     @property
     def was_stopped(self) -> bool:
         """Return whether cases were left out because the implementation kept timing out."""
-        return any(result.status == "skip" and result.trouble for result in self.results)
+        return any(result.is_left_out for result in self.results)
 
     @property
     def has_failures(self) -> bool:

@@ -69,7 +69,7 @@ def _implementation(group: tally.Group) -> Iterator[Line]:
         yield from _matrix(group)
     reasons = withheld_from(group)
     for withheld in reasons[:_MOST_REASONS]:
-        yield f"  {withheld.count}: {withheld.reason} {withheld.example.unlock}".rstrip(), ""
+        yield f"  {withheld.counted}: {withheld.reason} {withheld.example.unlock}".rstrip(), ""
     if rest := reasons[_MOST_REASONS:]:
         cases = plural(sum(withheld.cases for withheld in rest), "more case")
         yield f"  {cases} not judged, for {plural(len(rest), 'other reason')}. The report has them.", ""

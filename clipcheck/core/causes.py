@@ -72,6 +72,7 @@ class Basis(enum.Enum):
     """Planted gradients, for a clip that failed in training."""
     ORDINARY_THRESHOLD = enum.auto()
     ORDINARY_SCALE = enum.auto()
+    ORDINARY_DTYPE = enum.auto()
     RETURNED_NORM = enum.auto()
     """The norm that the clip returned, which another cause shows to be wrong."""
 

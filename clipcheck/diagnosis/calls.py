@@ -13,7 +13,7 @@ from clipcheck.core.causes import Basis, Cause, CauseKind
 from clipcheck.core.evidence import NoAnswer, Norms
 from clipcheck.core.floats import FORMATS
 from clipcheck.core.observation import Observation
-from clipcheck.core.probing import Prober
+from clipcheck.core.probing import Prober, Trigger
 from clipcheck.core.verdict import CheckName, Verdict
 from clipcheck.diagnosis import norms, scaling
 from clipcheck.diagnosis.fields import based_on, located
@@ -65,6 +65,8 @@ def _first_causes(call: JudgedCall) -> list[Cause]:
             return norms.explain(call)
         if set(scaling.CHECKS) & set(failed):
             return scaling.side_effects(call)[:1] or [scaling.explain(call, _first_cause)]
+        if failed == [CheckName.RANKS_AGREE] and (causes := _hidden_by_the_bound(call)):
+            return causes
     except ProbeFailed as failure:
         return [call.cause(CauseKind.UNEXPLAINED, failed[0], NoAnswer(call.quote(failed[0]).message, str(failure)))]
     if CheckName.LOGGED in failed:
@@ -74,6 +76,16 @@ def _first_causes(call: JudgedCall) -> list[Cause]:
     if CheckName.RANKS_AGREE in failed:
         return [call.cause(CauseKind.RANK_ROUNDING, CheckName.RANKS_AGREE, Norms(call.norms, call.expected.norm))]
     return [call.cause(CauseKind.UNEXPLAINED, failed[0])]
+
+
+def _hidden_by_the_bound(call: JudgedCall) -> list[Cause]:
+    """A wrong norm can lie within a 16-bit bound, and then shows only as ranks that disagree. Raises `ProbeFailed`."""
+    for variant in call.variants:
+        if variant.trigger is Trigger.DTYPE and {CheckName.NORM, CheckName.RANKS_AGREE} <= set(
+            call.run(variant).failed
+        ):
+            return [based_on(Basis.ORDINARY_DTYPE, cause) for cause in norms.explain(call.run(variant))]
+    return []
 
 
 def _first_cause(call: JudgedCall) -> Cause:

@@ -18,6 +18,7 @@ _LEADS = {
     Basis.PLANTED: "On planted gradients:",
     Basis.ORDINARY_THRESHOLD: "It fails at an ordinary threshold too.",
     Basis.ORDINARY_SCALE: "It fails at an ordinary scale too.",
+    Basis.ORDINARY_DTYPE: "It fails in fp32 too, where the bound is tighter.",
     Basis.RETURNED_NORM: "The scaling does not follow the norm that it returns.",
 }
 _QUOTED_WORDS = 9

@@ -84,6 +84,9 @@ def raises_on_probes(job):
 
 
 DOUBLED = norm(lambda job, norms: 2 * norms)
+RETURNS_NORM_WEIGHT_UNREDUCED = {
+    "returned": lambda job, norms: np.sqrt(sum(right_share(job, param, fsdp=None) for param in job.params))
+}
 LOSES_NAN = norm(lambda job, norms: np.where(np.arange(6) < 3, 1.0, norms))
 
 # Each fault, with the kind, some words and some fields of its only cause.
@@ -191,6 +194,12 @@ ONE_FAULT = {
         "rank-rounding",
         "round the norm differently",
         {"ranks": (1,)},
+    ),
+    "a wrong norm within the bound of bf16": (
+        call(RETURNS_NORM_WEIGHT_UNREDUCED, params=(lay_out(GRID, "large", (24, 24)), MODEL[1]), dtype="bf16"),
+        "never-reduced",
+        "It fails in fp32 too",
+        {"parameters": ("blocks.0.norm",), "bases": (Basis.ORDINARY_DTYPE,)},
     ),
     "one rank scales by an ulp more": (
         call(scale(lambda name, rank, values, c: next_up(values * c) if rank == 1 else values * c)),
