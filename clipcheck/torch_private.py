@@ -6,8 +6,10 @@ internals that `clipcheck.sim` replaces, rather than calls, stay there. tests/te
 
 import contextlib
 import copy
+import functools
 import importlib
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from types import ModuleType
 from typing import Any
@@ -85,6 +87,46 @@ def sequence_number(group: Any) -> int:
         with contextlib.suppress(RuntimeError):
             return group._get_backend(device)._get_sequence_number_for_group()
     return 0
+
+
+@functools.cache
+def communicating_operators() -> list[str]:
+    """Return the names of c10d's operators for collectives, sends and receives."""
+    names = torch._C._dispatch_get_all_op_names()
+    packets = {name.removeprefix("c10d::") for name in names if name.startswith("c10d::")}
+    returns = {name: getattr(torch.ops.c10d, name).default._schema.returns for name in sorted(packets)}
+    return [name for name, values in returns.items() if values and str(values[-1].type).endswith(".Work")]
+
+
+@contextlib.contextmanager
+def watch_collectives(note: Callable[[dist.ProcessGroup, Sequence[Any]], None]) -> Iterator[None]:
+    """Show `note` the group and arguments of each c10d operator that this process calls, and then run it as usual.
+
+    Every kind of collective ends in these operators, compiled ones included. The kernels are put under a dispatch key
+    that every call passes just above the backend. Unlike a dispatch mode, they touch no other operator, and neither
+    DTensor nor the compiler behaves differently for them.
+    """
+    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+    thread = threading.local()
+
+    @torch.compiler.disable
+    def kernel(operator: Operator, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        is_nested = getattr(thread, "is_inside", False)  # a call that is staged through the host makes a second one
+        thread.is_inside = True
+        try:
+            with without_torch_function():
+                if not is_nested:
+                    names = [argument.name for argument in operator._schema.arguments]
+                    note(dist.ProcessGroup.unbox(args[names.index("process_group")]), args)
+                return operator.redispatch(keys & below, *args, **kwargs)
+        finally:
+            thread.is_inside = is_nested
+
+    with torch.library._scoped_library("c10d", "IMPL") as library:
+        for name in communicating_operators():
+            operator = getattr(torch.ops.c10d, name).default
+            library.impl(name, functools.partial(kernel, operator), "BackendSelect", with_keyset=True)
+        yield
 
 
 def backend_for(group: dist.ProcessGroup, device: torch.device) -> Any:

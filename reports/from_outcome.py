@@ -9,7 +9,7 @@ from clipcheck.core.geometry import Grid
 from clipcheck.core.observation import Observation
 from clipcheck.core.outcome import Broken, Judged, NotJudged, Outcome
 from clipcheck.core.verdict import Check, Verdict
-from clipcheck.reports import cause_text
+from clipcheck.reports import advice_text, cause_text
 
 MOST_PARAMS = 12
 
@@ -62,6 +62,12 @@ def _of_verdict(outcome: Judged, bitwise: bool) -> dict[str, Any]:
         "steps": [
             results.StepRecord(norm=step.norm, loss=step.loss, due_norm=step.expected_norm, due_loss=step.expected_loss)
             for step in outcome.steps
+        ],
+        "advice": [
+            results.AdviceRecord(
+                kind=each.kind.value, title=advice_text.TITLES[each.kind], sentence=advice_text.sentence(each)
+            )
+            for each in outcome.advice
         ],
     }
     if outcome.shown is not None:

@@ -16,6 +16,15 @@ ALLOWED_RAISE = "raised on the non-finite norm:"
 """A rank prints this when the clip raises where it may. Output outlives a reply, which is lost if a peer hangs."""
 
 
+class Traffic(NamedTuple):
+    """How one rank communicated during one call. It is empty where the source does not measure it."""
+
+    sent: tuple[int, ...] = ()
+    """The number of elements in each collective, send or receive. Of a gather or a scatter, one rank's part counts."""
+    new_groups: int = 0
+    """How many process groups the call made that this rank belongs to."""
+
+
 class Reading(NamedTuple):
     """What one rank saw of one call, apart from the gradients' values."""
 
@@ -31,6 +40,7 @@ class Reading(NamedTuple):
     touched: tuple[str, ...] = ()
     """Weights and other memory that the call changed."""
     collectives: int = 0
+    traffic: Traffic = Traffic()
 
 
 class RankCapture(NamedTuple):

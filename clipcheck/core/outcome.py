@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from clipcheck.core.advice import Advice
 from clipcheck.core.causes import Diagnosis
 from clipcheck.core.observation import Observation
 from clipcheck.core.rank_states import RanksFailed
@@ -50,6 +51,7 @@ class Judged:
     """What each rank printed."""
     first_step: Mapping[CheckName, Comparison] = field(default_factory=dict)
     steps: Sequence[StepSummary] = ()
+    advice: Sequence[Advice] = ()
 
 
 @dataclass(frozen=True)
