@@ -25,12 +25,8 @@ class PerTensorFunctional(PerTensor):
         return power
 
 
-class PerTensorCompiled(PerTensor):
-    @torch.compile(backend="aot_eager")
-    def reduce(self, power, groups):
-        for group in groups:
-            dist.all_reduce(power, group=group)
-        return power
+class PerTensorCompiled(PerTensorFunctional):
+    reduce = torch.compile(PerTensorFunctional.reduce, backend="aot_eager")
 
 
 class PerTensorDTensor(Control):
