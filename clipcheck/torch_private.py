@@ -89,13 +89,12 @@ def sequence_number(group: Any) -> int:
     return 0
 
 
-@functools.cache
-def communicating_operators() -> list[str]:
-    """Return the names of c10d's operators for collectives, sends and receives."""
-    names = torch._C._dispatch_get_all_op_names()
-    packets = {name.removeprefix("c10d::") for name in names if name.startswith("c10d::")}
-    returns = {name: getattr(torch.ops.c10d, name).default._schema.returns for name in sorted(packets)}
-    return [name for name, values in returns.items() if values and str(values[-1].type).endswith(".Work")]
+COMMUNICATING_OPERATORS = tuple(
+    each.name.removeprefix("c10d::")
+    for each in torch._C._jit_get_all_schemas()
+    if each.name.startswith("c10d::") and each.returns and str(each.returns[-1].type).endswith(".Work")
+)
+"""These are the names of c10d's operators for collectives, sends and receives."""
 
 
 @contextlib.contextmanager
@@ -123,7 +122,7 @@ def watch_collectives(note: Callable[[dist.ProcessGroup, Sequence[Any]], None]) 
             thread.is_inside = is_nested
 
     with torch.library._scoped_library("c10d", "IMPL") as library:
-        for name in communicating_operators():
+        for name in COMMUNICATING_OPERATORS:
             operator = getattr(torch.ops.c10d, name).default
             library.impl(name, functools.partial(kernel, operator), "BackendSelect", with_keyset=True)
         yield

@@ -85,6 +85,11 @@ def collectives_grow(few: Observation, many: Observation) -> Advice | None:
     return None
 
 
+def makes_groups(call: Observation) -> bool:
+    """Return whether some rank made a process group."""
+    return any(each.new_groups for each in _traffic(call))
+
+
 def group_in_each_call(earlier: Observation, later: Observation) -> Advice | None:
     """Compare two calls in a row, of one instance on the same parameters. The first may make groups to keep."""
     for rank, (one, other) in enumerate(zip(_traffic(earlier), _traffic(later), strict=True)):
