@@ -24,7 +24,7 @@ OF_A_STAGE = {name for name in ROUNDINGS if name.startswith("stage")}
 
 def call(tensors=4, size=64, sent=(1,), new_groups=0, place=None):
     params = [lay_out(GRID, f"w{i}", (size,), fsdp=place or shard(0)) for i in range(tensors)]
-    captures = [RankCapture(Reading(0.0, 0.0, traffic=Traffic(tuple(sent), new_groups)))] * 2
+    captures = [RankCapture(Reading(0.0, 0.0, collectives=len(sent), traffic=Traffic(tuple(sent), new_groups)))] * 2
     return assemble(expect([], ClipArguments(2.0, 1.0, 1e-6), 2), params, captures)
 
 
@@ -102,8 +102,9 @@ def test_a_group_that_is_made_once_is_fine():
 
 
 def test_one_vector_of_norms_needs_no_further_calls():
-    assert not advice.may_gather(call(sent=[4])) and not advice.may_grow(call(sent=[4]))
-    assert advice.may_gather(call(sent=[32])) and advice.may_grow(call(sent=[1, 1]))
+    frugal, wasteful = call(tensors=8, sent=[8]), call(tensors=8, sent=[32] * 8)
+    assert not advice.may_gather(frugal) and not advice.may_grow(call(sent=[4]), frugal)
+    assert advice.may_gather(wasteful) and advice.may_grow(call(sent=[32] * 4), wasteful)
 
 
 @pytest.mark.parametrize("kind", AdviceKind)
@@ -166,4 +167,4 @@ def test_a_failing_case_gets_advice_too(lab):
 
 
 def test_an_error_in_the_further_calls_costs_the_case_nothing(lab):
-    assert run(lab, "RefusesOtherModels", "planted/fsdp2/L2/fp32/basic") == ("pass", {GATHERS})
+    assert run(lab, "RefusesWideWeights", "planted/fsdp2/L2/fp32/basic") == ("pass", set())

@@ -69,10 +69,10 @@ def gathers_gradients(small: Observation, large: Observation) -> Advice | None:
     return None
 
 
-def may_grow(call: Observation) -> bool:
-    """Return whether some rank made more collectives than one for each axis."""
-    axes = max(len(param.axes) for param in call.params)
-    return any(len(each.sent) > axes for each in _traffic(call))
+def may_grow(few: Observation, many: Observation) -> bool:
+    """Return whether a call on more tensors made more collectives. The traffic of `few` need not be measured."""
+    pairs = zip(few.readings, _traffic(many), strict=True)
+    return any(len(traffic.sent) - reading.collectives >= LEAST_ADDED_COLLECTIVES for reading, traffic in pairs)
 
 
 def collectives_grow(few: Observation, many: Observation) -> Advice | None:

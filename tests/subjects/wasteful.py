@@ -149,10 +149,10 @@ class WastefulAndWrong(FullTensors):
         return 1.0
 
 
-class RefusesOtherModels(FullTensors):
+class RefusesWideWeights(FullTensors):
     def select(self, parameters):
         held = super().select(parameters)
-        assert len(held) <= 9
+        assert all(each.numel() < 1000 for each in held)
         return held
 
 
