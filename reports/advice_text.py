@@ -32,7 +32,7 @@ def sentence(advice: Advice) -> str:
         case AdviceKind.COLLECTIVES_GROW:
             return (
                 f"Rank {rank} made {first.value} collectives for {first.size} tensors, and {second.value} for "
-                f"{second.size} with the same placements. Add up the local norms of the tensors that share a mesh and "
+                f"{second.size} with the same placements. Combine the local norms of the tensors that share a mesh and "
                 "placement, and reduce once for them all."
             )
         case AdviceKind.GROUP_IN_EACH_CALL:

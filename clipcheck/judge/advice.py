@@ -14,7 +14,7 @@ from clipcheck.core.param_layout import ParamLayout
 from clipcheck.core.verdict import OUTSIDE, CheckName
 from clipcheck.judge.norms import check_norms
 
-SPLIT_VALUES = {"bf16": (1.203125, 2.546875, 3.15625), "fp16": (1.2470703125, 2.833984375, 3.70703125)}
+SPLIT_VALUES = {"bf16": (1.203125, 2.546875, 3.15625), "fp16": (1.3134765625, 2.169921875, 3.60546875)}
 """Three elements whose L1 and L2 norms change when the second joins the third rather than the first, wherever a
 stage's total is rounded to that dtype. Their own total is far from a tie, so one rounding at the end changes nothing.
 """
