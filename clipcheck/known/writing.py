@@ -29,7 +29,7 @@ def _filled(table: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _block(entry: Entry) -> str:
-    single = {"impl": entry.impl[0], "reason": entry.reason, "checks": entry.checks}
+    single: dict[str, Any] = {"impl": entry.impl[0], "reason": entry.reason, "checks": entry.checks}
     single |= {"factors": entry.factors, "errors": entry.errors, "seed": entry.seed}
     lines = [f"{key} = {_toml(value)}" for key, value in _filled(single).items()]
     listed = {"causes": tuple(map(dataclasses.asdict, entry.causes)), "cases": entry.cases}
