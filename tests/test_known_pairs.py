@@ -137,6 +137,15 @@ def test_a_fault_of_roughly_the_same_size_stays_known(gates):
     assert gates([wrong(1.0001, cause="precision")], [wrong(0.996, cause="precision")]) == (True, True)
 
 
+def test_a_hang_stays_known_when_its_line_moves(gates):
+    def hang(detail):
+        return result(status="hang", cause="deadlock", causes=[CauseRecord(kind="deadlock", detail=detail)])
+
+    old = hang("in all_reduce at clip.py:12")
+    assert gates([old], [hang("in all_reduce at clip.py:15")]) == (True, True)
+    assert gates([old], [hang("in barrier at clip.py:12")]) == (False, False)
+
+
 @pytest.mark.parametrize(
     ("fault", "seed", "passes"),
     [(counted, 1, True), (counted, 0, False), (lambda name: wrong(name=name, cause="not-scaled"), 1, False)],

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -46,7 +47,7 @@ class CausePattern:
         if cause.kind != self.kind:
             return f"its cause is `{cause.kind}`, not `{self.kind}`"
         for name in ("exception", "detail", "form", "placement", "dtype"):
-            listed, seen = getattr(self, name), getattr(cause, name)
+            listed, seen = (without_line_numbers(getattr(each, name)) for each in (self, cause))
             if listed and seen != listed:
                 return f"its {name} is {seen!r}, not {listed!r}"
         if self.axes and set(cause.axes) != set(self.axes):
@@ -73,6 +74,11 @@ def causes_of(result: Result) -> Sequence[CauseRecord]:
     if result.causes or not result.cause:
         return result.causes
     return [CauseRecord(kind=result.cause, detail=result.cause_detail)]
+
+
+def without_line_numbers(text: str) -> str:
+    """Return a cause's detail without the lines that it points to, since any edit of the file moves them."""
+    return re.sub(r"(?<=\.py):\d+", "", text).strip()
 
 
 def _is_close(seen: float | None, listed: float) -> bool:

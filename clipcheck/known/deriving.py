@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from clipcheck.core.causes import CauseKind
 from clipcheck.core.results import CauseRecord, Result, Run
 from clipcheck.known import sizes
-from clipcheck.known.cause_patterns import COUNTING, ROUNDING, CausePattern, causes_of
+from clipcheck.known.cause_patterns import COUNTING, ROUNDING, CausePattern, causes_of, without_line_numbers
 from clipcheck.known.entries import Entry
 
 _OF_THE_STEP = frozenset(
@@ -47,7 +47,7 @@ def entry_for(run: Run, result: Result, reason: str = "") -> Entry:
 
 
 def _pattern(cause: CauseRecord) -> CausePattern:
-    pattern = CausePattern(cause.kind, cause.exception, cause.detail.strip(), cause.form)
+    pattern = CausePattern(cause.kind, cause.exception, without_line_numbers(cause.detail), cause.form)
     if cause.kind == CauseKind.UNEVEN:
         return dataclasses.replace(pattern, parameters=tuple(cause.parameters))
     if cause.kind not in COUNTING | _OF_THE_STEP:
