@@ -21,9 +21,11 @@ class Engine(Trainer):
     stage: int
 
     def unsupported(self, case: Case) -> str | None:
-        """Refuse every norm but L2."""
+        """Refuse every norm but L2, and fp64."""
         if case.norm_type != 2:
             return "the configuration has no norm type: the engine clips by the L2 norm"
+        if "fp64" in case.dtypes:
+            return "the configuration has no fp64: stage 0 rejects it on purpose, and ZeRO keeps fp32 master weights"
         return super().unsupported(case)
 
     def setup(self, job: Job) -> None:
