@@ -14,7 +14,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from clipcheck import cli
+from clipcheck import cli, diff
 from clipcheck.core import results as records
 from clipcheck.core.errors import InputError
 from clipcheck.known.writing import known_file

@@ -39,7 +39,7 @@ def entry_for(run: Run, result: Result, reason: str = "") -> Entry:
             factors[check] = sizes.around_factor(factor)
         else:
             errors[check] = sizes.around_error(error)
-    seed = run.seed if causes and kinds & (COUNTING | ROUNDING) else None
+    seed = run.seed if result.failed else None
     problems = tuple(result.problems)
     return Entry(
         (result.impl,), (result.id,), problems, reason, causes=causes, factors=factors, errors=errors, seed=seed
@@ -47,7 +47,9 @@ def entry_for(run: Run, result: Result, reason: str = "") -> Entry:
 
 
 def _pattern(cause: CauseRecord) -> CausePattern:
-    pattern = CausePattern(cause.kind, cause.exception, cause.detail.strip())
+    pattern = CausePattern(cause.kind, cause.exception, cause.detail.strip(), cause.form)
+    if cause.kind == CauseKind.UNEVEN:
+        return dataclasses.replace(pattern, parameters=tuple(cause.parameters))
     if cause.kind not in COUNTING | _OF_THE_STEP:
         return pattern
     factor = None if cause.factor is None or math.isnan(cause.factor) else float(f"{cause.factor:.3g}")
