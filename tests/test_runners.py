@@ -57,7 +57,7 @@ def test_trouble_is_charged_to_its_own_case(lab, name, status, told, in_stack):
         ("one_raises_statelessly", CPU, False),
         ("all_raise_after_a_patch", CPU, False),
         ("all_raise_out_of_step", CPU, False),
-        ("all_raise_out_of_step", SIM, False),
+        ("all_raise_after_a_gpu_collective", SIM, False),
     ],
 )
 def test_ranks_outlive_an_error_only_if_it_left_nothing_behind(lab, name, target, are_kept):

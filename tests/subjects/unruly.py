@@ -128,7 +128,7 @@ def skips_vectors_and_scales_weights(parameters, max_norm, norm_type):
 
 def _get_one_collective_ahead():
     if dist.get_rank() == 1:
-        dist.all_reduce(torch.ones(1, device="cuda" if dist.get_backend() == "nccl" else "cpu"), async_op=True)
+        dist.all_reduce(torch.ones(1), async_op=True)
 
 
 def _raise_own_process_id(prepare=lambda: None, block=blame.stateless):
@@ -145,4 +145,7 @@ all_raise = _unruly(_raise_own_process_id(block=contextlib.nullcontext), rank=No
 all_raise_statelessly = _unruly(_raise_own_process_id(), rank=None)
 one_raises_statelessly = _unruly(_raise_own_process_id())
 all_raise_after_a_patch = _unruly(_raise_own_process_id(_patch), rank=None)
+all_raise_after_a_gpu_collective = _unruly(
+    _raise_own_process_id(lambda: dist.all_reduce(torch.ones(1, device="cuda"))), rank=None
+)
 all_raise_out_of_step = _unruly(_raise_own_process_id(_get_one_collective_ahead), rank=None)
