@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,13 +10,15 @@ from typing import NoReturn
 
 import pytest
 
-from clipcheck import listing, repro, suites
-from clipcheck.core.errors import InputError
+from clipcheck import listing, repro
+from clipcheck.core.errors import NO_ROOM, InputError, cannot_write
 from clipcheck.core.version import __version__
 from clipcheck.fixtures.plugin.options import add_options, add_selection_options
+from clipcheck.fixtures.plugin.paths import SUITES, Invocation
 from clipcheck.known.writing import known_file
 from clipcheck.reports import diff, reading, terminal, views
 
+INTERRUPTED = 2
 USAGE_ERROR = 4
 
 
@@ -24,25 +27,21 @@ class _Parser(argparse.ArgumentParser):
         self.exit(USAGE_ERROR, f"{self.format_usage()}{self.prog}: {message}\n")
 
 
-class _Invocation:
-    """Tells the plugin what the user typed."""
-
-    def __init__(self, arguments: Sequence[str]) -> None:
-        self.clipcheck_arguments = arguments
-
-
 def _run(arguments: Sequence[str]) -> int:
     if "-h" in arguments or "--help" in arguments:
         parser = _Parser(prog="clipcheck run", epilog="pytest's own options, such as -n, -k and -x, work too.")
         add_options(parser.add_argument)
         parser.print_help()
         return 0
-    folder = str(Path(suites.__file__).resolve().parent)
+    folder = str(SUITES)
     fixed = ["-p", "clipcheck.fixtures.plugin", "-p", "no:cacheprovider", "--import-mode=importlib", "--assert=plain"]
     fixed += ["-c", str(Path(__file__).with_name("run.ini")), f"--rootdir={folder}", f"--confcutdir={folder}"]
+    fixed.append("--noconftest")  # a stray argument is refused before any code beside it runs
     is_serial = any(word in ("--pdb", "no:xdist", "--case") or word.startswith("--case=") for word in arguments)
     workers = [] if is_serial else ["-n", "auto"]
-    return pytest.main([folder, *fixed, *workers, *arguments], plugins=[_Invocation(arguments)])
+    return pytest.main(
+        [folder, *fixed, *workers, *arguments], plugins=[Invocation(("clipcheck", "run"), tuple(arguments))]
+    )
 
 
 def _list(options: argparse.Namespace) -> int:
@@ -53,7 +52,7 @@ def _list(options: argparse.Namespace) -> int:
 def _report(options: argparse.Namespace) -> int:
     results = reading.read(options.results)
     written = views.write_report(results, options.out)
-    print("\n".join([*(line for line, _ in terminal.summary(results)), *(f"wrote {path}" for path in written)]))
+    print("\n".join([*(line for line, _ in terminal.summary(results)), views.wrote(written)]))
     return 0
 
 
@@ -89,6 +88,7 @@ def _parser() -> _Parser:
     command = commands.add_parser("list", help="list implementations, layouts, cases or features")
     command.add_argument("topic", nargs="?", choices=listing.TOPICS, help="default: implementations and layouts")
     add_selection_options(command.add_argument)
+    command.add_argument("--trainer", action="store_true", help="list the cases of a trainer, not of a clip function")
     command.set_defaults(action=_list)
 
     command = commands.add_parser("report", help="merge results files, and write the reports")
@@ -116,9 +116,7 @@ def _parser() -> _Parser:
     return parser
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Run the command with these arguments, or else the process's own, and return its exit code."""
-    arguments = list(sys.argv[1:] if argv is None else argv)
+def _command(arguments: list[str]) -> int:
     if arguments[:1] == ["run"]:
         return _run(arguments[1:])
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -129,6 +127,26 @@ def main(argv: Sequence[str] | None = None) -> int:
     except InputError as error:
         print(f"clipcheck {options.command}: {error}", file=sys.stderr)
         return USAGE_ERROR
+
+
+def _discard_output() -> None:
+    """Python would try the write again as it exits, and change the exit code."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command with these arguments, or else the process's own, and return its exit code."""
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    try:
+        code = _command(arguments)
+        sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as head, has seen enough
-        sys.stderr.close()
-        return 0
+        _discard_output()
+        return INTERRUPTED if arguments[0] in ("run", "diff") else 0  # their 0 is a verdict
+    except OSError as error:
+        if error.errno not in NO_ROOM:
+            raise
+        _discard_output()
+        print(f"clipcheck {arguments[0]}: {cannot_write(error.filename or 'the output', error)}", file=sys.stderr)
+        return USAGE_ERROR
+    return code

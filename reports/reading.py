@@ -12,8 +12,10 @@ import msgspec
 
 from clipcheck.core.errors import InputError
 from clipcheck.core.results import SCHEMA, End, Line, Result, Run
-from clipcheck.core.text_files import read_text
+from clipcheck.core.text_files import MIB, parse_nested, read_text
 from clipcheck.reports.writing import FILE_NAME
+
+MOST_BYTES = 1024 * MIB
 
 
 @dataclass
@@ -54,15 +56,18 @@ def read(paths: Iterable[Path]) -> Results:
 
 
 def _read_file(path: Path, results: Results) -> None:
-    lines = [(n, line) for n, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
+    lines = [(n, line) for n, line in enumerate(read_text(path, MOST_BYTES).split("\n"), 1) if line.strip()]
     if not lines:
         raise InputError(f"{path} is empty: the run ended before its first case. Run it again.")
     section = None
     for index, (number, line) in enumerate(lines):
         where = f"{path}, line {number}"
         try:
-            data = json.loads(line.removeprefix("\ufeff"))  # files that were joined keep their byte order marks
-        except (ValueError, RecursionError) as error:
+            # Files that were joined keep their byte order marks.
+            data = parse_nested(json.loads, line.removeprefix("\ufeff"), where)
+        except InputError:
+            raise
+        except ValueError as error:
             if section is None:
                 raise _not_results(path) from error
             if index < len(lines) - 1:

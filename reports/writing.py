@@ -1,10 +1,11 @@
 """Writes a results file: strict JSON, a line at a time, by one process."""
 
+import contextlib
 import fcntl
 import itertools
 from pathlib import Path
 
-from clipcheck.core.errors import InputError
+from clipcheck.core.errors import cannot_write
 from clipcheck.core.results import Line
 from clipcheck.reports.encoding import to_json
 
@@ -29,7 +30,7 @@ class Writer:
                 self.folder.mkdir(parents=True, exist_ok=True)
                 self._file = self.path.open("a", encoding="utf-8")
             except OSError as error:
-                raise InputError(f"cannot write {self.path}: {error.strerror}. Choose another folder.") from error
+                raise cannot_write(self.path, error) from error
             try:
                 fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:  # another run is writing here
@@ -42,16 +43,21 @@ class Writer:
 
     def write(self, line: str) -> None:
         """Append a line. The first one replaces whatever report was in the folder."""
-        if not self.started:
-            self._file.truncate(0)
-            for view in ("report.md", "report.html", MERGED_MARK):
-                (self.folder / view).unlink(missing_ok=True)
-            self.started = True
-        self._file.write(line)
-        self._file.flush()
+        try:
+            if not self.started:
+                for view in ("report.md", "report.html", MERGED_MARK):
+                    (self.folder / view).unlink(missing_ok=True)
+                if self.path.stat().st_size:
+                    self._file.truncate(0)
+                self.started = True
+            self._file.write(line)
+            self._file.flush()
+        except OSError as error:
+            raise cannot_write(self.path, error) from error
 
     def close(self) -> None:
         """Give up the folder, and remove the results file if nothing was written to it."""
-        if not self._file.closed and not self.path.stat().st_size:
+        if not self._file.closed and self.path.is_file() and not self.path.stat().st_size:
             self.path.unlink()
-        self._file.close()
+        with contextlib.suppress(OSError):  # closing tries again a write that has failed, and been reported
+            self._file.close()

@@ -1,11 +1,21 @@
 """Defines the one error for bad input."""
 
 import difflib
+import errno
 from collections.abc import Iterable
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+"""A write fails with one of these on a full disk, past a quota, or past a limit on the size of a file."""
 
 
 class InputError(ValueError):
     """Something the user gave cannot be used. The message names the cause and the next step."""
+
+
+def cannot_write(what: object, error: OSError) -> InputError:
+    """Return the error for a file that could not be written."""
+    step = "Free some space, or write elsewhere." if error.errno in NO_ROOM else "Choose another folder."
+    return InputError(f"cannot write {what}: {error.strerror}. {step}")
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -10,7 +10,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from clipcheck.core.errors import InputError, suggest
 from clipcheck.core.features import FEATURES
-from clipcheck.core.text_files import read_text
+from clipcheck.core.text_files import parse_nested, read_text
 from clipcheck.core.verdict import CHECKS, TROUBLES
 from clipcheck.known.entries import Entry, ShippedEntry
 
@@ -36,7 +36,7 @@ def read_entries(paths: Iterable[Path]) -> list[Entry]:
 
 def _read_file(path: Path) -> list[Entry]:
     try:
-        data = tomllib.loads(read_text(path))
+        data = parse_nested(tomllib.loads, read_text(path), str(path))
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}. Mend that line and run again.") from error
     schema = data.pop("schema", SCHEMA)

@@ -9,13 +9,14 @@ import numpy as np
 from clipcheck.core.errors import InputError, suggest
 from clipcheck.core.floats import FORMATS
 from clipcheck.core.geometry import Place
-from clipcheck.core.results import BAD, Result, Run
+from clipcheck.core.results import BAD, ImplRecord, Result, Run
 from clipcheck.fixtures import registry
 from clipcheck.fixtures.planted.cases import PlantedCase
 from clipcheck.fixtures.planted.job import call_arguments
 from clipcheck.fixtures.planted.plan import params_of, plan_of
 from clipcheck.fixtures.planted.values import expected_of, plant, threshold
 from clipcheck.reports.reading import Results
+from clipcheck.subjects.binding import CLIPPER_ROLES, FUNCTION_ROLES, Binding
 
 CALLED_DIRECTLY = ("torch", "torchtitan", "d9d", "torchrec", "torchrec-default")
 """The template calls these frameworks itself. Other clippers are classes that need clipcheck to load."""
@@ -67,6 +68,15 @@ def _calls(case: PlantedCase, seed: int, eps: float) -> list[dict[str, Any]]:
     return calls
 
 
+def _arguments(declared: ImplRecord) -> str:
+    """Return the arguments of the script's call, bound as they were in the run."""
+    binding = Binding.recorded(CLIPPER_ROLES if declared.kind == "clipper" else FUNCTION_ROLES, declared.keywords)
+    positional, keywords = binding.arguments("given", *binding.roles[1:])
+    if declared.kind != "clipper" and "pp_mesh" in binding.options:
+        keywords["pp_mesh"] = "pp_mesh"
+    return ", ".join([*positional, *(f"{name}={value}" for name, value in keywords.items())])
+
+
 def script(run: Run, result: Result) -> str:
     """Return the script or, for a trained case or an audit, which no short script can hold, the command to rerun."""
     case = registry.find(result.id)
@@ -99,7 +109,8 @@ def script(run: Run, result: Result) -> str:
         bound=max(call["expected"].bounds.element(call["expected"].dtype) for call in calls),
         larger_dtype=FORMATS[case.dtype.rpartition("+")[2]].torch_name,
         kind=result.impl if result.impl in CALLED_DIRECTLY else declared.kind,
-        keywords=declared.keywords,
+        arguments=_arguments(declared),
+        is_local=declared.target in ("", result.impl),
         source=source,
         attribute=attribute,
     )

@@ -11,6 +11,14 @@ inputs:
   known:
     description: A file of known failures.
     default: ""
+  baseline:
+    description: >-
+      The results file of an earlier run, or its folder. The run is compared with it by `clipcheck diff`, and a
+      failure that the baseline has too, unchanged, no longer fails the step.
+    default: ""
+  diff-args:
+    description: More options for `clipcheck diff`, such as --allow-missing.
+    default: ""
   args:
     description: More options for `clipcheck run`. Quotes group words, and nothing else is expanded.
     default: ""
@@ -25,14 +33,17 @@ runs:
       shell: bash
       run: python -m pip install "$GITHUB_ACTION_PATH/../../.."
     - name: Run clipcheck
+      id: run
       shell: bash
       run: python "$GITHUB_ACTION_PATH/run.py"
       env:
         IMPL: ${{ inputs.impl }}
         PROFILE: ${{ inputs.profile }}
         KNOWN: ${{ inputs.known }}
+        BASELINE: ${{ inputs.baseline }}
+        DIFF_ARGS: ${{ inputs.diff-args }}
         ARGS: ${{ inputs.args }}
-    - if: always()
+    - if: always() && steps.run.outputs.reported == 'true'
       uses: actions/upload-artifact@v7
       with:
         name: ${{ inputs.artifact }}

@@ -1,20 +1,124 @@
 """Runs clipcheck with the action's inputs, which no shell ever sees, and adds the report to the job's summary."""
 
 import os
+import re
 import shlex
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 from clipcheck import cli
+from clipcheck.core.errors import InputError, cannot_write
+from clipcheck.core.results import BAD
+from clipcheck.fixtures.plugin.gaps import gaps
+from clipcheck.reports import reading
 
-REPORT = Path("clipcheck-report/report.md")
+FOLDER = Path("clipcheck-report")
+REPORT, RESULTS, KEPT_BASELINE = FOLDER / "report.md", FOLDER / "results.jsonl", FOLDER / "baseline.jsonl"
+MOST_DIFF_BYTES = 40_000  # report.md may take 1,000,000 of the 1 MiB that a summary can hold
+FAILED, NOT_JUDGED = 1, 5
 
-impls = [line.strip() for line in os.environ["IMPL"].splitlines() if line.strip()]
-if not impls:
-    raise SystemExit("clipcheck: the input `impl` is empty. Name a function, such as my_package.clip:clip_grad_norm.")
-arguments = [*(f"--impl={impl}" for impl in impls), f"--profile={os.environ['PROFILE']}"]
-arguments += [f"--known={os.environ['KNOWN']}"] if os.environ["KNOWN"] else []
-code = cli.main(["run", *arguments, *shlex.split(os.environ["ARGS"]), f"--report-dir={REPORT.parent}"])
-if code != cli.USAGE_ERROR and REPORT.exists():
-    with Path(os.environ["GITHUB_STEP_SUMMARY"]).open("ab") as summary:
-        summary.write(REPORT.read_bytes())
-raise SystemExit(code)
+
+def words(name: str) -> list[str]:
+    """Return the words of an input."""
+    try:
+        return shlex.split(os.environ.get(name.upper().replace("-", "_"), ""))
+    except ValueError as error:
+        raise InputError(f"the input `{name}` cannot be split into words: {error}. Check its quotes.") from error
+
+
+def append(variable: str, text: str) -> None:
+    """Add to one of the files that GitHub reads after a step."""
+    if path := os.environ.get(variable):
+        try:
+            with Path(path).open("a", encoding="utf-8") as file:
+                file.write(text)
+        except OSError as error:
+            raise cannot_write(path, error) from error
+
+
+def keep_baseline(given: str) -> Path:
+    """Check the baseline before the run, and return its file. One that the run would replace is copied first."""
+    (file,) = reading.read([Path(given)]).sources
+    if file != RESULTS.resolve():
+        return file
+    try:
+        return shutil.copyfile(file, KEPT_BASELINE)
+    except OSError as error:
+        raise cannot_write(KEPT_BASELINE, error) from error
+
+
+def written_at() -> int | None:
+    """Return when the report was written, or None if there is none."""
+    return REPORT.stat().st_mtime_ns if REPORT.exists() else None
+
+
+def compare(baseline: Path, options: list[str], run_code: int) -> int:
+    """Publish the diff, and return the step's exit code. Only failures that the baseline has too are forgiven."""
+    command = [sys.executable, "-P", "-m", "clipcheck", "diff", *options, str(baseline), str(RESULTS)]
+    diff = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    old, new = reading.read([baseline]), reading.read([RESULTS])
+    failed_before = {(result.impl, result.id) for _, result in old if result.status in BAD}
+    failing = {(result.impl, result.id) for _, result in new if result.outcome in BAD}
+    if diff.returncode:
+        code, verdict = diff.returncode, f"The step fails, since `clipcheck diff` exited {diff.returncode}."
+    elif failing - failed_before:
+        code, verdict = FAILED, "The step fails, since cases fail that did not fail in the baseline."
+    elif missing := list(gaps(new)):
+        code, verdict = NOT_JUDGED, "The step fails, since not everything was judged."
+        diff.stdout += "\n".join(missing).encode()
+    elif run_code and not (run_code == FAILED and failing and is_whole(new)):
+        code, verdict = run_code, f"The step fails, since the run was not whole, and exited {run_code}."
+    elif failing:
+        code, verdict = 0, "The step passes: every failure below is in the baseline too, and none has got worse."
+    else:
+        code, verdict = 0, "The step passes: nothing has got worse."
+    print(f"{diff.stdout.decode(errors='replace')}\n{verdict}")
+    append("GITHUB_STEP_SUMMARY", f"## Compared with the baseline\n\n{verdict}\n\n{as_text(diff.stdout)}\n\n")
+    return code
+
+
+def is_whole(results: reading.Results) -> bool:
+    """Return whether the run reached its end with no fault of the harness."""
+    return all(section.end and not section.end.harness_errors for section in results.sections)
+
+
+def as_text(output: bytes) -> str:
+    """Return output as a block of Markdown that nothing in it can close."""
+    text = output[:MOST_DIFF_BYTES].decode(errors="ignore").strip()
+    if len(output) > MOST_DIFF_BYTES:
+        text += "\n... The step's log has the rest."
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}text\n{text}\n{fence}"
+
+
+def main() -> int:
+    """Run, compare and publish. Return the step's exit code."""
+    impls = [line.strip() for line in os.environ["IMPL"].splitlines() if line.strip()]
+    if not impls:
+        raise InputError("the input `impl` is empty. Name a function, such as my_package.clip:clip_grad_norm.")
+    arguments = [*(f"--impl={impl}" for impl in impls), f"--profile={os.environ['PROFILE']}"]
+    if os.environ["KNOWN"]:
+        arguments.append(f"--known={os.environ['KNOWN']}")
+    arguments += words("args")
+    diff_options = words("diff-args")
+    baseline = keep_baseline(given) if (given := os.environ.get("BASELINE", "").strip()) else None
+    earlier = written_at()
+    code = cli.main(["run", *arguments, f"--report-dir={FOLDER}"])
+    if written_at() in (earlier, None):
+        append("GITHUB_STEP_SUMMARY", "clipcheck judged nothing, and wrote no report. The step's log says why.\n")
+        return code or NOT_JUDGED
+    append("GITHUB_OUTPUT", "reported=true\n")
+    if baseline:
+        code = compare(baseline, diff_options, code)
+    append("GITHUB_STEP_SUMMARY", REPORT.read_text(encoding="utf-8"))
+    return code
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except InputError as error:
+        print(f"clipcheck: {error}", file=sys.stderr)
+        sys.exit(cli.USAGE_ERROR)
