@@ -120,6 +120,8 @@ def _command(arguments: list[str]) -> int:
     if arguments[:1] == ["run"]:
         return _run(arguments[1:])
     if isinstance(sys.stdout, io.TextIOWrapper):
+        if isinstance(sys.stdout.buffer, io.FileIO):  # under PYTHONUNBUFFERED, a short write would go unnoticed
+            sys.stdout = os.fdopen(sys.stdout.fileno(), "w", encoding=sys.stdout.encoding, closefd=False)
         sys.stdout.reconfigure(errors="backslashreplace")  # diagnoses hold × and √, which an ASCII locale lacks
     options = _parser().parse_args(arguments)
     try:

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import resource
 import subprocess
 import sys
 from xml.etree import ElementTree
@@ -17,6 +18,7 @@ from hypothesis import strategies as st
 from clipcheck import cli
 from clipcheck.core import results as records
 from clipcheck.core.errors import InputError
+from clipcheck.known import read_entries
 from clipcheck.known.writing import known_file
 from clipcheck.reports import diff, html, markdown, reading, tally, terminal
 from clipcheck.reports.schema import schema_text
@@ -161,6 +163,41 @@ def test_a_bad_file_gets_a_message_and_exit_4(tmp_path, capsys, text, words):
     (tmp_path / "bad.jsonl").write_text(text)
     assert cli.main(["report", str(tmp_path / "bad.jsonl"), "--out", str(tmp_path / "out")]) == 4
     assert words in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("depth", [101, 100_000])
+def test_a_file_that_is_nested_too_deeply_is_refused(kept, tmp_path, capsys, depth):
+    nested = "[" * depth + "]" * depth
+    (tmp_path / "results.jsonl").write_text(kept.read_text() + f'{{"kind": "end", "later": {nested}}}')
+    assert (cli.main(["known", str(tmp_path)]), "limit of 100 levels" in capsys.readouterr().err) == (4, True)
+    (tmp_path / "known.toml").write_text(f"schema = {nested}")
+    with pytest.raises(InputError, match="limit of 100 levels"):
+        read_entries([tmp_path / "known.toml"])
+
+
+def test_a_file_that_is_too_large_is_refused(tmp_path, capsys):
+    with (tmp_path / "large").open("wb") as file:
+        file.truncate(reading.MOST_BYTES + 1)
+    assert (cli.main(["known", str(tmp_path / "large")]), "limit of 1,024 MiB" in capsys.readouterr().err) == (4, True)
+    with pytest.raises(InputError, match="limit of 64 MiB"):
+        read_entries([tmp_path / "large"])
+
+
+@pytest.mark.parametrize("arguments", ["known {kept}", "list cases", "report {kept} --out out", "run"])
+def test_a_full_disk_gets_one_line_and_exit_4(kept, tmp_path, arguments):
+    with (tmp_path / "output").open("w") as output:
+        done = subprocess.run(
+            [sys.executable, "-B", "-m", "clipcheck", *(word.format(kept=kept) for word in arguments.split())],
+            cwd=tmp_path,
+            env=os.environ | {"PYTHONPATH": str(ROOT)},
+            stdout=output,
+            stderr=subprocess.PIPE,
+            text=True,
+            preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100)),
+        )
+    (line,) = done.stderr.strip().splitlines()
+    assert (done.returncode, "Free some space" in line) == (4, True)
+    assert {path.name for path in tmp_path.glob("out/*")} <= {".merged"}
 
 
 def places(value, path=()):

@@ -4,11 +4,18 @@ import os
 import shlex
 import subprocess
 import sys
+import types
 from importlib.metadata import distributions
+from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
 
+from clipcheck.core.errors import InputError
+from clipcheck.fixtures.plugin.gaps import gaps
+from clipcheck.fixtures.plugin.paths import SUITES, Invocation, to_collect
+from clipcheck.reports import reading
+from tests import samples
 from tests.conftest import ROOT, read_lines
 
 SMALL = ("--layout", "FSDP=2", "--layout", "ddp2", "--profile", "quick", "--norm", "inf")
@@ -56,6 +63,7 @@ def test_a_failure_gives_a_command_that_reruns_it(run_suite, tmp_path):
         ["--known", "Makefile"],
         ["--case", "planted/fsdp2/L2/fp32/basik"],
         ["--seed", "-1"],
+        ["tests/subjects/right.py"],
         ["--device", "cpu", "--backend", "nccl"],
         ["--sim-gpus", "2"],
         ["--device", "sim", "--sim-gpus", "0"],
@@ -69,9 +77,62 @@ def test_bad_input_exits_4_and_keeps_the_last_report(run_suite, tmp_path, argume
     assert (tmp_path / "report/results.jsonl").read_text() == "earlier"
 
 
-def test_a_run_that_judges_nothing_does_not_exit_0(run_suite):
-    run = run_suite("--impl", "torch", "--layout", "pp2", "--profile", "quick")
-    assert (run.returncode, "No case was judged" in run.stdout) == (5, True)
+def test_an_implementation_that_was_not_judged_is_not_green(run_suite):
+    case = "planted/fsdp2-ep2/L2/fp32/plain-experts"
+    run = run_suite("--impl", "control", "--impl", "tests.subjects.right:gathering", "--case", case)
+    (line,) = (line for line in run.stdout.splitlines() if "gathering was not judged" in line)
+    assert (run.returncode, "plain-tensor experts" in line, "Write a Clipper" in line) == (5, True, True)
+
+
+def test_a_run_that_selects_nothing_replaces_the_last_report(run_suite, tmp_path):
+    (tmp_path / "report").mkdir()
+    (tmp_path / "report/report.md").write_text("All passed")
+    run = run_suite("--impl", "control", "--layout", "fsdp1", "--profile", "quick", "-k", "nothing_has_this_name")
+    assert (run.returncode, "Check -k" in run.stdout) == (5, True)
+    assert [line["kind"] for line in read_lines(tmp_path / "report")] == ["run", "end"]
+    assert "No case was judged" in (tmp_path / "report/report.md").read_text()
+
+
+def test_of_the_default_pair_one_judged_implementation_is_enough(tmp_path):
+    results = [samples.result(impl="control"), samples.result(impl="torch", status="unsupported")]
+    read = reading.read([samples.write(tmp_path / "results.jsonl", results)])
+    assert (len(list(gaps(read, needs_each=False))), len(list(gaps(read)))) == (0, 1)
+
+
+def configured(*arguments):
+    invocation = Invocation(("clipcheck", "run"), arguments)
+    return types.SimpleNamespace(
+        args=[str(SUITES), *arguments], invocation_params=types.SimpleNamespace(dir=Path.cwd(), plugins=[invocation])
+    )
+
+
+@pytest.mark.parametrize(
+    ("stray", "meant"),
+    [
+        ("my_clip.py", "--impl my_clip.py:clip"),
+        ("my_clip.py:clip", "--impl my_clip.py:clip"),
+        ("my_clip.py::clip", "--impl my_clip.py:clip"),
+        ("torchtitan", "--impl torchtitan"),
+        ("my_package.clipping", "--impl my_package.clipping:NAME"),
+        (".", "--impl path/file.py:NAME"),
+        ("quick", "--profile quick"),
+        ("fsdp2-tp2", "--layout fsdp2-tp2"),
+        ("inf", "--norm inf"),
+        ("planted/fsdp2/L2/fp32/basic", "--case planted/fsdp2/L2/fp32/basic"),
+    ],
+)
+def test_a_stray_argument_is_refused_with_the_command_that_was_meant(tmp_path, monkeypatch, stray, meant):
+    (tmp_path / "my_clip.py").write_text("def helper(): ...\ndef clip(): ...")
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError) as refusal:
+        to_collect(configured(stray))
+    assert str(refusal.value).endswith(f"Did you mean: clipcheck run {meant}")
+
+
+@pytest.mark.parametrize("folder", ["", "suites/", f"{SUITES}/"])
+def test_a_node_id_narrows_the_run(tmp_path, monkeypatch, folder):
+    monkeypatch.chdir(tmp_path)
+    assert to_collect(configured(f"{folder}test_parity.py::test_x[a/b]")) == (f"{SUITES}/test_parity.py::test_x[a/b]",)
 
 
 def test_a_known_failure_that_passes_is_reported(run_suite, tmp_path):
