@@ -42,10 +42,13 @@ def step(tmp_path, monkeypatch):
     folder.mkdir()
     (folder / "report.md").write_text("the earlier report")
     os.utime(folder / "report.md", (0, 0))
-    inputs = {"IMPL": "mine", "PROFILE": "quick", "KNOWN": "", "ARGS": "", "PYTHONPATH": str(ROOT)}
+    inputs = {"IMPL": "mine", "PROFILE": "quick", "KNOWN": "", "ARGS": ""}
+    real = cli.main
 
     def run(code, results=None, baseline=None, **fields):
         def stand_in(arguments):
+            if arguments[0] != "run":
+                return real(arguments)
             if results is not None:
                 samples.write(folder / "results.jsonl", results, **fields)
                 (folder / "report.md").write_text("the new report")

@@ -15,12 +15,12 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from clipcheck import cli
+from clipcheck import cli, diff
 from clipcheck.core import results as records
 from clipcheck.core.errors import InputError
 from clipcheck.known import read_entries
 from clipcheck.known.writing import known_file
-from clipcheck.reports import diff, html, markdown, reading, tally, terminal
+from clipcheck.reports import html, markdown, reading, tally, terminal
 from clipcheck.reports.schema import schema_text
 from clipcheck.reports.writing import to_line
 from tests import samples
@@ -189,7 +189,7 @@ def test_a_full_disk_gets_one_line_and_exit_4(kept, tmp_path, arguments):
         done = subprocess.run(
             [sys.executable, "-B", "-m", "clipcheck", *(word.format(kept=kept) for word in arguments.split())],
             cwd=tmp_path,
-            env=os.environ | {"PYTHONPATH": str(ROOT)},
+            env=os.environ | {"PYTHONPATH": str(ROOT), "PYTHONUNBUFFERED": "1"},
             stdout=output,
             stderr=subprocess.PIPE,
             text=True,

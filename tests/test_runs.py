@@ -101,9 +101,8 @@ def test_of_the_default_pair_one_judged_implementation_is_enough(tmp_path):
 
 def configured(*arguments):
     invocation = Invocation(("clipcheck", "run"), arguments)
-    return types.SimpleNamespace(
-        args=[str(SUITES), *arguments], invocation_params=types.SimpleNamespace(dir=Path.cwd(), plugins=[invocation])
-    )
+    given = types.SimpleNamespace(args=arguments, dir=Path.cwd(), plugins=[invocation])
+    return types.SimpleNamespace(args=[str(SUITES), *arguments], invocation_params=given)
 
 
 @pytest.mark.parametrize(

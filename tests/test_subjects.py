@@ -158,9 +158,8 @@ def write_files(folder, names, text="def clip(a, b, c): ..."):
 
 def loaded_from(tmp_path, impl, then=""):
     """Loads it in a new process. As under the `clipcheck` command, the current folder is not on its path."""
-    program = (
-        f"import sys; sys.path[:0] = [{str(tmp_path / 'site')!r}, {str(ROOT)!r}]; from clipcheck import subjects\n"
-    )
+    installed = [str(tmp_path / "site"), str(ROOT)]
+    program = f"import sys; sys.path[:0] = {installed!r}; from clipcheck import subjects\n"
     program += f"print(subjects.declare(*subjects.resolve([{impl!r}])).file); {then}"
     done = subprocess.run([sys.executable, "-P", "-c", program], cwd=tmp_path, capture_output=True, text=True)
     return done.stdout.strip() + done.stderr

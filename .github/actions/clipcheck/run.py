@@ -1,10 +1,11 @@
 """Runs clipcheck with the action's inputs, which no shell ever sees, and adds the report to the job's summary."""
 
+import contextlib
+import io
 import os
 import re
 import shlex
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from clipcheck.reports import reading
 FOLDER = Path("clipcheck-report")
 REPORT, RESULTS, KEPT_BASELINE = FOLDER / "report.md", FOLDER / "results.jsonl", FOLDER / "baseline.jsonl"
 MOST_DIFF_BYTES = 40_000  # report.md may take 1,000,000 of the 1 MiB that a summary can hold
-FAILED, NOT_JUDGED = 1, 5
+FAILED = 1
 
 
 def words(name: str) -> list[str]:
@@ -54,40 +55,45 @@ def written_at() -> int | None:
     return REPORT.stat().st_mtime_ns if REPORT.exists() else None
 
 
+def run_diff(baseline: Path, options: list[str]) -> tuple[int, str]:
+    """Return the exit code and the output of `clipcheck diff`."""
+    with contextlib.redirect_stdout(io.StringIO()) as output, contextlib.redirect_stderr(output):
+        try:
+            code = cli.main(["diff", *options, str(baseline), str(RESULTS)])
+        except SystemExit:  # the options were refused
+            code = cli.USAGE_ERROR
+    return code, output.getvalue()
+
+
 def compare(baseline: Path, options: list[str], run_code: int) -> int:
     """Publish the diff, and return the step's exit code. Only failures that the baseline has too are forgiven."""
-    command = [sys.executable, "-P", "-m", "clipcheck", "diff", *options, str(baseline), str(RESULTS)]
-    diff = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    diff_code, text = run_diff(baseline, options)
     old, new = reading.read([baseline]), reading.read([RESULTS])
     failed_before = {(result.impl, result.id) for _, result in old if result.status in BAD}
     failing = {(result.impl, result.id) for _, result in new if result.outcome in BAD}
-    if diff.returncode:
-        code, verdict = diff.returncode, f"The step fails, since `clipcheck diff` exited {diff.returncode}."
+    if diff_code:
+        code, verdict = diff_code, f"The step fails, since `clipcheck diff` exited {diff_code}."
     elif failing - failed_before:
         code, verdict = FAILED, "The step fails, since cases fail that did not fail in the baseline."
     elif missing := list(gaps(new)):
-        code, verdict = NOT_JUDGED, "The step fails, since not everything was judged."
-        diff.stdout += "\n".join(missing).encode()
-    elif run_code and not (run_code == FAILED and failing and is_whole(new)):
-        code, verdict = run_code, f"The step fails, since the run was not whole, and exited {run_code}."
+        code, verdict = cli.NOT_JUDGED, "The step fails, since not everything was judged."
+        text += "\n".join(missing)
+    elif run_code and not (run_code == FAILED and failing):
+        code, verdict = run_code, f"The step fails, since the run exited {run_code}."
     elif failing:
         code, verdict = 0, "The step passes: every failure below is in the baseline too, and none has got worse."
     else:
         code, verdict = 0, "The step passes: nothing has got worse."
-    print(f"{diff.stdout.decode(errors='replace')}\n{verdict}")
-    append("GITHUB_STEP_SUMMARY", f"## Compared with the baseline\n\n{verdict}\n\n{as_text(diff.stdout)}\n\n")
+    print(f"{text}\n{verdict}")
+    append("GITHUB_STEP_SUMMARY", f"## Compared with the baseline\n\n{verdict}\n\n{as_block(text)}\n\n")
     return code
 
 
-def is_whole(results: reading.Results) -> bool:
-    """Return whether the run reached its end with no fault of the harness."""
-    return all(section.end and not section.end.harness_errors for section in results.sections)
-
-
-def as_text(output: bytes) -> str:
+def as_block(output: str) -> str:
     """Return output as a block of Markdown that nothing in it can close."""
-    text = output[:MOST_DIFF_BYTES].decode(errors="ignore").strip()
-    if len(output) > MOST_DIFF_BYTES:
+    encoded = output.encode(errors="replace")
+    text = encoded[:MOST_DIFF_BYTES].decode(errors="ignore").strip()
+    if len(encoded) > MOST_DIFF_BYTES:
         text += "\n... The step's log has the rest."
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}text\n{text}\n{fence}"
@@ -108,7 +114,7 @@ def main() -> int:
     code = cli.main(["run", *arguments, f"--report-dir={FOLDER}"])
     if written_at() in (earlier, None):
         append("GITHUB_STEP_SUMMARY", "clipcheck judged nothing, and wrote no report. The step's log says why.\n")
-        return code or NOT_JUDGED
+        return code or cli.NOT_JUDGED
     append("GITHUB_OUTPUT", "reported=true\n")
     if baseline:
         code = compare(baseline, diff_options, code)
