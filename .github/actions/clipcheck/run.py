@@ -113,7 +113,7 @@ def main() -> int:
     earlier = written_at()
     code = cli.main(["run", *arguments, f"--report-dir={FOLDER}"])
     if written_at() in (earlier, None):
-        append("GITHUB_STEP_SUMMARY", "clipcheck judged nothing, and wrote no report. The step's log says why.\n")
+        append("GITHUB_STEP_SUMMARY", "clipcheck wrote no report. The step's log says why.\n")
         return code or cli.NOT_JUDGED
     append("GITHUB_OUTPUT", "reported=true\n")
     if baseline:
