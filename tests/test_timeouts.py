@@ -56,9 +56,8 @@ def test_baselines_alone_stop_nothing():
 def test_a_run_that_left_cases_out_is_not_green_though_the_hangs_are_known(run_suite, tmp_path):
     impl = "tests.subjects.unruly:sleeps"
     (tmp_path / "k.toml").write_text(f'[[known]]\nimpl="{impl}"\ncases="*"\nchecks="hang"\nreason="It sleeps."')
-    options = ["--layout=tp2", "--case=planted/*/fp32/*", "--norm=1", "--norm=2", "--profile=quick", "--case-timeout=2"]
+    names = ("basic", "replicated-some", "partial-norms", "max-norm-above")
+    options = [*(f"--case=planted/tp2/L1/fp32/{name}" for name in names), "--case-timeout=1"]
     run = run_suite("--impl", impl, "--known", str(tmp_path / "k.toml"), *options)
     assert (run.returncode, "raise --case-timeout" in run.stdout) == (5, True), run.stdout
-    results = read_lines(tmp_path / "report")[1:-1]
-    assert {result["norm"] for result in results if result["status"] in ("hang", "skip")} == {"1"}
-    assert sum(result["status"] == "hang" for result in results) == timeouts.ALIKE
+    assert [result["status"] for result in read_lines(tmp_path / "report")[1:-1]] == ["hang"] * 3 + ["skip"]
