@@ -72,6 +72,7 @@ class Basis(enum.Enum):
     """Planted gradients, for a clip that failed in training."""
     ORDINARY_THRESHOLD = enum.auto()
     ORDINARY_SCALE = enum.auto()
+    ORDINARY_DTYPE = enum.auto()
     RETURNED_NORM = enum.auto()
     """The norm that the clip returned, which another cause shows to be wrong."""
 
@@ -83,7 +84,7 @@ class Cause:
     kind: CauseKind
     parameters: tuple[str, ...] = ()
     placement: str = ""
-    """The placement of the first parameter."""
+    """The placement of the parameters, if they all have the same."""
     axes: tuple[str, ...] = ()
     factor: float | None = None
     """The faulty quantity as a multiple of the right one: a count, a norm, a coefficient or a gradient."""
