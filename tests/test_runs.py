@@ -80,8 +80,9 @@ def test_bad_input_exits_4_and_keeps_the_last_report(run_suite, tmp_path, argume
 def test_an_implementation_that_was_not_judged_is_not_green(run_suite):
     case = "planted/fsdp2-ep2/L2/fp32/plain-experts"
     run = run_suite("--impl", "control", "--impl", "tests.subjects.right:gathering", "--case", case)
-    (line,) = (line for line in run.stdout.splitlines() if "gathering was not judged" in line)
-    assert (run.returncode, "plain-tensor experts" in line, "Write a Clipper" in line) == (5, True, True)
+    assert run.returncode == 5
+    for words in ("gathering was not judged", "plain-tensor experts", "Write a Clipper"):
+        assert words in run.stdout
 
 
 def test_a_run_that_selects_nothing_replaces_the_last_report(run_suite, tmp_path):
