@@ -118,6 +118,18 @@ def _from_fields(cause: Cause) -> str:
             )
         case CauseKind.CLIPPED_EARLY:
             return "Each rank clips its own gradients, and they are averaged only afterwards."
+        case CauseKind.CLIPPED_BEFORE_UNSCALE:
+            return (
+                "It clips before unscaling: max_norm is applied to gradients that still carry the loss scale, "
+                "so the step is too small. Call scaler.unscale_(optimizer) first."
+            )
+        case CauseKind.UNSCALED_TWICE:
+            return (
+                "It divides the gradients by the loss scale without telling the scaler, whose step will divide them "
+                "again. Call scaler.unscale_(optimizer) instead."
+            )
+        case CauseKind.SCALED_NORM:
+            return "It returns the norm of gradients that still carry the loss scale. Divide that by the scale."
         case CauseKind.UPDATE_FACTOR if cause.factor is not None:
             return f"The update points the right way, but is {number(cause.factor)} times what one device makes."
     return f"{TITLES[cause.kind]}."
