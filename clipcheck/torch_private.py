@@ -281,3 +281,92 @@ def continuous_test_class() -> Any:
     from torch.testing._internal.common_distributed import MultiProcContinuousTest
 
     return MultiProcContinuousTest
+
+
+# A user's job, as an audit reads it
+
+
+def root_mesh(mesh: Any) -> Any:
+    """Return the `DeviceMesh` that this one was sliced from, or itself. In torch 2.9 that is kept in a global."""
+    if hasattr(mesh, "_get_root_mesh"):
+        return mesh._get_root_mesh()
+    return torch.distributed.device_mesh._mesh_resources.get_root_mesh(mesh)
+
+
+def fully_shard_policy(module: Any) -> Any:
+    """Return the `MixedPrecisionPolicy` of a module that `fully_shard` was applied to."""
+    return module._get_fsdp_state()._mp_policy
+
+
+def is_flattened(parameter: Tensor) -> bool:
+    """Return whether FSDP1 manages this parameter."""
+    return getattr(parameter, "_fsdp_flattened", False)
+
+
+def fsdp1_flat_parameter(module: Any) -> tuple[Tensor | None, bool]:
+    """Return the flat parameter of an FSDP1 module, if it has one, and whether that is sharded."""
+    handle = module._handle
+    return (None, False) if handle is None else (handle.flat_param, handle.uses_sharded_strategy)
+
+
+def fsdp1_replication(module: Any) -> tuple[Any, dist.ProcessGroup | None]:
+    """Return the mesh that an FSDP1 module was given and, under a hybrid strategy, the group of its replicas."""
+    return module._device_mesh, getattr(module, "_inter_node_pg", None)
+
+
+def flat_contents(flat: Any) -> list[tuple[Tensor | None, str, tuple[int, ...], tuple[int, ...], int, int, int]]:
+    """Describe each parameter in a flat one.
+
+    That is the parameter itself under `use_orig_params`, its name, shape and strides, where this rank's elements
+    start in it and in the flat shard, and how many they are.
+    """
+    originals = flat._params or [None] * len(flat._fqns)
+    places = [(own.intra_param_start_idx, own.offset_in_shard, own.numel_in_shard) for own in flat._shard_param_infos]
+    return [
+        (original, name, tuple(shape), tuple(strides), start or 0, offset or 0, count or 0)
+        for original, name, shape, strides, (start, offset, count) in zip(
+            originals, flat._fqns, flat._shapes, flat._strides, places, strict=True
+        )
+    ]
+
+
+def has_scaled(scaler: torch.amp.GradScaler) -> bool:
+    """Return whether an enabled scaler has ever scaled a loss."""
+    return scaler._scale is not None
+
+
+def unscaled_optimizer_ids(scaler: torch.amp.GradScaler) -> set[int]:
+    """Return the `id` of each optimizer whose gradients the scaler has unscaled since its last update."""
+    ready = torch.amp.grad_scaler.OptState.READY
+    return {key for key, state in scaler._per_optimizer_states.items() if state["stage"] is not ready}
+
+
+def before_any_scaler_changes(listener: Callable[[Any], None]) -> contextlib.AbstractContextManager:
+    """Return a context in which every scaler goes to the listener before it unscales, steps or updates."""
+    from unittest import mock
+
+    check = torch.amp.GradScaler._check_scale_growth_tracker
+
+    def tell(scaler: torch.amp.GradScaler, funcname: str) -> Any:
+        listener(scaler)
+        return check(scaler, funcname)
+
+    return mock.patch.object(torch.amp.GradScaler, "_check_scale_growth_tracker", tell)
+
+
+def before_unscaling(scaler: Any, listener: Callable[[Any, Tensor], None]) -> contextlib.AbstractContextManager:
+    """Return a context in which the listener gets each optimizer, and the factor, before this scaler applies it."""
+    from unittest import mock
+
+    unscale = scaler._unscale_grads_
+
+    def tell(optimizer: torch.optim.Optimizer, inv_scale: Tensor, *args: Any, **kwargs: Any) -> Any:
+        listener(optimizer, inv_scale)
+        return unscale(optimizer, inv_scale, *args, **kwargs)
+
+    return mock.patch.object(scaler, "_unscale_grads_", tell)
+
+
+def stored_values(tensor: Tensor) -> Tensor:
+    """Return the values of a sparse tensor, coalesced or not, and any other tensor as it is."""
+    return tensor._values() if tensor.is_sparse else tensor

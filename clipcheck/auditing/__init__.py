@@ -9,6 +9,7 @@ from clipcheck.api import Facts
 from clipcheck.auditing.result import AuditResult
 
 if TYPE_CHECKING:
+    from torch.amp import GradScaler
     from torch.distributed.device_mesh import DeviceMesh
 
 __all__ = ["AuditResult", "audit"]
@@ -16,7 +17,7 @@ __all__ = ["AuditResult", "audit"]
 
 def audit(
     model: Any,
-    clip: Any,
+    clip: Any = None,
     max_norm: float = 1.0,
     norm_type: float | str = 2.0,
     pp_mesh: DeviceMesh | None = None,
@@ -26,6 +27,7 @@ def audit(
     reference: Any = None,
     rtol: float | None = None,
     timeout: float = 60.0,
+    scaler: GradScaler | None = None,
 ) -> AuditResult:
     """Run `clip` on the model's gradients, judge what it did, and put everything back.
 
@@ -33,13 +35,15 @@ def audit(
 
     Args:
         model: a module, a list of this rank's pipeline parts, or named parameters.
-        clip: a function `fn(parameters, max_norm, norm_type)`, a `Clipper`, or a name that `--impl` takes.
+        clip: a function `fn(parameters, max_norm, norm_type)`, a `Clipper`, a name that `--impl` takes, or FSDP1's
+            `model.clip_grad_norm_`. With a reference it may be left out, and only the gradients are judged.
         pp_mesh: the 1D mesh of the pipeline, if there is one.
         facts: for the parameters that need them, by name or by the parameter itself.
         mesh: this stage's ranks with named axes. The default is the largest mesh that a parameter is on.
         reference: an unsharded copy of the model, after `backward()` on the same global batch.
-        rtol: how far a gradient may be from the reference's. The default goes by the gradients' dtype.
+        rtol: how far a gradient may be from the reference's. The default goes by the precision of the job.
         timeout: how many seconds a rank on which `clip` raised waits for the others.
+        scaler: the GradScaler that scaled the loss. The gradients may have been unscaled, or not yet.
 
     Raises:
         ValueError: on every rank, if an argument cannot be used on any.
@@ -48,4 +52,5 @@ def audit(
     from clipcheck.auditing.procedure import run_audit
     from clipcheck.auditing.request import Request
 
-    return run_audit(Request(model, clip, max_norm, norm_type, pp_mesh, facts or {}, mesh, reference, rtol, timeout))
+    facts = {} if facts is None else facts
+    return run_audit(Request(model, clip, max_norm, norm_type, pp_mesh, facts, mesh, reference, rtol, timeout, scaler))

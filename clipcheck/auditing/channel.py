@@ -13,6 +13,9 @@ from clipcheck.core.errors import InputError
 
 T = TypeVar("T")
 
+_LONGEST_WAIT = 1e6
+"""This many seconds stand for a timeout of inf."""
+
 _groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 """There is one for each default group, so that a job of many audits makes only one."""
 
@@ -57,7 +60,7 @@ class Channel:
             work.wait()
         else:
             try:
-                work.wait(timedelta(seconds=timeout))
+                work.wait(timedelta(seconds=min(timeout, _LONGEST_WAIT)))
             except RuntimeError as error:
                 raise TimeoutError(str(error)) from error
         own = torch.frombuffer(bytearray(data.ljust(max(map(int, sizes)))), dtype=torch.uint8)

@@ -53,6 +53,12 @@ def move(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device, non_blocking=tensor.is_cpu)
 
 
+def copy_in_chunks(source: Tensor, target: Tensor, device: torch.device) -> None:
+    """Copy between the host and a device, so that a strided tensor needs no whole copy on the way."""
+    for chunk in chunks(target.shape, device):
+        target[chunk.key].copy_(source[chunk.key])
+
+
 @dataclass(frozen=True)
 class Elements:
     """One rank's elements of a gradient."""

@@ -15,7 +15,10 @@ from clipcheck.capture.tensors import axis_names
 from clipcheck.core.errors import InputError
 from clipcheck.core.geometry import Grid
 from clipcheck.core.param_layout import ParamLayout, Part, Placement
+from clipcheck.torch_private import root_mesh
 
+UNNAMED = "unnamed"
+"""The axis of the ranks that a parameter's mesh leaves out, if no mesh of the job has a name for them."""
 MeshPosition = tuple[Grid, tuple[int, ...]]
 """A mesh's axes, and a key that sorts ranks by the mesh that they are on, and then by their coordinate on it."""
 
@@ -60,6 +63,16 @@ def _position(mesh: DeviceMesh | None) -> MeshPosition:
     return tuple(zip(axis_names(mesh), mesh.shape, strict=True)), (int(mesh.mesh.min()), *(mesh.get_coordinate() or ()))
 
 
+def _coordinates(params: Sequence[LocalParam], mesh: DeviceMesh | None) -> dict[str, int]:
+    """Return this rank's index along every axis that the user has named, on a mesh or on one that it was cut from."""
+    meshes = {id(each): each for each in (mesh, *(own for param in params for own in param.meshes)) if each is not None}
+    found: dict[str, int] = {}
+    for each in (*meshes.values(), *map(root_mesh, meshes.values())):
+        for axis, index in zip(each.mesh_dim_names or (), each.get_coordinate() or (), strict=False):
+            found.setdefault(axis, index)
+    return found
+
+
 def _records(params: Sequence[LocalParam], stage_position: MeshPosition) -> list[_ParamRecord]:
     meshes = {id(param.mesh): param.mesh for param in params if param.mesh is not None}
     positions = {key: _position(mesh) for key, mesh in meshes.items()}
@@ -89,6 +102,7 @@ class JobLayout:
         said = channel.gather(
             (stage, position, _records(params, position)), tuple[int, MeshPosition, list[_ParamRecord]]
         )
+        self._coordinates = channel.gather(_coordinates(params, mesh), dict[str, int])
         self._stage_of = [stage for stage, _, _ in said]
         self._stages = [
             [rank for rank, own in enumerate(self._stage_of) if own == stage] for stage in sorted(set(self._stage_of))
@@ -110,7 +124,9 @@ class JobLayout:
         """The parameters that should be alike on all the ranks of a stage, and that some lack."""
         axes, ranks = self._arrange([said[rank][1] for rank in self._stages[0]])
         self.grid: Grid = tuple(
-            (axis, size) for dim, (axis, size) in enumerate(zip(axes, ranks.shape, strict=True)) if size > 1 or dim > 1
+            (axis, size)
+            for axis, size in zip(axes, ranks.shape, strict=True)
+            if size > 1 or axis in dict(said[0][1][0])
         ) or (("world", 1),)
         """The job's axes, as the stage's mesh shows them."""
         self.is_in_rank_order = bool((ranks.ravel() == np.arange(ranks.size)).all())
@@ -147,15 +163,35 @@ class JobLayout:
             if len(positions) != len(self._stages[0]) or len(positions) % math.prod(size for _, size in grid):
                 grid, order = (), list(range(len(self._stages[0])))
             ranks = np.array(self._stages)[:, order].reshape(len(self._stages), -1, *(size for _, size in grid))
-            self._arrangements[key] = ("pp", "outer" if grid else "world", *(axis for axis, _ in grid)), ranks
+            own = [axis for axis, _ in grid]
+            outer, order = self._name_outer(ranks[0], own)
+            ranks = ranks[:, order].reshape(len(ranks), *(size for _, size in (*outer, *grid)))
+            self._arrangements[key] = ("pp", *(axis for axis, _ in outer), *own), ranks
         return self._arrangements[key]
+
+    def _name_outer(self, meshes: np.ndarray, own: Sequence[str]) -> tuple[Grid, list[int]]:
+        """Return the user's axes that tell a stage's meshes apart, and the order of the meshes along those."""
+        count, grid = len(meshes), []
+        keys: list[tuple[int, ...]] = [()] * count
+        rows = meshes.reshape(count, -1).tolist()
+        for axis in self._coordinates[rows[0][0]]:
+            indices = [{self._coordinates[rank].get(axis, -1) for rank in row} for row in rows]
+            if axis in own or any(len(each) > 1 or -1 in each for each in indices):
+                continue
+            size, finer = len(set().union(*indices)), [(*key, *each) for key, each in zip(keys, indices, strict=True)]
+            if size > 1 and len(set(finer)) == size * len(set(keys)):
+                keys = finer
+                grid.append((axis, size))
+        if len(set(keys)) < count:
+            return ((UNNAMED if own else "world", count),), list(range(count))
+        return tuple(grid), sorted(range(count), key=keys.__getitem__)
 
     def _layout(self, name: str, holders: Mapping[int, _ParamRecord]) -> ParamLayout:
         live = frozenset(rank for rank, own in holders.items() if own.is_live)
         record, stage = holders[min(live or holders)], self._stage_of[min(holders)]
         axes, ranks = self._arrange([own.position for rank, own in holders.items() if self._stage_of[rank] == stage])
         # A mesh of the user's may reuse a name that has a meaning here.
-        axes = (*axes[:2], *(f"{axis} of the mesh" if axis in axes[:2] else axis for axis in axes[2:]))
+        axes = tuple(f"{axis} of the mesh" if axis in axes[:dim] else axis for dim, axis in enumerate(axes))
         parts = {rank: own.part for rank, own in holders.items() if own.part is not None}
         return ParamLayout(name, record.shape, record.dtype, record.placement, axes, ranks, parts, live, record.expert)
 

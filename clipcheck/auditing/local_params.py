@@ -1,21 +1,22 @@
-"""This rank's parameters: what it holds of each, and loading their gradients for a call of the clip."""
+"""This rank's parameters: what it holds of each."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed import tensor as dtensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from clipcheck.api import Facts
-from clipcheck.auditing.chunks import Elements, Workspace
-from clipcheck.auditing.names import named_tensors, unwrapped_name
-from clipcheck.auditing.saved import SavedTensor, save
+from clipcheck.auditing.chunks import Elements
+from clipcheck.auditing.flat_params import Piece, find_pieces, find_units
+from clipcheck.auditing.names import modules_in, named_tensors, unwrapped_name
+from clipcheck.auditing.saved import is_dense
 from clipcheck.capture.tensors import axis_names, dtype_name, own_rank, part_of, placement_of
 from clipcheck.core.errors import InputError
 from clipcheck.core.floats import FORMATS
@@ -25,15 +26,16 @@ from clipcheck.torch_private import local
 
 
 class LocalParam:
-    """One parameter on this rank, as it was when the audit began."""
+    """One parameter on this rank, as it was when the audit began. It may be a piece of FSDP1's flat `parameter`."""
 
-    def __init__(self, name: str, parameter: Tensor, facts: Facts) -> None:
-        self.name, self.parameter, self.facts = name, parameter, facts
+    def __init__(self, tensor_name: str, parameter: Tensor, facts: Facts, piece: Piece | None = None) -> None:
+        self.tensor_name, self.parameter, self.facts, self.piece = tensor_name, parameter, facts, piece
         self.grad = grad = parameter.grad
-        if grad is not None and (dtype_name(grad) not in FORMATS or grad.layout != torch.strided):
-            raise InputError(f"the gradient of {name} is {grad.dtype}, {grad.layout}. Only dense real floats work.")
-        placed = parameter if grad is None else grad
-        self.shape, self.dtype, self.device = tuple(placed.shape), dtype_name(placed), local(placed).device
+        if grad is not None:
+            _check_gradient(tensor_name, parameter, grad)
+        placed = self.within(parameter if grad is None else grad)
+        self.shape = tuple(placed.shape) if piece is None else piece.shape
+        self.dtype, self.device = dtype_name(placed), local(placed).device
         self.mesh: DeviceMesh | None = placed.device_mesh if isinstance(placed, DTensor) else facts.split_over
         self.placements = placed.placements if isinstance(placed, DTensor) else None
         self.placement = placement_of(placed)
@@ -44,19 +46,42 @@ class LocalParam:
         """Whether this rank has a part of a gradient, though perhaps an empty one."""
         self.part = self.part_of(placed)
 
+    @property
+    def meshes(self) -> list[DeviceMesh]:
+        """The meshes that it is known to lie on."""
+        return [mesh for mesh in (self.mesh, self.piece.outer_mesh if self.piece else None) if mesh is not None]
+
+    def within(self, tensor: Tensor) -> Tensor:
+        """Return this parameter's elements of a tensor that is laid out as `parameter` is."""
+        if self.piece is None or self.piece.window is None:
+            return tensor
+        return tensor[self.piece.window]
+
     def part_of(self, tensor: Tensor) -> Part:
         """Return this rank's part of the parameter or of its gradient."""
         if self.mesh is None or (self.is_on_mesh and not self.placement.is_plain_shard):
             return part_of(tensor)
         return Part(tuple(local(tensor).shape), None, tuple(self.mesh.get_coordinate() or ()), (own_rank(),))
 
-    def elements(self, grad: Tensor) -> Elements:
-        """Return a way to read this rank's elements of a gradient."""
-        terms = len(self.part_of(grad).team)
+    def elements(self, grad: Tensor, loss_scale: float = 1.0) -> Elements:
+        """Return a way to read this rank's elements of a gradient, divided by a loss scale as a GradScaler does."""
+        terms, scale = len(self.part_of(grad).team), float(np.float32(1 / loss_scale))
         if terms == 1 or not isinstance(grad, DTensor):
-            return Elements(local(grad).detach(), self.device)
+            return Elements(local(grad).detach(), self.device, scale)
         add = functools.partial(_add_terms, grad.device_mesh, grad.placements)
-        return Elements(local(grad).detach(), self.device, terms=terms, add_terms=add)
+        return Elements(local(grad).detach(), self.device, scale, terms, add)
+
+
+def _check_gradient(name: str, parameter: Tensor, grad: Tensor) -> None:
+    if dtype_name(grad) not in FORMATS or not is_dense(grad) or not is_dense(parameter):
+        raise InputError(
+            f"the gradient of {name} is {grad.dtype}, {grad.layout}, on {grad.device}. Only dense real floats work."
+        )
+    if grad.shape != parameter.shape:
+        raise InputError(
+            f"{name} and its gradient differ in shape, as they do under FSDP's no_sync(). "
+            "Audit after the backward() that synchronises."
+        )
 
 
 def _add_terms(mesh: DeviceMesh, placements: Sequence[dtensor.Placement], values: Tensor) -> Tensor:
@@ -65,93 +90,45 @@ def _add_terms(mesh: DeviceMesh, placements: Sequence[dtensor.Placement], values
     return terms.full_tensor().to(values.device)
 
 
-def find_params(model: Any, facts: Mapping[Any, Facts]) -> list[LocalParam]:
+class Found(NamedTuple):
+    """What this rank's model holds."""
+
+    params: list[LocalParam]
+    """Those that are judged: all but the ones that have neither a gradient nor plain memory."""
+    facts: dict[Tensor, Facts]
+    """For every tensor that the clip is given, in order."""
+    names: list[str]
+    """All the names that `facts=` may use."""
+    modules: list[nn.Module]
+    fsdp1_units: Sequence[nn.Module]
+
+
+def find_params(model: Any, facts: Mapping[Any, Facts]) -> Found:
     """Return this rank's parameters. A name in `facts` may be another stage's, so the caller checks the names."""
-    named = named_tensors(model, "model")
+    if isinstance(model, Iterator):
+        model = list(model)
+    named, modules = named_tensors(model, "model"), modules_in(model)
     if not isinstance(facts, Mapping) or not all(isinstance(each, Facts) for each in facts.values()):
         raise InputError("facts should map parameters, or their names, to clipcheck.Facts.")
     by_name = {unwrapped_name(key): each for key, each in facts.items() if isinstance(key, str)}
     by_id = {id(key): each for key, each in facts.items() if not isinstance(key, str)}
     if by_id.keys() - map(id, named.values()):
         raise InputError("facts has a key that is not one of the model's parameters. Take keys from the wrapped model.")
-    params = []
+    units = find_units(modules, named.values())
+    pieces, found = find_pieces(units), Found([], {}, list(named), [*modules, *units], units)
     for name, parameter in named.items():
-        own = by_id.get(id(parameter)) or by_name.get(name) or Facts()
-        params.append(LocalParam(name, parameter, replace(own, name=own.name or name)))
-    return params
-
-
-class LocalModel:
-    """This rank's parameters, by their names in the whole model, with copies of their weights and gradients."""
-
-    def __init__(self, params: Mapping[str, LocalParam]) -> None:
-        self.params = params
-        grads = {name: param.grad for name, param in params.items() if param.grad is not None}
-        saved = save([*(param.parameter for param in params.values()), *grads.values()])
-        self._weights: dict[str, SavedTensor] = dict(zip(params, saved, strict=False))
-        self._grads: dict[str, SavedTensor] = dict(zip(grads, saved[len(params) :], strict=True))
-        self._given = {name: params[name].elements(grad) for name, grad in grads.items()}
-        self._workspaces: dict[torch.device, Workspace] = {}
-        self._loaded: float | None = 1.0
-        """The scale of the gradients that are in place, or None if anything may have been written."""
-        self._weights_are_intact = True
-
-    def workspace(self, device: torch.device) -> Workspace:
-        """Return the buffers for a device."""
-        return self._workspaces.setdefault(device, Workspace(device))
-
-    def hand_over(self) -> list[Tensor]:
-        """Return the parameters for a call of the clip, which may write anything."""
-        self._loaded, self._weights_are_intact = None, False
-        return [param.parameter for param in self.params.values()]
-
-    def restore_weights(self) -> list[str]:
-        """Put back every weight, and return this rank's names for those that no longer had their bits."""
-        changed = []
-        for name, weight in self._weights.items():
-            is_intact = weight.is_intact(self.workspace(weight.memory.device))
-            if not is_intact:
-                changed.append(self.params[name].name)
-            if weight.reattach() or not is_intact:
-                weight.write_back()
-        self._weights_are_intact = True
-        return changed
-
-    def load(self, scale: float = 1.0) -> None:
-        """Put back every weight, and every gradient times `scale`."""
-        if self._loaded == scale:
-            return
-        self._loaded = None
-        if not self._weights_are_intact:
-            self.restore_weights()
-        for grad in self._grads.values():
-            grad.reattach()
-            if scale == 0:
-                grad.memory.zero_()
-            else:
-                grad.write_back()
-                if scale != 1:
-                    grad.memory.mul_(scale)
-        for param in self.params.values():
-            param.parameter.grad = param.grad
-        self._loaded = scale
-
-    def close(self) -> None:
-        """Put everything back, and free the copies and buffers now: a traceback or a cycle may keep this object."""
-        self.load()
-        for held in (self._weights, self._grads, self._workspaces):
-            held.clear()
-
-    def set_element(self, name: str, position: int, value: float) -> None:
-        """Write one element of a gradient that is loaded."""
-        self._loaded = None
-        memory = self._grads[name].memory
-        memory[tuple(map(int, np.unravel_index(position, memory.shape)))] = value
-
-    def loaded(self, name: str) -> Elements:
-        """Return the elements of a gradient that `load` has put in place."""
-        return self._given[name]
-
-    def given(self, name: str, scale: float) -> Elements:
-        """Return the elements that `load(scale)` gives a gradient, whatever has become of it since."""
-        return replace(self._given[name], tensor=self._grads[name].copy, scale=scale)
+        given = by_id.get(id(parameter)) or by_name.get(name) or Facts()
+        if not isinstance(given.split_over, DeviceMesh | None):
+            raise InputError(f"split_over of {name} is a {type(given.split_over).__name__}. Give a DeviceMesh.")
+        own_pieces = pieces.get(id(parameter), [])
+        split_over = own_pieces[0].split_over if own_pieces and given.split_over is None else given.split_over
+        found.facts[parameter] = own = replace(given, name=given.name or name, split_over=split_over)
+        if not own_pieces and (parameter.grad is not None or is_dense(parameter)):
+            found.params.append(LocalParam(name, parameter, own))
+        for piece in own_pieces:
+            if piece.window is not None:
+                inner = unwrapped_name(".".join([*name.split(".")[:-1], piece.name]))
+                found.names.append(inner)
+                own = replace(own, name=by_name.get(inner, Facts()).name or inner)
+            found.params.append(LocalParam(name, parameter, own, piece))
+    return found

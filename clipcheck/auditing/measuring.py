@@ -11,7 +11,7 @@ from torch import Tensor
 from clipcheck.auditing.channel import Channel
 from clipcheck.auditing.chunks import ROW, Elements, Workspace, join_checksums, move
 from clipcheck.auditing.job_layout import Difference, Disagreement
-from clipcheck.auditing.local_params import LocalModel
+from clipcheck.auditing.local_model import LocalModel
 from clipcheck.core import bounds, reference
 from clipcheck.core.expected import ClipArguments, Expected, expect_from_norms
 from clipcheck.core.floats import FORMATS
@@ -72,13 +72,16 @@ def measure(elements: Elements, p: float, workspace: Workspace, has_copies: bool
             term_powers.append(_chunk_power(workspace.load("wide", elements.own(chunk)), p))
     power = _total_power(powers, p)
     term_power = _total_power(term_powers, p) if elements.terms > 1 else power
-    return Measure(power, term_power, _torch_error(elements.tensor, _root(term_power, p), p), join_checksums(checksums))
+    return Measure(power, term_power, _torch_error(elements, _root(term_power, p), p), join_checksums(checksums))
 
 
-def _torch_error(values: Tensor, norm: float, p: float) -> float:
+def _torch_error(elements: Elements, norm: float, p: float) -> float:
     if math.isinf(p) or not 0 < norm < math.inf:
         return 0.0
-    got = float(torch.linalg.vector_norm(values, p, dtype=torch.promote_types(values.dtype, torch.float32)))
+    values = elements.tensor
+    got = elements.scale * float(
+        torch.linalg.vector_norm(values, p, dtype=torch.promote_types(values.dtype, torch.float32))
+    )
     return abs(got / norm - 1) if 0 < got < math.inf else 0.0
 
 
@@ -111,7 +114,10 @@ class Measures:
             if param.is_live
         }
         """This rank's measures, by parameter."""
-        self._of_rank = channel.gather(self.own, dict[str, Measure])
+        said = channel.gather((self.own, model.loss_scale), tuple[dict[str, Measure], float])
+        self._of_rank = [own for own, _ in said]
+        self.loss_scale = next((scale for _, scale in said if scale != 1), 1.0)
+        """The scale that some of the gradients carry. They are measured without it."""
         self.unequal_copies = [
             (param, ranks)
             for param in self._params
@@ -119,6 +125,17 @@ class Measures:
             if len({self._of_rank[rank][param.name].checksum for rank in ranks}) > 1
         ]
         """The copies that do not have the same bits: each parameter, with the ranks that hold one of its shards."""
+        self._ranges = {param.name: self._norm_range(param) for param in self._params}
+        self.norms = {param.name: self._ranges[param.name][1] for param in self._params if param.sizes.any()}
+        """The norm of each gradient that has elements."""
+
+    def _norm_range(self, param: ParamLayout) -> tuple[float, float]:
+        """Return the gradient's norm by the smallest copy of each shard, and by the largest."""
+        p = self._p
+        norms = [[_root(self._of_rank[rank][param.name].power, p) for rank in ranks] for ranks in param.copies()]
+        with np.errstate(all="ignore"):
+            low, high = (reference.norm(np.array(list(map(pick, norms))), p) for pick in (np.min, np.max))
+        return low, high
 
     def disagreements(self) -> list[Disagreement]:
         """Return the copies that differ by more than rounding. Replicated work on GPUs need not give the same bits.
@@ -150,9 +167,7 @@ class Measures:
         with np.errstate(all="ignore"):
             for param in self._params:
                 copies = [[self._of_rank[rank][param.name] for rank in ranks] for ranks in param.copies()]
-                norms = [[_root(each.power, p) for each in measures] for measures in copies]
-                low = reference.norm(np.array(list(map(np.min, norms))), p)
-                high = reference.norm(np.array(list(map(np.max, norms))), p)
+                low, high = self._ranges[param.name]
                 additions = math.ceil(math.log2(max(2, math.prod(param.shape))))
                 summands.append(bounds.Summand(param.dtype, high, additions))
                 # Long sums lose more than a tree of additions would, so the loss is measured. On the CPU it grows

@@ -17,6 +17,12 @@ def unwrapped_name(name: str) -> str:
     return _WRAPPERS.sub("", _WRAPPERS.sub("", name))
 
 
+def modules_in(model: Any) -> list[nn.Module]:
+    """Return every module of a model that `named_tensors` has accepted."""
+    items = [model] if isinstance(model, nn.Module) else model
+    return [module for item in items if isinstance(item, nn.Module) for module in item.modules()]
+
+
 def named_tensors(model: Any, argument: str, aliases: bool = False) -> dict[str, Tensor]:
     """Return the parameters by unique names. One that has several names comes once, unless `aliases` is set."""
     named: dict[str, Tensor] = {}

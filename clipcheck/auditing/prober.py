@@ -18,7 +18,8 @@ from torch import Tensor
 
 from clipcheck.api import Clipper, Context
 from clipcheck.auditing.channel import Channel
-from clipcheck.auditing.local_params import LocalModel
+from clipcheck.auditing.local_model import LocalModel
+from clipcheck.auditing.loss_scaling import LossScaling
 from clipcheck.auditing.measuring import Measures
 from clipcheck.auditing.sampling import sample
 from clipcheck.capture.returned import read_norm
@@ -48,6 +49,7 @@ class AuditedJob:
     channel: Channel
     params: Sequence[ParamLayout]
     model: LocalModel
+    scaling: LossScaling
     clipper: Clipper
     context: Context
     norm_type: Any
@@ -59,8 +61,20 @@ class AuditedJob:
         with torch.no_grad():
             return Measures(self.channel, self.params, self.model, float(self.norm_type), scale)
 
+    def expected(self, measures: Measures, max_norm: float) -> Expected:
+        """Return what one device gives for the measured gradients."""
+        expected = measures.expected(max_norm, self.clipper.eps)
+        if measures.loss_scale == 1 or not expected.norm > 0:
+            return expected
+        # A right clip may work on the scaled gradients, where its epsilon is all but lost.
+        coefficient = expected.bounds.coefficient + expected.eps / expected.norm
+        return dataclasses.replace(expected, bounds=dataclasses.replace(expected.bounds, coefficient=coefficient))
+
     def call(self, max_norm: Any) -> Reading:
         """Call the clip on the gradients that are loaded, and return what this rank saw."""
+        self.scaling.rewind()
+        if isinstance(max_norm, Tensor):
+            max_norm = max_norm.clone()
         parameters, operations = self.model.hand_over(), count_operations()
 
         def clip() -> tuple[Any, int]:
@@ -108,7 +122,7 @@ class JobProber:
 
     @functools.cached_property
     def _expected(self) -> Expected:
-        return self._measure().expected(float(self._max_norm), self._job.clipper.eps)
+        return self._job.expected(self._measure(), float(self._max_norm))
 
     def observe(self) -> Observation:
         """Make the call. Each rank shares a sample of each of its gradients."""
@@ -137,7 +151,7 @@ class JobProber:
                 before[name] = Shard(name, ranks, param.dtype, param.part._replace(team=ranks), np.zeros(0))
             if param.parameter.grad is None:
                 continue
-            grad = settle(param.parameter.grad, param.placements)
+            grad = settle(param.within(param.parameter.grad), param.placements)
             part = param.part_of(grad)._replace(team=ranks)
             after[name] = Shard(name, ranks, dtype_name(grad), part, np.zeros(0))
             if param.is_live and part.size and (dtype_name(grad), part.shape) == (param.dtype, param.part.shape):
@@ -156,7 +170,8 @@ class JobProber:
         model, measures, name = self._job.model, self._measure(), before.param
         param, measure, given = model.params[name], measures.own[name], model.given(name, measures.scale)
         workspace = model.workspace(param.device)
-        selection, checksum = sample(given, param.elements(grad), self._expected, workspace, name in measures.copied)
+        clipped = param.elements(grad, self._job.scaling.now(param.parameter))
+        selection, checksum = sample(given, clipped, self._expected, workspace, name in measures.copied)
         known = Sample(selection.positions.tolist(), measure.power, measure.term_power, checksum)
         # Copies that differed by rounding before the clip need not agree after it.
         part = before.part._replace(replica=(*before.part.replica, measure.checksum))

@@ -2,28 +2,27 @@
 
 import os
 import textwrap
-from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
 
+from clipcheck.auditing.saving import save_audit
 from clipcheck.core.errors import InputError
-from clipcheck.core.results import End, Result, Run
-from clipcheck.reports import reading
+from clipcheck.core.results import ParamRecord, Result, Run
 from clipcheck.reports.failures import check_lines, detail_blocks
 from clipcheck.reports.tally import norm_title
-from clipcheck.reports.writing import FILE_NAME, to_line
+from clipcheck.reports.writing import FILE_NAME
 
 
 class AuditResult:
     """The outcome of an audit, which is the same on every rank. `print` shows all of it."""
 
-    def __init__(self, run: Run, result: Result, notes: Sequence[str], rank: int) -> None:
-        self._run, self._result, self._notes, self._rank = run, result, notes, rank
+    def __init__(self, run: Run, result: Result, norm: float | None, rank: int) -> None:
+        self._run, self._result, self._norm, self._rank = run, result, norm, rank
 
     @property
     def ok(self) -> bool:
-        """Return True only if the clip was judged, and every check held."""
+        """Return True only if all that was asked for was judged, and every check held."""
         return self._result.status == "pass"
 
     @property
@@ -43,8 +42,18 @@ class AuditResult:
 
     @property
     def norm(self) -> float | None:
-        """Return the true norm of the gradients, computed in float64."""
-        return self._result.expected.norm if self._result.expected else None
+        """Return the true norm of the job's gradients, computed in float64 and without the loss scale."""
+        return self._norm
+
+    @property
+    def params(self) -> dict[str, ParamRecord]:
+        """Return the figures of every parameter of the whole model, by name. Those at fault come first."""
+        return {param.name: param for param in self._result.params}
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """Return sentences on how far the verdict reaches, such as that it rests on stand-in gradients."""
+        return tuple(note.sentence for note in self._result.advice)
 
     def __bool__(self) -> bool:
         return self.ok
@@ -67,14 +76,17 @@ class AuditResult:
             if bound := result.check("norm").bound:
                 line += f"; the norm may be off by {bound:.2g} of itself"
             lines.append(line)
-        lines += [f"note: {note}" for note in self._notes]
+        elif self._norm is not None:
+            lines.append(f"true norm {self._norm:.9g}")
+        lines += [f"note: {note}" for note in self.notes]
         title = f"clipcheck audit {verdict}: {result.impl}, {norm_title(result.norm)} norm, on {result.layout}"
         return "\n".join([title, *(textwrap.indent(line, "  ") for line in lines)])
 
     def save(self, path: str | os.PathLike[str], label: str = "job") -> None:
         """Add this to a results file for `clipcheck report`. Only rank 0 writes.
 
-        `path` is a `.jsonl` file or a folder. `label` ends the case id, and tells audits apart.
+        `path` is a `.jsonl` file or a folder. `label` ends the case id, and tells audits apart. An earlier audit of
+        the same clip with the same id is replaced.
         """
         if self._rank != 0:
             return
@@ -83,9 +95,6 @@ class AuditResult:
             file /= FILE_NAME
         result = msgspec.structs.replace(self._result, id=f"{self._result.id}/{str(label).replace('/', '-')}")
         try:
-            file.parent.mkdir(parents=True, exist_ok=True)
-            reading.check_appendable(file)
-            with file.open("a", encoding="utf-8") as out:
-                out.write(to_line(self._run) + to_line(result) + to_line(End(seconds=result.seconds)))
+            save_audit(file, self._run, result)
         except OSError as error:
             raise InputError(f"cannot write {file}: {error.strerror}. Choose another path.") from error

@@ -1,18 +1,23 @@
-"""Keeps tensors and random state on the host, and puts them back bit for bit."""
+"""Keeps tensors, objects' attributes and random state, and puts them back bit for bit."""
 
+import copy
 import random
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from clipcheck.auditing.chunks import Workspace, chunks, move
+from clipcheck.auditing.chunks import Workspace, chunks, copy_in_chunks, move
 from clipcheck.torch_private import dtensor_state, local, restore_dtensor_state
 
 _ALIGNMENT = 64
+_DEPTH = 3
+"""This reaches a scaler's flags: its attributes, their states by optimizer, and the flags of each by device."""
 
 
 class SavedTensor:
@@ -26,8 +31,7 @@ class SavedTensor:
         self.memory = self._local.data
         self.copy = space.view(self.memory.dtype).view(self.memory.shape)
         self._chunks = chunks(self.memory.shape, self.memory.device)
-        for chunk in self._chunks:
-            self.copy[chunk.key].copy_(self.memory[chunk.key])
+        copy_in_chunks(self.memory, self.copy, self.memory.device)
 
     def is_intact(self, workspace: Workspace) -> bool:
         """Return whether the tensor now has the bits that were saved."""
@@ -53,8 +57,7 @@ class SavedTensor:
 
     def write_back(self) -> None:
         """Copy the saved bits into the tensor's memory."""
-        for chunk in self._chunks:
-            self.memory[chunk.key].copy_(self.copy[chunk.key])
+        copy_in_chunks(self.copy, self.memory, self.memory.device)
 
 
 def _view_of(tensor: Tensor) -> tuple[object, ...]:
@@ -70,6 +73,48 @@ def save(tensors: Sequence[Tensor]) -> list[SavedTensor]:
         SavedTensor(tensor, block[start : start + size])
         for tensor, start, size in zip(tensors, starts, sizes, strict=False)
     ]
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Return whether a tensor has plain memory to save. A lazy, meta, sparse, nested or packed one has not."""
+    values = local(tensor)
+    if torch.nn.parameter.is_lazy(values) or values.is_meta or values.is_nested or values.is_quantized:
+        return False
+    return values.layout == torch.strided and not hasattr(values, "__tensor_flatten__")
+
+
+class SavedAttributes:
+    """An object's attributes, with what its own dicts, lists and scalar tensors hold. Other objects are not entered."""
+
+    def __init__(self, owner: object) -> None:
+        self._containers: list[tuple[Any, Any]] = []
+        self._scalars: list[tuple[Tensor, Tensor]] = []
+        self._save(getattr(owner, "__dict__", None), _DEPTH)
+
+    def _save(self, value: Any, depth: int) -> None:
+        if type(value) is Tensor and is_dense(value) and value.numel() == 1 and not value.is_inference():
+            self._scalars.append((value.data, value.detach().clone()))
+        elif isinstance(value, dict):
+            self._containers.append((value, dict(value)))
+            for each in value.values() if depth else ():
+                self._save(each, depth - 1)
+        elif type(value) in (list, deque):
+            self._containers.append((value, copy.copy(value)))
+
+    def restore(self) -> None:
+        """Put everything back in place, so that other references to it see the same."""
+        for tensor, value in self._scalars:
+            tensor.copy_(value)
+        for container, held in self._containers:
+            if isinstance(container, dict):
+                for key in container.keys() - held.keys():
+                    del container[key]
+                for key, value in held.items():
+                    if key not in container or container[key] is not value:
+                        container[key] = value
+            elif list(map(id, container)) != list(map(id, held)):
+                container.clear()
+                container.extend(held)
 
 
 @contextmanager

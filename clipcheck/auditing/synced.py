@@ -1,7 +1,8 @@
 """Compares the gradients, before any clipping, with those of an unsharded copy of the model."""
 
 import math
-from collections.abc import Mapping, Sequence
+import statistics
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,18 +10,22 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from clipcheck.auditing import precision
 from clipcheck.auditing.channel import Channel
 from clipcheck.auditing.chunks import Elements, Workspace
-from clipcheck.auditing.local_params import LocalModel, LocalParam
+from clipcheck.auditing.local_model import LocalModel
+from clipcheck.auditing.local_params import LocalParam
 from clipcheck.auditing.names import named_tensors
+from clipcheck.auditing.saved import is_dense
 from clipcheck.capture.tensors import dtype_name
 from clipcheck.core.errors import InputError, suggest
 from clipcheck.core.floats import FORMATS, coarsest
 from clipcheck.core.geometry import window
 from clipcheck.core.param_layout import ParamLayout
 from clipcheck.core.shards import Shard
-from clipcheck.core.verdict import CheckName
+from clipcheck.core.verdict import CheckName, Verdict
 from clipcheck.judge.tensors import MULTIPLE, Compared, compare_tensors
+from clipcheck.torch_private import is_flattened
 
 
 def find_counterparts(reference: Any, params: Sequence[LocalParam]) -> dict[LocalParam, Tensor]:
@@ -30,13 +35,15 @@ def find_counterparts(reference: Any, params: Sequence[LocalParam]) -> dict[Loca
         raise InputError("the reference has no gradients. Call backward() on it too, with the whole global batch.")
     found = {}
     for param in params:
-        name, shape = param.facts.name, param.parameter.shape
+        name, shape = param.facts.name, param.shape
         whole = named.get(name)
         if whole is None:
             raise InputError(f"the reference has no {name}.{suggest(name, named)} Give Facts(name=...) to match them.")
-        if isinstance(whole, DTensor) or whole is param.parameter:
+        if isinstance(whole, DTensor) or is_flattened(whole) or whole is param.parameter:
             raise InputError(f"the reference's {name} is sharded, or is the model's own. Copy it before wrapping.")
-        if whole.shape != shape and not param.placement.is_plain_shard:
+        if not is_dense(whole if whole.grad is None else whole.grad):
+            raise InputError(f"the reference's {name}, or its gradient, is not a dense tensor. Make it as the model's.")
+        if whole.shape != shape and (param.piece or not param.placement.is_plain_shard):
             raise InputError(
                 f"{name} has shape {tuple(shape)}, but {tuple(whole.shape)} in the reference. "
                 "If it is a shard, give it Facts(split_over=...)."
@@ -68,6 +75,8 @@ class _Comparison(NamedTuple):
     reference_dtype: str
     products: _Products | None
     """None if there is nothing to compare. A plain shard has no known place, and is compared with zeros."""
+    has_place: bool
+    came_from_16_bits: bool | None
 
 
 def _products(got: Elements | None, expected: Elements | None, workspace: Workspace) -> _Products:
@@ -91,11 +100,16 @@ def _compare(model: LocalModel, name: str, whole: Tensor) -> _Comparison:
     if whole.grad is not None:
         grad = whole.grad.detach()
         length = math.sqrt(_products(Elements(grad, grad.device), None, model.workspace(grad.device)).miss_squared)
-        if param.part.box is not None:
+        if param.piece is not None:
+            expected = Elements(param.piece.of(grad), param.device)
+        elif param.part.box is not None:
             expected = Elements(grad[window(param.part.box)], param.device)
     got = model.loaded(name) if param.is_live else None
     products = _products(got, expected, model.workspace(param.device)) if got or expected else None
-    return _Comparison(length, whole.numel(), dtype_name(whole), products)
+    has_place = param.piece is not None or not param.placement.is_plain_shard
+    # Autocast leaves the layers that have vectors for weights in fp32, so only matrices tell.
+    is_short = precision.came_from_16_bits(got.tensor) if got and whole.ndim > 1 else None
+    return _Comparison(length, whole.numel(), dtype_name(whole), products, has_place, is_short)
 
 
 def _sketches(param: ParamLayout, products: Mapping[int, _Products]) -> list[Compared]:
@@ -114,8 +128,23 @@ def _lengths(param: ParamLayout, products: Mapping[int, _Products], reference_le
     return [(shard, np.array([reference_length])) for shard in shards]
 
 
+class Fit(NamedTuple):
+    """A gradient as a multiple of the reference's, and what is left, as a share of that multiple."""
+
+    factor: float
+    residual: float
+
+
+def _fit(pairs: Sequence[Compared]) -> Fit | None:
+    got, right = np.concatenate([[shard.values, expected] for shard, expected in pairs], axis=1)
+    if not right.any() or not np.isfinite([got, right]).all():
+        return None
+    factor = float(got @ right / (right @ right))
+    return Fit(factor, math.dist(got, factor * right) / math.hypot(*(factor * right)) if factor else math.inf)
+
+
 class Synced:
-    """The check `synced`, on the gradients that are loaded. Making one is a collective."""
+    """The gradients that are loaded, beside the reference's. Making one is a collective."""
 
     def __init__(
         self,
@@ -123,35 +152,64 @@ class Synced:
         params: Sequence[ParamLayout],
         model: LocalModel,
         counterparts: Mapping[LocalParam, Tensor],
+        declared_dtypes: Collection[str],
         rtol: float | None,
     ) -> None:
         own = {name: _compare(model, name, counterparts[param]) for name, param in model.params.items()}
         of_rank = channel.gather(own, dict[str, _Comparison])
         self._pairs: dict[str, list[Compared]] = {}
-        lengths, sizes, dtypes = {}, {}, set()
+        self._lengths, self._sizes, dtypes = {}, {}, set()
         for param in params:
             found = {rank: each[param.name] for rank, each in enumerate(of_rank) if param.name in each}
-            lengths[param.name], sizes[param.name], reference_dtype, _ = found[min(found)]
+            first = found[min(found)]
+            self._lengths[param.name], self._sizes[param.name] = first.reference_length, first.reference_size
             products = {rank: each.products for rank, each in found.items() if each.products is not None}
             if not products:
                 continue
-            dtypes |= {param.dtype, reference_dtype}
-            if param.placement.is_plain_shard:
-                self._pairs[param.name] = _lengths(param, products, lengths[param.name])
-            else:
+            dtypes |= {param.dtype, first.reference_dtype}
+            if first.has_place:
                 self._pairs[param.name] = _sketches(param, products)
-        dtype = coarsest(dtypes & FORMATS.keys())
-        self.rtol = math.sqrt(FORMATS[dtype].roundoff) if rtol is None else float(rtol)
-        self.pairs = [pair for pairs in self._pairs.values() for pair in pairs]
-        """Each rank's part of each gradient beside the reference's, as sketches."""
+            else:
+                self._pairs[param.name] = _lengths(param, products, first.reference_length)
+        self.reference_length = math.hypot(*self._lengths.values())
+        self.fits = {name: fit for name, pairs in self._pairs.items() if (fit := _fit(pairs))}
+        self._stored = coarsest(dtypes & FORMATS.keys())
+        computed = {self._stored, *(each for own in channel.gather(list(declared_dtypes), list[str]) for each in own)}
+        signs = [each.came_from_16_bits for own in of_rank for each in own.values()]
+        if computed.isdisjoint({"bf16", "fp16"}) and signs.count(True) > signs.count(False):
+            computed.add("bf16")
+        self.computed_in = coarsest(computed)
+        self._given_rtol = rtol
+
+    @property
+    def typical_factor(self) -> float:
+        """The median multiple of the reference's that the gradients are."""
+        return statistics.median([fit.factor for fit in self.fits.values()] or [1.0])
+
+    def rtol(self, factor: float = 1.0) -> float:
+        """Return how far a gradient may be from `factor` times the reference's."""
+        if self._given_rtol is not None:
+            return float(self._given_rtol)
+        factors = [fit.factor / factor for fit in self.fits.values()]
+        residuals = [fit.residual for fit in self.fits.values()]
+        return precision.default_rtol(self._stored, self.computed_in, factors, residuals)
+
+    def pairs(self, factor: float = 1.0) -> list[Compared]:
+        """Return each rank's part of each gradient beside `factor` times the reference's, as sketches."""
+        return [(shard, factor * expected) for pairs in self._pairs.values() for shard, expected in pairs]
+
+    def judge(self, factor: float = 1.0) -> Verdict:
+        """Make the check `synced`, against `factor` times the reference."""
+        rtol, lengths = self.rtol(factor), {name: factor * length for name, length in self._lengths.items()}
         # A gradient that is zero in theory, such as an attention key's bias, holds only its neighbours' rounding.
-        noise = MULTIPLE * self.rtol**2 * math.hypot(*lengths.values()) / math.sqrt(max(1, sum(sizes.values())))
-        allowed = {name: self.rtol * lengths[name] + noise * math.sqrt(sizes[name]) for name in self._pairs}
-        self.verdict = compare_tensors(CheckName.SYNCED, self.pairs, lengths, allowed, dtype)
+        roundoff = FORMATS[self.computed_in].roundoff if self._given_rtol is None else rtol**2
+        noise = MULTIPLE * roundoff * factor * self.reference_length / math.sqrt(max(1, sum(self._sizes.values())))
+        allowed = {name: rtol * lengths[name] + noise * math.sqrt(self._sizes[name]) for name in self._pairs}
+        return compare_tensors(CheckName.SYNCED, self.pairs(factor), lengths, allowed, self._stored)
 
     def adds_up(self, name: str) -> bool:
         """Return whether a parameter's copies would give the reference's gradient if they were summed or averaged."""
-        pairs = self._pairs.get(name, [])
+        pairs, rtol = self._pairs.get(name, []), self.rtol()
         square = sum(expected[0] ** 2 for _, expected in pairs)
         mean = sum(shard.values[0] * expected[0] for shard, expected in pairs) / square if square else math.nan
-        return any(math.isclose(mean * count, 1, rel_tol=self.rtol) for count in range(1, len(pairs) + 1))
+        return any(math.isclose(mean * count, 1, rel_tol=rtol) for count in range(1, len(pairs) + 1))

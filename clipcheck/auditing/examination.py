@@ -1,0 +1,234 @@
+"""Decides what an audit calls and compares, and what it may then claim.
+
+A pass needs a call in which a wrong clip would have failed and, given a reference, a comparison in which wrong
+gradients would have. Where the job's own gradients give neither, the clip gets stand-ins, and a comparison is a skip.
+"""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+
+import torch
+
+from clipcheck.auditing import notes, precision, stand_ins
+from clipcheck.auditing.disagreements import as_never_summed, cannot_judge
+from clipcheck.auditing.job_layout import UNNAMED, JobLayout
+from clipcheck.auditing.measuring import Measures
+from clipcheck.auditing.prober import AuditedJob, JobProber
+from clipcheck.auditing.request import Request, Resolved
+from clipcheck.auditing.scale_causes import diagnose_loss_scale
+from clipcheck.auditing.synced import Synced
+from clipcheck.core.causes import Cause, Diagnosis
+from clipcheck.core.expected import Expected
+from clipcheck.core.floats import FORMATS
+from clipcheck.core.observation import Observation
+from clipcheck.core.outcome import Broken, Judged, NotJudged, Outcome
+from clipcheck.core.probing import NEVER_CLIPS
+from clipcheck.core.rank_states import RanksFailed
+from clipcheck.core.results import AdviceRecord, ParamRecord
+from clipcheck.core.verdict import CheckName, Verdict
+from clipcheck.diagnosis import attempt, diagnose_call, diagnose_failure, diagnose_synced
+from clipcheck.judge.calls import judge_call, merge
+
+_NOTHING = Verdict({})
+
+
+class Examination:
+    """One audit's calls and comparisons. `run` is a collective, and leaves the same findings on every rank."""
+
+    def __init__(self, request: Request, resolved: Resolved, layout: JobLayout, job: AuditedJob) -> None:
+        self._request, self._resolved, self._layout, self._job = request, resolved, layout, job
+        self.notes: list[AdviceRecord] = []
+        self.norm: float | None = None
+        """The true norm of the job's own gradients, if it is known."""
+        self._norms: Mapping[str, float] = {}
+        self._synced: Synced | None = None
+        self._of_clip = self._of_reference = _NOTHING
+
+    def run(self) -> Outcome:
+        """Return what became of the audit."""
+        job, request = self._job, self._request
+        self.notes = []
+        if any(UNNAMED in param.axes for param in job.params):
+            self.notes.append(notes.UNNAMED_AXIS)
+        if self._layout.absences:
+            return cannot_judge(self._layout.absences, request.pp_mesh is not None)
+        known_scale = job.scaling.scale
+        job.model.set_loss_scales({name: job.scaling.at_start(own.parameter) for name, own in job.model.params.items()})
+        measures = job.measure()
+        with torch.no_grad():
+            self._synced, differing = self._compare(), measures.disagreements()
+        if differing:
+            if self._synced is not None:
+                self._of_reference = self._synced.judge()
+            return as_never_summed(differing, self._synced) or cannot_judge(differing, request.pp_mesh is not None)
+        expected = job.expected(measures, float(request.max_norm))
+        self.norm, self._norms = expected.norm, measures.norms
+        self._add_notes(measures, expected)
+        outcome: Outcome = Judged(_NOTHING, None)
+        if self._resolved.clipper is not None:
+            prober = JobProber(job, lambda: measures, request.max_norm)
+            call = self._observe(prober)
+            if any(job.channel.gather(job.scaling.scale != known_scale, bool)):
+                return self.run()  # the clip has shown that the gradients carry a loss scale
+            outcome = self._judge(call, prober, measures)
+            is_telling = stand_ins.tries_scaling(expected) and all(measures.norms.values())
+            if isinstance(outcome, Judged) and not outcome.verdict.failed() and not is_telling:
+                outcome = self._on_stand_ins(outcome, measures, expected)
+        if isinstance(outcome, Judged):
+            self._of_clip = outcome.verdict
+        return outcome if self._synced is None else self._with_reference(outcome, self._synced, expected)
+
+    def _compare(self) -> Synced | None:
+        job, counterparts = self._job, self._resolved.counterparts
+        if counterparts is None:
+            return None
+        dtypes = precision.declared_dtypes(self._resolved.found.modules)
+        return Synced(job.channel, job.params, job.model, counterparts, dtypes, self._request.rtol)
+
+    def _add_notes(self, measures: Measures, expected: Expected) -> None:
+        if measures.loss_scale != 1:
+            self.notes.append(notes.loss_scale(measures.loss_scale, self._resolved.scaler is not None))
+        if _is_at(expected.norm, float(self._request.max_norm), expected):
+            self.notes.append(notes.AT_MAX_NORM)
+        if self._resolved.clipper is None:
+            self.notes.append(notes.NO_CLIP)
+            return
+        if measures.unequal_copies and math.isfinite(expected.norm):
+            self.notes.append(notes.UNEQUAL_COPIES)
+        if expected.bounds.norm > notes.WIDE_BOUND:
+            self.notes.append(notes.WIDE)
+
+    def _observe(self, prober: JobProber) -> Observation | RanksFailed:
+        try:
+            return prober.observe()
+        except RanksFailed as failure:
+            return failure
+
+    def _judge(self, call: Observation | RanksFailed, prober: JobProber, measures: Measures) -> Outcome:
+        if isinstance(call, RanksFailed):
+            return Broken(call, attempt(lambda: diagnose_failure(call, self._job.params)))
+        verdict = judge_call(call)
+        if measures.unequal_copies:
+            checks = {name: check for name, check in verdict.checks.items() if name is not CheckName.RANKS_AGREE}
+            verdict = dataclasses.replace(verdict, checks=checks)
+        if verdict.failed():
+            return Judged(verdict, call, attempt(lambda: self._diagnose(call, verdict, prober, measures)))
+        if call.expected.bounds.norm >= 1:
+            reason = "Rounding allows so large an error in the norm here that even 0 would pass. Audit in fp32."
+            return NotJudged("skip", reason)
+        return Judged(verdict, call)
+
+    def _diagnose(self, call: Observation, verdict: Verdict, prober: JobProber, measures: Measures) -> list[Cause]:
+        def without_clipping() -> Verdict:
+            return judge_call(JobProber(self._job, lambda: measures, NEVER_CLIPS).observe())
+
+        causes = diagnose_loss_scale(call, verdict, measures.loss_scale, without_clipping)
+        return causes or diagnose_call(call, verdict, prober)
+
+    def _on_stand_ins(self, first: Judged, own: Measures, own_expected: Expected) -> Outcome:
+        """Judge a second call. The result shows it only if it fails."""
+        job, request = self._job, self._request
+        job.model.load()
+        with torch.no_grad():
+            if unlike := stand_ins.unlike_weights(job, own):
+                return cannot_judge(unlike, request.pp_mesh is not None)
+        max_norm = stand_ins.threshold(request.max_norm)
+        job.model.use_stand_ins(stand_ins.make_stand_ins(job, float(max_norm)))
+        measures = job.measure()
+        if not stand_ins.tries_scaling(job.expected(measures, float(max_norm))):
+            reason = (
+                "Neither the job's gradients nor stand-ins for them can have a finite norm above max_norm, "
+                "so clipping was not tried. Audit a step whose gradients do."
+            )
+            return NotJudged("skip", reason)
+        self.notes.append(notes.stand_ins(own_expected, own.norms, float(max_norm)))
+        prober = JobProber(job, lambda: measures, max_norm)
+        second = self._judge(self._observe(prober), prober, measures)
+        if not isinstance(second, Judged):
+            return second
+        verdict, _ = merge([first.verdict, second.verdict], "call")
+        if verdict.failed():
+            return dataclasses.replace(second, verdict=verdict)
+        return dataclasses.replace(first, verdict=dataclasses.replace(verdict, coefficients=first.verdict.coefficients))
+
+    def _with_reference(self, outcome: Outcome, synced: Synced, expected: Expected) -> Outcome:
+        """Add the check `synced`. If it fails, its causes come before the clip's."""
+        factor, obstacle = 1.0, _why_incomparable(synced, expected)
+        if not obstacle:
+            if synced.judge().wrong and (obstacle := _why_already_clipped(synced, expected)):
+                factor = synced.typical_factor
+            self._of_reference = synced.judge(factor)
+            if self._request.rtol is None and FORMATS[synced.computed_in].digits < FORMATS["fp32"].digits:
+                self.notes.append(notes.sixteen_bits(synced.computed_in, synced.rtol(factor)))
+        own = self._of_reference
+        if isinstance(outcome, NotJudged) and own.wrong:
+            outcome = Judged(_NOTHING, None)
+        if not isinstance(outcome, Judged):
+            return outcome
+        if obstacle and not own.wrong:
+            if outcome.verdict.failed():
+                return outcome
+            return NotJudged("skip", f"{obstacle} The clip itself passed." if outcome.verdict.checks else obstacle)
+        verdict = dataclasses.replace(outcome.verdict, checks={**outcome.verdict.checks, **own.checks})
+        if not own.wrong:
+            return dataclasses.replace(outcome, verdict=verdict)
+        axes, params = self._layout.axis_sizes, self._job.params
+        found = attempt(lambda: diagnose_synced(synced.pairs(factor), own, axes, synced.rtol(factor), params))
+        diagnosis = Diagnosis((*found.causes, *outcome.diagnosis.causes), found.error + outcome.diagnosis.error)
+        return dataclasses.replace(outcome, verdict=verdict, diagnosis=diagnosis)
+
+    def figures(self) -> list[ParamRecord]:
+        """Return what is known of every parameter: those at fault, the worst first, then the others in their order."""
+        clip, reference, records = self._of_clip, self._of_reference, []
+        fits = self._synced.fits if self._synced else {}
+        for param in self._job.params:
+            # As in every result, `error`, `ranks` and `factor` are those of the first check that the parameter fails.
+            shown = reference if param.name in reference.wrong or not clip.params else clip
+            wrong = shown.wrong.get(param.name, {})
+            record = ParamRecord(
+                name=param.name,
+                placement=str(param.placement),
+                error=shown.params.get(param.name),
+                ranks=list(wrong),
+                factor=next(iter(wrong.values()), None),
+                norm=self._norms.get(param.name),
+                reference_error=reference.params.get(param.name),
+                reference_factor=fits[param.name].factor if param.name in fits else None,
+            )
+            records.append(record)
+        return sorted(records, key=lambda each: -(each.error or 0.0) if each.ranks else math.inf)
+
+
+def _is_at(norm: float, threshold: float, expected: Expected) -> bool:
+    """Return whether a norm is the one that clipping at this threshold leaves."""
+    slack = expected.bounds.element(expected.dtype) * threshold + expected.eps
+    return 0 < norm < math.inf and threshold < math.inf and abs(norm - threshold) <= slack
+
+
+def _why_incomparable(synced: Synced, expected: Expected) -> str:
+    if not math.isfinite(expected.norm):
+        return "The job's gradients are not finite, so the reference was not compared. Audit a step where they are."
+    if not math.isfinite(synced.reference_length):
+        return "The reference's gradients are not finite, so it was not compared. Audit a step where they are."
+    if expected.norm == synced.reference_length == 0:
+        return "All the gradients are zero, the reference's too, so comparing them shows nothing. Audit another step."
+    return ""
+
+
+def _why_already_clipped(synced: Synced, expected: Expected) -> str:
+    """Gradients are taken as clipped if one side is smaller all through, and its norm is at a threshold."""
+    factor = synced.typical_factor
+    if factor <= 0 or abs(factor - 1) <= synced.rtol(factor):
+        return ""
+    whose, norm = ("job's", expected.norm) if factor < 1 else ("reference's", expected.norm / factor)
+    thresholds = [expected.max_norm or 0.0]
+    if expected.bounds.coefficient < 1e-4:  # then a norm of one digit is no chance, whatever max_norm is
+        thresholds.append(float(f"{norm:.1g}"))
+    if not any(_is_at(norm, threshold, expected) for threshold in thresholds):
+        return ""
+    return (
+        f"The {whose} gradients are already clipped: their norm is {norm:.4g}, and they are "
+        f"{min(factor, 1 / factor):.4g} times the other side's. That would hide a factor that is wrong in all of them. "
+        "Call the audit before any clipping."
+    )
