@@ -16,7 +16,7 @@ from clipcheck.fixtures.planted.values import plant
 from clipcheck.runners.pool import Pool
 from clipcheck.runners.rank_processes import Site
 from tests.conftest import CPU, ROOT, SIM, cases
-from tests.subjects import audited, right
+from tests.subjects import audited, audited_wrappers, right
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +80,7 @@ def test_a_fault_gets_the_cause_that_the_suite_gives(lab, name):
 @pytest.mark.parametrize("clip", [right.gathering, right.dividing, "control"])
 def test_right_functions_pass_on_real_gradients(ranks, clip, p):
     status, *_, text = ranks(functools.partial(audited.on_hsdp, norm_type=p, max_norm=1e-4), clip)
-    assert (status, "scaling was not tried" in text) == ("pass", False), text
+    assert (status, "stand-in" in text) == ("pass", False), text
 
 
 def test_it_names_the_users_parameters_and_axes(ranks):
@@ -199,6 +199,63 @@ def test_pipeline_parts(ranks, clip, knows, words):
 )
 def test_bad_input_raises_alike_on_every_rank(ranks, kind, words):
     assert words in ranks(audited.with_bad_input, kind)
+
+
+@pytest.mark.parametrize("use_orig_params", [True, False])
+@pytest.mark.parametrize("strategy", audited_wrappers.STRATEGIES)
+def test_fsdp1_needs_no_facts(ranks, strategy, use_orig_params):
+    found = ranks(audited_wrappers.on_fsdp1, strategy, use_orig_params)
+    shards = "within" if strategy == "HYBRID_SHARD" else "fsdp"
+    copies = {"NO_SHARD": "once for each rank of `world`", "HYBRID_SHARD": "once for each rank of `across`"}
+    expected = {
+        "own method": "PASS",
+        "stand-ins": "PASS",
+        "control": "PASS",
+        "local": "PASS" if strategy == "NO_SHARD" else f"never reduced over `{shards}`",
+        "all ranks": copies.get(strategy, "PASS"),
+        "no clip": "The gradients of `1.bias` are 1/2 times",
+    }
+    assert {name: text for name, (*_, text) in found.items() if expected[name] not in text} == {}
+
+
+@pytest.mark.parametrize("use_orig_params", [True, False])
+@pytest.mark.parametrize(
+    ("kind", "words"),
+    [("bf16", "PASS"), ("bf16 gradients", "PASS"), ("channels last", "PASS"), ("groups", "each rank of `replicate`")],
+)
+def test_fsdp1_with_other_options(ranks, kind, words, use_orig_params):
+    assert words in ranks(audited_wrappers.on_unusual_fsdp1, kind, use_orig_params)[-1]
+
+
+@pytest.mark.parametrize("use_orig_params", [True, False])
+def test_fsdp1_and_its_scaler_train_to_the_same_bits(ranks, use_orig_params):
+    with_audit, without = (ranks(audited_wrappers.train_fsdp1, use_orig_params, each, same=False) for each in (1, 0))
+    assert with_audit == without
+
+
+def test_fsdp1_keeps_no_norm_from_the_audit(ranks):
+    assert ranks(audited_wrappers.fsdp1_norm_after, True) == ranks(audited_wrappers.fsdp1_norm_after, False)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("flaw", "words"),
+    [(None, "PASS"), ("factor", "2 is the size of `shard`"), ("unsummed", "`3.weight` are never summed over `model`")],
+)
+def test_mixed_precision_needs_no_rtol_and_hides_no_fault(ranks, flaw, words, dtype):
+    assert words in ranks(audited_wrappers.on_fsdp_and_tp, flaw, dtype)[-1]
+
+
+def test_an_axis_outside_a_parameters_mesh_has_the_users_name(ranks):
+    assert "summed over `model`" in ranks(audited_wrappers.on_fsdp_and_tp, "unsummed", torch.float32, False)[-1]
+    named, unnamed = (ranks(audited_wrappers.on_part_of_the_ranks, each)[-1] for each in (True, False))
+    assert "on copies2-shard2" in named and "once for each rank of `copies`" in named
+    assert "Pass mesh= to name them" in unnamed
+
+
+def test_stand_ins_do_not_turn_undeclared_shards_into_copies(ranks):
+    status, *_, text = ranks(audited_wrappers.on_undeclared_shards_that_overflow)
+    assert (status, "Facts(split_over=mesh)" in text) == ("skip", True), text
 
 
 def test_saved_audits_make_a_report(ranks, tmp_path):

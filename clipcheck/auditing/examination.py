@@ -13,7 +13,7 @@ import torch
 from clipcheck.auditing import notes, precision, stand_ins
 from clipcheck.auditing.disagreements import as_never_summed, cannot_judge
 from clipcheck.auditing.job_layout import UNNAMED, JobLayout
-from clipcheck.auditing.measuring import Measures
+from clipcheck.auditing.measuring import Measures, is_at
 from clipcheck.auditing.prober import AuditedJob, JobProber
 from clipcheck.auditing.request import Request, Resolved
 from clipcheck.auditing.scale_causes import diagnose_loss_scale
@@ -89,7 +89,7 @@ class Examination:
     def _add_notes(self, measures: Measures, expected: Expected) -> None:
         if measures.loss_scale != 1:
             self.notes.append(notes.loss_scale(measures.loss_scale, self._resolved.scaler is not None))
-        if _is_at(expected.norm, float(self._request.max_norm), expected):
+        if is_at(expected.norm, float(self._request.max_norm), expected):
             self.notes.append(notes.AT_MAX_NORM)
         if self._resolved.clipper is None:
             self.notes.append(notes.NO_CLIP)
@@ -200,12 +200,6 @@ class Examination:
         return sorted(records, key=lambda each: -(each.error or 0.0) if each.ranks else math.inf)
 
 
-def _is_at(norm: float, threshold: float, expected: Expected) -> bool:
-    """Return whether a norm is the one that clipping at this threshold leaves."""
-    slack = expected.bounds.element(expected.dtype) * threshold + expected.eps
-    return 0 < norm < math.inf and threshold < math.inf and abs(norm - threshold) <= slack
-
-
 def _why_incomparable(synced: Synced, expected: Expected) -> str:
     if not math.isfinite(expected.norm):
         return "The job's gradients are not finite, so the reference was not compared. Audit a step where they are."
@@ -225,7 +219,7 @@ def _why_already_clipped(synced: Synced, expected: Expected) -> str:
     thresholds = [expected.max_norm or 0.0]
     if expected.bounds.coefficient < 1e-4:  # then a norm of one digit is no chance, whatever max_norm is
         thresholds.append(float(f"{norm:.1g}"))
-    if not any(_is_at(norm, threshold, expected) for threshold in thresholds):
+    if not any(is_at(norm, threshold, expected) for threshold in thresholds):
         return ""
     return (
         f"The {whose} gradients are already clipped: their norm is {norm:.4g}, and they are "

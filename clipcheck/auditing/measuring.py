@@ -182,6 +182,12 @@ class Measures:
         return expect_from_norms(norm, summands, ClipArguments(p, max_norm, eps), self._channel.size, measured)
 
 
+def is_at(norm: float, threshold: float, expected: Expected) -> bool:
+    """Return whether a norm is the one that clipping at this threshold leaves."""
+    slack = expected.bounds.element(expected.dtype) * threshold + expected.eps
+    return 0 < norm < math.inf and threshold < math.inf and abs(norm - threshold) <= slack
+
+
 def _are_apart(one: _Sketch, other: _Sketch, dtype: str) -> bool:
     if math.isfinite(one.length) != math.isfinite(other.length):
         return True

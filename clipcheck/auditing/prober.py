@@ -20,7 +20,7 @@ from clipcheck.api import Clipper, Context
 from clipcheck.auditing.channel import Channel
 from clipcheck.auditing.local_model import LocalModel
 from clipcheck.auditing.loss_scaling import LossScaling
-from clipcheck.auditing.measuring import Measures
+from clipcheck.auditing.measuring import Measures, is_at
 from clipcheck.auditing.sampling import sample
 from clipcheck.capture.returned import read_norm
 from clipcheck.capture.tensors import dtype_name, settle
@@ -64,9 +64,9 @@ class AuditedJob:
     def expected(self, measures: Measures, max_norm: float) -> Expected:
         """Return what one device gives for the measured gradients."""
         expected = measures.expected(max_norm, self.clipper.eps)
-        if measures.loss_scale == 1 or not expected.norm > 0:
+        if not expected.norm > 0 or (measures.loss_scale == 1 and not is_at(expected.norm, max_norm, expected)):
             return expected
-        # A right clip may work on the scaled gradients, where its epsilon is all but lost.
+        # Epsilon may rightly be lost: beside scaled gradients, or by leaving alone those that are already clipped.
         coefficient = expected.bounds.coefficient + expected.eps / expected.norm
         return dataclasses.replace(expected, bounds=dataclasses.replace(expected.bounds, coefficient=coefficient))
 
