@@ -266,6 +266,25 @@ def test_autocast_needs_no_rtol():
     assert causes(clipcheck.audit(model, reference=trained())) == ["gradient-factor"]
 
 
+@pytest.mark.parametrize(("factor", "status"), [(1, "pass"), (2, "fail"), (0, "fail")])
+def test_a_small_gradient_is_held_to_its_own_size_in_16_bits(factor, status):
+    """The first weight's gradient is small, and the bias before a BatchNorm has none in theory."""
+
+    def run(autocast):
+        torch.manual_seed(0)
+        model = nn.ModuleList([nn.Linear(16, 32, bias=False), nn.Linear(16, 32), nn.BatchNorm1d(32)])
+        batch, target = torch.randn(64, 16), torch.randn(64, 32)
+        with torch.autocast("cpu", enabled=autocast):
+            output = model[0](batch) / 1024 + model[2](model[1](batch))
+        (output.float() - target).square().mean().backward()
+        return model
+
+    model = run(autocast=True)
+    model[0].weight.grad.mul_(factor)
+    result = clipcheck.audit(model, reference=run(autocast=False))
+    assert result.status == status, str(result)
+
+
 @pytest.mark.parametrize(
     ("computed", "factor", "residuals", "rtol"),
     [

@@ -9,6 +9,7 @@ import msgspec
 from clipcheck.auditing.saving import save_audit
 from clipcheck.core.errors import InputError
 from clipcheck.core.results import ParamRecord, Result, Run
+from clipcheck.judge.norms import same
 from clipcheck.reports.failures import check_lines, detail_blocks
 from clipcheck.reports.tally import norm_title
 from clipcheck.reports.writing import FILE_NAME
@@ -73,6 +74,8 @@ class AuditResult:
             lines.append(f"held: {', '.join(held)}")
         if result.expected and result.expected.norm is not None:
             line = f"true norm {result.expected.norm:.9g}, coefficient {result.expected.coefficient:.9g}"
+            if not same(result.expected.norm, self._norm):
+                line = f"on the stand-ins: {line}"
             if bound := result.check("norm").bound:
                 line += f"; the norm may be off by {bound:.2g} of itself"
             lines.append(line)

@@ -27,6 +27,9 @@ from clipcheck.core.verdict import CheckName, Verdict
 from clipcheck.judge.tensors import MULTIPLE, Compared, compare_tensors
 from clipcheck.torch_private import is_flattened
 
+_ENOUGH_FOR_A_DIRECTION = 16
+"""Random vectors of this many elements are nearly parallel less than once in a billion times."""
+
 
 def find_counterparts(reference: Any, params: Sequence[LocalParam]) -> dict[LocalParam, Tensor]:
     """Return the reference's parameter for each of this rank's."""
@@ -158,6 +161,8 @@ class Synced:
         own = {name: _compare(model, name, counterparts[param]) for name, param in model.params.items()}
         of_rank = channel.gather(own, dict[str, _Comparison])
         self._pairs: dict[str, list[Compared]] = {}
+        self._directed: set[str] = set()
+        """The gradients whose angle to the reference's is known, and is no matter of chance."""
         self._lengths, self._sizes, dtypes = {}, {}, set()
         for param in params:
             found = {rank: each[param.name] for rank, each in enumerate(of_rank) if param.name in each}
@@ -169,6 +174,8 @@ class Synced:
             dtypes |= {param.dtype, first.reference_dtype}
             if first.has_place:
                 self._pairs[param.name] = _sketches(param, products)
+                if first.reference_size >= _ENOUGH_FOR_A_DIRECTION:
+                    self._directed.add(param.name)
             else:
                 self._pairs[param.name] = _lengths(param, products, first.reference_length)
         self.reference_length = math.hypot(*self._lengths.values())
@@ -201,11 +208,20 @@ class Synced:
     def judge(self, factor: float = 1.0) -> Verdict:
         """Make the check `synced`, against `factor` times the reference."""
         rtol, lengths = self.rtol(factor), {name: factor * length for name, length in self._lengths.items()}
-        # A gradient that is zero in theory, such as an attention key's bias, holds only its neighbours' rounding.
-        roundoff = FORMATS[self.computed_in].roundoff if self._given_rtol is None else rtol**2
-        noise = MULTIPLE * roundoff * factor * self.reference_length / math.sqrt(max(1, sum(self._sizes.values())))
-        allowed = {name: rtol * lengths[name] + noise * math.sqrt(self._sizes[name]) for name in self._pairs}
+        typical = factor * self.reference_length / math.sqrt(max(1, sum(self._sizes.values())))
+        allowed = {}
+        for name in self._pairs:
+            # A gradient that is zero in theory, such as an attention key's bias, holds only its neighbours' rounding.
+            roundoff = FORMATS[self.computed_in].roundoff if self._given_rtol is None else rtol**2
+            if self._is_more_than_rounding(name, rtol):
+                roundoff = min(roundoff, FORMATS["fp32"].roundoff)
+            allowed[name] = rtol * lengths[name] + MULTIPLE * roundoff * typical * math.sqrt(self._sizes[name])
         return compare_tensors(CheckName.SYNCED, self.pairs(factor), lengths, allowed, self._stored)
+
+    def _is_more_than_rounding(self, name: str, rtol: float) -> bool:
+        """However small a gradient is, rounding neither makes it parallel to the reference's nor all zero."""
+        fit = self.fits.get(name)
+        return fit is not None and name in self._directed and (fit.factor == 0 or fit.residual <= rtol)
 
     def adds_up(self, name: str) -> bool:
         """Return whether a parameter's copies would give the reference's gradient if they were summed or averaged."""
