@@ -198,6 +198,13 @@ def test_one_of_two_optimizers_is_not_unscaled():
     assert causes(clipcheck.audit(model, clip_grad_norm_, 0.1, scaler=scaler)) == ["clipped-before-unscale"]
 
 
+def test_a_norm_far_below_epsilon_is_judged_under_a_scaler():
+    model, optimizer, scaler = scaled_job()
+    for parameter in model.parameters():
+        parameter.grad.mul_(2.0**-40)
+    assert clipcheck.audit(model, scaled_clip("unscales first", optimizer, scaler), 0.1, scaler=scaler).ok
+
+
 def test_a_disabled_scaler_changes_nothing():
     assert clipcheck.audit(trained(), clip_grad_norm_, 0.1, scaler=torch.amp.GradScaler("cpu", enabled=False)).ok
 
@@ -375,7 +382,7 @@ def test_saving_an_audit_again_replaces_it_and_keeps_the_others(tmp_path):
     clipcheck.audit(trained(), clip, 0.1).save(tmp_path)
     saved = [(each.impl, each.variant, each.status) for _, each in reading.read([file])]
     assert saved == [("clip", "other", "fail"), ("never_clips", "job", "fail"), ("clip", "job", "pass")]
-    assert (file.read_text().splitlines()[:6], os.listdir(tmp_path)) == (lines[3:], [file.name])
+    assert (file.read_text().splitlines()[:6], list(tmp_path.iterdir())) == (lines[3:], [file])
 
 
 TORCHRUN = {"TORCHELASTIC_RUN_ID": "x", "LOCAL_WORLD_SIZE": "4", "MASTER_ADDR": "node0", "MASTER_PORT": "29500"}

@@ -184,8 +184,10 @@ class Measures:
 
 def is_at(norm: float, threshold: float, expected: Expected) -> bool:
     """Return whether a norm is the one that clipping at this threshold leaves."""
+    if not 100 * expected.eps < threshold < math.inf:  # so near to epsilon, clipping leaves no one norm
+        return False
     slack = expected.bounds.element(expected.dtype) * threshold + expected.eps
-    return 0 < norm < math.inf and threshold < math.inf and abs(norm - threshold) <= slack
+    return 0 < norm < math.inf and abs(norm - threshold) <= slack
 
 
 def _are_apart(one: _Sketch, other: _Sketch, dtype: str) -> bool:

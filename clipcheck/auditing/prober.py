@@ -67,7 +67,7 @@ class AuditedJob:
         if not expected.norm > 0 or (measures.loss_scale == 1 and not is_at(expected.norm, max_norm, expected)):
             return expected
         # Epsilon may rightly be lost: beside scaled gradients, or by leaving alone those that are already clipped.
-        coefficient = expected.bounds.coefficient + expected.eps / expected.norm
+        coefficient = expected.bounds.coefficient + min(expected.eps / expected.norm, 1.0)
         return dataclasses.replace(expected, bounds=dataclasses.replace(expected.bounds, coefficient=coefficient))
 
     def call(self, max_norm: Any) -> Reading:

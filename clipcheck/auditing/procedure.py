@@ -68,7 +68,7 @@ def _run(request: Request) -> AuditResult:
     finally:
         model.close()
     result = to_result(_describe_case(request, resolved, layout), outcome, time.perf_counter() - start)
-    result = msgspec.structs.replace(result, params=examination.figures(), advice=examination.notes)
+    result = msgspec.structs.replace(result, params=examination.figures(), advice=[*examination.notes, *result.advice])
     return AuditResult(_describe_run(resolved, context.device), result, examination.norm, channel.rank)
 
 
