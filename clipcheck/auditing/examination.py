@@ -110,7 +110,8 @@ class Examination:
             return Broken(call, attempt(lambda: diagnose_failure(call, self._job.params)))
         verdict = judge_call(call)
         if measures.unequal_copies:
-            checks = {name: check for name, check in verdict.checks.items() if name is not CheckName.RANKS_AGREE}
+            checks = dict(verdict.checks)
+            checks.pop(CheckName.RANKS_AGREE, None)
             verdict = dataclasses.replace(verdict, checks=checks)
         if verdict.failed():
             return Judged(verdict, call, attempt(lambda: self._diagnose(call, verdict, prober, measures)))

@@ -74,6 +74,7 @@ def find_pieces(units: Sequence[FSDP]) -> dict[int, list[Piece]]:
 def _meshes(unit: FSDP) -> tuple[DeviceMesh, DeviceMesh | None]:
     """Return a unit's `split_over` and `outer_mesh`. Making a mesh from a group needs no collective."""
     given, replicas = torch_private.fsdp1_replication(unit)
+    assert unit.compute_device is not None and unit.process_group is not None
     device, outer, axis = unit.compute_device.type, given, "fsdp"
     if given is not None:
         axis = axis_names(given)[0 if replicas is None else 1]
