@@ -25,7 +25,7 @@ class Engine(Trainer):
         if case.norm_type != 2:
             return "the configuration has no norm type: the engine clips by the L2 norm"
         if "fp64" in case.dtypes:
-            return "the engine trains in fp32, bf16 or fp16"
+            return "the configuration has no fp64: stage 0 rejects it on purpose, and ZeRO keeps fp32 master weights"
         return super().unsupported(case)
 
     def setup(self, job: Job) -> None:

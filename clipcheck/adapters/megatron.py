@@ -6,6 +6,7 @@ to different optimizers of a chain, as Megatron's experts do.
 """
 
 import functools
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -90,23 +91,30 @@ def _optimizers(parameters: Iterable[Tensor], config: OptimizerConfig, context: 
     return optimizers
 
 
+def _needs_several_groups(case: Case) -> bool:
+    """Return whether some weights are split over other ranks than the rest, apart from tensor parallelism."""
+    if "fsdp-replicated" in case.features or ("cp-replicated" in case.features and "fsdp" not in case.layout):
+        return True
+    size = {"fsdp": 1, "cp": 1, "tp": 1, "ep": 1, **case.layout}
+    shards_alike = "fsdp" in case.layout and size["fsdp"] * size["cp"] * size["tp"] % size["ep"] == 0
+    return "experts" in case.features and (not shards_alike or "cp-replicated" in case.features)
+
+
 class Megatron(Clipper):
     """Clips with Megatron Core."""
 
     package = "megatron-core"
     shim = 'without a GPU, "cuda" means the CPU, and Tensor.type() gives the CUDA name of a CPU tensor\'s type'
-    limits = {
-        "partial": "it takes plain tensors, which finalize_model_grads has already summed",
-        "zero-max-norm": "clip_grad=0 turns clipping off",
-    }
+    limits = {"partial": "it cannot be told that a gradient is a term of a sum: finalize_model_grads adds those first"}
 
     def unsupported(self, case: Case) -> str | None:
-        """Also refuse every dtype but fp32, and every norm but L2 where optimizers must be chained."""
+        """Also refuse the dtypes that it rejects, and what only one of its step and its functions can be told."""
         if case.dtypes != {"fp32"}:
-            return "the clip asserts that gradients are fp32"
-        may_chain = "experts" in case.features or ("replicated" in case.features and {"fsdp", "cp"} & set(case.layout))
-        if case.norm_type != 2 and may_chain:
-            return "experts, and replicas beside data-parallel shards, need chained optimizers, which take only L2"
+            return "the clip asserts fp32, except under the precision-aware optimizer, which needs Transformer Engine"
+        if case.norm_type == 2 and "zero-max-norm" in case.features:
+            return "the step turns clipping off, on purpose, unless clip_grad is above 0"
+        if case.norm_type not in (2, math.inf) and _needs_several_groups(case):
+            return "weights that are split over different groups need chained optimizers, which take no norm type"
         return super().unsupported(case)
 
     @torch.no_grad()
@@ -116,10 +124,11 @@ class Megatron(Clipper):
             optimizers = _optimizers(parameters, OptimizerConfig(clip_grad=max_norm), context)
             if norm_type == 2:
                 return ChainedOptimizer(optimizers).step()[1]
-            # The step has no norm_type. These are the calls that it makes.
-            first = optimizers[0]
+            # The step has no norm_type. These are the calls that it makes. Copies do not change a maximum, so the
+            # inf norm can be taken over the whole world, as the distributed optimizer's is.
+            group = dist.group.WORLD if float(norm_type) == math.inf else optimizers[0].get_grad_stats_parallel_group()
             grads = [grad for optimizer in optimizers for grad in optimizer.get_main_grads_for_grad_norm()]
-            norm = get_grad_norm_fp32(grads, norm_type, first.get_grad_stats_parallel_group())
+            norm = get_grad_norm_fp32(grads, norm_type, group)
             for optimizer in optimizers:
                 if held := optimizer.get_parameters():
                     clip_grad_by_total_norm_fp32(held, max_norm, norm)
