@@ -11,15 +11,20 @@ from clipcheck.reports.cause_text import counting, norms, ranks, scaling, steps
 from clipcheck.reports.cause_text.phrases import no_known_cause, number, some, trigger_name
 from clipcheck.reports.cause_text.titles import TITLES
 
-__all__ = ["TITLES", "detail", "sentence"]
+__all__ = ["TITLES", "detail", "sentence", "title"]
 
 _LEADS = {
     Basis.ONE_RANK: f"This layout is right, and {ONE_RANK} is not.",
     Basis.PLANTED: "On planted gradients:",
     Basis.ORDINARY_THRESHOLD: "It fails at an ordinary threshold too.",
     Basis.ORDINARY_SCALE: "It fails at an ordinary scale too.",
+    Basis.ORDINARY_DTYPE: "It fails in fp32 too, where the bound is tighter.",
     Basis.RETURNED_NORM: "The scaling does not follow the norm that it returns.",
 }
+_QUOTED_WORDS = 9
+_PASSING = re.compile(r"\b0x[0-9a-fA-F]+|\S*(/te?mp/|/pytest-of-|/var/folders/)\S*")
+"""Addresses and temporary paths, which change from run to run."""
+_FIGURES = re.compile(r"\d[\d.e+-]*|\[.*?\]|\(.*?\)")
 
 
 def sentence(cause: Cause) -> str:
@@ -28,19 +33,42 @@ def sentence(cause: Cause) -> str:
 
 
 def detail(cause: Cause) -> str:
-    """Return what tells apart findings of one kind, such as two different exceptions. It is often empty."""
+    """Return what tells apart findings of one kind, such as two different exceptions. It is often empty.
+
+    Known failures and `diff` match on it, so it must be the same from run to run and from seed to seed.
+    """
     match cause.kind, cause.evidence:
         case CauseKind.TRIGGER, ev.OnlyWith(trigger=Trigger.SCALE):
             return "scale"
         case CauseKind.TRIGGER, ev.OnlyWith() as evidence:
             return trigger_name(evidence)
         case CauseKind.RAISES, ev.Endings(culprit=culprit):
-            return " ".join(re.sub(r"\d[\d.e+-]*|\[.*?\]|\(.*?\)", "", culprit.detail).split()[:9])
+            return " ".join(_FIGURES.sub("", _PASSING.sub("", culprit.detail)).split()[:_QUOTED_WORDS])
         case _, ev.Endings(culprit=culprit):
-            return culprit.detail
+            return _PASSING.sub("", culprit.detail)
         case _, ev.Refused(what=what):
             return ranks.REFUSALS[what]
+        case CauseKind.PRECISION, ev.RoundedNorm() | ev.OnlyWith(seen=ev.Norms()):
+            return "norm"
+        case CauseKind.PRECISION, ev.Scaling():
+            return "coefficient"
+        case CauseKind.PRECISION, ev.RoundedElements() | ev.OnlyWith():
+            return "gradients"
+        case CauseKind.SIDE_EFFECT, ev.Quoted(check):
+            return "weights" if check is CheckName.UNTOUCHED else "gradient"
+        case CauseKind.THRESHOLD, ev.Threshold(how="uncapped"):
+            return "not capped"
+        case CauseKind.STALE, ev.NotCleared():
+            return "gradients not cleared"
     return ""
+
+
+def title(kind: str, detail: str) -> str:
+    """Return the heading for a kind of cause and its detail. The kind may be one that a later version added."""
+    words = TITLES.get(kind, kind)
+    if kind == CauseKind.RAISES and detail:
+        return f"{words} {detail} ..." if len(detail.split()) == _QUOTED_WORDS else f"{words} {detail}"
+    return f"{words} ({detail})" if detail else words
 
 
 def _body(cause: Cause) -> str:

@@ -84,6 +84,9 @@ def raises_on_probes(job):
 
 
 DOUBLED = norm(lambda job, norms: 2 * norms)
+RETURNS_NORM_WEIGHT_UNREDUCED = {
+    "returned": lambda job, norms: np.sqrt(sum(right_share(job, param, fsdp=None) for param in job.params))
+}
 LOSES_NAN = norm(lambda job, norms: np.where(np.arange(6) < 3, 1.0, norms))
 
 # Each fault, with the kind, some words and some fields of its only cause.
@@ -94,18 +97,6 @@ ONE_FAULT = {
         "`blocks.0.norm` (Shard(0), Replicate) on (fsdp, tp) is counted 3 times, once for each rank of `tp`. "
         "So it is for `blocks.1.norm`.",
         {"parameters": NORMS, "placement": "(Shard(0), Replicate) on (fsdp, tp)", "axes": ("tp",), "factor": 3},
-    ),
-    "sum over all ranks": (
-        call(counting({"": {"fsdp": np.sum, "tp": np.sum}})),
-        "over-counted",
-        "counted 3 times",
-        {"axes": ("tp",), "dtype": "fp32", "ranks": ALL_RANKS},
-    ),
-    "sum over all ranks, with Partial terms": (
-        call(counting({"": {"fsdp": np.sum, "tp": np.sum, "add_terms": False}}), params=WITH_PARTIAL),
-        "over-counted",
-        "counted 3 times",
-        {"parameters": NORMS},
     ),
     "tied weights": (
         call(counting({"embedding": {"pp": np.sum}}), params=TIED),
@@ -131,19 +122,18 @@ ONE_FAULT = {
         "1/3 times: its share is divided by the size of `tp`",
         {"parameters": LINEARS, "axes": ("tp",), "factor": 1 / 3},
     ),
-    "odd weight": (call(counting({"": 5})), "miscounted", "So is every other parameter", {"factor": 5, "axes": ()}),
+    "odd weight": (
+        call(counting({"": 5})),
+        "miscounted",
+        "So is every other parameter",
+        {"factor": 5, "placement": ""},
+    ),
     "skipped": (call(counting({"bias": 0})), "left-out", "left out", {"parameters": ("bias",), "factor": 0}),
     "first rank only": (
         call(counting({"linear": {"tp": faults.first_rank}})),
         "left-out",
         "only on the first rank of `tp`",
         {"axes": ("tp",)},
-    ),
-    "no reduction at all": (
-        call({"share": powers_of}),
-        "never-reduced",
-        "over `fsdp` × `tp`",
-        {"parameters": LINEARS, "axes": ("fsdp", "tp")},
     ),
     "max for sum": (call(counting({"linear": {"tp": np.max}})), "reduce-op", "with MAX", {"axes": ("tp",)}),
     "sum for max": (call(counting({"linear": {"tp": np.sum}}), p=math.inf), "reduce-op", "with SUM", {"axes": ("tp",)}),
@@ -197,7 +187,6 @@ ONE_FAULT = {
         "the norm after clipping",
         {"factor": 0.3},
     ),
-    "returns a local norm": (call({"returned": lambda job, norms: faults.local_norms(job)}), "never-reduced", "", {}),
     "logs a local norm": (call(faults.LOGS_LOCAL), "local-logged", "The clip is right, but", {"ranks": ALL_RANKS}),
     "logs twice the norm": (call({"logged": lambda job, n: 2 * n}), "unexplained", "logged norm is", {"factor": 2}),
     "one rank returns an ulp more": (
@@ -205,6 +194,12 @@ ONE_FAULT = {
         "rank-rounding",
         "round the norm differently",
         {"ranks": (1,)},
+    ),
+    "a wrong norm within the bound of bf16": (
+        call(RETURNS_NORM_WEIGHT_UNREDUCED, params=(lay_out(GRID, "large", (24, 24)), MODEL[1]), dtype="bf16"),
+        "never-reduced",
+        "It fails in fp32 too",
+        {"parameters": ("blocks.0.norm",), "bases": (Basis.ORDINARY_DTYPE,)},
     ),
     "one rank scales by an ulp more": (
         call(scale(lambda name, rank, values, c: next_up(values * c) if rank == 1 else values * c)),
@@ -323,7 +318,10 @@ SEVERAL_FAULTS = {
     ),
     "norm and scaling": (call(faults.OVER_COUNTED, faults.SCALED_TWICE), [("over-counted", NORMS), "scaled-twice"]),
     "norm and one gradient": (call(faults.OVER_COUNTED, faults.SKIPS_BIAS), ["over-counted", ("uneven", ("bias",))]),
-    "local norms and no scaling": (call({"share": powers_of}, faults.NOT_SCALED), ["never-reduced", "not-scaled"]),
+    "local norms and no scaling": (
+        call({"share": powers_of}, faults.NOT_SCALED),
+        [("never-reduced", LINEARS), ("never-reduced", NORMS), "not-scaled"],
+    ),
     "norm and logging": (call(faults.OVER_COUNTED, faults.LOGS_LOCAL), ["over-counted", "local-logged"]),
     "scaling and logging": (call(faults.SCALED_TWICE, faults.LOGS_LOCAL), ["scaled-twice", "local-logged"]),
     "side effect and scaling": (call(faults.DROPS_GRADIENT, faults.SCALED_TWICE), ["side-effect", "scaled-twice"]),
@@ -342,6 +340,34 @@ def test_one_fault_does_not_hide_another(faulty, expected):
         c.kind if isinstance(e, str) else (c.kind, c.parameters) for c, e in zip(causes, expected, strict=True)
     ] == (expected)
     assert not any(" is right, but" in sentence(cause) for cause in causes if causes[0].kind == "over-counted")
+
+
+SUMS_OVER_ALL_RANKS = counting({"": {"fsdp": np.sum, "tp": np.sum, "add_terms": False}})
+NORM_OVER_TP = ("over-counted", "(Shard(0), Replicate) on (fsdp, tp)", ("tp",))
+BIAS_OVER_BOTH = ("over-counted", "(Replicate, Replicate) on (fsdp, tp)", ("fsdp", "tp"))
+NEVER_REDUCED = [
+    ("never-reduced", "(Shard(0), Shard(1)) on (fsdp, tp)", ("fsdp", "tp")),
+    ("never-reduced", "(Shard(0), Replicate) on (fsdp, tp)", ("fsdp",)),
+]
+PLACEMENTS_AT_FAULT = {
+    "sum over all ranks": (call(SUMS_OVER_ALL_RANKS), [NORM_OVER_TP, BIAS_OVER_BOTH]),
+    "the rare placement first": (call(SUMS_OVER_ALL_RANKS, params=MODEL[::-1]), [BIAS_OVER_BOTH, NORM_OVER_TP]),
+    "with Partial terms": (
+        call(SUMS_OVER_ALL_RANKS, params=WITH_PARTIAL),
+        [NORM_OVER_TP, BIAS_OVER_BOTH, ("partial-not-summed", "(Shard(0), Partial) on (fsdp, tp)", ("tp",))],
+    ),
+    "one axis, two placements": (
+        call(counting({"": {"tp": np.sum}})),
+        [NORM_OVER_TP, ("over-counted", "(Replicate, Replicate) on (fsdp, tp)", ("tp",))],
+    ),
+    "no reduction at all": (call({"share": powers_of}), NEVER_REDUCED),
+    "returns a local norm": (call({"returned": lambda job, norms: faults.local_norms(job)}), NEVER_REDUCED),
+}
+
+
+@pytest.mark.parametrize(("faulty", "expected"), PLACEMENTS_AT_FAULT.values(), ids=PLACEMENTS_AT_FAULT)
+def test_each_miscounted_placement_has_its_own_cause(faulty, expected):
+    assert [(cause.kind, cause.placement, cause.axes) for cause in causes_of(faulty)] == expected
 
 
 def test_a_cause_does_not_depend_on_the_cases_before_it():
@@ -393,6 +419,23 @@ def test_the_baseline_of_a_parity_case_keeps_its_cause_and_detail():
     (cause,) = causes_of(when(Trigger.STRIDED, DOUBLED))
     assert sentence(on_one_rank(cause)) == f"This layout is right, and fsdp1 is not. {sentence(cause)}"
     assert detail(on_one_rank(cause)) == "non-contiguous gradients"
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("norm in bf16", "norm"),
+        ("wrong in one dtype", "norm"),
+        ("coefficient in bf16", "coefficient"),
+        ("elements in bf16", "gradients"),
+        ("writes a weight", "weights"),
+        ("drops a gradient", "gradient"),
+        ("no cap", "not capped"),
+    ],
+)
+def test_the_detail_tells_apart_faults_of_one_kind_on_any_seed(name, words):
+    calls = [dataclasses.replace(ONE_FAULT[name][0], seed=seed, log=[]) for seed in range(3)]
+    assert [detail(cause) for each in calls for cause in causes_of(each)] == [words] * 3
 
 
 @pytest.mark.parametrize("kind", CauseKind)
