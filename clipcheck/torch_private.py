@@ -246,11 +246,6 @@ def schema(operator: Operator) -> Any:
     return operator._schema
 
 
-def all_schemas() -> list[Any]:
-    """Return the schema of every registered operator."""
-    return torch._C._jit_get_all_schemas()
-
-
 def takes_numbers_as_tensors(operator: Operator) -> bool:
     """Return whether Python numbers may be passed for the operator's tensor arguments."""
     return torch._C._should_allow_numbers_as_tensors(operator.overloadpacket.__name__)

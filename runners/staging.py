@@ -114,14 +114,5 @@ def replace_kernels(dispatch_key: str, kernel: Kernel) -> None:
     library = torch.library.Library("c10d", "IMPL")
     _libraries.append(library)
     with warnings.catch_warnings(action="ignore"):  # torch warns of each kernel that is replaced
-        for name in _communicating_operators():
+        for name in torch_private.COMMUNICATING_OPERATORS:
             library.impl(name, functools.partial(call, name), dispatch_key, allow_override=True)
-
-
-def _communicating_operators() -> list[str]:
-    schemas = (schema for schema in torch_private.all_schemas() if schema.name.startswith("c10d::"))
-    return [
-        schema.name.removeprefix("c10d::")
-        for schema in schemas
-        if schema.returns and str(schema.returns[-1].type).endswith(".Work")
-    ]
