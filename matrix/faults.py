@@ -18,6 +18,7 @@ from clipcheck.fixtures.case_runner import CaseRunner, LoadedImplementation, loa
 from clipcheck.fixtures.running import run_case
 from clipcheck.fixtures.selection import Selection
 from clipcheck.runners.devices import choose_target
+from clipcheck.runners.launcher import Launcher
 
 
 def _kinds(result: Result) -> list[str]:
@@ -67,6 +68,8 @@ def main() -> int:
         print(f"{fault.name}: {verdict}, on {case.id}\n    [{causes}] {result.diagnosis}", flush=True)
         if options.whole_layout and case.suite != "trained":
             _print_whole_layout(runner, impl, case.layout, fault.cause)
+        runner.release()
+        Launcher(impl.loaded_at).end()
     for runner in runners.values():
         runner.close()
     root.close()

@@ -43,6 +43,7 @@ _LONGEST_FOLDER = 70  # a socket's whole path must fit in about 100 bytes
 _lifeline = -1
 _folder = Path()
 _address = ""
+_launcher_pid = -1
 _held_blocks: list[bytes] = []
 
 
@@ -102,6 +103,11 @@ class Launcher:
             if not ok:
                 raise PreloadError(value)
         return Launcher(address), answers[0][1]
+
+    def end(self) -> None:
+        """End a family of launchers that `derive` made. They otherwise hold their memory until the run is over."""
+        for member in self.family():
+            member.fork(_end_launcher).close()
 
     def log(self) -> str:
         """Return the end of what the launchers have printed."""
@@ -250,8 +256,8 @@ def _end_with_run(clean_up: Callable[[], None] = lambda: None, grace: float = 0.
 
 
 def _serve(listener: socket.socket) -> NoReturn:
-    global _address
-    _address = listener.getsockname()
+    global _address, _launcher_pid
+    _address, _launcher_pid = listener.getsockname(), os.getpid()
     gc.freeze()  # the collector would otherwise touch, and so copy, every page in every child
     gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
@@ -272,6 +278,10 @@ def _run_task(connection: Connection) -> NoReturn:
     except BaseException:
         traceback.print_exc()
     end_group()
+
+
+def _end_launcher(_: Connection) -> None:
+    os.kill(_launcher_pid, signal.SIGKILL)
 
 
 def _answer_calls(connection: Connection) -> None:

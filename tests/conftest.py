@@ -18,6 +18,7 @@ from clipcheck.fixtures.case_runner import CaseRunner, load_implementation, star
 from clipcheck.fixtures.running import run_case
 from clipcheck.fixtures.selection import Selection
 from clipcheck.runners.devices import Target
+from clipcheck.runners.launcher import Launcher
 
 ROOT = Path(__file__).parent.parent
 CPU = Target("cpu", "gloo")
@@ -73,13 +74,18 @@ class Lab:
         case = cases(case)[0] if isinstance(case, str) else case
         return run_case(self.bench(target=target, **options), self.host(impl, target), case)
 
+    def close(self):
+        for bench in self.benches.values():
+            bench.close()
+        for host in self.hosts.values():
+            Launcher(host.loaded_at).end()
+
 
 @pytest.fixture
 def lab(launcher):
     made = Lab(launcher)
     yield made
-    for bench in made.benches.values():
-        bench.close()
+    made.close()
 
 
 def read_lines(folder):
@@ -165,5 +171,5 @@ def sample(launcher, tmp_path_factory):
 
     path, made = tmp_path_factory.mktemp("sample") / "results.jsonl", Lab(launcher)
     write_sample(made, path)
-    made.bench().close()
+    made.close()
     return path

@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from clipcheck.core.rank_states import HarnessError, RanksFailed, RankState, raised_state
@@ -15,7 +16,7 @@ from clipcheck.runners.pool import Pool, watch_for
 from clipcheck.runners.rank_processes import Site
 from clipcheck.runners.remote_call import RemoteFunction
 from clipcheck.runners.watch import BUSY_HEARTBEATS, QUIET_HEARTBEATS, Watch
-from tests.conftest import CPU, SIM
+from tests.conftest import CPU, SIM, eventually, living
 
 L1, L2 = "planted/fsdp2/L1/fp32/basic", "planted/fsdp2/L2/fp32/basic"
 
@@ -86,6 +87,18 @@ def test_ranks_are_reused_and_run_under_the_elastic_agent(launcher):
         assert not pool.usable
     finally:
         pool.close()
+
+
+def test_a_derived_family_of_launchers_can_be_ended(launcher):
+    derived, _ = launcher.derive(os.getpid)
+    processes = []
+    for member in derived.family():
+        processes.append(psutil.Process(member.call(os.getppid)))
+        member.close()
+    assert len(living(processes)) == 4
+    derived.end()
+    assert eventually(lambda: not living(processes), 10)
+    assert launcher.call(abs, -1) == 1
 
 
 def feed(watch, heartbeats, collective="all_reduce", cpu=0.0, moving=False, connecting=False):
