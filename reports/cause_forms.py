@@ -27,4 +27,6 @@ def form(cause: Cause) -> str:
             return "unscaled"
         case ev.ManyFactors():
             return "many-factors"
+        case ev.Endings(has_survivors=has_survivors) | ev.Refused(has_survivors=has_survivors) if cause.exception:
+            return "on-some-ranks" if has_survivors else "on-all-ranks"
     return ""

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from clipcheck import cli, known
 from clipcheck.core.results import CauseRecord, CheckRecord, ExpectedRecord, ImplRecord
 from clipcheck.faults import catalogue
+from clipcheck.known import sizes
 from clipcheck.reports import reading
 from tests.conftest import CPU, SIM
 from tests.samples import result, write
@@ -130,6 +131,12 @@ def counted(name="basic", factor=1.41, **changes):
 def test_another_cause_or_size_fails_both_gates(gates, old, new, seed):
     assert gates([old], [old], seed) == (True, True)
     assert gates([old], [new], seed) == (False, False)
+
+
+@pytest.mark.parametrize("factor", [5e-324, 2e-308, 1e-200, 1e200, 1e308])
+def test_the_range_of_an_extreme_factor_holds_it_and_neither_zero_nor_inf(factor):
+    around = sizes.around_factor(factor)
+    assert (around.holds(factor), around.holds(0.0), around.holds(float("inf"))) == (True, False, False)
 
 
 def test_a_fault_of_roughly_the_same_size_stays_known(gates):

@@ -363,6 +363,8 @@ class Endings:
     culprit: RankState
     trait: Trait | None
     """What is true of the cause's ranks, and of no others."""
+    has_survivors: bool = False
+    """Some rank returned, or waits in a collective."""
 
 
 @dataclass(frozen=True)
@@ -372,6 +374,7 @@ class Refused:
     what: Literal["cpu-tensor", "mixed-devices", "not-contiguous"]
     summary: str
     trait: Trait | None
+    has_survivors: bool = False
 
 
 @dataclass(frozen=True)

@@ -54,7 +54,8 @@ def _refused(failure: RanksFailed, params: Sequence[ParamLayout]) -> Cause | Non
             if pattern.search(state.message):
                 kind = CauseKind.NON_CONTIGUOUS_COLLECTIVE if what == "not-contiguous" else CauseKind.WRONG_DEVICE
                 ranks = tuple(sorted(other.rank for other in failure.ranks if other.message == state.message))
-                evidence = Refused(what, str(failure), _trait(ranks, len(failure.ranks), params))
+                trait = _trait(ranks, len(failure.ranks), params)
+                evidence = Refused(what, str(failure), trait, _has_survivors(failure))
                 return Cause(kind, exception=state.exception, ranks=ranks, evidence=evidence)
     return None
 
@@ -73,8 +74,14 @@ def _ending(failure: RanksFailed, params: Sequence[ParamLayout]) -> Cause:
     # In a deadlock, the ranks at fault are those that left without joining the collective.
     at_fault = "returned" if kind is CauseKind.DEADLOCK else culprit.state
     ranks = tuple(sorted(state.rank for state in failure.ranks if state.state == at_fault))
-    evidence = Endings(str(failure), _brief(culprit), _trait(ranks, len(failure.ranks), params))
+    trait = _trait(ranks, len(failure.ranks), params)
+    evidence = Endings(str(failure), _brief(culprit), trait, _has_survivors(failure))
     return Cause(kind, exception=culprit.exception, ranks=ranks, evidence=evidence)
+
+
+def _has_survivors(failure: RanksFailed) -> bool:
+    """A rank that is still running does not count, since it may only be slower to raise."""
+    return any(state.state in ("returned", "waiting") for state in failure.ranks)
 
 
 def _brief(state: RankState) -> RankState:

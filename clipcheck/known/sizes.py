@@ -1,6 +1,7 @@
 """The rough size of a numeric fault: measuring it in a result, and the range in which it counts as the same."""
 
 import math
+import sys
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -70,7 +71,10 @@ def widen_factors(factors: Range, spread: float) -> Range:
     def moved(factor: float, by: float) -> float:
         if factor <= 0 or factor == math.inf:
             return factor * by
-        return _short_factor(math.exp(max(-_LARGEST_LOGARITHM, min(by * math.log(factor), _LARGEST_LOGARITHM))))
+        logarithm = by * math.log(factor)
+        if logarithm > _LARGEST_LOGARITHM:
+            return sys.float_info.max
+        return max(_short_factor(math.exp(logarithm)), math.ulp(0))
 
     ends = [moved(end, by) for end in factors for by in (1 / spread, spread)]
     return Range(min(ends), max(ends))
