@@ -12,7 +12,7 @@ from clipcheck.core.verdict import BITWISE, BOUNDED
 from clipcheck.known import Matcher, deriving, matching
 from clipcheck.known.cause_patterns import causes_of
 from clipcheck.reports import tally
-from clipcheck.reports.findings import smallest_first
+from clipcheck.reports.case_traits import ordinary_first
 from clipcheck.reports.reading import Results
 from clipcheck.reports.summary_text import environment, plural
 
@@ -181,7 +181,7 @@ def _causes(change: Change) -> tuple[str, ...]:
 
 def _alike_lines(alike: Sequence[Change], every_case: bool) -> Iterator[str]:
     """Yield the lines for changes that differ only in their case."""
-    members = sorted(alike, key=lambda change: smallest_first(change.result))
+    members = sorted(alike, key=lambda change: ordinary_first(change.result))
     first = members[0]
     yield f"  {first.pair}: {first.what} ({plural(len(members), 'case')})"
     if first.how:

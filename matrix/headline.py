@@ -24,7 +24,7 @@ def table(folder: Path) -> str:
     for group in sorted(tally.groups_of(reading.read([folder]))[0], key=lambda group: group.impl):
         statuses = [result.status for result in group.results]
         counts = statuses.count("pass"), sum(status in BAD for status in statuses), statuses.count("unsupported")
-        causes = ", ".join(sorted({finding.smallest.cause for finding in findings_of(group)}))
+        causes = ", ".join(sorted({finding.example.cause for finding in findings_of(group)}))
         rows.append(f"| {group.label} | {' | '.join(f'{count:,}' for count in counts)} | {causes} |")
     return "\n".join(rows) + "\n"
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from clipcheck.core.results import AdviceRecord, Result, Run
 from clipcheck.reports import tally
-from clipcheck.reports.case_traits import awkwardness, smallest_first
+from clipcheck.reports.case_traits import awkwardness, ordinary_first
 
 
 class Advice(NamedTuple):
@@ -42,6 +42,6 @@ def advice_of(groups: Iterable[tally.Group]) -> list[Advice]:
             for record in result.advice:
                 kinds.setdefault(record.kind, []).append((run, result, record))
         for members in kinds.values():
-            example = min(members, key=lambda member: smallest_first(member[1]))
+            example = min(members, key=lambda member: ordinary_first(member[1]))
             found.append(Advice(group, *example, cases=len({result.id for _, result, _ in members})))
     return sorted(found, key=lambda advice: (awkwardness(advice.example), -advice.cases, advice.heading))

@@ -24,6 +24,9 @@ _ORDINARY_FEATURES = {
     "several-meshes": "with several meshes",
     "strided": "with a strided shard",
     "multi-axis-shards": "with shards on several axes",
+    "unstrided-multi-axis-shards": "with unstrided shards on several axes",
+    "partly-sharded": "with a gradient that is split over only some ranks",
+    "cp-replicated": "with parameters replicated over `cp`",
 }
 """Everyday jobs have these. Any other feature is awkward. Of two that say the same, the earlier is shown."""
 _AWKWARD_FEATURES = {
@@ -36,6 +39,7 @@ _AWKWARD_FEATURES = {
     "plain-shards": "with sharded plain tensors",
     "plain-beside-dtensor": "with plain tensors beside DTensors",
     "submeshes": "with submeshes",
+    "fsdp-replicated": "with a gradient that FSDP does not shard",
     "frozen": "with frozen parameters",
     "missing-grad": "with a missing gradient",
     "mixed-dtypes": "with mixed dtypes",
@@ -47,6 +51,9 @@ _AWKWARD_FEATURES = {
     "uneven-tokens": "with uneven token counts",
     "loss-scale": "with a loss scale",
     "cpu-offload": "with CPU offload",
+    "foreach": "with foreach passed",
+    "error_if_nonfinite": "with error_if_nonfinite passed",
+    "torch-trainer": "in a step that only the built-in trainer takes",
 }
 _FEATURES = _AWKWARD_FEATURES | _ORDINARY_FEATURES
 _ORDER = {feature: number for number, feature in enumerate(_FEATURES)}
@@ -63,7 +70,7 @@ def awkwardness(result: Result) -> int:
     return score + sum(feature not in _ORDINARY_FEATURES for feature in result.features)
 
 
-def smallest_first(result: Result) -> tuple:
+def ordinary_first(result: Result) -> tuple:
     """Return a sort key that puts the most ordinary case first, and of those the one with the fewest ranks."""
     has_idle_axis = 1 in _axes(result).values()
     size = tally.layout_order(result.layout)[:2]

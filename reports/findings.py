@@ -8,13 +8,13 @@ import msgspec
 
 from clipcheck.core.results import BAD, CauseRecord, Result, Run
 from clipcheck.reports import cause_text, tally
-from clipcheck.reports.case_traits import PassedCases, awkwardness, smallest_first
+from clipcheck.reports.case_traits import PassedCases, awkwardness, ordinary_first
 from clipcheck.reports.cause_text.phrases import capitalised
 from clipcheck.reports.fault_sites import Form, Site, Sites
 from clipcheck.reports.harm import Harm, harm_of
 from clipcheck.reports.summary_text import plural
 
-__all__ = ["Finding", "findings_of", "ranked_findings", "smallest_first"]
+__all__ = ["Finding", "findings_of", "ranked_findings"]
 
 _COMMON_FORMS = (Form.ANY, Form.SPLIT_HERE, Form.SHARDED, Form.PLAIN)
 
@@ -28,7 +28,7 @@ class Finding:
 
     group: tally.Group
     run: Run
-    smallest: Result
+    example: Result
     """The most ordinary of the cases that do the worst harm."""
     results: list[Result]
     site: Site
@@ -40,17 +40,17 @@ class Finding:
     @property
     def harm(self) -> Harm:
         """Return the worst harm among its cases."""
-        return harm_of(self.smallest)
+        return harm_of(self.example)
 
     @property
     def rank(self) -> str:
         """Return the heading under which it stands with the findings that are as grave."""
-        return f"Known: {self.harm.words}" if self.smallest.known else capitalised(self.harm.words)
+        return f"Known: {self.harm.words}" if self.example.known else capitalised(self.harm.words)
 
     @property
     def title(self) -> str:
         """Return the kind of fault and its detail, with the placement and the axis if it depends on them."""
-        result = self.smallest
+        result = self.example
         title = cause_text.title(result.cause, result.cause_detail) or f"Fails {', '.join(result.problems)}"
         if self.site.form is not Form.ANY:
             title += f", {self.placements[0].partition(' on (')[0]}"
@@ -84,7 +84,7 @@ class Finding:
     @property
     def rerun(self) -> str:
         """Return the command that runs the most ordinary case again."""
-        return self.run.rerun_command(self.smallest.impl, self.smallest.id)
+        return self.run.rerun_command(self.example.impl, self.example.id)
 
     @property
     def undiagnosed(self) -> Result | None:
@@ -117,7 +117,7 @@ class _Member(NamedTuple):
     def order(self) -> tuple:
         """Of two cases that are as ordinary, one that shows the fault along a single axis is the clearer."""
         axes = min(len(cause.axes) for cause in self.causes)
-        return harm_of(self.result), awkwardness(self.result), axes, smallest_first(self.result)
+        return harm_of(self.result), awkwardness(self.result), axes, ordinary_first(self.result)
 
 
 def _causes(result: Result) -> Sequence[CauseRecord]:
@@ -143,7 +143,7 @@ def _finding(group: tally.Group, site: Site, members: Iterable[_Member], passed:
 
 
 def _worst_first(finding: Finding) -> tuple:
-    result = finding.smallest
+    result = finding.example
     is_rare = finding.site.form not in _COMMON_FORMS
     return result.known, finding.harm, awkwardness(result), is_rare, -len(finding.results), result.id, finding.title
 

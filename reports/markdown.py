@@ -57,7 +57,7 @@ def _findings(findings: Sequence[Finding]) -> Iterator[str]:
     for rank, own in itertools.groupby(findings, lambda finding: finding.rank):
         yield f"### {rank}"
         for finding in own:
-            result = finding.smallest
+            result = finding.example
             yield f"#### {prose(finding.heading)}"
             yield from (prose(words) for words in (result.diagnosis, finding.unlike_known, result.reason) if words)
             yield prose(f"{finding.count}: {finding.extent}. {finding.other_placements}")

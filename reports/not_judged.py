@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from clipcheck.core.results import JUDGED, Result
 from clipcheck.reports import tally
-from clipcheck.reports.case_traits import smallest_first
+from clipcheck.reports.case_traits import ordinary_first
 
 STATUS_WORDS = {"unsupported": "unsupported", "skip": "skipped"}
 
@@ -33,7 +33,7 @@ def withheld_from(group: tally.Group) -> list[Withheld]:
     for result in group.results:
         if result.status not in JUDGED:
             reasons.setdefault((result.status, result.reason, result.unlock), []).append(result)
-    found = [Withheld(min(results, key=smallest_first), len(results)) for results in reasons.values()]
+    found = [Withheld(min(results, key=ordinary_first), len(results)) for results in reasons.values()]
     return sorted(found, key=lambda withheld: (-withheld.cases, withheld.reason))
 
 

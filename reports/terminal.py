@@ -125,7 +125,7 @@ def _sentence(text: str) -> Line:
 def _findings(findings: Sequence[Finding], named: int, in_full: int) -> Iterator[Line]:
     rank = ""
     for number, finding in enumerate(findings[:named], 1):
-        result = finding.smallest
+        result = finding.example
         if finding.rank != rank:
             rank = finding.rank
             yield rank, "bold"
@@ -136,7 +136,7 @@ def _findings(findings: Sequence[Finding], named: int, in_full: int) -> Iterator
                 yield _sentence(finding.unlike_known)
             yield f"     {finding.rerun}", ""
     if rest := findings[named:]:
-        new = Counter(finding.harm.words for finding in rest if not finding.smallest.known)
+        new = Counter(finding.harm.words for finding in rest if not finding.example.known)
         parts = [f"{harm} ({count})" for harm, count in new.items()]
         if known := len(rest) - new.total():
             parts.append(f"known ({known})")

@@ -143,8 +143,9 @@ def test_a_passing_case_is_never_probed_and_a_group_is_probed_once(lab, monkeypa
         lab.run(impl, f"planted/ddp2-fsdp2/L2/fp32/{recipe}")
         return len(jobs)
 
-    assert count("control", "basic") == 1
-    assert count("fault:summed-over-replicas", "basic") > 1
+    assert count("control", "basic") == 2  # the second call looks for advice
+    assert count("control", "max-norm-above") == 1
+    assert count("fault:summed-over-replicas", "basic") > 2
     assert count("fault:summed-over-replicas", "max-norm-above") == 1
 
 

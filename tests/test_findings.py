@@ -3,8 +3,9 @@
 import pytest
 from msgspec.structs import replace
 
+from clipcheck.core.features import FEATURES
 from clipcheck.core.results import CauseRecord, CheckRecord, RankRecord, Run
-from clipcheck.reports import tally
+from clipcheck.reports import case_traits, tally
 from clipcheck.reports.findings import ranked_findings
 from clipcheck.reports.harm import Harm, harm_of
 from clipcheck.reports.reading import Results, Section
@@ -48,7 +49,7 @@ def test_the_fault_on_a_common_placement_is_a_finding_of_its_own_and_comes_first
         ("Counted more than once, (Replicate) along `fsdp`", 3),
         ("Counted more than once, (Replicate, Replicate) along `tp`", 1),
     ]
-    assert findings[0].smallest.id == "planted/fsdp2-tp2/L2/bf16/basic"
+    assert findings[0].example.id == "planted/fsdp2-tp2/L2/bf16/basic"
     assert {result.diagnosis for result in findings[0].results} == {LAYER_NORM.sentence}
 
 
@@ -102,7 +103,7 @@ def test_the_most_ordinary_case_that_does_the_harm_leads():
         fails("fsdp2/L2/fp32/basic", failed=["norm", "logged"]),
         fails("fsdp8/L2/fp32/basic", features=["sharded"]),
     )
-    assert (finding.smallest.id, finding.harm) == ("planted/fsdp8/L2/fp32/basic", Harm.TRAINING)
+    assert (finding.example.id, finding.harm) == ("planted/fsdp8/L2/fp32/basic", Harm.TRAINING)
 
 
 EVERY_CASE = [
@@ -186,3 +187,7 @@ def test_findings_of_all_implementations_are_new_first_then_by_harm_then_ordinar
         ("b", "An error on all ranks"),
         ("a", "Known: training silently changed"),
     ]
+
+
+def test_every_feature_is_either_ordinary_or_awkward():
+    assert sorted([*case_traits._ORDINARY_FEATURES, *case_traits._AWKWARD_FEATURES]) == sorted(FEATURES)

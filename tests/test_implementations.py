@@ -23,7 +23,7 @@ def test_a_bare_function_gets_only_cases_that_it_can_know_enough_for(lab):
     }
     for case, word in reasons.items():
         result = lab.run("tests.subjects.unruly:raises", case)
-        assert (result.status, word in result.reason) == ("unsupported", True)
+        assert (result.status, word in result.reason + result.unlock) == ("unsupported", True)
 
 
 def test_small_errors_and_missing_values_fail(lab):

@@ -46,7 +46,8 @@ def visit(browser, sample, tmp_path):
 def test_it_reads_from_the_verdict_down(visit):
     page = visit()
     expect(page.locator("#verdict")).to_contain_text("6 of 11 judged cases failed (1 unsupported), under torch 2.13.0")
-    expect(page.locator("main h2")).to_have_text(["Findings", "Not judged", "Conformance", "Cross-placement parity"])
+    headings = ["Findings", "Advice", "Not judged", "Conformance", "Cross-placement parity"]
+    expect(page.locator("main h2")).to_have_text(headings)
     finding = page.locator(".finding", has_text="Counted more than once")
     expect(finding).to_contain_text("once for each rank of ddp")
     expect(finding.locator("pre")).to_have_text(f"clipcheck run --impl {samples.OVER_COUNTS} --case {HSDP}")

@@ -24,7 +24,7 @@ def read(tmp_path):
 
 def findings(results):
     (group,), _ = tally.groups_of(results)
-    return [(finding.title, finding.smallest.diagnosis, len(finding.results)) for finding in findings_of(group)]
+    return [(finding.title, finding.example.diagnosis, len(finding.results)) for finding in findings_of(group)]
 
 
 def terminal_text(results):

@@ -42,7 +42,7 @@ def _entries(group: tally.Group) -> Iterator[Entry]:
     """Yield an entry for each failure. Its reason is that of its finding or, with several causes, of them all."""
     reasons: dict[str, list[str]] = {}
     for finding in findings_of(group):
-        reason = finding.smallest.reason or finding.smallest.diagnosis or finding.title
+        reason = finding.example.reason or finding.example.diagnosis or finding.title
         for result in finding.results:
             reasons.setdefault(result.id, []).append(reason)
     for case_id, own in reasons.items():

@@ -15,6 +15,7 @@ from clipcheck.fixtures.planted.plan import params_of
 from clipcheck.fixtures.selection import Selection
 from clipcheck.judge.calls import judge_call
 from clipcheck.reports import tally
+from clipcheck.reports.case_traits import awkwardness
 from clipcheck.reports.findings import ranked_findings
 from clipcheck.reports.from_outcome import CaseInfo, to_result
 from clipcheck.reports.reading import Results, Section
@@ -57,12 +58,17 @@ def also_sums_a_replicated_gradient_over_fsdp(param):
 def test_the_fault_that_production_would_meet_comes_first():
     first, *others = findings_with(also_sums_a_replicated_gradient_over_fsdp)
     assert first.title == "Counted more than once, (Shard(0), Replicate) along `tp`"
-    assert first.smallest.id == "planted/fsdp2-tp2/L2/fp32/basic"
-    assert "once for each rank of `tp`" in first.smallest.diagnosis
-    assert sorted((finding.smallest.cause, finding.site.axis) for finding in others) == [
+    assert first.example.id == "planted/fsdp2-tp2/L2/fp32/basic"
+    assert "once for each rank of `tp`" in first.example.diagnosis
+    assert sorted((finding.example.cause, finding.site.axis) for finding in others) == [
         *(("over-counted", axis) for axis in ("cp", "ddp", "fsdp")),
         ("partial-not-summed", ""),
     ]
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case.id.endswith("/basic")], ids=lambda case: case.id)
+def test_a_basic_case_counts_as_ordinary(case):
+    assert awkwardness(result_of(case, Clip())) == 0
 
 
 def along(role, operation):
