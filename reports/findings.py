@@ -7,6 +7,7 @@ from typing import NamedTuple
 import msgspec
 
 from clipcheck.core.results import BAD, CauseRecord, Result, Run
+from clipcheck.core.verdict import CheckName
 from clipcheck.reports import cause_text, tally
 from clipcheck.reports.case_traits import PassedCases, awkwardness, ordinary_first
 from clipcheck.reports.cause_text.phrases import capitalised
@@ -115,9 +116,13 @@ class _Member(NamedTuple):
 
     @property
     def order(self) -> tuple:
-        """Of two cases that are as ordinary, one that shows the fault along a single axis is the clearer."""
+        """Of two cases that are as ordinary, one that shows the fault along a single axis is the clearer.
+
+        A case that fails only `parity` comes last, since its own layout may be right.
+        """
+        only_parity = list(self.result.problems) == [CheckName.PARITY]
         axes = min(len(cause.axes) for cause in self.causes)
-        return harm_of(self.result), awkwardness(self.result), axes, ordinary_first(self.result)
+        return only_parity, harm_of(self.result), awkwardness(self.result), axes, ordinary_first(self.result)
 
 
 def _causes(result: Result) -> Sequence[CauseRecord]:

@@ -78,6 +78,8 @@ class Basis(enum.Enum):
     ORDINARY_DTYPE = enum.auto()
     RETURNED_NORM = enum.auto()
     """The norm that the clip returned, which another cause shows to be wrong."""
+    NO_NORM = enum.auto()
+    """The right norm, for a clip that returned none."""
 
 
 @dataclass(frozen=True)

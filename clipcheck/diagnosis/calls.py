@@ -45,10 +45,12 @@ def diagnose_call(observation: Observation, verdict: Verdict, prober: Prober | N
     """Return at least one cause of a failing call. The verdict may also hold `repeatable` or `parity`."""
     call = JudgedCall(observation, verdict, prober)
     causes = _first_causes(call)
-    if CheckName.NORM in call.failed:
+    if causes[0].kind is CauseKind.NO_NORM:
+        causes += _nothing_scaled(call)
+    elif CheckName.NORM in call.failed:
         causes += _scaling_by_returned_norm(call, causes[0])
     elif causes[0].kind is CauseKind.SIDE_EFFECT:
-        causes += _scaling_beside_side_effect(call)
+        causes += _scaling_by_right_norm(call)
     if CheckName.LOGGED in call.failed and {CheckName.NORM, *scaling.CHECKS} & set(call.failed):
         causes += norms.logged_apart_from_returned(call)
     causes += [cause for cause in scaling.side_effects(call) if cause not in causes]
@@ -118,8 +120,8 @@ def _scaling_by_returned_norm(call: JudgedCall, first: Cause) -> list[Cause]:
     return []
 
 
-def _scaling_beside_side_effect(call: JudgedCall) -> list[Cause]:
-    """Return the cause, if the gradients that kept their form are wrongly scaled too."""
+def _scaling_by_right_norm(call: JudgedCall) -> list[Cause]:
+    """Return the cause, if the gradients that kept their form do not follow the right norm."""
     if not math.isfinite(call.expected.norm) or not call.verdict.wrong:
         return []
     alone = _scaling_alone(call.observation)
@@ -130,3 +132,9 @@ def _scaling_beside_side_effect(call: JudgedCall) -> list[Cause]:
     if cause.kind is CauseKind.NOT_SCALED and any(reading.touched for reading in call.observation.readings):
         return []
     return [cause]
+
+
+def _nothing_scaled(call: JudgedCall) -> list[Cause]:
+    """With no norm to go by, a wrong factor may come from the norm or the scaling. Only a missing one is clear."""
+    causes = _scaling_by_right_norm(call)
+    return [based_on(Basis.NO_NORM, cause) for cause in causes if cause.kind is CauseKind.NOT_SCALED]

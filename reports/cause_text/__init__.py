@@ -20,6 +20,7 @@ _LEADS = {
     Basis.ORDINARY_SCALE: "It fails at an ordinary scale too.",
     Basis.ORDINARY_DTYPE: "It fails in fp32 too, where the bound is tighter.",
     Basis.RETURNED_NORM: "The scaling does not follow the norm that it returns.",
+    Basis.NO_NORM: "It does not clip.",
 }
 _QUOTED_WORDS = 9
 _PASSING = re.compile(r"\b0x[0-9a-fA-F]+|\S*(/te?mp/|/pytest-of-|/var/folders/)\S*")

@@ -73,7 +73,9 @@ def _threshold(cause: Cause, evidence: ev.Threshold) -> str:
 
 
 def _despite_the_norm(cause: Cause, clause: str) -> str:
-    return capitalised(clause) if Basis.RETURNED_NORM in cause.bases else f"The norm is right, but {clause}"
+    if Basis.RETURNED_NORM in cause.bases or Basis.NO_NORM in cause.bases:
+        return capitalised(clause)
+    return f"The norm is right, but {clause}"
 
 
 def _max_norm(scaling: ev.Scaling) -> str:

@@ -87,6 +87,7 @@ DOUBLED = norm(lambda job, norms: 2 * norms)
 RETURNS_NORM_WEIGHT_UNREDUCED = {
     "returned": lambda job, norms: np.sqrt(sum(right_share(job, param, fsdp=None) for param in job.params))
 }
+RETURNS_NONE = extras(ALL_RANKS, norm=None, returned="None")
 LOSES_NAN = norm(lambda job, norms: np.where(np.arange(6) < 3, 1.0, norms))
 
 # Each fault, with the kind, some words and some fields of its only cause.
@@ -322,6 +323,8 @@ SEVERAL_FAULTS = {
         call({"share": powers_of}, faults.NOT_SCALED),
         [("never-reduced", LINEARS), ("never-reduced", NORMS), "not-scaled"],
     ),
+    "no norm and no scaling": (call(RETURNS_NONE, faults.NOT_SCALED), ["no-norm", "not-scaled"]),
+    "no norm and a wrong factor, which is not guessed at": (call(RETURNS_NONE, faults.OVER_COUNTED), ["no-norm"]),
     "norm and logging": (call(faults.OVER_COUNTED, faults.LOGS_LOCAL), ["over-counted", "local-logged"]),
     "scaling and logging": (call(faults.SCALED_TWICE, faults.LOGS_LOCAL), ["scaled-twice", "local-logged"]),
     "side effect and scaling": (call(faults.DROPS_GRADIENT, faults.SCALED_TWICE), ["side-effect", "scaled-twice"]),
@@ -339,7 +342,8 @@ def test_one_fault_does_not_hide_another(faulty, expected):
     assert [
         c.kind if isinstance(e, str) else (c.kind, c.parameters) for c, e in zip(causes, expected, strict=True)
     ] == (expected)
-    assert not any(" is right, but" in sentence(cause) for cause in causes if causes[0].kind == "over-counted")
+    if causes[0].kind in ("over-counted", "no-norm"):
+        assert not any(" is right, but" in sentence(cause) for cause in causes)
 
 
 SUMS_OVER_ALL_RANKS = counting({"": {"fsdp": np.sum, "tp": np.sum, "add_terms": False}})
