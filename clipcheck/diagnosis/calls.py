@@ -30,6 +30,12 @@ _ROUNDING = 4 * FORMATS["bf16"].roundoff
 """A few roundings in the coarsest format. A returned norm may be this far from the one that was used."""
 
 
+def gravest_check(verdict: Verdict) -> CheckName | None:
+    """Return the gravest of the checks on a clip that fail, if any does."""
+    failed = verdict.failed()
+    return next((check for check in _GRAVEST_FIRST if check in failed), None)
+
+
 def gravest(verdicts: Sequence[Verdict]) -> int | None:
     """Return the index of the first call that fails the gravest check, or None if every call passes by itself."""
     failed = [verdict.failed() for verdict in verdicts]

@@ -151,6 +151,12 @@ def test_a_planted_failure_of_another_check_is_not_taken_for_the_cause():
     assert cause.kind == "unexplained"
 
 
+def test_a_logging_fault_on_planted_gradients_does_not_hide_wrong_scaling_in_training():
+    clip = Clip(**faults.SCALED_TWICE, **faults.LOGS_LOCAL)
+    _, causes = first_failure(Trainer(clip), on_planted=planted(Clip(**faults.LOGS_LOCAL)))
+    assert [cause.kind for cause in causes] == ["scaled-twice", "local-logged"]
+
+
 def test_wrong_gradients_do_not_hide_a_wrong_clip():
     _, causes = first_failure(Trainer(Clip(**faults.SCALED_TWICE), doubled))
     assert [cause.kind for cause in causes] == ["gradient-factor", "scaled-twice"]
