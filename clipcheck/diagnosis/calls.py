@@ -38,8 +38,8 @@ def gravest_check(verdict: Verdict) -> CheckName | None:
 
 def gravest(verdicts: Sequence[Verdict]) -> int | None:
     """Return the index of the first call that fails the gravest check, or None if every call passes by itself."""
-    failed = [verdict.failed() for verdict in verdicts]
-    return next((index for check in _GRAVEST_FIRST for index, own in enumerate(failed) if check in own), None)
+    checks = [gravest_check(verdict) for verdict in verdicts]
+    return next((checks.index(check) for check in _GRAVEST_FIRST if check in checks), None)
 
 
 def on_one_rank(cause: Cause) -> Cause:
