@@ -16,14 +16,14 @@ def test_right_functions_in_other_styles_pass(lab, style, layout):
 
 def test_a_bare_function_gets_only_cases_that_it_can_know_enough_for(lab):
     reasons = {
-        "planted/pp2/L2/fp32/basic": "pp_mesh",
-        "planted/fsdp2/L2/fp32/plain-shards": "Clipper",
-        "planted/fsdp2/L2/fp32/foreach-on": "foreach",
-        "planted/fsdp2/L2/fp32/measure-only": "measure-only",
+        "planted/pp2/L2/fp32/basic": ("pp_mesh", "pp_mesh"),
+        "planted/fsdp2/L2/fp32/plain-shards": ("plain", "Clipper"),
+        "planted/fsdp2/L2/fp32/foreach-on": ("foreach", "foreach"),
+        "planted/fsdp2/L2/fp32/measure-only": ("measure-only", "measures = True"),
     }
-    for case, word in reasons.items():
+    for case, (reason, unlock) in reasons.items():
         result = lab.run("tests.subjects.unruly:raises", case)
-        assert (result.status, word in result.reason + result.unlock) == ("unsupported", True)
+        assert (result.status, reason in result.reason, unlock in result.unlock) == ("unsupported", True, True)
 
 
 def test_small_errors_and_missing_values_fail(lab):
