@@ -14,8 +14,8 @@ from torch import nn
 from torch.nn.utils import clip_grad_norm_, get_total_norm
 
 import clipcheck
-from clipcheck.auditing import precision
 from clipcheck.auditing.command import job_command
+from clipcheck.capture import precision
 from clipcheck.reports import reading
 from tests.subjects.audited import state, summary
 

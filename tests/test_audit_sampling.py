@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import torch
 
-from clipcheck.auditing import chunks, sampling
-from clipcheck.auditing.chunks import Elements, Workspace
+from clipcheck.auditing import sampling
 from clipcheck.auditing.measuring import measure
+from clipcheck.capture import chunks
+from clipcheck.capture.chunks import Elements, Workspace
 from clipcheck.core import bounds
 from clipcheck.core.expected import ClipArguments, expect_from_norms
 from clipcheck.core.floats import FORMATS, round_to, spacing

@@ -10,14 +10,14 @@ from collections.abc import Mapping
 
 import torch
 
-from clipcheck.auditing import notes, precision, stand_ins
+from clipcheck.auditing import notes, stand_ins
 from clipcheck.auditing.disagreements import as_never_summed, cannot_judge
 from clipcheck.auditing.job_layout import UNNAMED, JobLayout
 from clipcheck.auditing.measuring import Measures, is_at
 from clipcheck.auditing.prober import AuditedJob, JobProber
 from clipcheck.auditing.request import Request, Resolved
-from clipcheck.auditing.scale_causes import diagnose_loss_scale
 from clipcheck.auditing.synced import Synced
+from clipcheck.capture import precision
 from clipcheck.core.causes import Cause, Diagnosis
 from clipcheck.core.expected import Expected
 from clipcheck.core.floats import FORMATS
@@ -28,6 +28,7 @@ from clipcheck.core.rank_states import RanksFailed
 from clipcheck.core.results import AdviceRecord, ParamRecord
 from clipcheck.core.verdict import CheckName, Verdict
 from clipcheck.diagnosis import attempt, diagnose_call, diagnose_failure, diagnose_synced
+from clipcheck.diagnosis.loss_scale import diagnose_loss_scale
 from clipcheck.judge.calls import judge_call, merge
 
 _NOTHING = Verdict({})

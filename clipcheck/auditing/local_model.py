@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from clipcheck.auditing.chunks import Elements, Workspace, copy_in_chunks
 from clipcheck.auditing.local_params import LocalParam
 from clipcheck.auditing.saved import SavedAttributes, SavedTensor, save
+from clipcheck.capture.chunks import Elements, Workspace, copy_in_chunks
 
 
 class LocalModel:

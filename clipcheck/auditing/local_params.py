@@ -13,10 +13,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from clipcheck.api import Facts
-from clipcheck.auditing.chunks import Elements
-from clipcheck.auditing.flat_params import Piece, find_pieces, find_units
-from clipcheck.auditing.names import modules_in, named_tensors, unwrapped_name
 from clipcheck.auditing.saved import is_dense
+from clipcheck.capture.chunks import Elements
+from clipcheck.capture.flat_params import Piece, find_pieces, find_units
+from clipcheck.capture.names import modules_in, named_tensors, unwrapped_name
 from clipcheck.capture.tensors import axis_names, dtype_name, own_rank, part_of, placement_of
 from clipcheck.core.errors import InputError
 from clipcheck.core.floats import FORMATS

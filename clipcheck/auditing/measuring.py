@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from clipcheck.auditing.channel import Channel
-from clipcheck.auditing.chunks import ROW, Elements, Workspace, join_checksums, move
 from clipcheck.auditing.job_layout import Difference, Disagreement
 from clipcheck.auditing.local_model import LocalModel
+from clipcheck.capture.chunks import ROW, Elements, Workspace, join_checksums, move
 from clipcheck.core import bounds, reference
 from clipcheck.core.expected import ClipArguments, Expected, expect_from_norms
 from clipcheck.core.floats import FORMATS

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from clipcheck.auditing.chunks import ROW, Chunk, Elements, Workspace, join_checksums
+from clipcheck.capture.chunks import ROW, Chunk, Elements, Workspace, join_checksums
 from clipcheck.capture.tensors import dtype_name, to_numpy
 from clipcheck.core.expected import Expected
 from clipcheck.core.floats import FORMATS, round_to

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from clipcheck.auditing.chunks import Workspace, chunks, copy_in_chunks, move
+from clipcheck.capture.chunks import Workspace, chunks, copy_in_chunks, move
 from clipcheck.torch_private import dtensor_state, local, restore_dtensor_state
 
 _ALIGNMENT = 64

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from clipcheck.auditing import precision
 from clipcheck.auditing.channel import Channel
-from clipcheck.auditing.chunks import Elements, Workspace
 from clipcheck.auditing.local_model import LocalModel
 from clipcheck.auditing.local_params import LocalParam
-from clipcheck.auditing.names import named_tensors
 from clipcheck.auditing.saved import is_dense
+from clipcheck.capture import precision
+from clipcheck.capture.chunks import Elements, Workspace
+from clipcheck.capture.names import named_tensors
 from clipcheck.capture.tensors import dtype_name
 from clipcheck.core.errors import InputError, suggest
 from clipcheck.core.floats import FORMATS, coarsest

@@ -1,4 +1,4 @@
-"""Reads tensors a chunk at a time on their own device, so that an audit's extra memory there is bounded."""
+"""Reads tensors a chunk at a time on their own device, so that the extra memory there is bounded."""
 
 import functools
 import hashlib
