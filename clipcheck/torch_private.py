@@ -98,12 +98,11 @@ COMMUNICATING_OPERATORS = tuple(
 
 
 @contextlib.contextmanager
-def watch_collectives(note: Callable[[dist.ProcessGroup, Sequence[Any]], None]) -> Iterator[None]:
-    """Show `note` the group and arguments of each c10d operator that this process calls, and then run it as usual.
+def _watch(namespace: str, names: Sequence[str], note: Callable[[Operator, Sequence[Any]], None]) -> Iterator[None]:
+    """Show `note` each call of some operators, and then run it as usual.
 
-    Every kind of collective ends in these operators, compiled ones included. The kernels are put under a dispatch key
-    that every call passes just above the backend. Unlike a dispatch mode, they touch no other operator, and neither
-    DTensor nor the compiler behaves differently for them.
+    The kernels are put under a dispatch key that every call passes just above the backend. Unlike a dispatch mode,
+    they touch no other operator, and neither DTensor nor the compiler behaves differently for them.
     """
     below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
     thread = threading.local()
@@ -115,17 +114,27 @@ def watch_collectives(note: Callable[[dist.ProcessGroup, Sequence[Any]], None]) 
         try:
             with without_torch_function():
                 if not is_nested:
-                    names = [argument.name for argument in operator._schema.arguments]
-                    note(dist.ProcessGroup.unbox(args[names.index("process_group")]), args)
+                    note(operator, args)
                 return operator.redispatch(keys & below, *args, **kwargs)
         finally:
             thread.is_inside = is_nested
 
-    with torch.library._scoped_library("c10d", "IMPL") as library:
-        for name in COMMUNICATING_OPERATORS:
-            operator = getattr(torch.ops.c10d, name).default
+    with torch.library._scoped_library(namespace, "IMPL") as library:
+        for name in names:
+            packet, _, overload = name.partition(".")
+            operator = getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
             library.impl(name, functools.partial(kernel, operator), "BackendSelect", with_keyset=True)
         yield
+
+
+def watch_collectives(note: Callable[[dist.ProcessGroup, Sequence[Any]], None]) -> contextlib.AbstractContextManager:
+    """Return a context in which `note` sees the group and arguments of every collective, compiled ones included."""
+
+    def with_group(operator: Operator, args: Sequence[Any]) -> None:
+        names = [argument.name for argument in operator._schema.arguments]
+        note(dist.ProcessGroup.unbox(args[names.index("process_group")]), args)
+
+    return _watch("c10d", COMMUNICATING_OPERATORS, with_group)
 
 
 def backend_for(group: dist.ProcessGroup, device: torch.device) -> Any:
@@ -406,3 +415,37 @@ def before_unscaling(scaler: Any, listener: Callable[[Any, Tensor], None]) -> co
 def stored_values(tensor: Tensor) -> Tensor:
     """Return the values of a sparse tensor, coalesced or not, and any other tensor as it is."""
     return tensor._values() if tensor.is_sparse else tensor
+
+
+# A user's job, as the recorder reads it
+
+
+def watch_reductions(note: Callable[[Sequence[Any]], None]) -> contextlib.AbstractContextManager:
+    """Return a context in which `note` sees the arguments of each operator in which a hand-written norm can end."""
+    names = ("linalg_vector_norm", "_foreach_norm.Scalar", "sum", "sum.dim_IntList", "max", "amax", "dot")
+    return _watch("aten", names, lambda _, args: note(args))
+
+
+def without_autocast() -> contextlib.AbstractContextManager:
+    """Return a context in which no device's autocast applies."""
+    return torch._C._DisableAutocast()
+
+
+def forward_results(node: Any) -> list[Any]:
+    """Return the `shape`, `dtype` and `device` of each result of the operation that an autograd node stands for."""
+    return node._input_metadata
+
+
+def uses_tf32(is_convolution: bool) -> bool:
+    """Return whether CUDA may round the fp32 inputs of a matrix product, or of a convolution, to TF32."""
+    return torch._C._get_fp32_precision_getter("cuda", "conv" if is_convolution else "matmul") == "tf32"
+
+
+def has_communication_hook(ddp: Any) -> bool:
+    """Return whether a DistributedDataParallel has been given a hook that replaces its all-reduce."""
+    return bool(ddp._comm_hooks)
+
+
+def loss_scale(scaler: Any) -> float:
+    """Return the scale. Unlike `get_scale`, which the recorder watches, this is no call of the job's."""
+    return float(scaler._get_scale_async())

@@ -22,6 +22,7 @@ OF_FRAMEWORKS = {
     "clipcheck/adapters/automodel.py": {"_nemo_ep_local_expert_params"},
     "clipcheck/adapters/olmo_core.py": {"_clip_grad_norm"},
     "clipcheck/adapters/veomni.py": {"_extra_parallel_param_groups"},
+    "clipcheck/recording/rank/holders.py": {"_hp_grad"},
 }
 PATCHED_BY_SIM = {
     "clipcheck/sim/cuda.py": {"_engine_run_backward", "_is_in_bad_fork", "_lazy_init"},
@@ -34,7 +35,20 @@ PATCHED_BY_SIM = {
     },
 }
 """The simulator is a backend of torch, and replaces these internals."""
-ALLOWED = OF_FRAMEWORKS | PATCHED_BY_SIM
+HOOKED_BY_THE_RECORDER = {
+    "clipcheck/recording/rank/clips.py": {"_clip_grads_with_norm_", "_get_total_norm", "_max_gradient", "_norm_type"},
+    "clipcheck/recording/rank/engines.py": {
+        "_PipelineStageBase",
+        "_dp_group",
+        "_get_model_param_range_map",
+        "_hp_mapping",
+        "_z3_optimizer",
+    },
+    "clipcheck/recording/rank/heap.py": {"_PipelineStageBase", "_modules"},
+    "clipcheck/recording/rank/hooks.py": {"_disable_dynamo", "_engine_run_backward"},
+}
+"""The recorder finds these by name, since it must import nothing into a job that the job does not use."""
+ALLOWED = OF_FRAMEWORKS | PATCHED_BY_SIM | HOOKED_BY_THE_RECORDER
 
 
 def is_self(node):

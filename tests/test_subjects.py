@@ -194,8 +194,8 @@ def test_the_current_folder_does_not_shadow_later_imports_of_the_standard_librar
 
 
 def test_a_local_package_that_python_cannot_prefer_is_refused(tmp_path):
-    write_files(tmp_path, "json/__init__.py json/decoder.py")
-    assert "but Python takes json from" in loaded_from(tmp_path, "json.decoder:clip")
+    write_files(tmp_path, "importlib/__init__.py importlib/util.py")
+    assert "but Python takes importlib from" in loaded_from(tmp_path, "importlib.util:clip")
 
 
 def test_a_built_in_adapter_records_where_its_framework_is(lab):

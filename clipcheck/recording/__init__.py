@@ -1,0 +1,7 @@
+"""Records a user's unedited job, and judges the recordings. docs/recording.md is the manual.
+
+    command ── inject/ ── rank/ ──▶ a recording ── reading ── model ── steps ── alone, comparing ──▶ results
+
+`inject/` and `rank/` run inside the job. They, and what they import, need only torch and NumPy. Everything else runs
+outside it, and needs no torch.
+"""

@@ -1,0 +1,1 @@
+"""This folder is put on a recorded job's PYTHONPATH, so it must hold no module but `sitecustomize`."""

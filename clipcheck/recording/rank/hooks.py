@@ -1,0 +1,180 @@
+"""Puts the recorder's hooks into torch and the frameworks. The recorder itself is loaded when one first fires."""
+
+import functools
+import inspect
+import os
+import sys
+import traceback
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from clipcheck.recording.rank import clips
+from clipcheck.recording.rank.writing import Writer
+from clipcheck.recording.records import Line, settings_of
+
+if TYPE_CHECKING:
+    from clipcheck.recording.rank.recorder import Recorder
+
+Function = Callable[..., Any]
+_SCALERS = {"torch.amp.grad_scaler": "GradScaler", "torch.distributed.fsdp.sharded_grad_scaler": "ShardedGradScaler"}
+_SCALER_METHODS = ("scale", "unscale_", "get_scale", "update")
+
+
+def _replace(module: ModuleType, name: str, wrap: Callable[[Function], Function]) -> bool:
+    """Wrap a function or a method, given by its dotted name. Return whether the module has it."""
+    *path, last = name.split(".")
+    owner: Any = module
+    for part in path:
+        owner = getattr(owner, part, None)
+    found = vars(owner).get(last) if hasattr(owner, "__dict__") else None
+    if isinstance(found, staticmethod | classmethod):
+        setattr(owner, last, type(found)(functools.wraps(found.__func__)(wrap(found.__func__))))
+    elif callable(found):
+        setattr(owner, last, functools.wraps(found)(wrap(found)))
+    return callable(found) or isinstance(found, classmethod)
+
+
+class Hooks:
+    """Passes each event of the job on to the recorder, and keeps any error of the recorder's from the job."""
+
+    def __init__(self, folder: Path, launch: dict[str, Any]) -> None:
+        self._folder, self._settings = folder, settings_of(launch)
+        self._module_hooks: list[Any] = []
+        self._has_named_clip = False
+        self._tell: Function = torch._disable_dynamo(self._tell_recorder)
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self._writer = Writer(self._folder)
+        self._recorder: Recorder | None = None
+        self._has_failed = False
+
+    def install(self, after_import: Callable[[str, Callable[[ModuleType], Any]], None]) -> None:
+        """Hook into torch, which has just been imported, and into the other modules as they come."""
+        warnings.filterwarnings("ignore", r"Using `torch\.compile\(module\)` when there are global hooks")
+        self._watch_modules(True)
+        register_optimizer_step_pre_hook(lambda *given: self._tell("before_update", *given))
+        register_optimizer_step_post_hook(lambda optimizer, *_: self._tell("after_update", optimizer))
+        _replace(torch.autograd, "_engine_run_backward", self._backward)
+        wrappers = [(clip.module, clip.name, functools.partial(self._clip, clip)) for clip in clips.KNOWN]
+        wrappers += [(module, name, functools.partial(self._norm)) for module, name in clips.NORM_FUNCTIONS]
+        for module, scaler in _SCALERS.items():
+            wrappers += [
+                (module, f"{scaler}.{each}", functools.partial(self._scaler, each)) for each in _SCALER_METHODS
+            ]
+        for module, name, wrap in wrappers:
+            after_import(module, functools.partial(_replace, name=name, wrap=wrap))
+        if self._settings.clip:
+            after_import(self._settings.clip.rpartition(":")[0], self._wrap_named_clip)
+
+    def _tell_recorder(self, event: str, *details: Any) -> Any:
+        if self._has_failed:
+            return None
+        try:
+            if self._recorder is None:
+                from clipcheck.recording.rank.recorder import Recorder
+
+                self._recorder = Recorder(self._settings, self._writer, self._watch_modules, self._tell)
+            return getattr(self._recorder, event)(*details)
+        except Exception:
+            self._has_failed = True
+            self._watch_modules(False)
+            self._writer.give_up(traceback.format_exc())
+            if self._recorder is not None:
+                self._recorder.stand_aside()
+            return None
+
+    def _watch_modules(self, is_wanted: bool) -> None:
+        """Global module hooks slow every call of a module, so they are there only in the steps that need them."""
+        if is_wanted and not self._module_hooks:
+            self._module_hooks = [
+                register_module_forward_pre_hook(self._before_module),
+                register_module_forward_hook(self._after_module, with_kwargs=True, always_call=True),
+            ]
+        while self._module_hooks and not is_wanted:
+            self._module_hooks.pop().remove()
+
+    def _before_module(self, module: Any, args: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self._tell("before_module", module, args)
+
+    def _after_module(self, module: Any, args: Any, *rest: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self._tell("after_module", module, args, rest[0] if len(rest) > 1 else {})  # after an error there are none
+
+    def _backward(self, run: Function) -> Function:
+        def backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
+            if self._settings.clip and not self._has_named_clip:
+                self._find_named_clip()
+            self._tell("before_backward", outputs, kwargs.get("accumulate_grad", False))
+            try:
+                return run(outputs, *args, **kwargs)
+            finally:
+                self._tell("after_backward", kwargs.get("accumulate_grad", False))
+
+        return backward
+
+    def _is_watching(self) -> bool:
+        if torch.compiler.is_compiling() or self._has_failed or self._recorder is None:
+            return False
+        return self._recorder.is_watching
+
+    def _clip(self, clip: clips.Clip, function: Function) -> Function:
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            if not self._is_watching():
+                return function(*args, **kwargs)
+            call, result = clips.Call(function, args, kwargs), None
+            self._tell("before_clip", clip, call.arguments)
+            try:
+                result = function(*call.args, **call.kwargs)
+                return result
+            finally:
+                self._tell("after_clip", result)
+
+        return watched
+
+    def _norm(self, function: Function) -> Function:
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            if self._is_watching():
+                self._tell("note_norm_type", args[1] if len(args) > 1 else kwargs.get("norm_type", 2.0))
+            return function(*args, **kwargs)
+
+        return watched
+
+    def _scaler(self, method: str, function: Function) -> Function:
+        def watched(scaler: Any, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or not scaler.is_enabled():
+                return function(scaler, *args, **kwargs)
+            result = function(scaler, *args, **kwargs)
+            self._tell("after_scaler", method, scaler, next(iter([*args, *kwargs.values()]), None))
+            return result
+
+        return watched
+
+    def _wrap_named_clip(self, module: ModuleType) -> None:
+        where, _, name = (self._settings.clip or "").rpartition(":")
+        self._has_named_clip |= _replace(module, name, functools.partial(self._clip, clips.Clip(where, name)))
+
+    def _find_named_clip(self) -> None:
+        """The script itself is never imported, and a module may be named by its file, so those are looked for."""
+        where, _, name = (self._settings.clip or "").rpartition(":")
+        for module in list(sys.modules.values()):
+            own = vars(module) if inspect.ismodule(module) else {}
+            file = Path(own.get("__file__") or "")
+            is_script = own.get("__name__") in ("__main__", "__mp_main__")
+            names = ("__main__", file.stem, getattr(own.get("__spec__"), "name", None))
+            is_file = where.endswith(".py") and file.name == Path(where).name and file.resolve() == Path(where)
+            if is_file or (is_script and where in names):
+                self._wrap_named_clip(module)
+            if self._has_named_clip:
+                return
+        self._has_named_clip = True
+        self._writer.write(Line(note=f"--clip names {name}, but the job has loaded no {where} that defines it."))

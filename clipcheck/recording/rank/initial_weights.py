@@ -1,0 +1,68 @@
+"""Keeps, loads or nudges the weights before the first forward pass. This alone writes to the job's tensors."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from clipcheck.capture.chunks import chunks
+from clipcheck.recording import regions
+from clipcheck.recording.rank.holders import Held
+from clipcheck.recording.rank.parameters import Parameters
+from clipcheck.recording.rank.writing import Writer
+from clipcheck.recording.records import Kept, Line
+
+_CPU = torch.device("cpu")
+
+
+def _weights(parameters: Parameters) -> list[Held]:
+    return [held for holder in parameters for held in holder.weights()]
+
+
+def keep(parameters: Parameters, writer: Writer) -> None:
+    """Write this rank's weights whole. Master weights come last, so that a reader prefers them."""
+    kept = []
+    for piece, values, _ in _weights(parameters):
+        dtype = torch.promote_types(values.dtype, torch.float32)
+        kept.append(Kept(writer.number(piece), writer.store(_arrays(values, dtype)), dtype == torch.float64))
+    writer.write(Line(kept=kept))
+    writer.mark("kept")
+
+
+def _arrays(values: Tensor, dtype: torch.dtype) -> Iterator[np.ndarray]:
+    for chunk in chunks(values.shape, _CPU):
+        yield values[chunk.key].to(_CPU, dtype).numpy()
+
+
+def load(parameters: Parameters, folder: Path) -> list[str]:
+    """Copy each piece out of the whole weights in a folder, and return the names that it lacks in that shape."""
+    files = json.loads((folder / "names.json").read_text(encoding="utf-8"))
+    missing = []
+    for piece, values, _ in _weights(parameters):
+        file = next((files[name] for name in (piece.name, *piece.aliases) if name in files), None)
+        whole = None if file is None else np.load(folder / file, mmap_mode="r")
+        if whole is None or whole.shape != piece.shape:
+            missing.append(piece.name)
+            continue
+        for chunk in chunks(values.shape, _CPU):
+            source = np.array(whole.reshape(-1)[regions.selector(piece, chunk.start, chunk.stop)])
+            target = values.data[chunk.key]
+            target.copy_(torch.from_numpy(source).view(target.shape))
+    return list(dict.fromkeys(missing))
+
+
+def nudge(parameters: Parameters, share: float) -> None:
+    """Move each weight up or down by a share of itself. Its own bits decide which, so copies stay equal."""
+    seen = set()
+    for _, values, _ in _weights(parameters):
+        if values.data_ptr() in seen:
+            continue
+        seen.add(values.data_ptr())
+        for chunk in chunks(values.shape, _CPU):
+            target = values.data[chunk.key]
+            signs = (target.to(torch.bfloat16).contiguous().view(torch.int16) & 1) * 2 - 1
+            wide = target.to(torch.promote_types(target.dtype, torch.float32))
+            target.copy_(wide + wide * signs * share)

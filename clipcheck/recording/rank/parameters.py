@@ -1,0 +1,172 @@
+"""Names and places every tensor on this rank that holds parameters."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from clipcheck.capture.chunks import chunks
+from clipcheck.capture.names import unwrapped_name
+from clipcheck.capture.tensors import dtype_name
+from clipcheck.recording.rank import engines, positions
+from clipcheck.recording.rank.heap import Heap
+from clipcheck.recording.rank.holders import Holder, Slot
+from clipcheck.recording.records import Declarations, Piece
+from clipcheck.torch_private import local
+
+_COMPARED = 1024
+"""A master weight is recognised by this many of its first elements."""
+
+
+def tensors_of(optimizer: Any) -> list[Tensor]:
+    """Return the tensors that an optimizer updates."""
+    return [each for group in getattr(optimizer, "param_groups", ()) for each in group["params"]]
+
+
+def _named(model: nn.Module) -> list[tuple[str, Tensor]]:
+    """Wrappers may override this method to hide what they have done."""
+    return list(nn.Module.named_parameters(model, remove_duplicate=False))
+
+
+class Parameters:
+    """The holders of the models that are being trained. It refers to their tensors, so it is kept for one step only."""
+
+    def __init__(self, heap: Heap, declarations: Declarations) -> None:
+        optimized = {id(each): each for optimizer in heap.instances(Optimizer) for each in tensors_of(optimizer)}
+        models = _models(heap)
+        self.modules = [module for model in models for module in nn.Module.modules(model)]
+        self._fsdp1 = engines.Fsdp1(self.modules)
+        meshes = {id(each.device_mesh): each.device_mesh for each in optimized.values() if isinstance(each, DTensor)}
+        others = [mesh for mesh in heap.instances(DeviceMesh) if getattr(mesh, "mesh_dim_names", None)]
+        axes = positions.mesh_axes([*meshes.values(), *self._fsdp1.meshes, *others])
+        axes |= {axis: own for axis, own in engines.engine_axes(heap, self.modules).items() if axis not in axes}
+        self.declared = positions.Declared(declarations, axes, dist.get_world_size() if dist.is_initialized() else 1)
+
+        self._holders: dict[int, Holder] = {}
+        for number, model in enumerate(models):
+            self._add_model(number, model)
+        for tensor, slot in list(engines.masters(heap, list(self._holders.values()))):
+            self._holders.setdefault(id(tensor), Holder(tensor, is_master=True)).slots.append(slot)
+        self._add_others(optimized)
+        self._keep_trained(optimized)
+
+    def __iter__(self) -> Iterator[Holder]:
+        return iter(self._holders.values())
+
+    def knows(self, tensors: Iterable[Tensor]) -> bool:
+        """Return whether every tensor that holds floats on this rank has a holder."""
+        return all(id(each) in self._holders for each in tensors if positions.is_on_this_rank(each))
+
+    def of(self, tensors: Iterable[Tensor]) -> list[Holder]:
+        """Return the holders of those tensors that have one."""
+        return [self._holders[key] for key in dict.fromkeys(map(id, tensors)) if key in self._holders]
+
+    def with_gradients(self) -> list[Holder]:
+        """Return the holders that have a gradient. Where a master weight has one, the model's own is left out."""
+        found = [holder for holder in self if holder.gradient is not None]
+        mastered = {piece.order for holder in found if holder.is_master for piece, _ in holder.slots}
+        return [holder for holder in found if holder.is_master or holder.slots[0].piece.order not in mastered]
+
+    def _piece(self, name: str, shape: Sequence[int], tensor: Tensor, model: int) -> Piece:
+        piece = positions.plain_piece(self.declared.name(unwrapped_name(name)), shape, dtype_name(tensor))
+        return dataclasses.replace(piece, order=(model, len(self._holders)))
+
+    def _add_model(self, number: int, model: nn.Module) -> None:
+        prefixes = engines.megatron_prefixes(model)
+        mine = set()
+        for name, tensor in _named(model):
+            name = next((new + name[len(old) :] for old, new in prefixes.items() if name.startswith(old)), name)
+            if id(tensor) in mine:
+                slots = self._holders[id(tensor)].slots
+                aliases = (*slots[0].piece.aliases, self.declared.name(unwrapped_name(name)))
+                slots[0] = slots[0]._replace(piece=dataclasses.replace(slots[0].piece, aliases=aliases))
+            elif id(tensor) not in self._holders and positions.is_on_this_rank(tensor):
+                self._holders[id(tensor)] = self._holder(name, tensor, number)
+                mine.add(id(tensor))
+
+    def _holder(self, name: str, tensor: Tensor, model: int) -> Holder:
+        if flattened := self._fsdp1.pieces.get(id(tensor)):
+            slots, prefix = [], name[: name.rfind(".") + 1]
+            for index, own in enumerate(flattened):
+                piece = self._piece(name if own.window is None else prefix + own.name, own.shape, tensor, model)
+                piece = dataclasses.replace(piece, order=(model, piece.order[1] * len(flattened) + index))
+                slots.append(engines.Fsdp1.slot(piece, own))
+            return Holder(tensor, slots)
+        if hasattr(tensor, "ds_tensor"):
+            return engines.zero3_holder(self._piece(name, vars(tensor)["ds_shape"], tensor, model), tensor)
+        piece = self._piece(name, tensor.shape, tensor, model)
+        if not isinstance(tensor, DTensor):
+            declared = self.declared.place(piece)
+            piece = engines.megatron_piece(piece, tensor) if declared is piece else declared
+        return Holder(tensor, [Slot(piece)])
+
+    def _add_others(self, optimized: dict[int, Tensor]) -> None:
+        """An optimizer's tensor that is in no model is a master weight if it has the values of parameters that are."""
+        mastered = {piece.order for holder in self if holder.is_master for piece, _ in holder.slots}
+        free = [each for each in self if id(each.tensor) not in optimized and each.slots[0].piece.order not in mastered]
+        free = [each for each in free if each.tensor.requires_grad and len(each.slots) == 1 and not each.is_master]
+        for number, tensor in enumerate(optimized.values()):
+            if id(tensor) not in self._holders and positions.is_on_this_rank(tensor):
+                slots = _copied_from(tensor, free)
+                unnamed = Slot(self._piece(f"parameter {number}", tensor.shape, tensor, -1))
+                self._holders[id(tensor)] = Holder(tensor, slots or [unnamed], is_master=bool(slots))
+
+    def _keep_trained(self, optimized: dict[int, Tensor]) -> None:
+        """Drop the models that no optimizer trains, number the rest in the optimizers' order, and make names unique."""
+        used = [*self.of(optimized.values()), *(holder for holder in self if holder.is_master)]
+        models = list(dict.fromkeys(piece.order[0] for holder in used for piece, _ in holder.slots))
+        if models:
+            self._holders = {key: own for key, own in self._holders.items() if own.slots[0].piece.order[0] in models}
+        else:
+            models = list(dict.fromkeys(holder.slots[0].piece.order[0] for holder in self))
+        owners: dict[str, set[int]] = {}
+        for holder in self:
+            for piece, _ in holder.slots:
+                owners.setdefault(piece.name, set()).add(models.index(piece.order[0]))
+        for holder in self:
+            for index, (piece, offset) in enumerate(holder.slots):
+                model = models.index(piece.order[0])
+                name = piece.name if model == min(owners[piece.name]) else f"{piece.name} (model {model + 1})"
+                holder.slots[index] = Slot(dataclasses.replace(piece, name=name, order=(model, piece.order[1])), offset)
+
+
+def _models(heap: Heap) -> list[nn.Module]:
+    """Return the outermost modules. The largest come first, since a parameter is named by the first that has it."""
+    sizes = {id(model): len(_named(model)) for model in heap.instances(nn.Module)}
+    models = [model for model in heap.instances(nn.Module) if sizes.get(id(model))]
+    return sorted(models, key=lambda model: (-sizes[id(model)], len(unwrapped_name(_named(model)[0][0]))))
+
+
+def _copied_from(master: Tensor, free: list[Holder]) -> list[Slot]:
+    """Return the parameters whose copies make up a master weight, and take them out of `free`."""
+    values = local(master).detach()
+    for holder in free:
+        if holder.tensor.shape == master.shape and _start_alike(values, local(holder.tensor)):
+            free.remove(holder)
+            return [Slot(holder.slots[0].piece)]
+    slots, offset, used = [], 0, []
+    for holder in free if values.ndim == 1 else ():
+        own = local(holder.tensor)
+        if offset + own.numel() <= len(values) and _start_alike(values[offset : offset + own.numel()], own):
+            slots.append(Slot(holder.slots[0].piece, offset))
+            used.append(holder)
+            offset += own.numel()
+    if offset != math.prod(values.shape):
+        return []
+    free[:] = [holder for holder in free if holder not in used]
+    return slots
+
+
+def _start_alike(master: Tensor, weight: Tensor) -> bool:
+    if master.numel() != weight.numel() or not weight.numel():
+        return master.numel() == weight.numel()
+    one, other = (each[chunks(each.shape, each.device)[0].key].reshape(-1) for each in (master, weight.detach()))
+    count = min(len(one), len(other), _COMPARED)
+    return torch.equal(one[:count].to(other.device, other.dtype), other[:count])

@@ -1,0 +1,128 @@
+"""Watches a step's forward and backward passes, for what decides whether two runs can be compared, and how closely."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from clipcheck import torch_private
+from clipcheck.core.floats import NAMES
+from clipcheck.recording.rank.summarising import mix
+from clipcheck.recording.records import Passes
+
+_KINKS = ("Relu", "LeakyRelu", "Threshold", "Hardtanh", "MaxPool", "AdaptiveMaxPool", "Clamp", "Abs", "L1Loss")
+_ROUTING = ("Topk", "MaxBackward0", "Sort")
+"""The gradients of these operations jump, so that one rounding in the forward pass can change a term altogether."""
+_INPUT_NAMES = ("input_ids", "tokens", "input", "inputs", "x", "pixel_values")
+
+
+def _random_state() -> bytes:
+    states = [torch.get_rng_state()]
+    if torch.cuda.is_initialized():
+        states.append(torch.cuda.get_rng_state())
+    return b"".join(state.numpy().tobytes() for state in states)
+
+
+def _graph(outputs: Iterable[Any]) -> Iterator[Any]:
+    pending = [each.grad_fn for each in outputs if isinstance(each, Tensor) and each.grad_fn is not None]
+    seen = set(pending)
+    while pending:
+        node = pending.pop()
+        yield node
+        for following, _ in node.next_functions:
+            if following is not None and following not in seen:
+                seen.add(following)
+                pending.append(following)
+
+
+class PassWatcher:
+    """Fills in the `Passes` of one step."""
+
+    def __init__(self) -> None:
+        self.passes = Passes()
+        self.is_opaque = False
+        """Whether part of the graph is compiled, and so hides its dtypes."""
+        self._random_state = b""
+        self._has_input = False
+
+    def note_dtypes(self, dtypes: Iterable[str]) -> None:
+        """Note that the job computes in these dtypes, given by clipcheck's names or by torch's."""
+        names = {NAMES.get(name.removeprefix("torch."), name) for name in dtypes}
+        self.passes.dtypes = sorted({*self.passes.dtypes, *(names & {*NAMES.values(), "tf32"})})
+
+    def enter_model(self) -> None:
+        """Call this before an outermost module runs."""
+        self._random_state, self._has_input = _random_state(), False
+        devices = [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
+        self.note_dtypes(str(torch.get_autocast_dtype(device)) for device in devices)
+
+    def enter_module(self, module: nn.Module, args: Sequence[Any]) -> None:
+        """Note the ids that go into an embedding."""
+        given = args[0] if args else None
+        if isinstance(given, Tensor) and not given.is_floating_point() and "weight" in dict(_own_parameters(module)):
+            self._note_input(given, getattr(module, "padding_idx", None))
+
+    def leave_model(self, model: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        """Call this after an outermost module has run. If no embedding got ids, its own input is the data."""
+        self.passes.is_random |= _random_state() != self._random_state
+        given = next(iter([*args, *(kwargs[name] for name in _INPUT_NAMES if name in kwargs)]), None)
+        has_parameters = next(nn.Module.parameters(model), None) is not None
+        if not self._has_input and has_parameters and isinstance(given, Tensor) and not given.requires_grad:
+            self._note_input(given, None)
+
+    def _note_input(self, given: Tensor, padding: int | None) -> None:
+        """Floats are rounded to bf16 first, since mixed precision may or may not have done so already."""
+        values = torch_private.local(given).detach()
+        if type(values) is not Tensor or values.is_meta or values.layout != torch.strided or not values.numel():
+            return
+        if values.is_floating_point():
+            rows = (row.to("cpu", torch.bfloat16).flatten().view(torch.int16) for row in torch.atleast_1d(values))
+        else:
+            ids = torch.atleast_1d(values).to("cpu", torch.int64)
+            if ids.shape[-1] > 1 and bool((ids.diff() == 1).all()):  # positions
+                return
+            rows = (row for row in ids.reshape(-1, ids.shape[-1]))
+        self._has_input, bag = True, 0
+        for row in (each.numpy().astype(np.int64) for each in rows):
+            kept = row[(row != 0) & (row != (padding or 0))]
+            if kept.size:
+                self.passes.rows.append(int.from_bytes(hashlib.blake2b(kept.tobytes(), digest_size=6).digest()))
+                bag += int(mix(kept.view(np.uint64)).sum())
+        self.passes.bags.append(bag % 2**48)
+
+    def before_backward(self, outputs: Iterable[Any]) -> None:
+        """Read the dtypes and the kinds of operation off the autograd graph, and listen to its cross-entropy."""
+        self.passes.backwards += 1
+        dtypes: set[str] = set()
+        softmaxes, names = [], set()
+        for node in _graph(outputs):
+            names.add(name := node.name())
+            results = torch_private.forward_results(node)
+            dtypes.update(str(each.dtype) for each in results)
+            if name.startswith("LogSoftmax"):
+                softmaxes.append((np.prod(results[0].shape), node))
+            if results and results[0].device.type == "cuda" and torch_private.uses_tf32(name.startswith("Conv")):
+                dtypes.add("tf32")
+        self.note_dtypes(dtypes)
+        self.passes.has_routing |= any(name.startswith(_ROUTING) for name in names)
+        self.passes.has_kinks |= any(name.startswith(_KINKS + _ROUTING) for name in names)
+        self.is_opaque |= any(name.startswith("CompiledFunction") for name in names)
+        if softmaxes:
+            max(softmaxes, key=lambda each: each[0])[1].register_prehook(self._note_token_weight)
+
+    def _note_token_weight(self, gradients: Sequence[Tensor | None]) -> None:
+        """The gradient of the log-probabilities is minus a token's weight at its target, and zero elsewhere."""
+        values = None if gradients[0] is None else torch_private.local(gradients[0]).detach()
+        if type(values) is Tensor and values.numel() and not values.is_meta:
+            weight = -float(values.min())
+            if weight > 0:
+                self.passes.token_weights.append((weight, -float(values.sum())))
+
+
+def _own_parameters(module: nn.Module) -> Iterator[tuple[str, Any]]:
+    yield from nn.Module.named_parameters(module, recurse=False)
+    if isinstance(module, nn.Embedding):  # FSDP1 turns its weight into a plain attribute
+        yield "weight", None

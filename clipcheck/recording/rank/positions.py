@@ -1,0 +1,126 @@
+"""Finds where a rank's tensor lies in the whole parameter, from what the tensor or the user says."""
+
+import dataclasses
+import fnmatch
+import math
+import re
+from collections.abc import Mapping, Sequence
+
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial
+
+from clipcheck.capture.tensors import axis_names, dtype_name, own_rank, part_of, placement_of
+from clipcheck.core.geometry import Place, coordinates, shard
+from clipcheck.recording import regions
+from clipcheck.recording.records import Declarations, Piece
+from clipcheck.torch_private import local, root_mesh
+
+Axes = dict[str, tuple[int, int]]
+"""This rank's index along each axis, and the size of that axis."""
+STAGE = "stage"
+"""The mesh key of a tensor whose position is known throughout its pipeline stage."""
+
+
+def plain_piece(name: str, shape: Sequence[int], dtype: str) -> Piece:
+    """Return a tensor that says nothing of any other rank."""
+    return Piece(name, tuple(shape), dtype, regions.whole(shape), (0, math.prod(shape)), f"rank {own_rank()}")
+
+
+def mesh_key(ranks: Sequence[int]) -> str:
+    """Return the mesh key of a tensor that lies on these ranks."""
+    return f"{len(ranks)} ranks from {min(ranks)}"
+
+
+def split(piece: Piece, shape: tuple[int, ...], cuts: Sequence[tuple[str, Place, int, int]], mesh: str) -> Piece:
+    """Return the piece as a part of a whole. Each cut is an axis, a placement, the axis's size and our index."""
+    runs = regions.runs_after(shape, [each[1:] for each in cuts])
+    span = (0, math.prod(map(regions.length, runs)))
+    axes, places = tuple(each[0] for each in cuts), tuple(each[1] for each in cuts)
+    return dataclasses.replace(piece, shape=shape, runs=runs, span=span, mesh=mesh, axes=axes, places=places)
+
+
+def fragment(piece: Piece, start: int, count: int, axis: str, mesh: str) -> Piece:
+    """Return consecutive elements of a piece that has been flattened and split over an axis."""
+    axes, places = (axis, *piece.axes), (shard(0), *piece.places)
+    return dataclasses.replace(piece, span=(start, start + count), mesh=mesh, axes=axes, places=places)
+
+
+def of_dtensor(piece: Piece, tensor: DTensor) -> Piece:
+    """Return where a DTensor lies. If its placements do not account for its local shape, that is left unknown."""
+    mesh, placement, shape = tensor.device_mesh, placement_of(tensor), tuple(local(tensor).shape)
+    cuts = list(zip(placement.axes, placement.places, mesh.shape, mesh.get_coordinate() or (), strict=True))
+    found = split(piece, tuple(tensor.shape), cuts, mesh_key(mesh.mesh.flatten().tolist()))
+    is_sum = all(each.reduce_op in ("sum", "avg") for each in tensor.placements if isinstance(each, Partial))
+    fits = tuple(map(regions.length, found.runs)) == shape or found.size == math.prod(shape) == 0
+    if not (is_sum and fits):
+        unknown = plain_piece(piece.name, shape, dtype_name(tensor))
+        return dataclasses.replace(unknown, aliases=piece.aliases, order=piece.order)
+    team = part_of(tensor).team
+    return dataclasses.replace(found, is_dtensor=True, team=min(team) if len(team) > 1 else None)
+
+
+def is_on_this_rank(tensor: Tensor) -> bool:
+    """Return False for a DTensor whose mesh leaves this rank out, and for a tensor that holds no floats."""
+    if isinstance(tensor, DTensor) and tensor.device_mesh.get_coordinate() is None:
+        return False
+    return tensor.is_floating_point() and not tensor.is_meta
+
+
+def mesh_axes(meshes: Sequence[DeviceMesh]) -> Axes:
+    """Return the axes of some meshes, and of those that they were cut from. Of two with one name, the first counts."""
+    found: Axes = {}
+    for mesh in (*meshes, *map(root_mesh, meshes)):
+        for axis, index, size in zip(axis_names(mesh), mesh.get_coordinate() or (), mesh.shape, strict=False):
+            found.setdefault(axis, (int(index), int(size)))
+    return found
+
+
+class Declared:
+    """Applies what the user has declared to this rank."""
+
+    def __init__(self, declarations: Declarations, found: Axes, world_size: int) -> None:
+        self._declarations = declarations
+        self.axes = dict(found)
+        self.notes: list[str] = []
+        mesh = declarations.mesh
+        if mesh and math.prod(mesh.values()) == world_size:
+            indices = coordinates(tuple(mesh.items()), own_rank())
+            self.axes = {axis: (indices[axis], size) for axis, size in mesh.items()} | {
+                axis: own for axis, own in found.items() if axis not in mesh
+            }
+        elif mesh and world_size > 1:
+            self.notes.append(f"The declared mesh has {math.prod(mesh.values())} ranks, and the job {world_size}.")
+        wanted = {each.axis for each in declarations.shard}.union(*(each.where for each in declarations.rename))
+        if world_size > 1 and (missing := sorted(wanted - self.axes.keys())):
+            self.notes.append(f"The job has no axis `{missing[0]}`, so what is declared of it was not applied.")
+
+    def name(self, name: str) -> str:
+        """Return the name under the first rule that matches it."""
+        for rule in self._declarations.rename:
+            if _is_at(self.axes, rule.where) and re.search(rule.pattern, name):
+                return re.sub(rule.pattern, rule.to, name, count=1)
+        return name
+
+    def place(self, piece: Piece) -> Piece:
+        """Return a plain tensor as the shard that it is declared to be, if it is."""
+        own = [each for each in self._declarations.shard if fnmatch.fnmatchcase(piece.name, each.names)]
+        shape, cuts = list(piece.shape), []
+        for each in (each for each in own if each.axis in self.axes):
+            if not -len(shape) <= each.dim < len(shape):
+                self.notes.append(f"`{piece.name}` has no dim {each.dim}, so it was not taken for a shard.")
+                return piece
+            index, size = self.axes[each.axis]
+            shape[each.dim] = each.length or shape[each.dim] * size
+            cuts.append((each.axis, shard(each.dim % len(shape)), size, index))
+        if not cuts:
+            return piece
+        found = split(piece, tuple(shape), cuts, STAGE)
+        if tuple(map(regions.length, found.runs)) != piece.shape:
+            self.notes.append(f"`{piece.name}` does not have the size of the shard that is declared for it.")
+            return piece
+        return found
+
+
+def _is_at(axes: Axes, where: Mapping[str, int]) -> bool:
+    return all(axis in axes and axes[axis][0] == index for axis, index in where.items())

@@ -1,0 +1,267 @@
+"""Follows a job from step to step, and decides which steps are recorded.
+
+A step ends with the last update before the next forward or backward pass. So several optimizers can share one step,
+and the job has logged a step's norm by the time that it is stopped.
+"""
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from clipcheck.recording.rank import initial_weights, snapshots
+from clipcheck.recording.rank.clips import Arguments, Clip
+from clipcheck.recording.rank.heap import Heap
+from clipcheck.recording.rank.parameters import Parameters, tensors_of
+from clipcheck.recording.rank.returned import as_number
+from clipcheck.recording.rank.step import Step
+from clipcheck.recording.rank.writing import Writer
+from clipcheck.recording.records import FIRST_STEPS, Line, Settings
+
+_MOST_SKIPPED = 50
+"""Steps that a GradScaler skips do not count, up to this many."""
+_PARKED_SECONDS = 120
+"""A rank that waits to be stopped ends by itself after this long, in case `record` cannot reach it."""
+
+
+class Recorder:
+    """Each public method is an event, which `Hooks` passes on."""
+
+    def __init__(self, settings: Settings, writer: Writer, watch_modules: Callable[[bool], None], tell: Any) -> None:
+        self._settings, self._writer, self._watch_modules, self._tell = settings, writer, watch_modules, tell
+        self._heap = Heap()
+        self._parameters: Parameters | None = None
+        self._has_scanned = self._has_begun = self._has_trained = self._has_clip = False
+        self._said: set[str] = set()
+        self._number, self._skipped = 1, 0
+        self._has_ended = False
+        """Whether the current step has had an update, or been skipped."""
+        self._is_training = False
+        """Whether the outermost module that is running takes part in a step."""
+        self._scaler: Callable[[], Any] = lambda: None
+        self._step: Step | None = Step(1, writer, self._find)
+        self._thread = threading.get_ident()
+        self._module_depth = self._backward_depth = self._clip_depth = 0
+
+    @property
+    def is_watching(self) -> bool:
+        """Whether the current step is recorded."""
+        return self._step is not None
+
+    def stand_aside(self) -> None:
+        """Take back whatever the current step has put into the job."""
+        if self._step is not None:
+            self._step.close()
+        self._step = self._parameters = None
+
+    # Steps
+
+    def _is_wanted(self, number: int) -> bool:
+        settings, counted = self._settings, number - self._skipped
+        if settings.every is None:
+            return counted <= (settings.steps or FIRST_STEPS)
+        return counted <= FIRST_STEPS or number % settings.every == 0
+
+    def _is_done(self) -> bool:
+        return self._settings.steps is not None and self._number - self._skipped >= self._settings.steps
+
+    def _end_step(self) -> None:
+        self._has_ended = True
+        self._watch_modules(self._is_wanted(self._number + 1) or self._is_done())
+        if self._is_done():
+            self._writer.mark("done")
+
+    def _begin_pass(self) -> None:
+        if self._step is not None:
+            self._step.stop_listening()
+        if not self._has_ended:
+            return
+        if self._is_done():
+            self._park()
+        self._has_clip |= self._step is not None and self._step.has_clip
+        self.stand_aside()
+        self._number += 1
+        self._has_ended = False
+        if self._is_wanted(self._number):
+            self._step = Step(self._number, self._writer, self._find)
+
+    def _park(self) -> None:
+        """Wait to be stopped. Ending here would break the collectives of ranks that are still in the last step."""
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError, ValueError, AttributeError):
+                stream.flush()
+        with contextlib.suppress(ValueError):  # a handler might save this barely trained model over a checkpoint
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        self._writer.mark("parked")
+        time.sleep(_PARKED_SECONDS)
+        os._exit(0)
+
+    def _find(self, wanted: Sequence[Tensor]) -> Parameters:
+        """Return this step's parameters. The heap is scanned again only if some tensor is not among them."""
+        if self._parameters is None and self._has_scanned:
+            self._parameters = Parameters(self._heap, self._settings.declared)
+        if self._parameters is None or not self._parameters.knows(wanted):
+            self._heap.scan()
+            self._has_scanned = True
+            self._parameters = Parameters(self._heap, self._settings.declared)
+            self._writer.write(Line(axes=self._parameters.declared.axes))
+            for note in self._parameters.declared.notes:
+                self._say(note)
+        return self._parameters
+
+    def _say(self, note: str) -> None:
+        if note not in self._said:
+            self._said.add(note)
+            self._writer.write(Line(note=note))
+
+    def _set_initial_weights(self) -> None:
+        self._has_begun, settings = True, self._settings
+        if not (settings.keep_weights or settings.start_from or settings.nudge):
+            return
+        parameters = self._find(())
+        with snapshots.reading():
+            if settings.start_from and (missing := initial_weights.load(parameters, Path(settings.start_from))):
+                more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
+                self._say(f"--start-from has no weights of the name and shape of `{missing[0]}`{more}.")
+            if settings.nudge:
+                initial_weights.nudge(parameters, settings.nudge)
+            if settings.keep_weights:
+                initial_weights.keep(parameters, self._writer)
+        self._parameters, self._has_scanned = None, False  # wrappers may yet replace the parameters
+        if settings.steps == 0:
+            self._park()
+
+    # Forward and backward passes
+
+    def _is_in_forward(self) -> bool:
+        """Checkpointing calls modules again during the backward pass, and other threads may call their own."""
+        return not self._backward_depth and (not self._module_depth or threading.get_ident() == self._thread)
+
+    def before_module(self, module: nn.Module, args: Sequence[Any]) -> None:
+        """Any module is about to run."""
+        if not self._is_in_forward():
+            return
+        self._module_depth += 1
+        if self._module_depth == 1:
+            self._thread = threading.get_ident()
+            self._is_training = torch.is_grad_enabled() and _has_trainable_parameters(module)
+            if self._is_training:
+                self._heap.add(module)
+                if not self._has_begun:
+                    self._set_initial_weights()
+                self._begin_pass()
+                if self._step is not None:
+                    self._step.watcher.enter_model()
+        if self._step is not None and self._is_training:
+            self._step.watcher.enter_module(module, args)
+
+    def after_module(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        """Any module has run."""
+        if self._module_depth and self._is_in_forward():
+            self._module_depth -= 1
+            if not self._module_depth and self._is_training and self._step is not None:
+                self._step.watcher.leave_model(module, args, kwargs)
+
+    def before_backward(self, outputs: Sequence[Any], accumulates: bool) -> None:
+        """`backward` is called or, if it does not accumulate, `torch.autograd.grad`."""
+        self._backward_depth += 1
+        if self._backward_depth == 1:
+            self._begin_pass()
+            if self._step is not None and accumulates:
+                self._step.scaler = self._scaler()
+                self._step.before_backward(outputs)
+
+    def after_backward(self, accumulates: bool) -> None:
+        """That call has returned or raised."""
+        self._backward_depth -= 1
+        if self._step is None or self._backward_depth or not accumulates or self._has_ended:
+            return
+        if not self._has_clip and not self._settings.clip:
+            self._step.await_hand_written_clip(lambda: self._tell("before_norm"))
+
+    # Clips and loss scales
+
+    def before_norm(self) -> None:
+        """The job computes a norm of gradients outside any known clip."""
+        if self._step is not None:
+            self._step.before_norm()
+
+    def note_norm_type(self, norm_type: Any) -> None:
+        """The job calls torch's `get_total_norm`. It will most likely go on to a clip that takes the result."""
+        if self._step is not None:
+            self._step.norm_type = as_number(norm_type)
+
+    def before_clip(self, clip: Clip, arguments: Arguments) -> None:
+        """A clip is called, perhaps by another."""
+        self._clip_depth += 1
+        if self._step is not None and arguments:
+            request = clip.read(f"{clip.module}:{clip.name}", arguments)
+            if self._clip_depth == 1:
+                self._step.before_clip(request)
+            else:
+                self._step.inner_clip(request)
+
+    def after_clip(self, result: Any) -> None:
+        """That call has returned or raised."""
+        self._clip_depth -= 1
+        if self._step is not None and not self._clip_depth:
+            self._step.after_clip(result)
+
+    def after_scaler(self, method: str, scaler: Any, argument: Any) -> None:
+        """A method of an enabled GradScaler has returned."""
+        if method == "scale":
+            self._scaler = weakref.ref(scaler)
+        elif method == "update" and not self._has_ended:
+            if self._step is not None:
+                self._step.skip()
+            self._skipped = min(self._skipped + 1, _MOST_SKIPPED)
+            self._end_step()
+        elif method == "unscale_" and self._step is not None:
+            self._step.unscaled.update(map(id, tensors_of(argument)))
+        elif method == "get_scale" and self._step is not None:
+            self._step.knows_scale = True
+
+    # Updates
+
+    def before_update(self, optimizer: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict] | None:
+        """An optimizer's step is called. If it has a closure, the gradients exist only once that has run."""
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if not callable(closure):
+            self.consume(optimizer)
+            return None
+        if self._step is None and not self._is_wanted(self._number + 1):
+            return None
+
+        def watched(*given: Any, **named: Any) -> Any:
+            loss = closure(*given, **named)
+            self._tell("consume", optimizer)
+            return loss
+
+        return ((args[0], watched, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"closure": watched})
+
+    def consume(self, optimizer: Any) -> None:
+        """An optimizer is about to use the gradients."""
+        if self._step is not None:
+            if self._heap.add(optimizer):
+                self._parameters = None
+            self._step.before_update(tensors_of(optimizer))
+
+    def after_update(self, optimizer: Any) -> None:
+        """An optimizer's step has returned."""
+        if self._step is not None:
+            is_first = self._number - self._skipped == 1
+            self._has_trained = self._step.after_update(tensors_of(optimizer), self._has_trained, is_first)
+        self._end_step()
+
+
+def _has_trainable_parameters(module: nn.Module) -> bool:
+    return any(each.requires_grad for each in nn.Module.parameters(module))

@@ -1,0 +1,232 @@
+"""Records one watched step on one rank: its gradients before the clip, each call of a clip, and each update."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from clipcheck import torch_private
+from clipcheck.capture import precision
+from clipcheck.recording.rank import snapshots
+from clipcheck.recording.rank.clips import Request
+from clipcheck.recording.rank.holders import Holder
+from clipcheck.recording.rank.parameters import Parameters
+from clipcheck.recording.rank.passes import PassWatcher
+from clipcheck.recording.rank.returned import LoggedNorms, as_number, read_norm
+from clipcheck.recording.rank.snapshots import L2, Snapshot
+from clipcheck.recording.rank.writing import Writer
+from clipcheck.recording.records import ClipCall, Line, Logged, Update
+
+_USUAL_NORMS = (2.0, 1.0, math.inf)
+"""Where a clip does not say which norm it takes, all of these are recorded."""
+
+
+@dataclasses.dataclass
+class _Call:
+    record: ClipCall
+    names: set[str]
+
+
+class Step:
+    """What is known of a step so far. A parameter is written when its optimizer has updated it."""
+
+    def __init__(self, number: int, writer: Writer, find: Callable[[Sequence[Tensor]], Parameters]) -> None:
+        self.number, self._writer, self._find = number, writer, find
+        self.watcher = PassWatcher()
+        self.norm_type: float | None = None
+        self.has_clip = False
+        self.scaler: Any = None
+        self.knows_scale = False
+        """Whether the job has asked for the loss scale since its last backward pass."""
+        self.unscaled: set[int] = set()
+        self._listening = contextlib.ExitStack()
+        self._logged = LoggedNorms()
+        self._consumed: Snapshot = {}
+        self._weights: Snapshot = {}
+        self._updating: dict[int, Holder] = {}
+        self._written: set[str] = set()
+        self._forget_gradients()
+
+    def _forget_gradients(self) -> None:
+        self._before: Snapshot = {}
+        self._norms: Sequence[float] = L2
+        self._found_by: Literal["clip", "norm", "backward", ""] = ""
+        self._calls: list[_Call] = []
+        self._open: tuple[Request, _Call] | None = None
+        self._clipped: set[str] = set()
+        self._overlap = False
+
+    def stop_listening(self) -> None:
+        """Stop waiting for a hand-written clip to compute its norm."""
+        self._listening.close()
+
+    def close(self) -> None:
+        """Leave nothing of this step in the job."""
+        self.stop_listening()
+        self._logged.stop()
+
+    def _loss_scale(self, holder: Holder) -> float:
+        return 1.0 if id(holder.tensor) in self.unscaled else self.watcher.passes.loss_scale
+
+    def before_backward(self, outputs: Sequence[Any]) -> None:
+        """More is added to the gradients, so what was seen of them is out of date."""
+        self.watcher.passes.early_clips += bool(self._clipped)
+        self._forget_gradients()
+        self.knows_scale = False
+        if self.scaler is not None:
+            self.watcher.passes.loss_scale = torch_private.loss_scale(self.scaler)
+        self.watcher.before_backward(outputs)
+
+    def await_hand_written_clip(self, tell: Callable[..., None]) -> None:
+        """Keep the gradients as they are now, and take them again if the job goes on to compute a norm of any.
+
+        By then a script has made its own all-reduces and divisions, which are no part of the clip.
+        """
+        holders = self._find(()).with_gradients()
+        self._before, self._found_by = (
+            snapshots.of_gradients(holders, self._loss_scale, with_checksums=False),
+            "backward",
+        )
+        sizes = {torch_private.local(each.tensor).numel() for each in holders} - {0, 1}
+
+        def note(args: Sequence[Any]) -> None:
+            given = args[0] if isinstance(args[0], Tensor) else next(iter(args[0]), None)
+            if self._found_by == "backward" and given is not None:
+                is_joined = given.ndim == 1 and given.numel() > max(sizes)
+                if given.is_floating_point() and (given.numel() in sizes or is_joined):
+                    self._found_by = "norm"
+                    tell()
+
+        if sizes:
+            self._listening.enter_context(torch_private.watch_reductions(note))
+
+    def before_norm(self) -> None:
+        """The job is about to compute a norm by hand."""
+        self._norms = _USUAL_NORMS
+        holders = self._find(()).with_gradients()
+        self._before = snapshots.of_gradients(holders, self._loss_scale, self._norms, measured_norm=2.0)
+
+    def before_clip(self, request: Request) -> None:
+        """Take the gradients that an outermost clip is given, unless an earlier call has clipped them."""
+        self.stop_listening()
+        self.has_clip = True
+        parameters = self._find(request.parameters or ())
+        holders = parameters.with_gradients() if request.parameters is None else parameters.of(request.parameters)
+        holders = [each for each in holders if each.gradient is not None and self._written.isdisjoint(each.names)]
+        names = {name for holder in holders for name in holder.names}
+        max_norm, norm_type = as_number(request.max_norm), as_number(request.norm_type) or self.norm_type
+        if names & self._clipped or (self._written and not names):
+            is_repeat = any(names <= call.names and max_norm == call.record.max_norm for call in self._calls)
+            self._overlap |= bool(names) and max_norm != math.inf and not is_repeat and request.given_norm is None
+            return
+        if self._found_by != "clip":
+            self._before, self._found_by = {}, "clip"
+            self._norms = _USUAL_NORMS if norm_type is None else tuple(dict.fromkeys((2.0, norm_type)))
+        self._calls = [call for call in self._calls if call.names.isdisjoint(names)]  # those only measured
+        if max_norm != math.inf:
+            self._clipped |= names
+        carried = max((self._loss_scale(holder) for holder in holders), default=1.0)
+        self.watcher.passes.loss_scale = max(self.watcher.passes.loss_scale, request.loss_scale)
+        scale_of = self._loss_scale if request.loss_scale == 1 else lambda _: request.loss_scale
+        measured = norm_type if norm_type in self._norms else 2.0
+        self._before |= snapshots.of_gradients(holders, scale_of, self._norms, measured_norm=measured)
+        if request.loss_scale != 1:
+            self.unscaled.update(id(holder.tensor) for holder in holders)
+        self._look_for_16_bits(parameters, holders)
+        pieces = tuple(self._writer.number(self._before[name].piece) for name in sorted(names) if name in self._before)
+        is_given = request.given_norm is not None
+        record = ClipCall(request.function, pieces, max_norm, norm_type, is_given=is_given, loss_scale=carried)
+        self._open = request, _Call(record, names)
+
+    def inner_clip(self, request: Request) -> None:
+        """A user's own clip that calls a known one shows its max_norm there."""
+        if self._open is not None and self._open[1].record.max_norm is None:
+            call = self._open[1]
+            call.record = dataclasses.replace(call.record, max_norm=as_number(request.max_norm))
+
+    def after_clip(self, result: Any) -> None:
+        """Note the norm of the outermost clip."""
+        if self._open is not None:
+            (request, call), self._open = self._open, None
+            value = result if request.given_norm is None else request.given_norm
+            norm, record = read_norm(value), call.record
+            scale, max_norm = request.loss_scale, record.max_norm
+            if self.knows_scale and record.loss_scale != 1 and not self.unscaled:  # it has scaled max_norm to match
+                scale, max_norm = record.loss_scale, max_norm and max_norm / record.loss_scale
+            number = norm.value and norm.value / scale
+            call.record = dataclasses.replace(
+                record, max_norm=max_norm, norm=number, reduction=norm.reduction, team=norm.team
+            )
+            self._calls.append(call)
+            if isinstance(value, DTensor) and norm.reduction:
+                self._logged.watch(value, functools.partial(self._note_logged, scale))
+        if self._updating:  # the clip is called inside the optimizer's step
+            self._consumed |= snapshots.of_gradients(self._updating.values(), self._loss_scale)
+
+    def _note_logged(self, scale: float, value: float) -> None:
+        with contextlib.suppress(OSError):
+            self._writer.write(Line(logged=Logged(self.number, value / scale)))
+
+    def _look_for_16_bits(self, parameters: Parameters, holders: Sequence[Holder]) -> None:
+        """Compiled code and DDP's communication hooks may round to 16 bits where no hook sees it."""
+        wrappers = [each for each in parameters.modules if isinstance(each, nn.parallel.DistributedDataParallel)]
+        if self.watcher.is_opaque or any(map(torch_private.has_communication_hook, wrappers)):
+            gradients = [torch_private.local(each.gradient) for each in holders if each.gradient is not None]
+            votes = [precision.came_from_16_bits(each) for each in gradients if each.ndim > 1 and not each.is_sparse]
+            if votes.count(True) > votes.count(False):
+                self.watcher.note_dtypes(["bf16"])
+
+    def before_update(self, tensors: Sequence[Tensor]) -> None:
+        """Take the weights, and the gradients that an optimizer is about to consume."""
+        self.stop_listening()
+        parameters = self._find(tensors)
+        holders = [holder for holder in parameters.of(tensors) if self._written.isdisjoint(holder.names)]
+        self._updating |= {id(holder.tensor): holder for holder in holders}
+        self._weights |= snapshots.of_weights(holders)
+        self._consumed |= snapshots.of_gradients(holders, self._loss_scale)
+        if self._found_by != "clip":
+            self._look_for_16_bits(parameters, holders)
+
+    def after_update(self, tensors: Sequence[Tensor], has_trained: bool, with_frozen: bool) -> bool:
+        """Write what the optimizer has updated, and return whether any update so far has changed a weight."""
+        holders = [self._updating.pop(id(each)) for each in tensors if id(each) in self._updating]
+        if tensors and not holders and self._written:
+            return has_trained
+        has_trained = has_trained or snapshots.has_changed(holders, self._weights)
+        parameters = self._find(())
+        names = [name for holder in holders for name in holder.names]
+        weights = [self._weights.pop(name) for name in names if name in self._weights]
+        consumed = [self._consumed.pop(name) for name in names if name in self._consumed]
+        if with_frozen and not self._written:
+            frozen = [each for each in parameters if not (each.tensor.requires_grad or each.is_master)]
+            weights += snapshots.of_weights(each for each in frozen if each not in holders).values()
+        self._written.update(names)
+        self.watcher.note_dtypes([*precision.declared_dtypes(parameters.modules), *(s.piece.dtype for s in consumed)])
+        self._write(
+            names,
+            device=next((torch_private.local(each).device.type for each in tensors), ""),
+            weights=snapshots.write_block(self._writer, weights),
+            consumed=snapshots.write_block(self._writer, consumed),
+            has_trained=has_trained,
+        )
+        return has_trained
+
+    def skip(self) -> None:
+        """Write the step as one whose update a GradScaler left out."""
+        self.stop_listening()
+        self._write((), is_skipped=True)
+
+    def _write(self, names: Sequence[str], **fields: Any) -> None:
+        """A clip is written with all that it was given, since it counts parameters that no optimizer may hold."""
+        wanted = [*names, *sorted({name for call in self._calls for name in call.names})]
+        before = [self._before.pop(name) for name in dict.fromkeys(wanted) if name in self._before]
+        block = snapshots.write_block(self._writer, before, self._norms) if before else None
+        clips = tuple(call.record for call in self._calls)
+        self._calls = []
+        update = Update(self.number, self.watcher.passes, before=block, found_by=self._found_by, clips=clips, **fields)
+        self._writer.write(Line(update=dataclasses.replace(update, clips_overlap=self._overlap)))

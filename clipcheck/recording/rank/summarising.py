@@ -1,0 +1,204 @@
+"""Turns a piece of a tensor into a few numbers that add up over the pieces, however the tensor is sharded.
+
+The whole tensor is seen as a matrix G that is as square as its shape allows.
+
+- The sketch is UᵀGV. Each row of G has a row of SIDE near-Gaussian numbers in U, and each column one in V.
+- The checksum is the sum of each element's bits, times an odd number for its row and one for its column, modulo 2^64.
+
+Those numbers depend only on the global index, and come from integer arithmetic, so every machine has the same. They
+are part of the format of a recording.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from clipcheck.capture.chunks import ROW, Workspace, chunks
+from clipcheck.recording import regions
+from clipcheck.recording.records import SIDE, Piece, Runs
+
+_PERIOD = 1 << 13
+"""Indices up to this have numbers of their own. A higher one has those of its remainder, with signs by its quotient."""
+_CONSTANT_SAMPLE = 1024
+MOST_TERM_ELEMENTS = 1 << 16
+"""A Partial term up to this size is kept whole, since the norm of a sum does not follow from those of its terms."""
+
+
+class Summary(NamedTuple):
+    """What is kept of one piece."""
+
+    piece: Piece
+    powers: Sequence[float]
+    sketch: np.ndarray
+    checksum: int | None
+    torch_error: float = 0.0
+    """How far torch's own norm of the tensor is from the true one."""
+    is_constant: bool = False
+    values: np.ndarray | None = None
+
+
+def mix(values: np.ndarray) -> np.ndarray:
+    """Hash unsigned 64-bit integers with the finaliser of SplitMix64."""
+    values = (values + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> np.uint64(31))
+
+
+def _hashes(side: int, purpose: int, indices: np.ndarray) -> np.ndarray:
+    return mix(indices.astype(np.uint64) + np.uint64((2 * purpose + side) << 56))
+
+
+@functools.cache
+def _table(side: int) -> np.ndarray:
+    """Each number is the sum of the four 16-bit parts of a hash, centred and scaled to a variance of 1."""
+    parts = _hashes(side, 0, np.arange(_PERIOD * SIDE)).view(np.uint16).reshape(_PERIOD, SIDE, 4)
+    return ((parts.sum(-1, dtype=np.int64) - 2 * 65535) * (math.sqrt(3) / 65536)).astype(np.float32)
+
+
+def _numbers(side: int, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the rows of U or V, and the checksum's odd numbers, for some indices."""
+    quotients, remainders = np.divmod(indices, _PERIOD)
+    projection = _table(side)[remainders]
+    if quotients.any():
+        bits = (_hashes(side, 1, quotients)[:, None] >> np.arange(SIDE, dtype=np.uint64)).astype(np.int8) & 1
+        projection *= np.where(quotients[:, None] == 0, np.int8(1), 1 - 2 * bits)
+    return projection, (_hashes(side, 2, indices) | np.uint64(1)).view(np.int64)
+
+
+class _Side(NamedTuple):
+    """The dims of a box that make up the rows of the matrix, or its columns."""
+
+    shape: tuple[int, ...]
+    runs: tuple[Runs, ...]
+
+    @property
+    def length(self) -> int:
+        return math.prod(map(regions.length, self.runs))
+
+
+def _as_matrix(piece: Piece) -> tuple[_Side, _Side, Runs]:
+    """Return the rows and the columns of the box, and the runs of its flattened elements that the piece holds."""
+    shape = piece.shape
+    if len(shape) > 1:
+        at = min(range(1, len(shape)), key=lambda dim: max(math.prod(shape[:dim]), math.prod(shape[dim:])))
+        return _Side(shape[:at], piece.runs[:at]), _Side(shape[at:], piece.runs[at:]), (piece.span,)
+    width = math.isqrt(math.prod(shape) - 1) + 1
+    side = _Side((width,), regions.whole([width]))
+    return side, side, regions.part(piece.runs[0], *piece.span) if shape else (piece.span,)
+
+
+def _rectangles(start: int, stop: int, width: int) -> Iterator[tuple[range, range]]:
+    """Yield the rows and columns that make up consecutive elements of a matrix."""
+    while start < stop:
+        row, column = divmod(start, width)
+        if column or stop - start < width:
+            rows, columns = range(row, row + 1), range(column, min(width, column + stop - start))
+        else:
+            rows, columns = range(row, row + min(_PERIOD, (stop - start) // width)), range(width)
+        yield rows, columns
+        start += len(rows) * len(columns)
+
+
+class Summariser:
+    """Works a chunk at a time, on the tensor's own device. Its buffers live as long as it does."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = torch.device("cpu") if device.type == "mps" else device  # which has no float64
+        self._workspace = Workspace(self._device)
+        self._tables = [self._on_device(side, np.arange(_PERIOD)) for side in (0, 1)]
+        self._last: list[tuple[tuple, tuple[Tensor, Tensor]] | None] = [None, None]
+
+    def _on_device(self, side: int, indices: np.ndarray) -> tuple[Tensor, Tensor]:
+        projection, odd = _numbers(side, indices)
+        return torch.from_numpy(projection).to(self._device), torch.from_numpy(odd).to(self._device)
+
+    def _weights(self, number: int, side: _Side, local: range) -> tuple[Tensor, Tensor]:
+        last = self._last[number]
+        if last is not None and last[0] == (side, local):
+            return last[1]
+        indices = regions.flat_positions(side.shape, side.runs, local.start, local.stop)
+        if isinstance(indices, range) and indices.stop <= _PERIOD:
+            projection, odd = self._tables[number]
+            found = projection[indices.start : indices.stop], odd[indices.start : indices.stop]
+        else:
+            found = self._on_device(number, np.asarray(indices))
+        self._last[number] = (side, local), found
+        return found
+
+    def _buffer(self, name: str, size: int, dtype: torch.dtype) -> Tensor:
+        return self._workspace.rows(name, math.ceil(size / ROW), dtype).view(-1)[:size]
+
+    def _tiles(self, piece: Piece, values: Tensor, scale: float) -> Iterator[tuple[Tensor, tuple, tuple]]:
+        """Yield rectangles of the matrix in fp32 or fp64, each with the weights of its rows and of its columns."""
+        rows, columns, runs = _as_matrix(piece)
+        dtype, width = torch.promote_types(values.dtype, torch.float32), columns.length
+        for chunk in chunks(values.shape, self._device):
+            flat = values[chunk.key]
+            if flat.dtype != dtype or flat.device != self._device or scale != 1 or not flat.is_contiguous():
+                flat = self._buffer("values", flat.numel(), dtype).view(flat.shape).copy_(flat)
+                if scale != 1:
+                    flat.mul_(scale)
+            flat, at = flat.view(-1), 0
+            for run in regions.part(runs, chunk.start, chunk.stop):
+                for down, across in _rectangles(*run, width):
+                    tile = flat[at : at + len(down) * len(across)].view(len(down), len(across))
+                    at += tile.numel()
+                    for first in range(0, len(across), _PERIOD):
+                        own = slice(first, first + _PERIOD)
+                        yield tile[:, own], self._weights(0, rows, down), self._weights(1, columns, across[own])
+
+    def summarise(
+        self, piece: Piece, values: Tensor, norms: Sequence[float], scale: float = 1.0, with_checksum: bool = True
+    ) -> Summary:
+        """Return the summary of `scale` times the values, with their power for each type of norm."""
+        sketch = torch.zeros(SIDE, SIDE, dtype=torch.float64, device=self._device)
+        checksum = torch.zeros((), dtype=torch.int64, device=self._device)
+        powers = torch.zeros(len(norms), dtype=torch.float64, device=self._device)
+        tiles = self._tiles(piece, values, scale) if piece.size else iter(())
+        while batch := [self._reduce(*each, norms, with_checksum) for each in itertools.islice(tiles, 16)]:
+            left, projected, row_norms, odd, row_sums = (list(each) for each in zip(*batch, strict=True))
+            sketch.addmm_(torch.cat(left).double().T, torch.cat(projected).double())
+            for index, p in enumerate(norms):
+                own = torch.cat([each[index] for each in row_norms]).double()
+                powers[index] = own.max().maximum(powers[index]) if math.isinf(p) else powers[index] + own.pow(p).sum()
+            if with_checksum:
+                checksum += (torch.cat(odd) * torch.cat(row_sums)).sum()
+        kept = None
+        if piece.team is not None and piece.size <= MOST_TERM_ELEMENTS:
+            kept = values.to("cpu", torch.float64).numpy().ravel() * scale
+        bits = int(checksum) % 2**64 if with_checksum else None
+        return Summary(piece, powers.tolist(), sketch.cpu().numpy().ravel(), bits, values=kept)
+
+    def _reduce(self, tile: Tensor, down: tuple, across: tuple, norms: Sequence[float], with_checksum: bool) -> tuple:
+        """Reduce each row of a tile. That is all the work on its elements, done while they are in the cache."""
+        row_norms = [_row_norms(tile, p) for p in norms]
+        projected = tile @ across[0].to(tile.dtype)
+        row_sums = None
+        if with_checksum:
+            bits = self._buffer("bits", tile.numel(), torch.int64).view(tile.shape)
+            if tile.dtype == torch.float32:
+                bits.copy_(tile.view(torch.int32))
+            else:  # the high half is folded in, or two changes of sign would cancel
+                torch.bitwise_right_shift(tile.view(torch.int64), 32, out=bits).add_(tile.view(torch.int64))
+            row_sums = bits.mul_(across[1]).sum(1)
+        return down[0], projected, row_norms, down[1], row_sums
+
+
+def _row_norms(tile: Tensor, p: float) -> Tensor:
+    if math.isinf(p):
+        return tile.amax(1).maximum(-tile.amin(1))
+    return tile.abs().sum(1) if p == 1 else torch.linalg.vector_norm(tile, p, dim=1)
+
+
+def is_constant(values: Tensor) -> bool:
+    """Return whether the first elements are all equal, as those of a new bias or norm weight are."""
+    first = next(iter(chunks(values.shape, torch.device("cpu"))), None)
+    sample = values[first.key].reshape(-1)[:_CONSTANT_SAMPLE] if first else values
+    return not sample.numel() or bool(sample.min() == sample.max())

@@ -1,0 +1,291 @@
+"""The records in a recording. docs/recording-format.md describes the files.
+
+A later version may add fields that have defaults, and kinds of line. Anything else needs a new FORMAT.
+"""
+
+import dataclasses
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+FORMAT = 1
+SIDE = 16
+"""A sketch is a square of this many numbers a side."""
+
+LAUNCH_FILE, ENDING_FILE = "launch.json", "ending.json"
+LAUNCH_VARIABLE = "CLIPCHECK_RECORDING"
+"""This variable tells a job's processes the folder of their launch."""
+FIRST_STEPS = 3
+
+Runs = tuple[tuple[int, int], ...]
+"""Some indices along one dim, as the start and the stop of each consecutive run."""
+
+
+@dataclass(frozen=True)
+class DeclaredShard:
+    """The user says that plain tensors with these names are split along a dim, over an axis."""
+
+    names: str
+    dim: int
+    axis: str
+    length: int | None = None
+    """The whole length of the dim. It is needed only if the shards are of unequal sizes."""
+
+
+@dataclass(frozen=True)
+class Rename:
+    """The user says what some parameters are called in other runs."""
+
+    pattern: str
+    to: str
+    where: dict[str, int] = field(default_factory=dict)
+    """It applies only to the ranks that have these indices along these axes."""
+
+
+@dataclass(frozen=True)
+class Declarations:
+    """What the user says of a job, in a file that `--declare` names."""
+
+    mesh: dict[str, int] = field(default_factory=dict)
+    shard: tuple[DeclaredShard, ...] = ()
+    rename: tuple[Rename, ...] = ()
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What the job's processes are asked to do."""
+
+    steps: int | None = None
+    every: int | None = None
+    clip: str | None = None
+    declared: Declarations = Declarations()
+    keep_weights: bool = False
+    start_from: str | None = None
+    """A folder of whole weights, which are loaded before the first forward pass."""
+    nudge: float = 0.0
+    """Every weight is then moved by this share of itself."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One run of a command on one node."""
+
+    format: int
+    clipcheck: str
+    command: tuple[str, ...]
+    directory: str
+    host: str
+    started: str
+    settings: Settings
+
+
+@dataclass(frozen=True)
+class Ending:
+    """What became of a launch."""
+
+    how: Literal["finished", "stopped", "failed", "timed out", "interrupted"]
+    code: int = 0
+    seconds: float = 0.0
+
+    @property
+    def is_orderly(self) -> bool:
+        """Whether the job ran to its end, or to the step at which it was to be stopped."""
+        return self.how in ("finished", "stopped")
+
+
+@dataclass(frozen=True)
+class Process:
+    """The first line of a rank's file."""
+
+    rank: int
+    world_size: int
+    started: float
+    versions: dict[str, str]
+    backend: str = ""
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The elements of one parameter, or of its gradient, that one rank holds."""
+
+    name: str
+    shape: tuple[int, ...]
+    """Of the whole tensor, as far as this rank knows."""
+    dtype: str
+    runs: tuple[Runs, ...]
+    """The box in which they lie, along each dim."""
+    span: tuple[int, int]
+    """Which elements of that box they are, in row-major order."""
+    mesh: str
+    """Ranks with the same key are known to hold parts or copies of one tensor."""
+    axes: tuple[str, ...] = ()
+    places: tuple[tuple[Literal["Shard", "_StridedShard", "Replicate", "Partial"], int, int], ...] = ()
+    is_dtensor: bool = False
+    team: int | None = None
+    """For a term of a Partial tensor, the lowest of the ranks whose terms add up."""
+    aliases: tuple[str, ...] = ()
+    """The other names of a tied weight."""
+    order: tuple[int, int] = (0, 0)
+    """Which of this rank's models it is in, and its place among that model's parameters."""
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return self.span[1] - self.span[0]
+
+
+@dataclass(frozen=True)
+class Block:
+    """Where the summaries of some pieces lie in the rank's binary file."""
+
+    offset: int
+    count: int
+    norms: tuple[float, ...] = (2.0,)
+    """The types of norm whose powers each row holds."""
+    is_wide: bool = False
+    """Whether the sketches are in float64."""
+    terms: tuple[tuple[int, int], ...] = ()
+    """For each small Partial term, its row, and the offset of all its elements in float64."""
+
+
+def row_type(norms: int, is_wide: bool) -> np.dtype:
+    """Return the type of one row of a block."""
+    return np.dtype(
+        [
+            ("piece", "<u4"),
+            ("has_checksum", "?"),
+            ("is_constant", "?"),
+            ("checksum", "<u8"),
+            ("torch_error", "<f4"),
+            ("powers", "<f8", (norms,)),
+            ("sketch", "<f8" if is_wide else "<f4", (SIDE * SIDE,)),
+        ]
+    )
+
+
+@dataclass(frozen=True)
+class ClipCall:
+    """One call of a clip."""
+
+    function: str
+    pieces: tuple[int, ...]
+    """The gradients that it was given."""
+    max_norm: float | None = None
+    """Infinity if it only measures, and None if that could not be read."""
+    norm_type: float | None = None
+    norm: float | None = None
+    """This rank's value of the norm that it returned, or was given."""
+    is_given: bool = False
+    """Whether the norm was an argument. Several such calls may then share one."""
+    reduction: str = ""
+    """If the norm is a Partial DTensor, how its terms are joined: "norm", "sum", "avg" or "max"."""
+    team: int | None = None
+    loss_scale: float = 1.0
+    """The scale that the gradients carried. They are recorded without it."""
+
+
+@dataclass
+class Passes:
+    """What was seen of one step's forward and backward passes."""
+
+    backwards: int = 0
+    rows: list[int] = field(default_factory=list)
+    """A hash of each row of the input."""
+    bags: list[int] = field(default_factory=list)
+    """For each input, a sum of hashes of its elements, in which their order plays no part."""
+    token_weights: list[tuple[float, float]] = field(default_factory=list)
+    """For each backward pass through a cross-entropy, the weight of one token and that of all."""
+    dtypes: list[str] = field(default_factory=list)
+    has_kinks: bool = False
+    has_routing: bool = False
+    is_random: bool = False
+    loss_scale: float = 1.0
+    early_clips: int = 0
+    """How many clips were followed by a further backward pass."""
+
+
+@dataclass(frozen=True)
+class Update:
+    """One step of one optimizer. A step of training has one or more."""
+
+    step: int
+    passes: Passes
+    device: str = ""
+    weights: Block | None = None
+    before: Block | None = None
+    consumed: Block | None = None
+    found_by: Literal["clip", "norm", "backward", ""] = ""
+    """When `before` was taken: as a clip was called, as a norm was first computed, or after the last backward pass."""
+    clips: tuple[ClipCall, ...] = ()
+    clips_overlap: bool = False
+    is_skipped: bool = False
+    """Whether a GradScaler left out the update."""
+    has_trained: bool = False
+    """Whether any update so far has changed a weight on this rank."""
+
+
+@dataclass(frozen=True)
+class Logged:
+    """The job read a returned norm as a Python number."""
+
+    step: int
+    value: float
+
+
+@dataclass(frozen=True)
+class Kept:
+    """Where the initial values of a piece lie in the rank's binary file."""
+
+    piece: int
+    offset: int
+    is_wide: bool
+
+
+@dataclass(frozen=True)
+class Line:
+    """One line of a rank's file. Any of the fields may be set."""
+
+    process: Process | None = None
+    axes: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """This rank's index along each axis of the job, and the size of that axis."""
+    pieces: Sequence[Piece] = ()
+    """Pieces are numbered from 0, in the order in which the file lists them."""
+    kept: Sequence[Kept] = ()
+    update: Update | None = None
+    logged: Logged | None = None
+    note: str = ""
+    error: str = ""
+    """Why the recorder gave up on this rank."""
+
+
+def to_json(record: Any) -> str:
+    """Return a record as one line of strict JSON, without the fields that are empty by default."""
+    return json.dumps(_plain(record), allow_nan=False, separators=(",", ":")) + "\n"
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if not dataclasses.is_dataclass(value):
+        return value
+    fields = ((each, getattr(value, each.name)) for each in dataclasses.fields(value))
+    return {each.name: _plain(item) for each, item in fields if item or not _is_default(each, item)}
+
+
+def _is_default(own: dataclasses.Field, value: Any) -> bool:
+    return own.default_factory is not dataclasses.MISSING or value == own.default
+
+
+def settings_of(launch: dict[str, Any]) -> Settings:
+    """Return the settings in the JSON of a launch that this version wrote."""
+    settings = launch["settings"]
+    declared = settings.pop("declared", {})
+    shards = tuple(DeclaredShard(**each) for each in declared.get("shard", ()))
+    renames = tuple(Rename(**each) for each in declared.get("rename", ()))
+    return Settings(**settings, declared=Declarations(declared.get("mesh", {}), shards, renames))
