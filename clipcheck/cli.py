@@ -12,15 +12,16 @@ import pytest
 
 from clipcheck import diff, listing, repro
 from clipcheck.core.errors import NO_ROOM, InputError, cannot_write
+from clipcheck.core.exit_codes import INTERRUPTED, NOT_JUDGED, USAGE_ERROR
 from clipcheck.core.version import __version__
 from clipcheck.fixtures.plugin.options import add_options, add_selection_options
 from clipcheck.fixtures.plugin.paths import SUITES, Invocation
 from clipcheck.known.writing import known_file
+from clipcheck.recording import commands as recording
+from clipcheck.recording import options as recording_options
 from clipcheck.reports import reading, terminal, views
 
-INTERRUPTED = 2
-USAGE_ERROR = 4
-NOT_JUDGED = 5
+_WITH_A_VERDICT = ("run", "diff", "record", "compare", "parity")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -90,6 +91,18 @@ def _parser() -> _Parser:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("run", help="run the conformance suite")
 
+    command = commands.add_parser("parity", help="record your own jobs, and compare each with the first")
+    recording_options.add_parity_options(command.add_argument)
+    command.set_defaults(action=recording.parity)
+
+    command = commands.add_parser("record", help="record the first steps of your own job, and judge its clip")
+    recording_options.add_record_options(command.add_argument)
+    command.set_defaults(action=recording.record)
+
+    command = commands.add_parser("compare", help="compare recordings with the first")
+    recording_options.add_compare_options(command.add_argument)
+    command.set_defaults(action=recording.compare)
+
     command = commands.add_parser("list", help="list implementations, layouts, cases or features")
     command.add_argument("topic", nargs="?", choices=listing.TOPICS, help="default: implementations and layouts")
     add_selection_options(command.add_argument)
@@ -128,7 +141,7 @@ def _command(arguments: list[str]) -> int:
         if isinstance(sys.stdout.buffer, io.FileIO):  # under PYTHONUNBUFFERED, a short write would go unnoticed
             sys.stdout = os.fdopen(sys.stdout.fileno(), "w", encoding=sys.stdout.encoding, closefd=False)
         sys.stdout.reconfigure(errors="backslashreplace")  # diagnoses hold × and √, which an ASCII locale lacks
-    options = _parser().parse_args(arguments)
+    options = _parser().parse_args(arguments, argparse.Namespace(words=["clipcheck", *arguments]))
     try:
         return options.action(options)
     except InputError as error:
@@ -149,7 +162,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as head, has seen enough
         _discard_output()
-        return INTERRUPTED if arguments[0] in ("run", "diff") else 0  # their 0 is a verdict
+        return INTERRUPTED if arguments[0] in _WITH_A_VERDICT else 0
     except OSError as error:
         if error.errno not in NO_ROOM:
             raise

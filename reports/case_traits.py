@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from clipcheck.core.results import Result
+from clipcheck.core.results import RECORDED, Result
 from clipcheck.reports import tally
 from clipcheck.reports.cause_text.phrases import listed
 
@@ -65,7 +65,7 @@ def awkwardness(result: Result) -> int:
     score = {"2": 0, "inf": 2}.get(result.norm, 3)
     if result.dtype not in _ORDINARY_DTYPES:
         score += 2
-    if result.suite != "audit" and result.variant not in _ORDINARY_VARIANTS:
+    if result.suite not in ("audit", RECORDED) and result.variant not in _ORDINARY_VARIANTS:
         score += 1
     return score + sum(feature not in _ORDINARY_FEATURES for feature in result.features)
 

@@ -10,7 +10,7 @@ from clipcheck.core.results import BAD, CauseRecord, Result, Run
 from clipcheck.core.verdict import CheckName
 from clipcheck.reports import cause_text, tally
 from clipcheck.reports.case_traits import PassedCases, awkwardness, ordinary_first
-from clipcheck.reports.cause_text.phrases import capitalised
+from clipcheck.reports.cause_text.phrases import capitalised, listed
 from clipcheck.reports.fault_sites import Form, Site, Sites
 from clipcheck.reports.harm import Harm, harm_of
 from clipcheck.reports.summary_text import plural
@@ -59,8 +59,9 @@ class Finding:
 
     @property
     def heading(self) -> str:
-        """Return the title, with the implementation."""
-        return f"{self.group.label}: {self.title}"
+        """Return the title, with the implementation or the recorded jobs."""
+        owner = listed([result.layout for result in self.results]) if self.group.has_jobs else self.group.label
+        return f"{owner}: {self.title}"
 
     @property
     def count(self) -> str:
@@ -166,7 +167,7 @@ def findings_of(group: tally.Group) -> list[Finding]:
                 faults.setdefault(_Fault(site, result.known, detail), []).append(cause)
         for fault, causes in faults.items():
             members.setdefault(fault, []).append(_narrowed(run, result, causes))
-    passed = PassedCases(group.results if failures else [])
+    passed = PassedCases(group.results if failures and not group.has_jobs else [])
     return sorted((_finding(group, fault.site, own, passed) for fault, own in members.items()), key=_worst_first)
 
 

@@ -1,6 +1,6 @@
 """The one way from what became of a case to its line in the results."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from clipcheck.core import results
@@ -8,7 +8,7 @@ from clipcheck.core.causes import Cause, CauseKind, Diagnosis
 from clipcheck.core.geometry import Grid
 from clipcheck.core.observation import Observation
 from clipcheck.core.outcome import Broken, Judged, NotJudged, Outcome
-from clipcheck.core.verdict import Check, Verdict
+from clipcheck.core.verdict import Check, CheckName, Verdict
 from clipcheck.reports import advice_text, cause_forms, cause_text
 
 MOST_PARAMS = 12
@@ -27,8 +27,10 @@ class CaseInfo(NamedTuple):
     features: tuple[str, ...] = ()
 
 
-def to_result(case: CaseInfo, outcome: Outcome, seconds: float, bitwise: bool = False) -> results.Result:
-    """Return the record of a case. With `bitwise`, a check that is only within its bound has failed."""
+def to_result(
+    case: CaseInfo, outcome: Outcome, seconds: float, bitwise: bool | Collection[CheckName] = False
+) -> results.Result:
+    """Return the record of a case. Where `bitwise` holds, a check that is only within its bound has failed."""
     fields: dict[str, Any]
     if isinstance(outcome, NotJudged):
         fields = outcome._asdict()
@@ -48,7 +50,7 @@ def _of_failure(outcome: Broken) -> dict[str, Any]:
     return {"status": failure.status, "trouble": str(failure), "ranks": ranks, **_of_diagnosis(outcome.diagnosis)}
 
 
-def _of_verdict(outcome: Judged, bitwise: bool) -> dict[str, Any]:
+def _of_verdict(outcome: Judged, bitwise: bool | Collection[CheckName]) -> dict[str, Any]:
     verdict, failed = outcome.verdict, outcome.verdict.failed(bitwise)
     fields: dict[str, Any] = {
         "status": "fail" if failed else "pass",
@@ -81,8 +83,10 @@ def _of_verdict(outcome: Judged, bitwise: bool) -> dict[str, Any]:
 
 
 def _check(
-    check: Check, failed: bool, values: Sequence[float | None] = (), expected: float | None = None
+    check: Check | None, failed: bool, values: Sequence[float | None] = (), expected: float | None = None
 ) -> results.CheckRecord:
+    if check is None:
+        return results.CheckRecord(values=values, due=expected)
     return results.CheckRecord(
         grade=check.grade.value,
         error=check.error,

@@ -58,7 +58,9 @@ def _cell(value: float | None, check: CheckRecord | None) -> Cell:
     return Cell(value, "within bound", differs=False)
 
 
-def _furthest(values: Sequence[float | None], expected: float | None) -> float | None:
+def furthest(values: Sequence[float | None], expected: float | None) -> float | None:
+    """Return the value that is furthest from the expected one."""
+
     def distance(value: float) -> float:
         return math.inf if math.isnan(value) else abs(value - (expected or 0))
 
@@ -81,7 +83,7 @@ def _row(placement: str, result: Result) -> Row:
     if result.suite == "trained":
         checks = result.first_step
         values = {name: checks.get(name, CheckRecord()).values for name in values}
-    shown = {name: _furthest(numbers, expected.get(name)) for name, numbers in values.items()}
+    shown = {name: furthest(numbers, expected.get(name)) for name, numbers in values.items()}
     shown["grads"] = checks.get("grads", CheckRecord()).error
     return Row(placement, result, {name: _cell(value, checks.get(name)) for name, value in shown.items()})
 

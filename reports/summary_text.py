@@ -60,7 +60,9 @@ def want_of_gpus(groups: Sequence[tally.Group]) -> str:
 def _gaps(results: Results, groups: Sequence[tally.Group]) -> list[str]:
     """Return a sentence for each reason why the results do not answer what was asked."""
     gaps = []
-    if unjudged := [group.label for group in groups if not group.is_judged]:
+    if jobs := [result.layout for group in groups for result in group.results if result.is_unjudged_job]:
+        gaps.append(f"{listed(jobs)} could not be judged in full.")
+    if unjudged := [group.label for group in groups if not group.is_judged and not group.has_jobs]:
         gaps.append(f"No case was judged for {listed(unjudged)}.")
     if stopped := [group.label for group in groups if group.was_stopped]:
         gaps.append(f"Cases of {listed(stopped)} were skipped after repeated timeouts.")

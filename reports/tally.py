@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from clipcheck.core.results import BAD, JUDGED, Result, Run
+from clipcheck.core.results import BAD, JUDGED, RECORDED, Result, Run
 from clipcheck.reports.reading import Results
 
 OUTCOMES = ("fail", "error", "hang", "crash", "known", "pass", "unsupported", "skip")
@@ -31,6 +31,11 @@ class Group:
     def is_judged(self) -> bool:
         """Return whether any case was run to a verdict."""
         return any(result.status in JUDGED for result in self.results)
+
+    @property
+    def has_jobs(self) -> bool:
+        """Return whether its cases are recorded jobs."""
+        return any(result.suite == RECORDED for result in self.results)
 
     @property
     def was_stopped(self) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
 from clipcheck.core.results import BAD, JUDGED, Result, Run
-from clipcheck.reports import tally
+from clipcheck.reports import recorded, tally
 from clipcheck.reports.advice import Advice, advice_of
 from clipcheck.reports.failures import check_lines
 from clipcheck.reports.findings import Finding, ranked_findings
@@ -24,6 +24,7 @@ SCREEN_ROWS = 20
 """Of 24 rows, this leaves two for the files that were written, one for pytest's last line and one for the prompt."""
 _NARROWEST = 80
 _MOST_REASONS = 5
+_MOST_PARAMS = 10
 _LONGEST_SENTENCE = 320
 
 
@@ -41,7 +42,7 @@ def summary(results: Results) -> Iterator[Line]:
     """Yield the lines that close a run, each with its style."""
     groups, repeats = tally.groups_of(results)
     for group in groups:
-        yield from _implementation(group)
+        yield from _jobs(group) if group.has_jobs else _implementation(group)
     notes = notices(results, groups, repeats)
     yield from ((note, "yellow") for note in notes)
     yield "", ""
@@ -73,6 +74,23 @@ def _implementation(group: tally.Group) -> Iterator[Line]:
     if rest := reasons[_MOST_REASONS:]:
         cases = plural(sum(withheld.cases for withheld in rest), "more case")
         yield f"  {cases} not judged, for {plural(len(rest), 'other reason')}. The report has them.", ""
+
+
+def _jobs(group: tally.Group) -> Iterator[Line]:
+    table = recorded.table_of(group)
+    rows = [["", *(result.layout for result in table.results)]]
+    styles: list[Style] = ["bold"]
+    for row in table.rows(_MOST_PARAMS):
+        rows.append([row.label, *(cell.text for cell in row.cells)])
+        styles.append("red" if row.is_wrong else "")
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for cells, style in zip(rows, styles, strict=True):
+        yield "   ".join(map(str.ljust, cells, widths)).rstrip(), style
+    yield "", ""
+    yield from ((note, "") for note in table.notes)
+    for result in table.results:
+        if result.is_unjudged_job:
+            yield f"{result.layout}: NOT JUDGED. {result.reason} {result.unlock}", "yellow"
 
 
 def _matrix(group: tally.Group) -> Iterator[Line]:
@@ -134,7 +152,8 @@ def _findings(findings: Sequence[Finding], named: int, in_full: int) -> Iterator
             yield _sentence(result.diagnosis or "; ".join(check_lines(result)))
             if finding.unlike_known:
                 yield _sentence(finding.unlike_known)
-            yield f"     {finding.rerun}", ""
+            if not finding.group.has_jobs:  # their command is the one that has just been typed
+                yield f"     {finding.rerun}", ""
     if rest := findings[named:]:
         new = Counter(finding.harm.words for finding in rest if not finding.example.known)
         parts = [f"{harm} ({count})" for harm, count in new.items()]

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
+from clipcheck import torch_private
 from clipcheck.core.floats import FORMATS, NAMES
 from clipcheck.judge.tensors import MULTIPLE
-from clipcheck.torch_private import fully_shard_policy
 
 WIDEST = 0.25
 """A factor of 2, or one of two equal terms left out, is an error of at least 1/2. The bound stays at half of that."""
@@ -21,10 +21,23 @@ _LOW_BITS = 0x3F
 
 def declared_dtypes(modules: Iterable[nn.Module]) -> set[str]:
     """Return the dtypes in which FSDP's mixed-precision policies compute and reduce."""
-    policies = [fully_shard_policy(each) for each in modules if isinstance(each, FSDPModule)]
+    policies = [torch_private.fully_shard_policy(each) for each in modules if isinstance(each, FSDPModule)]
     policies += [each.mixed_precision for each in modules if isinstance(each, FullyShardedDataParallel)]
     names = {str(dtype).removeprefix("torch.") for each in policies for dtype in (each.param_dtype, each.reduce_dtype)}
     return {NAMES[name] for name in names & NAMES.keys()}
+
+
+def matmul_dtype(device: torch.device) -> str:
+    """Return "fp32", "tf32" or "bf16": what a product of fp32 matrices rounds its inputs to.
+
+    Many scripts ask for less precision, and few CPUs grant it, so there it is tried.
+    """
+    if device.type == "cuda":
+        return "tf32" if torch_private.uses_tf32(is_convolution=False) else "fp32"
+    with torch_private.without_autocast(), torch_private.without_torch_function():
+        values = torch.full((64, 64), 1 + 2.0**-9 + 2.0**-20, dtype=torch.float32, device="cpu")
+        kept = float((values @ torch.eye(64, dtype=torch.float32, device="cpu"))[0, 0])
+    return {1.0: "bf16", 1 + 2.0**-9: "tf32"}.get(kept, "fp32")
 
 
 def came_from_16_bits(grad: Tensor) -> bool | None:

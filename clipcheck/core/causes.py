@@ -42,6 +42,7 @@ class CauseKind(enum.StrEnum):
     TRIGGER = "trigger"
     GRADIENT_FACTOR = "gradient-factor"
     NEVER_SUMMED = "never-summed"
+    WEIGHTS_DIFFER = "weights-differ"
     STRAY_GRADIENT = "stray-gradient"
     LOST_GRADIENT = "lost-gradient"
     MICROBATCHES_DROPPED = "microbatches-dropped"
@@ -80,6 +81,8 @@ class Basis(enum.Enum):
     """The norm that the clip returned, which another cause shows to be wrong."""
     NO_NORM = enum.auto()
     """The right norm, for a clip that returned none."""
+    REFERENCE = enum.auto()
+    """The reference with which a recorded job is compared."""
 
 
 @dataclass(frozen=True)

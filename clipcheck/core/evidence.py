@@ -272,6 +272,7 @@ class OffBy:
     is_every_parameter: bool
     matches: tuple[tuple[Divisor, ...], ...]
     """Every set of divisors whose product is the factor, or its inverse."""
+    against: str = "one device"
 
 
 @dataclass(frozen=True)
@@ -334,6 +335,23 @@ class ReferenceDiffers:
     """Whether computing in 16 bits would give differences of this size."""
 
 
+@dataclass(frozen=True)
+class RunsDiffer:
+    """A recorded job differs from its reference. The hint is what was seen of it that could be the reason."""
+
+    message: str
+    hint: Literal["", "routing", "rounding", "early-clips"] = ""
+
+
+@dataclass(frozen=True)
+class OtherCoefficient:
+    """A recorded job has the reference's gradients, and scales them by factors within this range."""
+
+    lowest: float
+    highest: float
+    expected: float
+
+
 StepEvidence = (
     OffBy
     | LossScales
@@ -344,6 +362,8 @@ StepEvidence = (
     | UnclippedUpdate
     | StepDiffers
     | ReferenceDiffers
+    | RunsDiffer
+    | OtherCoefficient
 )
 
 

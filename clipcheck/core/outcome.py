@@ -25,7 +25,8 @@ class NotJudged(NamedTuple):
 class Comparison(NamedTuple):
     """One check of a first training step against one device."""
 
-    check: Check
+    check: Check | None
+    """None for values that are only shown."""
     values: Sequence[float | None] = ()
     expected: float | None = None
 

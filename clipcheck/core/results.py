@@ -15,13 +15,16 @@ BAD = frozenset({"fail", "error", "hang", "crash"})
 JUDGED = BAD | {"pass"}
 """The statuses of a case that was run to a verdict."""
 
+RECORDED = "recorded"
+"""The suite of users' own jobs."""
+
 NON_FINITE = "^(nan|inf|-inf)$"
 Number = Annotated[float, Meta(extra_json_schema={"pattern": NON_FINITE})]
 """A float that may be non-finite, and is then written as a string that matches NON_FINITE."""
 
 # The schema lists the values that this version writes. The reader takes any text, since later versions may add some.
-_Suite = Annotated[str, Meta(extra_json_schema={"enum": ["planted", "trained", "parity", "audit"]})]
-_Grade = Annotated[str, Meta(extra_json_schema={"enum": ["bitwise", "within bound", "outside"]})]
+_Suite = Annotated[str, Meta(extra_json_schema={"enum": ["planted", "trained", "parity", "audit", RECORDED]})]
+_Grade = Annotated[str, Meta(extra_json_schema={"enum": ["bitwise", "within bound", "outside", ""]})]
 _State = Annotated[str, Meta(extra_json_schema={"enum": ["returned", "raised", "died", "waiting", "running"]})]
 
 
@@ -61,11 +64,17 @@ class ParamRecord(Struct, frozen=True, kw_only=True):
     factor: Number | None = None
     """The factor that the first rank at fault applied."""
     norm: Number | None = None
-    """In an audit, the true norm of its gradient before the clip."""
+    """In an audit or a recorded job, the true norm of its gradient before the clip."""
     reference_error: Number | None = None
-    """In an audit with a reference, how far its gradient is from the reference's, as a share of that."""
+    """With a reference, how far its gradient is from the reference's, as a share of that."""
     reference_factor: Number | None = None
-    """In an audit with a reference, the multiple of the reference's gradient that is nearest to its own."""
+    """In an audit, the multiple of the reference's gradient that is nearest. In a job, the ratio of their norms."""
+    reference_bound: Number | None = None
+    """In a recorded job, the bound on `reference_error`."""
+    reference_grade: str = ""
+    """In a recorded job, a grade, or "norm only" if the norms agree and the positions are unknown."""
+    copies_differ: bool = False
+    """In a recorded job, whether ranks hold different gradients for the same elements before the clip."""
 
 
 class StepRecord(Struct, frozen=True, kw_only=True):
@@ -159,7 +168,7 @@ class Run(Struct, frozen=True, kw_only=True, tag_field="kind", tag="run"):
     bitwise: bool = False
     impls: Mapping[str, ImplRecord] = {}
     rerun: Sequence[str] = ("clipcheck", "run")
-    """The words that start the command for one case. Empty for an audit, which only its own job can repeat."""
+    """The words that start the command for one case. Empty for an audit or a recording: `command` repeats those."""
 
     def declared(self, impl: str) -> ImplRecord:
         """Return what the implementation declares, or the defaults if the run does not list it."""
@@ -216,12 +225,18 @@ class Result(Struct, frozen=True, kw_only=True, tag_field="kind", tag="result"):
     coefficients: Sequence[Number | None] = ()
     collectives: int | None = None
     params: Sequence[ParamRecord] = ()
-    """The parameters with the largest errors. An audit lists them all, the worst first."""
+    """The parameters with the largest errors. An audit lists them all, the worst first, and a job all in order."""
     ranks: Sequence[RankRecord] = ()
     """Each rank's state, stack and output, where there is anything to tell."""
     first_step: Mapping[str, CheckRecord] = {}
     """In training, the first step's norm, logged norm, coefficient and gradients beside one device's."""
     steps: Sequence[StepRecord] = ()
+    reference: str = ""
+    """For a recorded job, the name of the one that it was compared with."""
+    step: int = 0
+    """For a recorded job, the step that `first_step` and `params` show: the first that fails, or else the first."""
+    notes: Sequence[str] = ()
+    """For a recorded job, what was judged, by which bound, and what was not."""
 
     @property
     def variant(self) -> str:
@@ -244,6 +259,11 @@ class Result(Struct, frozen=True, kw_only=True, tag_field="kind", tag="result"):
     def is_left_out(self) -> bool:
         """Return whether the case was not run, because others had timed out again and again."""
         return self.status == "skip" and bool(self.trouble)
+
+    @property
+    def is_unjudged_job(self) -> bool:
+        """Return whether it is a recorded job that neither failed nor could be judged in full."""
+        return self.suite == RECORDED and self.status not in JUDGED
 
     def check(self, name: str) -> CheckRecord:
         """Return the named check, or an empty record if the result does not have it."""

@@ -1,7 +1,7 @@
 """What the judge returns."""
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 
@@ -67,7 +67,8 @@ class Verdict:
     wrong: Mapping[str, Mapping[int, float]] = field(default_factory=dict)
     """For each parameter that is outside its bound: the factor applied on each rank at fault."""
 
-    def failed(self, bitwise: bool = False) -> list[CheckName]:
-        """Return the checks that are outside their bounds or, with `bitwise`, all that are not bitwise."""
-        bad = (BOUNDED, OUTSIDE) if bitwise else (OUTSIDE,)
-        return [name for name in CHECKS if name in self.checks and self.checks[name].grade in bad]
+    def failed(self, bitwise: bool | Collection[CheckName] = False) -> list[CheckName]:
+        """Return the checks that are outside their bounds, or not bitwise where `bitwise` asks that of them."""
+        exact = CHECKS if bitwise is True else bitwise or ()
+        grades = ((name, self.checks[name].grade) for name in CHECKS if name in self.checks)
+        return [name for name, grade in grades if grade == OUTSIDE or (grade == BOUNDED and name in exact)]

@@ -67,12 +67,13 @@ def explain(call: JudgedCall, classes: Mapping[str, str] | None = None) -> Count
     groups = [_Group(params, fit) for params, fit in measured if fit is not None]
     faults: dict[Cause, list[ParamLayout]] = {}
     for group in groups:
-        if fault := _interpret(group.fit, group.params[0], call.expected.p):
+        if fault := interpret(group.fit, group.params[0], call.expected.p):
             faults.setdefault(fault, []).extend(group.params)
     if not faults:
         is_blurred = any(group.fit.tolerance == fitting.LOOSE for group in groups)
         return Counted([_unexplained(call, "once")], is_all_once=True, is_blurred=is_blurred)
-    causes = [cause for fault, params in faults.items() for cause in _by_placement(call, fault, params)]
+    seen = call.cause(CauseKind.UNEXPLAINED, CheckName.NORM)
+    causes = [cause for fault, own in faults.items() for cause in by_placement(seen, fault, own, call.params)]
     if _predicts(call, groups):
         return Counted(causes)
     # A wrong reduce op mixes the groups, so that their separate fits cannot predict the total.
@@ -94,23 +95,28 @@ def _unexplained(call: JudgedCall, result: Literal["unprobed", "once", "unfitted
     return call.cause(CauseKind.UNEXPLAINED, CheckName.NORM, NotCounting(call.quote(CheckName.NORM).message, result))
 
 
-def _by_placement(call: JudgedCall, fault: Cause, params: Sequence[ParamLayout]) -> list[Cause]:
-    """Return a cause for each placement of the parameters that have the fault, or only one if all parameters do."""
+def by_placement(
+    seen: Cause, fault: Cause, params: Sequence[ParamLayout], all_params: Sequence[ParamLayout]
+) -> list[Cause]:
+    """Return a cause for each placement of the parameters that have the fault, or only one if all parameters do.
+
+    `seen` gives their dtype and their ranks.
+    """
     assert isinstance(fault.evidence, Counting)
-    is_every_parameter = len(params) == sum(param.sizes.any() for param in call.params)
+    is_every_parameter = len(params) == sum(param.sizes.any() for param in all_params)
     evidence = dataclasses.replace(fault.evidence, is_every_parameter=is_every_parameter)
-    cause = dataclasses.replace(call.cause(fault.kind, CheckName.NORM, evidence), axes=fault.axes, factor=fault.factor)
+    cause = dataclasses.replace(seen, kind=fault.kind, axes=fault.axes, factor=fault.factor, evidence=evidence)
     names: dict[str, list[str]] = {}
     for param in params:
         names.setdefault("" if is_every_parameter else str(param.placement), []).append(param.name)
-    return [located(dataclasses.replace(cause, parameters=tuple(own)), call.params) for own in names.values()]
+    return [located(dataclasses.replace(cause, parameters=tuple(own)), all_params) for own in names.values()]
 
 
 def _fault(kind: CauseKind, axes: Sequence[str] = (), count: float | None = None, how: Counting | None = None) -> Cause:
     return Cause(kind, axes=tuple(axes), factor=count, evidence=how or Counting())
 
 
-def _interpret(fit: Fit, param: ParamLayout, p: float) -> Cause | None:
+def interpret(fit: Fit, param: ParamLayout, p: float) -> Cause | None:
     """Return what is wrong with a fit, as a cause that names no parameter."""
     if fit.factor == 0:
         return _fault(CauseKind.LEFT_OUT, count=0.0)

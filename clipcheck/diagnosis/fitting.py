@@ -61,7 +61,7 @@ def _fit(param: ParamLayout, inputs: np.ndarray, reported: np.ndarray, p: float)
     seen = np.abs(reported) ** exponent
     if not np.isfinite(seen).all():
         return None
-    choices = _choices(param, p)
+    choices = operation_choices(param, p)
     indices = np.array(list(itertools.product(*(range(len(each)) for each in choices))), dtype=int)
     order = np.argsort(np.count_nonzero(indices, axis=1), kind="stable")
     terms = {True: _add_terms(param, inputs)}
@@ -79,7 +79,7 @@ def _fit(param: ParamLayout, inputs: np.ndarray, reported: np.ndarray, p: float)
     return None
 
 
-def _choices(param: ParamLayout, p: float) -> list[list[Operation]]:
+def operation_choices(param: ParamLayout, p: float) -> list[list[Operation]]:
     """Return the operations to try along each axis, the right one first."""
     right = right_operation(p)
     others: list[Operation] = ["sum" if right == "max" else "max", "first"]

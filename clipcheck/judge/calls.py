@@ -1,6 +1,7 @@
 """Judges one call of a clip, or several calls together."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -19,11 +20,14 @@ def judge_call(call: Observation) -> Verdict:
     return dataclasses.replace(verdict, checks={**norms.check_norms(call), **verdict.checks})
 
 
-def merge(verdicts: Sequence[Verdict], label: str) -> tuple[Verdict, int]:
-    """Return the worst result of each check over several calls or steps, and the index of the one to show."""
+def merge(verdicts: Sequence[Verdict], label: str, numbers: Sequence[int] = ()) -> tuple[Verdict, int]:
+    """Return the worst result of each check over several calls or steps, and the index of the one to show.
+
+    Messages count them from 1, unless they are given `numbers`.
+    """
     shown = next((i for i, verdict in enumerate(verdicts) if verdict.failed()), len(verdicts) - 1)
     checks: dict[CheckName, Check] = {}
-    for number, verdict in enumerate(verdicts, 1):
+    for number, verdict in zip(numbers or itertools.count(1), verdicts, strict=False):
         for name, check in verdict.checks.items():
             held = checks.get(name)
             if held is None or (held.grade != OUTSIDE and check.severity > held.severity):

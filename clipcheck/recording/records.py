@@ -16,7 +16,9 @@ FORMAT = 1
 SIDE = 16
 """A sketch is a square of this many numbers a side."""
 
-LAUNCH_FILE, ENDING_FILE = "launch.json", "ending.json"
+LAUNCH_FILE, ENDING_FILE, NOT_LOADED_FILE = "launch.json", "ending.json", "not-loaded.txt"
+NAMES_FILE = "names.json"
+"""In a folder of whole weights, this gives the file of each name."""
 LAUNCH_VARIABLE = "CLIPCHECK_RECORDING"
 """This variable tells a job's processes the folder of their launch."""
 FIRST_STEPS = 3
@@ -202,6 +204,7 @@ class Passes:
     dtypes: list[str] = field(default_factory=list)
     has_kinks: bool = False
     has_routing: bool = False
+    has_batch_norm: bool = False
     is_random: bool = False
     loss_scale: float = 1.0
     early_clips: int = 0

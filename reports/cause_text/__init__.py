@@ -21,6 +21,7 @@ _LEADS = {
     Basis.ORDINARY_DTYPE: "It fails in fp32 too, where the bound is tighter.",
     Basis.RETURNED_NORM: "The scaling does not follow the norm that it returns.",
     Basis.NO_NORM: "It does not clip.",
+    Basis.REFERENCE: "The fault is the reference's.",
 }
 _QUOTED_WORDS = 9
 _PASSING = re.compile(r"\b0x[0-9a-fA-F]+|\S*(/te?mp/|/pytest-of-|/var/folders/)\S*")
@@ -102,6 +103,12 @@ def _quoting(kind: CauseKind, evidence: ev.Quoted) -> str:
             return f"The result is right each time, but {message}."
         case CauseKind.RANK_ROUNDING:
             return f"Ranks round the scaling differently: {message}."
+        case CauseKind.WEIGHTS_DIFFER:
+            return f"Ranks start from different weights: {message}. Seed them alike, or broadcast the weights."
+        case CauseKind.NEVER_SUMMED:
+            return f"A gradient is never summed over the ranks: {message}."
+        case CauseKind.OVERFLOW_DISAGREEMENT:
+            return f"Ranks disagree on an overflow: {message}."
         case CauseKind.UNEVEN:
             return f"Elements of one gradient are scaled by different factors: {message}."
         case CauseKind.STALE:
@@ -133,6 +140,8 @@ def _from_fields(cause: Cause) -> str:
                 f"The gradients of {names} are never summed over `{cause.axes[0]}`: "
                 "its ranks hold different values for the same elements."
             )
+        case CauseKind.NEVER_SUMMED if names:
+            return f"The gradients of {names} are never summed: it is held twice on one rank, as if no longer tied."
         case CauseKind.STRAY_GRADIENT if names:
             return (
                 f"There are gradients for {names}, but none on one device: "

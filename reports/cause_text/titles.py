@@ -35,6 +35,7 @@ TITLES: dict[str, str] = {
     CauseKind.TRIGGER: "Wrong on one kind of input",
     CauseKind.GRADIENT_FACTOR: "Gradients off by a factor",
     CauseKind.NEVER_SUMMED: "Gradients never summed",
+    CauseKind.WEIGHTS_DIFFER: "Copies of a weight differ",
     CauseKind.STRAY_GRADIENT: "Gradients for frozen parameters",
     CauseKind.LOST_GRADIENT: "Gradients missing",
     CauseKind.MICROBATCHES_DROPPED: "Microbatches dropped",

@@ -48,7 +48,7 @@ class Hooks:
         self._folder, self._settings = folder, settings_of(launch)
         self._module_hooks: list[Any] = []
         self._has_named_clip = False
-        self._tell: Function = torch._disable_dynamo(self._tell_recorder)
+        self._tell: Function = torch._disable_dynamo(lambda *event: self._tell_recorder(*event))  # it sets attributes
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
 

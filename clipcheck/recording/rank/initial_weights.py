@@ -13,7 +13,7 @@ from clipcheck.recording import regions
 from clipcheck.recording.rank.holders import Held
 from clipcheck.recording.rank.parameters import Parameters
 from clipcheck.recording.rank.writing import Writer
-from clipcheck.recording.records import Kept, Line
+from clipcheck.recording.records import NAMES_FILE, Kept, Line
 
 _CPU = torch.device("cpu")
 
@@ -29,7 +29,6 @@ def keep(parameters: Parameters, writer: Writer) -> None:
         dtype = torch.promote_types(values.dtype, torch.float32)
         kept.append(Kept(writer.number(piece), writer.store(_arrays(values, dtype)), dtype == torch.float64))
     writer.write(Line(kept=kept))
-    writer.mark("kept")
 
 
 def _arrays(values: Tensor, dtype: torch.dtype) -> Iterator[np.ndarray]:
@@ -39,7 +38,7 @@ def _arrays(values: Tensor, dtype: torch.dtype) -> Iterator[np.ndarray]:
 
 def load(parameters: Parameters, folder: Path) -> list[str]:
     """Copy each piece out of the whole weights in a folder, and return the names that it lacks in that shape."""
-    files = json.loads((folder / "names.json").read_text(encoding="utf-8"))
+    files = json.loads((folder / NAMES_FILE).read_text(encoding="utf-8"))
     missing = []
     for piece, values, _ in _weights(parameters):
         file = next((files[name] for name in (piece.name, *piece.aliases) if name in files), None)

@@ -1,6 +1,7 @@
 """Names and places every tensor on this rank that holds parameters."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -50,6 +51,7 @@ class Parameters:
         self.declared = positions.Declared(declarations, axes, dist.get_world_size() if dist.is_initialized() else 1)
 
         self._holders: dict[int, Holder] = {}
+        self._places = itertools.count()
         for number, model in enumerate(models):
             self._add_model(number, model)
         for tensor, slot in list(engines.masters(heap, list(self._holders.values()))):
@@ -76,7 +78,7 @@ class Parameters:
 
     def _piece(self, name: str, shape: Sequence[int], tensor: Tensor, model: int) -> Piece:
         piece = positions.plain_piece(self.declared.name(unwrapped_name(name)), shape, dtype_name(tensor))
-        return dataclasses.replace(piece, order=(model, len(self._holders)))
+        return dataclasses.replace(piece, order=(model, next(self._places)))
 
     def _add_model(self, number: int, model: nn.Module) -> None:
         prefixes = engines.megatron_prefixes(model)
@@ -94,9 +96,8 @@ class Parameters:
     def _holder(self, name: str, tensor: Tensor, model: int) -> Holder:
         if flattened := self._fsdp1.pieces.get(id(tensor)):
             slots, prefix = [], name[: name.rfind(".") + 1]
-            for index, own in enumerate(flattened):
+            for own in flattened:
                 piece = self._piece(name if own.window is None else prefix + own.name, own.shape, tensor, model)
-                piece = dataclasses.replace(piece, order=(model, piece.order[1] * len(flattened) + index))
                 slots.append(engines.Fsdp1.slot(piece, own))
             return Holder(tensor, slots)
         if hasattr(tensor, "ds_tensor"):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from clipcheck import torch_private
+from clipcheck.capture import precision
 from clipcheck.core.floats import NAMES
 from clipcheck.recording.rank.summarising import mix
 from clipcheck.recording.records import Passes
@@ -16,6 +17,7 @@ from clipcheck.recording.records import Passes
 _KINKS = ("Relu", "LeakyRelu", "Threshold", "Hardtanh", "MaxPool", "AdaptiveMaxPool", "Clamp", "Abs", "L1Loss")
 _ROUTING = ("Topk", "MaxBackward0", "Sort")
 """The gradients of these operations jump, so that one rounding in the forward pass can change a term altogether."""
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _INPUT_NAMES = ("input_ids", "tokens", "input", "inputs", "x", "pixel_values")
 
 
@@ -60,7 +62,8 @@ class PassWatcher:
         self.note_dtypes(str(torch.get_autocast_dtype(device)) for device in devices)
 
     def enter_module(self, module: nn.Module, args: Sequence[Any]) -> None:
-        """Note the ids that go into an embedding."""
+        """Note the ids that go into an embedding, and statistics that are taken over this rank's batch."""
+        self.passes.has_batch_norm |= module.training and isinstance(module, _BATCH_NORMS)
         given = args[0] if args else None
         if isinstance(given, Tensor) and not given.is_floating_point() and "weight" in dict(_own_parameters(module)):
             self._note_input(given, getattr(module, "padding_idx", None))
@@ -81,10 +84,10 @@ class PassWatcher:
         if values.is_floating_point():
             rows = (row.to("cpu", torch.bfloat16).flatten().view(torch.int16) for row in torch.atleast_1d(values))
         else:
-            ids = torch.atleast_1d(values).to("cpu", torch.int64)
-            if ids.shape[-1] > 1 and bool((ids.diff() == 1).all()):  # positions
-                return
-            rows = (row for row in ids.reshape(-1, ids.shape[-1]))
+            ids = torch.atleast_2d(values).to("cpu", torch.int64).flatten(0, -2)
+            if ids.shape[1] > 1 and bool((ids - ids[0, 0] == torch.arange(ids.shape[1], device="cpu")).all()):
+                return  # these are positions
+            rows = (row for row in ids)
         self._has_input, bag = True, 0
         for row in (each.numpy().astype(np.int64) for each in rows):
             kept = row[(row != 0) & (row != (padding or 0))]
@@ -106,6 +109,8 @@ class PassWatcher:
                 softmaxes.append((np.prod(results[0].shape), node))
             if results and results[0].device.type == "cuda" and torch_private.uses_tf32(name.startswith("Conv")):
                 dtypes.add("tf32")
+        if "torch.float32" in dtypes:
+            dtypes.add(precision.matmul_dtype(torch.device("cpu")))
         self.note_dtypes(dtypes)
         self.passes.has_routing |= any(name.startswith(_ROUTING) for name in names)
         self.passes.has_kinks |= any(name.startswith(_KINKS + _ROUTING) for name in names)

@@ -137,8 +137,6 @@ class Recorder:
             if settings.keep_weights:
                 initial_weights.keep(parameters, self._writer)
         self._parameters, self._has_scanned = None, False  # wrappers may yet replace the parameters
-        if settings.steps == 0:
-            self._park()
 
     # Forward and backward passes
 

@@ -73,7 +73,7 @@ def of_gradients(
             own = [summarisers.summarise(held, norms, scale, with_checksums) for held in holder.split(gradient)]
             error = 0.0
             if measured_norm is not None and not math.isinf(measured_norm) and not gradient.is_sparse:
-                power = sum(each.powers[norms.index(measured_norm)] for each in own)
+                power = sum(each.powers[measured_norm] for each in own)
                 error = _torch_error(gradient, measured_norm, power ** (1 / measured_norm) / scale)
             snapshot |= {each.piece.name: each._replace(torch_error=error) for each in own}
     return snapshot
@@ -88,16 +88,17 @@ def _torch_error(gradient: torch.Tensor, p: float, norm: float) -> float:
     return error if error < 0.1 else 0.0  # the tensor holds more than its pieces, such as averaged Partial terms
 
 
-def write_block(writer: Writer, summaries: Sequence[Summary], norms: Sequence[float] = L2) -> Block:
-    """Write summaries that all have the powers of these norms."""
+def write_block(writer: Writer, summaries: Sequence[Summary]) -> Block:
+    """Write summaries, with the powers that they all have."""
+    norms = [p for p in (summaries[0].powers if summaries else L2) if all(p in each.powers for each in summaries)]
     is_wide = any(each.piece.dtype == "fp64" for each in summaries)
     rows = np.zeros(len(summaries), row_type(len(norms), is_wide))
     terms = []
     with np.errstate(over="ignore"):
         for index, each in enumerate(summaries):
             number, has_checksum = writer.number(each.piece), each.checksum is not None
-            checksum = each.checksum or 0
-            rows[index] = number, has_checksum, each.is_constant, checksum, each.torch_error, each.powers, each.sketch
+            checksum, powers = each.checksum or 0, [each.powers[p] for p in norms]
+            rows[index] = number, has_checksum, each.is_constant, checksum, each.torch_error, powers, each.sketch
             if each.values is not None:
                 terms.append((index, writer.store([each.values.astype("<f8")])))
     return Block(writer.store([rows]), len(rows), tuple(norms), is_wide, tuple(terms))

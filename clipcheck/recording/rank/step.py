@@ -166,7 +166,7 @@ class Step:
             if isinstance(value, DTensor) and norm.reduction:
                 self._logged.watch(value, functools.partial(self._note_logged, scale))
         if self._updating:  # the clip is called inside the optimizer's step
-            self._consumed |= snapshots.of_gradients(self._updating.values(), self._loss_scale)
+            self._consumed |= snapshots.of_gradients(self._updating.values(), self._loss_scale, self._norms)
 
     def _note_logged(self, scale: float, value: float) -> None:
         with contextlib.suppress(OSError):
@@ -188,7 +188,7 @@ class Step:
         holders = [holder for holder in parameters.of(tensors) if self._written.isdisjoint(holder.names)]
         self._updating |= {id(holder.tensor): holder for holder in holders}
         self._weights |= snapshots.of_weights(holders)
-        self._consumed |= snapshots.of_gradients(holders, self._loss_scale)
+        self._consumed |= snapshots.of_gradients(holders, self._loss_scale, self._norms)
         if self._found_by != "clip":
             self._look_for_16_bits(parameters, holders)
 
@@ -225,7 +225,7 @@ class Step:
         """A clip is written with all that it was given, since it counts parameters that no optimizer may hold."""
         wanted = [*names, *sorted({name for call in self._calls for name in call.names})]
         before = [self._before.pop(name) for name in dict.fromkeys(wanted) if name in self._before]
-        block = snapshots.write_block(self._writer, before, self._norms) if before else None
+        block = snapshots.write_block(self._writer, before) if before else None
         clips = tuple(call.record for call in self._calls)
         self._calls = []
         update = Update(self.number, self.watcher.passes, before=block, found_by=self._found_by, clips=clips, **fields)

@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from clipcheck.capture.chunks import ROW, Workspace, chunks
+from clipcheck.capture.precision import matmul_dtype
 from clipcheck.recording import regions
 from clipcheck.recording.records import SIDE, Piece, Runs
 
@@ -34,7 +35,8 @@ class Summary(NamedTuple):
     """What is kept of one piece."""
 
     piece: Piece
-    powers: Sequence[float]
+    powers: dict[float, float]
+    """By type of norm."""
     sketch: np.ndarray
     checksum: int | None
     torch_error: float = 0.0
@@ -112,6 +114,7 @@ class Summariser:
     def __init__(self, device: torch.device) -> None:
         self._device = torch.device("cpu") if device.type == "mps" else device  # which has no float64
         self._workspace = Workspace(self._device)
+        self._has_exact_products = matmul_dtype(self._device) == "fp32"
         self._tables = [self._on_device(side, np.arange(_PERIOD)) for side in (0, 1)]
         self._last: list[tuple[tuple, tuple[Tensor, Tensor]] | None] = [None, None]
 
@@ -174,12 +177,14 @@ class Summariser:
         if piece.team is not None and piece.size <= MOST_TERM_ELEMENTS:
             kept = values.to("cpu", torch.float64).numpy().ravel() * scale
         bits = int(checksum) % 2**64 if with_checksum else None
-        return Summary(piece, powers.tolist(), sketch.cpu().numpy().ravel(), bits, values=kept)
+        by_norm = dict(zip(norms, powers.tolist(), strict=True))
+        return Summary(piece, by_norm, sketch.cpu().numpy().ravel(), bits, values=kept)
 
     def _reduce(self, tile: Tensor, down: tuple, across: tuple, norms: Sequence[float], with_checksum: bool) -> tuple:
         """Reduce each row of a tile. That is all the work on its elements, done while they are in the cache."""
         row_norms = [_row_norms(tile, p) for p in norms]
-        projected = tile @ across[0].to(tile.dtype)
+        wide = tile if self._has_exact_products else tile.double()
+        projected = wide @ across[0].to(wide.dtype)
         row_sums = None
         if with_checksum:
             bits = self._buffer("bits", tile.numel(), torch.int64).view(tile.shape)

@@ -1,0 +1,193 @@
+"""Infers how a clip counts each parameter from calls that cannot be made again, such as those of a recorded job.
+
+Each hypothesis gives every group of parameters a fit, and so predicts each rank's norm in each call. Simple ones are
+tried first. A cause is named only if all the simplest that fit agree on it.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from clipcheck.core.causes import Cause, CauseKind
+from clipcheck.core.evidence import Counting, Operation
+from clipcheck.core.param_layout import ParamLayout, Role
+from clipcheck.diagnosis import counting, fitting
+from clipcheck.diagnosis.fitting import Fit
+
+_MOST_GROUPS_FOR_PAIRS = 12
+
+
+class SeenCall(NamedTuple):
+    """The powers by parameter and rank, and the norm that each rank came to. NaN stands for an unknown norm."""
+
+    powers: np.ndarray
+    term_powers: np.ndarray
+    """The same, before Partial terms are added."""
+    norms: np.ndarray
+
+
+class _Group:
+    """Parameters that right code treats alike."""
+
+    def __init__(self, numbers: list[int], params: Sequence[ParamLayout], calls: Sequence[SeenCall], p: float) -> None:
+        self.params, self._p = [params[number] for number in numbers], p
+        self.model = self.params[0]
+        self.choices = fitting.operation_choices(self.model, p)
+        self.right = Fit(tuple(each[0] for each in self.choices), True, 1.0, fitting.TIGHT)
+        join = np.max if math.isinf(p) else np.sum
+        self._powers = {
+            True: [join(call.powers[numbers], axis=0) for call in calls],
+            False: [join(call.term_powers[numbers], axis=0) for call in calls],
+        }
+        self._predictions: dict[Fit, np.ndarray] = {}
+
+    def predict(self, fit: Fit) -> np.ndarray:
+        """Return its share of the power, by call and rank."""
+        if fit not in self._predictions:
+            self._predictions[fit] = np.array([fit.apply(self.model, own, self._p) for own in self._powers[fit.summed]])
+        return self._predictions[fit]
+
+    def doing(self, operation: Operation, axes: Iterable[str]) -> Fit:
+        """Return the right fit, but for one operation along some axes."""
+        pairs = zip(self.model.axes, self.right.operations, strict=True)
+        return self.right._replace(operations=tuple(operation if axis in axes else right for axis, right in pairs))
+
+    def usual_faults(self) -> list[Fit]:
+        """Return the fits that reduce over too few or too many axes, or leave the group out."""
+        both: list[list[Operation]] = [["none", fitting.right_operation(self._p)] for _ in self.choices]
+        fits = [self.right._replace(operations=each) for each in itertools.product(*both)]
+        return self._wrong([*fits, self.right._replace(factor=0.0)])
+
+    def faults(self) -> list[Fit]:
+        """Return those, and the fits with another operation or factor along one axis."""
+        fits = self.usual_faults()
+        for (axis, size), choices in zip(self.model.grid, self.choices, strict=True):
+            fits += [self.doing(operation, [axis]) for operation in choices[2:]]
+            fits.append(self.right._replace(factor=1 / size))
+            if self.model.roles[axis] is Role.PARTIAL:
+                fits.append(self.doing(fitting.right_operation(self._p), [axis])._replace(summed=False))
+        return self._wrong(fits)
+
+    def fault(self, fit: Fit) -> Cause | None:
+        """Return what is wrong with a fit."""
+        return counting.interpret(fit, self.model, self._p)
+
+    def _wrong(self, fits: Iterable[Fit]) -> list[Fit]:
+        return [fit for fit in dict.fromkeys(fits) if self.fault(fit)]
+
+
+_Hypothesis = dict[_Group, Fit]
+"""The groups that it leaves out are counted rightly."""
+
+
+def infer_counting(
+    seen: Cause,
+    params: Sequence[ParamLayout],
+    calls: Sequence[SeenCall],
+    p: float,
+    tolerance: float,
+    is_scale_free: bool = False,
+) -> list[Cause]:
+    """Return the causes of wrong norms, or none. With `is_scale_free`, they are known only up to a common factor."""
+    classes: dict[Hashable, list[int]] = {}
+    for number, param in enumerate(params):
+        classes.setdefault(param.group, []).append(number)
+    groups = [_Group(numbers, params, calls, p) for numbers in classes.values()]
+    norms = np.array([call.norms for call in calls])
+    is_known = np.isfinite(norms)
+
+    def fits(powers: np.ndarray, within: float) -> bool:
+        ratios = (powers if math.isinf(p) else powers ** (1 / p))[is_known] / norms[is_known]
+        return bool(np.abs(ratios / (ratios.mean() if is_scale_free else 1) - 1).max() <= within)
+
+    def predict(hypothesis: _Hypothesis) -> np.ndarray:
+        shares = [group.predict(hypothesis.get(group, group.right)) for group in groups]
+        return np.max(shares, axis=0) if math.isinf(p) else np.sum(shares, axis=0)
+
+    if not groups or not is_known.any() or fits(predict({}), tolerance / 2):
+        return []
+    levels: list[Callable[[], Iterator[_Hypothesis]]] = [lambda: _one_mistake(groups, p), lambda: _two_mistakes(groups)]
+    for within, level in itertools.product((tolerance / 16, tolerance), levels):
+        if found := [each for each in level() if fits(predict(each), within)]:
+            return _agreed([_causes(seen, each, params) for each in found], is_scale_free)
+    if is_scale_free or math.isinf(p):
+        return []
+    return _left_out(seen, params, calls, lambda share: fits(predict({}) - share, tolerance), p)
+
+
+def _one_mistake(groups: Sequence[_Group], p: float) -> Iterator[_Hypothesis]:
+    """Yield one wrong reduction of all the parameters, and one fault in one group or in all that can have it."""
+    sizes = {axis: size for group in groups for axis, size in group.model.grid}
+    operations = dict.fromkeys(operation for group in groups for choices in group.choices for operation in choices)
+    for count, operation in itertools.product(range(1, len(sizes) + 1), operations):
+        for axes in itertools.combinations(sizes, count):
+            yield {group: group.doing(operation, axes) for group in groups}
+            if operation in ("sum", "norms"):  # a mean
+                factor = math.prod(sizes[axis] for axis in axes) ** (-p if operation == "norms" else -1)
+                yield {group: group.doing(operation, axes)._replace(factor=factor) for group in groups}
+    alike: dict[Cause | None, _Hypothesis] = {}
+    for group in groups:
+        for fit in group.faults():
+            yield {group: fit}
+            alike.setdefault(group.fault(fit), {}).setdefault(group, fit)
+    yield from alike.values()
+
+
+def _two_mistakes(groups: Sequence[_Group]) -> Iterator[_Hypothesis]:
+    for one, other in itertools.combinations(groups if len(groups) <= _MOST_GROUPS_FOR_PAIRS else (), 2):
+        for first, second in itertools.product(one.usual_faults(), other.usual_faults()):
+            yield {one: first, other: second}
+
+
+def _causes(seen: Cause, hypothesis: _Hypothesis, params: Sequence[ParamLayout]) -> list[Cause]:
+    faults: dict[Cause, list[ParamLayout]] = {}
+    for group, fit in hypothesis.items():
+        if fault := group.fault(fit):
+            faults.setdefault(fault, []).extend(group.params)
+    return [cause for fault, own in faults.items() for cause in counting.by_placement(seen, fault, own, params)]
+
+
+def _agreed(candidates: Sequence[list[Cause]], is_scale_free: bool) -> list[Cause]:
+    """Axes of one size give the same count, so candidates may differ in those. The cause then lists them all.
+
+    Without a scale, counting every copy twice looks like counting each once, so the fewest causes are taken.
+    """
+    if is_scale_free:
+        candidates = [each for each in candidates if len(each) == min(map(len, candidates))]
+    if len({tuple((cause.kind, cause.parameters, cause.factor) for cause in each) for each in candidates}) > 1:
+        return []
+    found = []
+    for same in zip(*candidates, strict=True):
+        first = same[0]
+        assert isinstance(first.evidence, Counting)
+        matches = [axes for cause in same if isinstance(cause.evidence, Counting) for axes in cause.evidence.matches]
+        if not matches and len({(cause.axes, cause.evidence) for cause in same}) > 1:
+            return []
+        evidence = dataclasses.replace(first.evidence, matches=tuple(dict.fromkeys(matches)))
+        found.append(dataclasses.replace(first, evidence=evidence))
+    return found
+
+
+def _left_out(
+    seen: Cause,
+    params: Sequence[ParamLayout],
+    calls: Sequence[SeenCall],
+    fits_without: Callable[[np.ndarray], bool],
+    p: float,
+) -> list[Cause]:
+    """Return the cause, if the norm lacks just one parameter."""
+    found = []
+    for number, param in enumerate(params):
+        alone = _Group([number], params, calls, p)
+        if fits_without(alone.predict(alone.right)):
+            found.append(param)
+    return left_out(seen, found, params) if len(found) == 1 else []
+
+
+def left_out(seen: Cause, missing: Sequence[ParamLayout], params: Sequence[ParamLayout]) -> list[Cause]:
+    """Return the causes of a norm that lacks these parameters."""
+    return counting.by_placement(seen, Cause(CauseKind.LEFT_OUT, factor=0.0, evidence=Counting()), missing, params)

@@ -1,0 +1,51 @@
+"""Reads the file in which users say where their plain shards lie, and how their names map."""
+
+import dataclasses
+import re
+import tomllib
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from clipcheck.core.errors import InputError, suggest
+from clipcheck.core.text_files import parse_nested, read_text
+from clipcheck.recording.records import Declarations, DeclaredShard, Rename
+
+_HELP = "docs/recording.md describes the file."
+
+
+def read_declarations(path: Path) -> Declarations:
+    """Return what a TOML file declares, or raise `InputError`."""
+    try:
+        data = parse_nested(tomllib.loads, read_text(path), str(path))
+        declared = msgspec.convert(data, Declarations)
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}. Mend that line and run again.") from error
+    except msgspec.ValidationError as error:
+        raise InputError(f"{path}: {error}. {_HELP}") from error
+    _check_keys(str(path), data, Declarations)
+    for key, kind in (("shard", DeclaredShard), ("rename", Rename)):
+        for number, table in enumerate(data.get(key, ()), 1):
+            _check_keys(f"{path}, {key} {number}", table, kind)
+    if declared == Declarations():
+        raise InputError(f"{path} declares nothing. Give it a [mesh], a [[shard]] or a [[rename]]. {_HELP}")
+    sizes = [*declared.mesh.values(), *(each.length for each in declared.shard if each.length is not None)]
+    if min(sizes, default=1) < 1:
+        raise InputError(f"{path} has a size of {min(sizes)}. Give each axis and each length a size of at least 1.")
+    for rule in declared.rename:
+        try:
+            re.sub(rule.pattern, rule.to, "")
+        except (re.error, IndexError) as error:
+            raise InputError(
+                f"{path}: cannot rename {rule.pattern!r} to {rule.to!r}: {error}. "
+                "Give a regular expression and its replacement, as Python's re.sub takes them."
+            ) from error
+    return declared
+
+
+def _check_keys(where: str, table: dict[str, Any], kind: Any) -> None:
+    keys = [field.name for field in dataclasses.fields(kind)]
+    for key in table:
+        if key not in keys:
+            raise InputError(f"{where}: unknown key {key!r}.{suggest(key, keys)} The keys are {', '.join(keys)}.")

@@ -1,0 +1,5 @@
+"""Judges recordings, with NumPy alone.
+
+copies ── matching ── model ── snapshots ── steps ─┬─ alone ──────────────────────┬─ jobs
+                                                   └─ comparable ── comparing ────┘
+"""

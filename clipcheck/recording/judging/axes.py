@@ -1,0 +1,70 @@
+"""Arranges a recorded job's ranks along the axes that they named."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from clipcheck.core.geometry import Grid
+from clipcheck.recording.reading import Rank
+
+OTHER_RANKS = "world"
+"""The axis of the ranks that no named axis tells apart."""
+
+
+class Arranged(NamedTuple):
+    """Every rank, along some axes."""
+
+    axes: tuple[str, ...]
+    ranks: np.ndarray
+
+    @property
+    def grid(self) -> Grid:
+        """Each axis with its size."""
+        return tuple(zip(self.axes, self.ranks.shape, strict=True))
+
+
+class Axes:
+    """A job names many axes that overlap, such as those of its dense mesh and of its experts' mesh."""
+
+    def __init__(self, ranks: Sequence[Rank]) -> None:
+        self._count = len(ranks)
+        self._indices: dict[str, np.ndarray] = {}
+        self.sizes: dict[str, int] = {}
+        for axis, (_, size) in ranks[0].axes.items():
+            own = [rank.axes.get(axis, (0, 0)) for rank in ranks]
+            if size > 1 and all(other == size and 0 <= index < size for index, other in own):
+                self._indices[axis], self.sizes[axis] = np.array([index for index, _ in own]), size
+        self.stages: list[int] = self._indices.get("pp", np.zeros(self._count, int)).tolist()
+        self._arranged: dict[tuple[str, ...], Arranged] = {}
+
+    def arranged(self, preferred: tuple[str, ...] = ()) -> Arranged:
+        """Return the ranks along the pipeline, the preferred axes, and as many others as are independent of those."""
+        if preferred not in self._arranged:
+            self._arranged[preferred] = self._arrange(preferred)
+        return self._arranged[preferred]
+
+    def _arrange(self, preferred: tuple[str, ...]) -> Arranged:
+        chosen: dict[str, np.ndarray] = {}
+        cell, cells = np.zeros(self._count, int), 1
+        for axis in dict.fromkeys(each for each in ("pp", *preferred, *self.sizes) if each in self.sizes):
+            finer, size = cell * self.sizes[axis] + self._indices[axis], self.sizes[axis]
+            if (np.bincount(finer, minlength=cells * size) * cells * size == self._count).all():
+                chosen[axis], cell, cells = self._indices[axis], finer, cells * size
+        if cells < self._count:
+            within = np.empty(self._count, int)
+            within[np.argsort(cell, kind="stable")] = np.arange(self._count) % (self._count // cells)
+            chosen[OTHER_RANKS] = within
+        axes = sorted(chosen, key=lambda axis: -int(np.argmax(chosen[axis] == 1)))  # the fastest last
+        ranks = np.zeros([int(chosen[axis].max()) + 1 for axis in axes], int)
+        if axes:
+            ranks[tuple(chosen[axis] for axis in axes)] = np.arange(self._count)
+        return Arranged(tuple(axes), ranks)
+
+    @property
+    def grid(self) -> Grid:
+        """The job's axes, if its ranks are numbered along them, and otherwise one axis."""
+        found = self.arranged()
+        is_in_order = np.array_equal(found.ranks.ravel(), np.arange(math.prod(found.ranks.shape)))
+        return found.grid if is_in_order else ((OTHER_RANKS, self._count),)

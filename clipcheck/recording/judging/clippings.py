@@ -1,0 +1,249 @@
+"""Joins the ranks' calls of a clip, and presents each to the judge as an `Observation`."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from clipcheck.core import bounds, reference
+from clipcheck.core.expected import ClipArguments, Expected, expect_from_norms
+from clipcheck.core.floats import FORMATS
+from clipcheck.core.observation import Observation, RankCapture, Reading, assemble
+from clipcheck.core.param_layout import ParamLayout, Part
+from clipcheck.core.shards import Shard
+from clipcheck.diagnosis.inferring import SeenCall
+from clipcheck.judge.tensors import MULTIPLE
+from clipcheck.recording.judging.replicas import Replicas
+from clipcheck.recording.judging.snapshots import NORMS
+from clipcheck.recording.judging.steps import Step
+from clipcheck.recording.records import ClipCall
+
+EPSILON = 1e-6
+"""Clips differ in the epsilon that they add to the norm, so the coefficient may be off by this much of one."""
+_OWN_ROUNDINGS = 16
+"""The recorder's own norms are right to this many roundings in fp32."""
+
+
+@dataclass(eq=False)
+class Clipping:
+    """Parameters that are clipped by one norm."""
+
+    step: Step
+    copies: Replicas
+    """Of the gradients before the clip."""
+    members: np.ndarray
+    """Whether each parameter is among them."""
+    calls: Sequence[ClipCall | None]
+    """By rank. They are all None if the clip is written by hand."""
+    left_out: Sequence[int] = ()
+    """Members that the optimizer consumed, and that no rank gave to the clip."""
+
+    @functools.cached_property
+    def rows(self) -> np.ndarray:
+        """Its rows of the gradients before the clip."""
+        return np.flatnonzero(self.members[self.step.before.param])
+
+    @functools.cached_property
+    def first_call(self) -> ClipCall:
+        """The call of the first rank that made one."""
+        return next((call for call in self.calls if call is not None), ClipCall("", ()))
+
+    def true_norm(self, p: float) -> float:
+        """Return the norm of the first copies."""
+        return float(_root(self.step.before.param_powers(p)[self.members], p))
+
+    @functools.cached_property
+    def p(self) -> float:
+        """The type of norm. Where the clip does not say, it is the usual one that comes nearest to the result."""
+        given = self.first_call.norm_type
+        orders = NORMS if given is None else [given]
+        known = [p for p in orders if p in self.step.before.norms and not math.isnan(self.true_norm(p))]
+        returned = next((norm for norm in self._returned(2.0) if norm), None)
+        near = [p for p in known if returned and math.isclose(returned, self.true_norm(p), rel_tol=0.05)]
+        return next(iter([*near, *known]), 2.0)
+
+    @functools.cached_property
+    def knows_norm_type(self) -> bool:
+        """Whether the powers for the clip's type of norm were recorded on every rank."""
+        return self.first_call.norm_type in (None, self.p) or not math.isfinite(self.true_norm(2.0))
+
+    @functools.cached_property
+    def norms(self) -> list[float | None]:
+        """What each rank returned, with Partial terms joined."""
+        return self._returned(self.p) if self.knows_norm_type else [None] * len(self.calls)
+
+    def _returned(self, p: float) -> list[float | None]:
+        teams: dict[int, list[float]] = {}
+        for call in self.calls:
+            if call is not None and call.team is not None and call.norm is not None:
+                teams.setdefault(call.team, []).append(call.norm)
+        found: list[float | None] = []
+        for call in self.calls:
+            if call is None or call.team is None or call.norm is None:
+                found.append(None if call is None else call.norm)
+                continue
+            terms = np.array(teams[call.team])
+            joined = {"norm": reference.norm(terms, p), "sum": terms.sum(), "avg": terms.mean(), "max": terms.max()}
+            found.append(float(joined[call.reduction]) if call.reduction in joined else None)
+        return found
+
+    @functools.cached_property
+    def logged(self) -> list[float | None]:
+        """What each rank read of its norm as a number. That differs only if the job reads a Partial norm."""
+        found = list(self.norms)
+        for number, (rank, call) in enumerate(zip(self.step.model.ranks, self.calls, strict=True)):
+            read = rank.logged.get(self.step.number, ())
+            if call is not None and call.norm is not None and any(math.isclose(each, call.norm) for each in read):
+                found[number] = call.norm
+        return found
+
+    @property
+    def max_norm(self) -> float | None:
+        """The limit, if the clip was told one. A job that only measures may go on to scale by hand."""
+        max_norm = self.first_call.max_norm
+        return max_norm if max_norm is not None and max_norm < math.inf and self.knows_norm_type else None
+
+    @functools.cached_property
+    def largest_rows(self) -> np.ndarray:
+        """The row of each rank that shows its factor best, or -1."""
+        before = self.step.before
+        rows = self.rows[~np.isnan(self.step.scaled.factor[self.rows])]
+        rows = rows[np.argsort(before.norm[rows], kind="stable")]
+        found = np.full(len(self.calls), -1)
+        found[before.rank[rows]] = rows
+        return found
+
+    @property
+    def factors(self) -> np.ndarray:
+        """The factor that each rank applied, or NaN."""
+        return np.append(self.step.scaled.factor, math.nan)[self.largest_rows]
+
+    @functools.cached_property
+    def expected(self) -> Expected:
+        """What one device gives. If max_norm is unknown, that is whichever factor the first rank applied."""
+        step, p, norm = self.step, self.p, self.true_norm(self.p)
+        norms = step.before.param_powers(p) ** (1 if math.isinf(p) else 1 / p)
+        summands = [
+            bounds.Summand(step.dtypes[number], norms[number], math.ceil(math.log2(max(2, step.model.sizes[number]))))
+            for number in np.flatnonzero(self.members & step.before.wholes.exists)
+        ]
+        arguments = ClipArguments(p, self.max_norm, EPSILON)
+        expected = expect_from_norms(norm, summands, arguments, len(self.calls), self._measured_error())
+        slack = EPSILON / (norm + EPSILON) if self.max_norm is not None and math.isfinite(norm) else 0.0
+        expected = dataclasses.replace(
+            expected, bounds=bounds.Bounds(expected.bounds.norm, expected.bounds.coefficient + slack)
+        )
+        factors = self.factors[np.isfinite(self.factors)]
+        if self.max_norm is None and factors.size:
+            return dataclasses.replace(expected, coefficient=float(factors[0]))
+        return expected
+
+    def _measured_error(self) -> float:
+        """Return what the bounds must allow for torch's own rounding, and for norms that are not known exactly."""
+        before, p = self.step.before, self.p
+        column, first = before.powers[:, before.norms.index(p)], self.rows[before.is_first[self.rows]]
+        norm = _root(column[first], p)
+        if not 0 < norm < math.inf:
+            return 0.0
+        own = _OWN_ROUNDINGS * FORMATS["fp64" if before.sketch.dtype == np.float64 else "fp32"].roundoff
+        shards = np.bincount(before.param[first])[before.param[first]]
+        multiples = np.maximum(MULTIPLE, 2 * np.minimum(shards, 8) ** 2)
+        rounding = float((multiples * before.torch_error[first]) @ column[first] / column[first].sum())
+        # Where copies differ, the clip may have taken any of them, or all.
+        lowest, highest = column.copy(), column * (1 + before.doubt)
+        inexact = np.flatnonzero(self.copies.is_inexact)
+        np.minimum.at(lowest, before.first_copy[inexact], column[inexact])
+        np.maximum.at(highest, before.first_copy[inexact], column[inexact])
+        apart = np.flatnonzero(self.copies.is_apart)
+        np.add.at(highest, before.first_copy[apart], column[apart])
+        spread = max(_root(highest[first], p) / norm, norm / _root((lowest / (1 + before.doubt))[first], p)) - 1
+        return own + rounding + float(spread)
+
+    @functools.cached_property
+    def deciding_rows(self) -> np.ndarray:
+        """Each rank's largest row, and those with its lowest factor, its highest factor and its widest turn."""
+        before, scaled = self.step.before, self.step.scaled
+        rows = self.rows[~np.isnan(scaled.factor[self.rows])]
+        chosen = [self.largest_rows[self.largest_rows >= 0]]
+        for key in (scaled.factor, -scaled.factor, -scaled.turn):
+            ordered = rows[np.argsort(key[rows], kind="stable")]
+            chosen.append(ordered[np.unique(before.rank[ordered], return_index=True)[1]])
+        return np.unique(np.concatenate(chosen))
+
+    def observation(self, rows: np.ndarray, params: Sequence[ParamLayout] = ()) -> Observation:
+        """Return the call with two elements for each of these rows: one along the gradient, and one across it."""
+        step, expected, before = self.step, self.expected, self.step.before
+        rows = rows[~np.isnan(step.scaled.factor[rows])]
+        sizes = before.powers[rows, before.norms.index(self.p)] ** (1 if math.isinf(self.p) else 1 / self.p)
+        scaled = sizes * step.scaled.factor[rows]
+        values = np.stack([sizes, np.zeros(len(rows)), scaled, scaled * step.scaled.turn[rows]], axis=1)
+        given: list[list[Shard]] = [[] for _ in self.calls]
+        left: list[list[Shard]] = [[] for _ in self.calls]
+        for row, own in zip(rows.tolist(), values, strict=True):
+            rank, number = int(before.rank[row]), before.param[row]
+            where = step.model.params[number].name, (rank,), step.dtypes[number]
+            part = Part((2,), None, (int(before.slot[row]),), (rank, row))
+            given[rank].append(Shard(*where, part, own[:2]))
+            left[rank].append(Shard(*where, part, own[2:]))
+        # A rank that shows no norm has none to judge.
+        usual = next((norm for norm in self.norms if norm is not None), expected.norm)
+        readings = [
+            Reading(usual, usual) if norm is None else Reading(norm, logged)
+            for norm, logged in zip(self.norms, self.logged, strict=True)
+        ]
+        return assemble(expected, params, [RankCapture(*each) for each in zip(readings, given, left, strict=True)])
+
+    def seen_call(self, numbers: Sequence[int], p: float, norms: np.ndarray) -> SeenCall:
+        """Return the powers of some parameters on each rank, beside these norms."""
+        before, found = self.step.before, []
+        for powers in (before.powers, before.own_powers):
+            table = np.zeros((len(self.members), len(self.calls)))
+            table[before.param, before.rank] = powers[:, before.norms.index(p)]
+            found.append(table[list(numbers)])
+        return SeenCall(found[0], found[1], norms)
+
+
+def _root(powers: np.ndarray, p: float) -> np.floating:
+    return powers.max(initial=0.0) if math.isinf(p) else powers.sum() ** (1 / p)
+
+
+def find_clippings(step: Step, copies: Replicas, unclipped: Collection[int] | None) -> list[Clipping]:
+    """Return the step's clippings. `unclipped` holds the parameters that may be left out, and None stands for any."""
+    before, count = step.before, len(step.model.params)
+    if not step.has_clip or any(each.clips_overlap for own in step.updates for each in own):
+        return []
+    by_rank = [_calls_of(step, rank) for rank in range(len(step.updates))]
+    if not any(by_rank):
+        masks = (np.isin(np.arange(count), before.param[before.update == each]) for each in np.unique(before.update))
+        return [Clipping(step, copies, mask, [None] * len(by_rank)) for mask in masks]
+    groups = []
+    for index in range(max(map(len, by_rank))):
+        members = np.zeros(count, bool)
+        for own in by_rank:
+            if index < len(own):
+                members[own[index][1]] = True
+        groups.append(Clipping(step, copies, members, [own[index][0] if index < len(own) else None for own in by_rank]))
+    if (np.sum([group.members for group in groups], axis=0) > 1).any():  # the ranks' calls do not correspond
+        return []
+    if len(groups) == 1 and unclipped is not None:
+        (group,) = groups
+        consumed = step.consumed
+        is_beside = np.isin(consumed.update, consumed.update[group.members[consumed.param]]) | ~group.members.any()
+        others = consumed.param[is_beside & ~group.members[consumed.param] & (consumed.norm > 0)]
+        group.left_out = sorted(set(others.tolist()) - set(unclipped))
+        group.members[group.left_out] = True
+    return [group for group in groups if group.members.any()]
+
+
+def _calls_of(step: Step, rank: int) -> list[tuple[ClipCall, np.ndarray]]:
+    """Return a rank's calls, each with the numbers of its parameters. Calls that are given one norm count as one."""
+    found: dict[object, tuple[ClipCall, np.ndarray]] = {}
+    for call in (call for update in step.updates[rank] for call in update.clips):
+        slots = step.model.slots[rank][list(call.pieces)]
+        key = (repr(call.norm), call.max_norm) if call.is_given else len(found)
+        first, numbers = found.get(key, (call, np.zeros(0, int)))
+        found[key] = first, np.append(numbers, step.model.slot_params[slots[slots >= 0]])
+    return list(found.values())

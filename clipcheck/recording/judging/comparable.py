@@ -1,0 +1,114 @@
+"""Decides whether two runs had the same model, weights and data. Without that, a difference accuses nobody."""
+
+import shlex
+from typing import NamedTuple
+
+import numpy as np
+
+from clipcheck.core.floats import FORMATS
+from clipcheck.recording.judging.bounds import SKETCH_ROUNDINGS
+from clipcheck.recording.judging.outlines import Outline
+from clipcheck.recording.judging.pairs import Pair
+from clipcheck.reports.cause_text.phrases import some
+
+_AMPLIFICATION = 64
+"""A gradient is taken to change by at most this many times the share by which the weights do."""
+
+
+class Gap(NamedTuple):
+    """Why a recording was not judged in full, and what would get it judged."""
+
+    reason: str
+    unlock: str
+
+
+def _not_comparable(pair: Pair, why: str, unlock: str) -> Gap:
+    return Gap(f"It is not comparable with {pair.reference.model.recording.name}: {why}.", unlock)
+
+
+def other_model(pair: Pair) -> Gap | None:
+    """Return the gap, if one run trains a parameter that the other does not have."""
+    job, reference = pair.job, pair.reference
+    extra = job.before.exists.copy()
+    extra[pair.own] = False
+    lacking = reference.before.exists.copy()
+    lacking[pair.theirs] = False
+    found = []
+    if lacking.any():
+        found.append(f"it has no {some(reference.model.names(lacking))}")
+    if extra.any():
+        found.append(f"the reference has no {some(job.model.names(extra))}")
+    if found:
+        unlock = "Train the same model. If only the names differ, map them with [[rename]] in a file for --declare."
+        return _not_comparable(pair, ", and ".join(found), unlock)
+    theirs = reference.model.sizes[pair.theirs]
+    if (other := (pair.sizes != theirs) & pair.has_gradient).any():
+        first = int(np.argmax(other))
+        why = f"`{pair.params[first].name}` has {pair.sizes[first]:,.0f} elements, and there {theirs[first]:,.0f}"
+        unlock = "Train the same model. If ranks hold shards of it, say so with [[shard]] in a file for --declare."
+        return _not_comparable(pair, why, unlock)
+    return None
+
+
+def _has_weights(pair: Pair) -> np.ndarray:
+    return pair.job.weights.exists[pair.own] & pair.reference.weights.exists[pair.theirs]
+
+
+def other_weights(pair: Pair) -> Gap | None:
+    """Return the gap, if the runs start from weights that differ by more than one rounding."""
+    allowed = 2 * pair.precision.roundoff + SKETCH_ROUNDINGS * FORMATS["fp32"].roundoff
+    differs = _has_weights(pair) & (pair.weights.error > allowed)
+    if not differs.any():
+        return None
+    recording = pair.reference.model.recording
+    unlock = (
+        "Seed both runs alike, and draw the weights before they are sharded. "
+        f"Or load the reference's, by adding --start-from {shlex.quote(str(recording.folder))}."
+    )
+    if not pair.is_placed[differs].all():
+        unlock += " Plain shards can be loaded only once --declare says where they lie."
+    return _not_comparable(pair, f"it starts from other weights in {some(pair.names(differs))}", unlock)
+
+
+def drift(pair: Pair) -> str:
+    """Return how the weights differ, if by now that could move a gradient past its bound.
+
+    Adam makes full steps out of gradients that are mere noise. Those weights have no effect, and are left out.
+    """
+    errors = np.where(_has_weights(pair) & ~(pair.has_gradient & pair.before.is_noise), pair.weights.error, 0.0)
+    if not errors.max(initial=0.0) > pair.precision.length / _AMPLIFICATION:
+        return ""
+    return f"`{pair.params[int(np.argmax(errors))].name}` differs by {errors.max():.2g} of its norm"
+
+
+def _rows(outline: Outline) -> set[int]:
+    return {row for passes in outline.passes for row in passes.rows}
+
+
+def _bag(outline: Outline) -> int:
+    """Ranks that split the sequence hold parts of rows, but together the same tokens."""
+    return sum({bag for passes in outline.passes for bag in passes.bags}) % 2**48
+
+
+def other_inputs(pair: Pair) -> Gap | None:
+    """Return the gap, if something other than the gradients' way through the ranks can explain a difference."""
+    job, reference = pair.job, pair.reference
+    own, theirs = _rows(job), _rows(reference)
+    if own and theirs and own != theirs and _bag(job) != _bag(reference):
+        why = (
+            f"step {job.number} has other data, with {len(own)} different rows where the reference has {len(theirs)}, "
+            f"and {len(own & theirs)} in common"
+        )
+        unlock = (
+            "Give both runs the same global batches: the same order of samples, and the same product of "
+            "data-parallel ranks, batch size and accumulation."
+        )
+        return _not_comparable(pair, why, unlock)
+    passes = [*job.passes, *reference.passes]
+    if any(each.is_random for each in passes):
+        why = "the gradients differ, and the forward pass draws random numbers, as dropout does"
+        return _not_comparable(pair, why, "Turn dropout and other noise off in both runs.")
+    if any(each.has_batch_norm for each in passes) and job.passes[0].bags != reference.passes[0].bags:
+        why = "the gradients differ, and BatchNorm takes its statistics over each rank's and microbatch's own samples"
+        return _not_comparable(pair, why, "Put BatchNorm in eval mode, or use SyncBatchNorm without accumulation.")
+    return None

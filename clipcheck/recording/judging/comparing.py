@@ -1,0 +1,208 @@
+"""Compares a job with its reference, step by step, for as long as their weights agree."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from clipcheck.core.causes import Cause, CauseKind
+from clipcheck.core.evidence import OtherCoefficient, Quoted
+from clipcheck.core.outcome import Comparison
+from clipcheck.core.verdict import BITWISE, BOUNDED, OUTSIDE, Check, CheckName, Verdict
+from clipcheck.diagnosis import attempt
+from clipcheck.judge.norms import relative_error
+from clipcheck.recording.judging import comparable
+from clipcheck.recording.judging.alone import JudgedStep
+from clipcheck.recording.judging.bounds import WIDEST, Graded
+from clipcheck.recording.judging.clip_causes import infer
+from clipcheck.recording.judging.comparable import Gap
+from clipcheck.recording.judging.gradient_causes import CERTAIN, gradient_causes
+from clipcheck.recording.judging.layouts import param_layouts
+from clipcheck.recording.judging.outlines import Outline, outline_of
+from clipcheck.recording.judging.pairs import Measured, Pair
+from clipcheck.recording.judging.snapshots import NORMS
+from clipcheck.recording.records import FIRST_STEPS
+from clipcheck.reports.cause_text.phrases import some
+
+
+class Comparer:
+    """Takes the job's steps in order. `reference` gives the outline of a step, or None if it was not recorded."""
+
+    def __init__(self, reference: Callable[[int], Outline | None], measured: Measured | None) -> None:
+        self._reference, self._measured = reference, measured
+        self.verdicts: dict[int, Verdict] = {}
+        self.gaps: list[Gap] = []
+        self.notes: list[str] = []
+        self.causes: list[Cause] = []
+        self.diagnosis_error = ""
+        self.shown: Pair | None = None
+        """The first step that fails, or else the first."""
+        self._last: Pair | None = None
+        self._is_open = True
+        self._unexplained_clips: list[tuple[JudgedStep, Pair]] = []
+
+    def add(self, judged: JudgedStep) -> None:
+        """Compare one more step, if that is still possible."""
+        reference = self._reference(judged.step.number) if self._is_open and not judged.step.skipping else None
+        if reference is None or not math.isfinite(reference.true_norm):
+            return
+        pair = Pair(outline_of(judged), reference, self._measured)
+        if self._last is None:
+            if gap := comparable.other_model(pair) or comparable.other_weights(pair):
+                return self._close(gap)
+        elif drift := comparable.drift(pair):
+            self._is_open = False
+            self.notes.append(f"Steps from {pair.job.number} on are not compared, as the weights have parted: {drift}.")
+            return
+        self._compare(judged, pair)
+        self._last = pair
+
+    def _close(self, gap: Gap) -> None:
+        self._is_open = False
+        self.gaps.append(gap)
+
+    def _compare(self, judged: JudgedStep, pair: Pair) -> None:
+        checks = {CheckName.SYNCED: _check_gradients(pair, pair.before, "before the clip")}
+        if not pair.reference.is_clip_wrong:
+            checks[CheckName.PARITY] = _check_parity(pair)
+        if checks[CheckName.SYNCED].grade == OUTSIDE:
+            if pair.job.has_clip != pair.reference.has_clip and not pair.after.is_wrong.any():
+                return self._close(_unseen_clip(pair))
+            if not self._explain_gradients(judged, pair):
+                return
+        elif checks.get(CheckName.PARITY, Check()).grade == OUTSIDE and not judged.verdict.failed():
+            self._unexplained_clips = [*self._unexplained_clips, (judged, pair)][:FIRST_STEPS]
+        verdict = Verdict(checks)
+        if self.shown is None or (verdict.failed() and not any(each.failed() for each in self.verdicts.values())):
+            self.shown = pair
+        if not self.verdicts:
+            self.gaps += _partly_compared(pair)
+        self.verdicts[pair.job.number] = verdict
+
+    def _explain_gradients(self, judged: JudgedStep, pair: Pair) -> bool:
+        """Find the causes, and return whether the job is to blame. Later steps would only repeat them."""
+        self._is_open = False
+        layouts = list(param_layouts(judged.step.before, judged.step.dtypes).values())
+        diagnosis = attempt(lambda: gradient_causes(pair, self._last, layouts))
+        is_certain = all(cause.kind in CERTAIN for cause in diagnosis.causes) and pair.is_placed.all()
+        gap = None if is_certain else comparable.other_inputs(pair)
+        if not diagnosis.causes and not pair.job.apart.size:
+            gap = Gap("The reference's own copies differ, so it is no guide.", "Mend the reference first.")
+        if gap is not None:
+            self.gaps.append(gap)
+            return False
+        self.causes, self.diagnosis_error = list(diagnosis.causes), diagnosis.error
+        return True
+
+    def clip_causes(self) -> list[Cause]:
+        """Return why the reference's gradients were clipped otherwise, where the job alone shows nothing wrong."""
+        return _other_clip(self._unexplained_clips) if self._unexplained_clips else []
+
+
+def _unseen_clip(pair: Pair) -> Gap:
+    name = (pair.reference if pair.job.has_clip else pair.job).model.recording.name
+    reason = (
+        f"The optimizers consume the reference's gradients, but the clip of {name} was not found. "
+        "An active clip hides a common factor, so the gradients before it must be compared too."
+    )
+    return Gap(reason, "Name the function that clips with --clip.")
+
+
+def _partly_compared(pair: Pair) -> list[Gap]:
+    gaps = []
+    if (unplaced := pair.has_gradient & ~pair.is_placed).any():
+        reason = f"Where the ranks' parts of {some(pair.names(unplaced))} lie is unknown, so only norms were compared."
+        gaps.append(Gap(reason, "Say where they lie, with [[shard]] in a file for --declare."))
+    if (loose := pair.has_gradient & ~pair.before.is_noise & (pair.distance > WIDEST)).any():
+        reason = f"Rounding alone moves the gradients of {some(pair.names(loose))} too far to tell a fault from it."
+        gaps.append(Gap(reason, "Compare the runs in a finer precision."))
+    if pair.reference.is_clip_wrong:
+        gaps.append(Gap("The reference's own clip is wrong, so the clips were not compared.", "Mend the reference."))
+    return gaps
+
+
+def _check_gradients(pair: Pair, graded: Graded, when: str) -> Check:
+    found, rows = graded.differences, np.flatnonzero(pair.has_gradient)
+    wrong = rows[graded.is_wrong[rows]]
+    if not wrong.size and found.is_bitwise[rows].all():
+        return Check(BITWISE, 0.0, float(np.median(pair.distance)), 0.0)
+    candidates = wrong if wrong.size else rows[~found.is_bitwise[rows]]
+    if (telling := candidates[~graded.is_noise[candidates]]).size:
+        candidates = telling
+    worst = candidates[np.argmax((found.error / graded.bound)[candidates])]
+    message = f"{when}, the gradient of {pair.params[worst].name} differs from {pair.reference.model.recording.name}'s"
+    if wrong.size:
+        message += f", and has {found.factor[worst]:.6g} times its norm"
+    if wrong.size > 1:
+        message += f"; {wrong.size - 1} more differ"
+    return Check(
+        OUTSIDE if wrong.size else BOUNDED, float(found.error[worst]), float(graded.bound[worst]), None, message
+    )
+
+
+def _compare_numbers(what: str, values: Sequence[float | None], expected: float, pair: Pair) -> Comparison:
+    errors = [(relative_error(value, expected), value) for value in values if value is not None]
+    error, value = max(errors)
+    grade = BITWISE if error == 0 else BOUNDED if error <= pair.coefficient_bound else OUTSIDE
+    message = f"{what} is {value!r}, and in {pair.reference.model.recording.name} {expected!r}"
+    return Comparison(Check(grade, error, pair.coefficient_bound, None, message), values, expected)
+
+
+def compare_values(pair: Pair) -> dict[CheckName, Comparison]:
+    """Compare the norm, the logged norm, the coefficient and the consumed gradients with the reference's.
+
+    A norm that the job does not show, and the coefficient, come from sums whose last bits depend on the sharding.
+    Where the gradients have equal bits, so have those.
+    """
+    job, reference, found = pair.job, pair.reference, {}
+    is_same_before, is_same_after = (
+        each.differences.is_bitwise[pair.has_gradient].all() for each in (pair.before, pair.after)
+    )
+    if job.norms and reference.norms:
+        expected = next(norm for norm in reference.norms if norm is not None)
+        found[CheckName.NORM] = _compare_numbers("the norm", job.norms, expected, pair)
+        found[CheckName.LOGGED] = _compare_numbers("the logged norm", job.logged, expected, pair)
+    else:
+        norm = reference.true_norm if is_same_before else job.true_norm
+        found[CheckName.NORM] = _compare_numbers("the norm", [norm], reference.true_norm, pair)
+    coefficient = reference.coefficient if is_same_before and is_same_after else job.coefficient
+    found[CheckName.COEFFICIENT] = _compare_numbers("the coefficient", [coefficient], reference.coefficient, pair)
+    found[CheckName.GRADS] = Comparison(_check_gradients(pair, pair.after, "after the clip"))
+    return found
+
+
+def _check_parity(pair: Pair) -> Check:
+    """The logged norm has a check of its own."""
+    parts = [each.check for name, each in compare_values(pair).items() if each.check and name is not CheckName.LOGGED]
+    return max(parts, key=lambda check: check.severity)
+
+
+def _other_clip(steps: Sequence[tuple[JudgedStep, Pair]]) -> list[Cause]:
+    _, pair = steps[0]
+    job, reference = pair.job, pair.reference
+    seen = Cause(CauseKind.UNEXPLAINED, dtype=pair.precision.dtype)
+    if (lost := pair.after.is_wrong & ~job.consumed.exists[pair.own]).any():
+        return [Cause(CauseKind.LOST_GRADIENT, pair.names(lost))]
+    is_by_hand = all(len(each.clippings) == 1 and each.clippings[0].clipping.max_norm is None for each, _ in steps)
+    for p in NORMS if is_by_hand and reference.coefficient < 1 and not job.norms else ():
+        clippings = [each.clippings[0].clipping for each, _ in steps]
+        # The reference shows max_norm, and so each rank's factor shows the norm that it used.
+        norms = [
+            each.true_norm(p) * own.reference.coefficient / np.where(each.factors < 1, each.factors, math.nan)
+            for each, (_, own) in zip(clippings, steps, strict=True)
+        ]
+        if causes := infer(seen, clippings, p, norms):
+            return causes
+    wrong = pair.after.is_wrong & ~pair.before.is_noise
+    if not wrong.any() or (pair.after.differences.turn[wrong] > pair.distance[wrong]).any():
+        return [dataclasses.replace(seen, evidence=Quoted(CheckName.PARITY, _check_parity(pair).message))]
+    factors = (job.consumed.norm / job.before.norm)[pair.own][wrong]
+    expected = float(np.median((reference.consumed.norm / reference.before.norm)[pair.theirs][wrong]))
+    evidence = OtherCoefficient(float(factors.min()), float(factors.max()), expected)
+    is_all = wrong[pair.has_gradient & ~pair.before.is_noise].all()
+    seen = dataclasses.replace(seen, factor=float(np.median(factors)) / expected, evidence=evidence)
+    if is_all and math.isclose(evidence.lowest, evidence.highest, rel_tol=pair.coefficient_bound):
+        is_unscaled = math.isclose(evidence.lowest, 1, rel_tol=1e-6)
+        return [dataclasses.replace(seen, kind=CauseKind.NOT_SCALED if is_unscaled else CauseKind.THRESHOLD)]
+    return [dataclasses.replace(seen, kind=CauseKind.UNEVEN, parameters=pair.names(wrong))]

@@ -1,0 +1,156 @@
+"""Judges every step of a recording, by itself and against a reference."""
+
+import dataclasses
+import functools
+import math
+
+import numpy as np
+
+from clipcheck.core.causes import Cause, Diagnosis
+from clipcheck.core.verdict import CheckName, Verdict
+from clipcheck.diagnosis import attempt
+from clipcheck.diagnosis.calls import CLIP_CHECKS
+from clipcheck.judge.calls import merge
+from clipcheck.recording import folders
+from clipcheck.recording.judging import comparable, gaps
+from clipcheck.recording.judging.alone import JudgedStep
+from clipcheck.recording.judging.clip_causes import clip_causes
+from clipcheck.recording.judging.clippings import Clipping
+from clipcheck.recording.judging.comparable import Gap
+from clipcheck.recording.judging.comparing import Comparer
+from clipcheck.recording.judging.model import Model
+from clipcheck.recording.judging.outlines import Outline, outline_of
+from clipcheck.recording.judging.pairs import Measured, Pair
+from clipcheck.recording.judging.steps import Step
+from clipcheck.recording.reading import Recording, read_recording
+from clipcheck.recording.records import FIRST_STEPS
+
+
+class JudgedJob:
+    """Making one judges the recording. Steps are read one at a time, and only what is shown is kept.
+
+    A reference says which parameters are meant to be clipped, so it is free to leave some out.
+    """
+
+    def __init__(self, recording: Recording, reference: "JudgedJob | None" = None, is_reference: bool = False) -> None:
+        self.recording, self.reference, self._is_reference = recording, reference, is_reference
+        self.gaps: list[Gap] = list(gaps.recording_gaps(recording))
+        self.verdicts: dict[int, Verdict] = {}
+        self.true_norms: dict[int, float] = {}
+        self.clipped_steps: list[int] = []
+        """The steps in which a clip was judged."""
+        self.comparer: Comparer | None = None
+        self.shown: JudgedStep | None = None
+        """The first step that fails by itself, or else the first that was not skipped."""
+        self._outlines: dict[int, Outline] = {}
+        self._copies_failure: JudgedStep | None = None
+        self._clip_failures: list[Clipping] = []
+        self._steps = recording.steps
+        if self._steps:
+            self._judge()
+
+    @functools.cached_property
+    def model(self) -> Model:
+        """The job's model, under the reference's names."""
+        return Model(self.recording, self.reference.model if self.reference and self.reference.verdicts else None)
+
+    def _judge(self) -> None:
+        reference = self.reference
+        if reference is not None and reference.verdicts:
+            self.comparer = Comparer(reference.outline, reference.measured)
+        for number in self._steps:
+            judged = self._judged_step(number)
+            self._keep(judged)
+            if self.comparer is not None:
+                self.comparer.add(judged)
+        has_gradients = any(0 < norm < math.inf for norm in self.true_norms.values())
+        self.gaps += gaps.training_gaps(self.model, has_gradients)
+        if self.comparer is not None:
+            self.gaps += self.comparer.gaps
+        if reference is not None and not self.gaps and not (self.comparer and self.comparer.verdicts):
+            reason = f"It has no step in common with {reference.recording.name} in which both made an update."
+            self.gaps.append(Gap(reason, "Record both again, for more steps."))
+
+    def _judged_step(self, number: int) -> JudgedStep:
+        unclipped: frozenset[int] | None = None if self._is_reference else frozenset()
+        if self.reference is not None and (theirs := self.reference.first_outline) is not None:
+            params = enumerate(self.model.params)
+            unclipped = frozenset(own for own, param in params if param.counterpart in theirs.unclipped)
+        return JudgedStep(Step(self.model, number), unclipped, is_first=self.shown is None)
+
+    def _keep(self, judged: JudgedStep) -> None:
+        number, failed = judged.step.number, judged.verdict.failed()
+        self.verdicts[number] = judged.verdict
+        if not judged.step.skipping:
+            self.true_norms[number] = math.hypot(*judged.step.consumed.wholes.norm)
+            if len(self._outlines) < FIRST_STEPS:
+                self._outlines[number] = outline_of(judged)
+        if judged.clippings:
+            self.clipped_steps.append(number)
+        if (failed or not judged.step.skipping) and (
+            self.shown is None or (failed and not self.shown.verdict.failed())
+        ):
+            self.shown = judged
+        if self._copies_failure is None and (CheckName.REPLICAS_AGREE in failed or (failed and judged.step.skipping)):
+            self._copies_failure = judged
+        wrong = [each.clipping for each in judged.clippings if CLIP_CHECKS.intersection(each.verdict.failed())]
+        self._clip_failures = [*self._clip_failures, *wrong[:1]][:FIRST_STEPS]
+
+    @property
+    def first_outline(self) -> Outline | None:
+        """The outline of the first step that made an update."""
+        return next(iter(self._outlines.values()), None)
+
+    def outline(self, number: int) -> Outline | None:
+        """Return the outline of a step, or None if it was not recorded or made no update."""
+        if number not in self.true_norms:
+            return None
+        return self._outlines.get(number) or outline_of(self._judged_step(number))
+
+    @functools.cached_property
+    def measured(self) -> Measured | None:
+        """What the run from nudged weights shows, if the recording has one that is comparable with it."""
+        folder, own = self.recording.folder / folders.NUDGED, self.first_outline
+        if own is None or not folders.launches(folder):
+            return None
+        recording = read_recording(folder)
+        if own.number not in recording.steps:
+            return None
+        step = Step(Model(recording, self.model), own.number)
+        pair = None if step.skipping else Pair(outline_of(JudgedStep(step, None, is_first=False)), own)
+        if pair is None or comparable.other_model(pair) or comparable.other_inputs(pair):
+            return None
+        if np.median(pair.weights.error) > 2 * recording.launches[0].settings.nudge + pair.precision.roundoff:
+            return None  # the script draws other weights each time
+        found, is_telling = pair.before.differences, pair.has_gradient & ~pair.before.is_noise
+        columns = []
+        for values in (found.error, np.abs(found.factor - 1)):
+            column = np.full(len(self.model.params), np.median(values[is_telling]) if is_telling.any() else 0.0)
+            np.maximum.at(column, pair.theirs[is_telling], values[is_telling])
+            columns.append(column)
+        return Measured(*columns)
+
+    @functools.cached_property
+    def verdict(self) -> Verdict:
+        """The worst result of each check over all the steps."""
+        compared = self.comparer.verdicts if self.comparer else {}
+        verdicts = [
+            dataclasses.replace(own, checks={**own.checks, **compared.get(number, Verdict({})).checks})
+            for number, own in self.verdicts.items()
+        ]
+        return merge(verdicts, "step", list(self.verdicts))[0] if verdicts else Verdict({})
+
+    @functools.cached_property
+    def diagnosis(self) -> Diagnosis:
+        """Every cause, in the order in which a step works."""
+        found = []
+        if self._copies_failure is not None:
+            found.append(attempt(self._copies_failure.causes_in_copies))
+        if self.comparer is not None:
+            found.append(Diagnosis(tuple(self.comparer.causes), self.comparer.diagnosis_error))
+        if self._clip_failures:
+            found.append(attempt(lambda: clip_causes(self._clip_failures)))
+        elif self.comparer is not None:
+            found.append(attempt(self.comparer.clip_causes))
+        causes: list[Cause] = [cause for each in found for cause in each.causes]
+        return Diagnosis(tuple(causes), "".join(each.error for each in found))

@@ -1,0 +1,118 @@
+"""Defines the options of `record`, `compare` and `parity`, and checks them."""
+
+import argparse
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+from clipcheck.core.errors import InputError, suggest
+from clipcheck.recording.declarations import read_declarations
+from clipcheck.recording.records import FIRST_STEPS, Declarations
+
+_NAME = re.compile(r"\w[\w.+-]{0,99}")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
+    return int(text)
+
+
+def _seconds(text: str) -> float:
+    if not re.fullmatch(r"[\d.e]+", text) or not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
+    return float(text)
+
+
+def _clip(text: str) -> str:
+    where, _, name = text.rpartition(":")
+    if not where or not all(part.isidentifier() for part in name.split(".")):
+        raise argparse.ArgumentTypeError(f"{text!r} should be pkg.mod:function or file.py:function")
+    if not where.endswith(".py"):
+        return text
+    if not Path(where).is_file():
+        raise argparse.ArgumentTypeError(f"there is no file {where}. Check the path")
+    return f"{Path(where).resolve()}:{name}"
+
+
+def _add_for_jobs(add: Any) -> None:
+    add("--clip", type=_clip, metavar="FUNCTION", help="a clip that is written by hand: pkg.mod:name or file.py:name")
+    add("--timeout", type=_seconds, metavar="S", help="end a job that runs longer than this")
+
+
+def _add_known(add: Any) -> None:
+    add("--known", action="append", default=[], type=Path, metavar="FILE", help="known failures, in TOML. Repeatable.")
+
+
+def _add_for_comparisons(add: Any) -> None:
+    _add_known(add)
+    add("--bitwise", action="store_true", help="fail whatever differs from the reference in any bit")
+    add("--report-dir", type=Path, default=Path("clipcheck-report"), metavar="DIR", help="default: clipcheck-report")
+
+
+def add_record_options(add: Any) -> None:
+    """Add the options of `record`, with argparse's function for adding one."""
+    add("--out", type=Path, required=True, metavar="DIR", help="the folder of the recording and of its report")
+    add("--steps", type=_count, metavar="N", help=f"stop the job after N steps. Otherwise {FIRST_STEPS} are recorded.")
+    add("--every", type=_count, metavar="N", help="after the first steps, record every N-th")
+    _add_for_jobs(add)
+    add("--declare", type=Path, metavar="FILE", help="where plain shards lie and how names map, in TOML")
+    add("--start-from", type=Path, metavar="DIR", help="load the initial weights of this recording")
+    add("--keep-weights", action="store_true", help="keep the initial weights whole, for another run's --start-from")
+    _add_known(add)
+    add("job", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="the command that starts the job")
+
+
+def add_compare_options(add: Any) -> None:
+    """Add the options of `compare`."""
+    add("reference", type=Path, metavar="REFERENCE_DIR", help="a recording. By itself, it is judged alone.")
+    add("others", nargs="*", type=Path, metavar="DIR", help="the recordings to compare with it")
+    _add_for_comparisons(add)
+
+
+def add_parity_options(add: Any) -> None:
+    """Add the options of `parity`."""
+    add("--run", action="append", default=[], metavar="NAME=COMMAND", help="a job. The first is the reference.")
+    add("--steps", type=_count, default=FIRST_STEPS, metavar="N", help="stop each job after N steps (default: 3)")
+    _add_for_jobs(add)
+    add("--declare", action="append", default=[], metavar="[NAME=]FILE", help="as for record, for one job or for all")
+    add("--start-from", metavar="NAME|DIR", help="load the initial weights of the first job, or of a recording")
+    add(
+        "--measure",
+        action=argparse.BooleanOptionalAction,
+        help="run the reference again from weights moved by one rounding. Default: if rounding may explain a failure.",
+    )
+    _add_for_comparisons(add)
+
+
+def commands_of(runs: list[str]) -> dict[str, str]:
+    """Return each command of `--run` by its name."""
+    commands: dict[str, str] = {}
+    for run in runs:
+        name, _, command = run.partition("=")
+        if not _NAME.fullmatch(name) or not command.strip():
+            raise InputError(
+                f"--run {run!r}: give a name of letters, digits and .+-_, then = and the command, "
+                "as in --run one='python train.py'."
+            )
+        if name.casefold() in map(str.casefold, commands):
+            raise InputError(f"--run {name} is given twice. Give each job a name of its own.")
+        commands[name] = command
+    if len(commands) < 2:
+        raise InputError("give --run at least twice, the reference first. To judge one job, use `clipcheck record`.")
+    return commands
+
+
+def declarations_of(given: list[str], names: list[str]) -> dict[str, Declarations]:
+    """Return what is declared of each job. A file for one job takes the place of a file for all."""
+    found = dict.fromkeys(names, Declarations())
+    for word in sorted(given, key=lambda word: not Path(word).exists()):
+        name, _, file = word.partition("=")
+        if Path(word).exists() or not file:
+            found = dict.fromkeys(names, read_declarations(Path(word)))
+        elif name in names:
+            found[name] = read_declarations(Path(file))
+        else:
+            raise InputError(f"--declare {word}: no --run is named {name!r}.{suggest(name, names)} Check the name.")
+    return found

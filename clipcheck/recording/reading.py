@@ -1,0 +1,198 @@
+"""Opens a recording. A job that was killed may have left its last line or its last step unfinished."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from clipcheck.core.errors import InputError
+from clipcheck.core.text_files import MIB, read_text
+from clipcheck.recording import folders
+from clipcheck.recording.records import (
+    ENDING_FILE,
+    FORMAT,
+    LAUNCH_FILE,
+    NOT_LOADED_FILE,
+    Block,
+    Ending,
+    Kept,
+    Launch,
+    Line,
+    Piece,
+    Process,
+    Update,
+    row_type,
+)
+
+_LINES = msgspec.json.Decoder(Line, strict=False)  # strict mode would refuse "nan" and "inf" as numbers
+_UNREADABLE = (msgspec.DecodeError, RecursionError)
+
+
+def _damaged(path: Path, how: object) -> InputError:
+    return InputError(f"{path} is damaged: {how}. Copy the recording again, whole, or record the job again.")
+
+
+@dataclass(eq=False)
+class Rank:
+    """What one process wrote."""
+
+    path: Path
+    process: Process
+    axes: dict[str, tuple[int, int]] = field(default_factory=dict)
+    pieces: list[Piece] = field(default_factory=list)
+    kept: list[Kept] = field(default_factory=list)
+    updates: dict[int, list[Update]] = field(default_factory=dict)
+    """By step."""
+    logged: dict[int, list[float]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    error: str = ""
+
+    def values(self, offset: int, count: int, dtype: Any) -> np.ndarray:
+        """Return an array in the binary file. It is read only as it is used."""
+        path = self.path.with_suffix(".bin")
+        if not count:
+            return np.zeros(0, dtype)
+        try:
+            return np.asarray(np.memmap(path, dtype, "r", offset, (count,)))
+        except OSError as error:
+            raise _damaged(path, error.strerror) from error
+        except (ValueError, OverflowError) as error:
+            raise _damaged(path, "it is too short") from error
+
+    def rows(self, block: Block) -> np.ndarray:
+        """Return the rows of a block."""
+        rows = self.values(block.offset, block.count, row_type(len(block.norms), block.is_wide))
+        if rows["piece"].max(initial=0) >= max(len(self.pieces), 1):
+            raise _damaged(self.path.with_suffix(".bin"), "it names a piece that does not exist")
+        return rows
+
+
+@dataclass(eq=False)
+class Recording:
+    """One job, as far as it was recorded."""
+
+    name: str
+    folder: Path
+    launches: list[Launch]
+    endings: list[Ending | None]
+    ranks: list[Rank]
+    """In the order of their ranks. Some may be missing."""
+    notes: list[str]
+    not_loaded: str
+    """Why some process could not load the recorder."""
+
+    @property
+    def world_size(self) -> int:
+        """How many ranks the job had."""
+        return self.ranks[0].process.world_size if self.ranks else 0
+
+    @property
+    def missing_ranks(self) -> list[int]:
+        """The ranks that left no step."""
+        return sorted(set(range(self.world_size)) - {rank.process.rank for rank in self.ranks if rank.updates})
+
+    @property
+    def is_orderly(self) -> bool:
+        """Whether the job ran to its end on every node, or to the step at which it was to be stopped."""
+        return all(ending is not None and ending.is_orderly for ending in self.endings)
+
+    @property
+    def steps(self) -> list[int]:
+        """The steps that every rank finished."""
+        if not self.ranks or self.missing_ranks:
+            return []
+        steps = sorted(set.intersection(*(set(rank.updates) for rank in self.ranks)))
+        if len(steps) > 1 and not self.is_orderly:  # the job may have ended between two optimizers
+            before, last = steps[-2:]
+            if any(len(rank.updates[last]) < len(rank.updates[before]) for rank in self.ranks):
+                return steps[:-1]
+        return steps
+
+
+def read_recording(folder: Path, name: str | None = None) -> Recording:
+    """Open the recording in a folder, or raise `InputError`."""
+    own = folders.launches(folder) if folder.is_dir() else []
+    if not own:
+        why = "holds no recording" if folder.is_dir() else "is not a folder"
+        raise InputError(f"{folder} {why}. Give the folder that `clipcheck record --out` wrote.")
+    launches = [_read_launch(each / LAUNCH_FILE) for each in own]
+    endings = [_decode(each / ENDING_FILE, Ending) if (each / ENDING_FILE).exists() else None for each in own]
+    processes = [rank for each in own for path in sorted(each.glob("rank-*.jsonl")) if (rank := _read_rank(path))]
+    ranks, notes = _one_job(processes)
+    failures = [read_text(each / NOT_LOADED_FILE) for each in own if (each / NOT_LOADED_FILE).exists()]
+    notes += dict.fromkeys(note for rank in ranks for note in rank.notes)
+    return Recording(name or folder.resolve().name, folder, launches, endings, ranks, notes, "".join(failures[:1]))
+
+
+def _decode(path: Path, kind: Any) -> Any:
+    try:
+        return msgspec.json.decode(read_text(path), type=kind, strict=False)
+    except _UNREADABLE as error:
+        raise _damaged(path, error) from error
+
+
+def _read_launch(path: Path) -> Launch:
+    version = _decode(path, dict).get("format")
+    if isinstance(version, int) and version > FORMAT:
+        raise InputError(f"{path} has format {version}, and this clipcheck reads up to {FORMAT}. Upgrade clipcheck.")
+    return _decode(path, Launch)
+
+
+def _lines(path: Path) -> Iterator[Line]:
+    """A line that was cut short is followed by nothing, or by the one that says why."""
+    broken = ""
+    for number, text in enumerate(read_text(path, 4096 * MIB).split("\n"), 1):
+        if not text.strip():
+            continue
+        try:
+            line = _LINES.decode(text)
+        except _UNREADABLE as error:
+            if broken:
+                raise _damaged(path, broken) from error
+            broken = f"line {number}: {error}"
+            continue
+        if broken and not line.error:
+            raise _damaged(path, broken)
+        yield line
+
+
+def _read_rank(path: Path) -> Rank | None:
+    lines = _lines(path)
+    first = next(lines, None)
+    if first is None:
+        return None
+    if first.process is None or not 0 <= first.process.rank < first.process.world_size:
+        raise _damaged(path, "its first line does not say which rank wrote it")
+    rank = Rank(path, first.process)
+    for line in lines:
+        rank.axes = line.axes or rank.axes
+        rank.pieces += line.pieces
+        rank.kept += line.kept
+        rank.error = rank.error or line.error
+        if line.note:
+            rank.notes.append(line.note)
+        if line.update is not None:
+            rank.updates.setdefault(line.update.step, []).append(line.update)
+        if line.logged is not None:
+            rank.logged.setdefault(line.logged.step, []).append(line.logged.value)
+    return rank
+
+
+def _one_job(processes: list[Rank]) -> tuple[list[Rank], list[str]]:
+    """A command may train more than once, as after a restart. Keep the largest job, and each rank's first process."""
+    processes = [each for each in processes if each.updates or each.error] or processes
+    size = max((each.process.world_size for each in processes), default=0)
+    ranks: dict[int, Rank] = {}
+    for each in sorted(processes, key=lambda each: each.process.started):
+        if each.process.world_size == size:
+            ranks.setdefault(each.process.rank, each)
+    notes = []
+    if len(ranks) < len(processes):
+        notes.append(
+            f"{len(processes)} processes trained, and the job has a world size of {size}. "
+            "Only the first process of each rank is judged."
+        )
+    return [ranks[rank] for rank in sorted(ranks)], notes

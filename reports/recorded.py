@@ -1,0 +1,156 @@
+"""The parameter × layout table of recorded jobs: one column for each job, the reference first."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from clipcheck.core.results import RECORDED, CheckRecord, ParamRecord, Result
+from clipcheck.core.verdict import BITWISE, BOUNDED, OUTSIDE, CheckName
+from clipcheck.reports import tally
+from clipcheck.reports.parity import furthest
+from clipcheck.reports.summary_text import plural
+
+LEGEND = "Under each parameter is the norm of its gradient before the clip, or its error against the reference's."
+_VALUES = {CheckName.NORM: "norm", CheckName.LOGGED: "logged norm", CheckName.COEFFICIENT: "coefficient"}
+_OUTCOMES = {"skip": "NOT JUDGED", "fail": "FAIL"}
+
+
+class Cell(NamedTuple):
+    """What is shown of one job in one row."""
+
+    text: str
+    mood: Literal["", "wrong", "unjudged"] = ""
+    error: float = 0.0
+
+
+class Row(NamedTuple):
+    """One quantity or parameter."""
+
+    label: str
+    cells: list[Cell]
+
+    @property
+    def is_wrong(self) -> bool:
+        """Whether any job has it wrong."""
+        return any(cell.mood == "wrong" for cell in self.cells)
+
+
+class Table(NamedTuple):
+    """The rows about whole jobs, and one for each parameter."""
+
+    results: list[Result]
+    summary: list[Row]
+    params: list[Row]
+
+    def rows(self, most_params: int) -> list[Row]:
+        """Return all the rows. Past a number of parameters, the wrong ones come first, and one row has the others."""
+        if len(self.params) <= most_params:
+            return [*self.summary, *self.params]
+        wrong = sorted((row for row in self.params if row.is_wrong), key=lambda row: -_worst(row.cells).error)
+        rows = wrong[: most_params - 2]
+        for rest in (wrong[len(rows) :], [row for row in self.params if not row.is_wrong]):
+            if rest:
+                label = f"worst of {plural(len(rest), 'more parameter' if rows else 'parameter')}"
+                rows.append(Row(label, [_worst(column) for column in zip(*(row.cells for row in rest), strict=True)]))
+        return [*self.summary, *rows]
+
+    @property
+    def notes(self) -> list[str]:
+        """What was and was not judged. A note that several jobs share is given once."""
+        names: dict[str, list[str]] = {}
+        for result in self.results:
+            for note in result.notes:
+                names.setdefault(note, []).append(result.layout)
+        return [f"{', '.join(own)}: {note}" for note, own in names.items()]
+
+
+def _worst(cells: Sequence[Cell]) -> Cell:
+    """A mere norm has a negative error, and stands for no other row."""
+    cell = max(cells, key=lambda cell: (cell.mood == "wrong", cell.mood == "unjudged", cell.error))
+    return cell if cell.error >= 0 else Cell("")
+
+
+def _graded(text: str, check: CheckRecord, is_compared: bool) -> Cell:
+    if check.grade == OUTSIDE:
+        return Cell(f"{text} WRONG".strip(), "wrong")
+    return Cell(f"{text} {check.grade}".strip() if is_compared else text)
+
+
+def _is_compared(result: Result) -> bool:
+    return CheckName.SYNCED in result.checks
+
+
+def _value(result: Result, name: str) -> Cell:
+    check = result.first_step.get(name)
+    value = None if check is None else furthest(check.values, check.due)
+    if check is None or value is None:
+        return Cell("")
+    if name in result.failed:
+        return Cell(f"{value:.9g} WRONG", "wrong")
+    return _graded(f"{value:.9g}", check, _is_compared(result))
+
+
+def _clipped(result: Result) -> Cell:
+    check = result.first_step.get(CheckName.GRADS)
+    if check is None:
+        return Cell("")
+    if CheckName.GRADS in result.failed and check.grade != OUTSIDE:
+        check = result.check(CheckName.GRADS)
+    if not _is_compared(result) and check.grade != OUTSIDE:
+        return Cell("")
+    return _graded("" if check.grade == BITWISE else f"{check.error or 0:.2g}", check, True)
+
+
+def _param(param: ParamRecord | None) -> Cell:
+    if param is None:
+        return Cell("", error=-1.0)
+    error = param.reference_error or 0.0
+    if param.copies_differ:
+        return Cell("copies differ WRONG", "wrong", math.inf)
+    if param.reference_grade == OUTSIDE:
+        factor = param.reference_factor or 0.0
+        is_multiple = math.isfinite(factor) and abs(factor - 1) > 0.9 * error
+        return Cell(f"× {factor:.4g} WRONG" if is_multiple else f"{error:.2g} WRONG", "wrong", error)
+    if param.reference_grade == BITWISE:
+        return Cell(BITWISE.value)
+    if param.reference_grade == BOUNDED:
+        share = error / param.reference_bound if param.reference_bound else 0.0
+        return Cell(f"{error:.2g} {BOUNDED}", error=max(share, math.ulp(0)))
+    if param.reference_grade:
+        return Cell(param.reference_grade, "unjudged")
+    return Cell(f"{param.norm or 0:.4g}", error=-1.0)
+
+
+def _ranks(result: Result) -> Cell:
+    if not result.step:
+        return Cell("")
+    mesh = " × ".join(f"{axis} {size}" for axis, size in result.mesh)
+    return Cell(mesh or "1")
+
+
+def _outcome(result: Result) -> Cell:
+    text = _OUTCOMES.get(result.outcome, result.outcome)
+    return Cell(text, "wrong" if result.outcome == "fail" else "unjudged" if result.outcome == "skip" else "")
+
+
+def table_of(group: tally.Group) -> Table:
+    """Return the table of a group's recorded jobs."""
+    results = [result for result in group.results if result.suite == RECORDED]
+    summary = [Row("ranks", list(map(_ranks, results)))]
+    if len({result.step for result in results} - {0}) > 1 or any(result.step > 1 for result in results):
+        summary.append(Row("step", [Cell(str(result.step or "")) for result in results]))
+    values = {name: Row(label, [_value(result, name) for result in results]) for name, label in _VALUES.items()}
+    if values[CheckName.LOGGED].cells == values[CheckName.NORM].cells:
+        del values[CheckName.LOGGED]
+    summary += [*values.values(), Row("clipped gradients", list(map(_clipped, results)))]
+    summary = [
+        Row("verdict", list(map(_outcome, results))),
+        *(row for row in summary if any(map(_has_text, row.cells))),
+    ]
+    by_name = [{param.name: param for param in result.params} for result in results]
+    names = dict.fromkeys(name for own in by_name for name in own)
+    return Table(results, summary, [Row(name, [_param(own.get(name)) for own in by_name]) for name in names])
+
+
+def _has_text(cell: Cell) -> bool:
+    return bool(cell.text)
