@@ -8,6 +8,7 @@ from clipcheck.core.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from clipcheck.auditing import AuditResult, audit
+    from clipcheck.calling import RunResult, parity, run
 
 __all__ = [
     "AuditResult",
@@ -17,11 +18,14 @@ __all__ = [
     "Context",
     "Facts",
     "Job",
+    "RunResult",
     "Trainer",
     "audit",
+    "parity",
+    "run",
 ]
 
-_HOMES = {"AuditResult": "auditing", "audit": "auditing"}
+_HOMES = {"AuditResult": "auditing", "audit": "auditing", "RunResult": "calling", "parity": "calling", "run": "calling"}
 """These are imported on first use, because a recorded job loads this package and may lack its dependencies."""
 
 if not TYPE_CHECKING:

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from clipcheck.reports import parity, summary_text, tally
+from clipcheck.reports import parity, recorded, summary_text, tally
 from clipcheck.reports.advice import Advice, advice_of
 from clipcheck.reports.failures import DIAGNOSIS_FAILED, check_lines
 from clipcheck.reports.findings import Finding, ranked_findings
@@ -13,6 +13,7 @@ from clipcheck.reports.not_judged import Withheld, nothing_judged, withheld_from
 from clipcheck.reports.reading import Results
 
 MOST_BYTES = 1_000_000  # GitHub's limit is 1 MiB
+_MOST_PARAMS = 60
 _CUT = "\n\n*The rest is left out to keep this file small. The results file has everything.*\n"
 
 
@@ -104,6 +105,18 @@ def _parity(found: parity.Table) -> str:
     return table(["layout", *parity.COLUMNS.values()], rows)
 
 
+def _jobs(group: tally.Group) -> Iterator[str]:
+    def cell(own: recorded.Cell) -> str:
+        return f"**{text(own.text)}**" if own.mood else text(own.text)
+
+    found = recorded.table_of(group)
+    rows = ([text(row.label), *map(cell, row.cells)] for row in found.rows(_MOST_PARAMS))
+    yield "## Parameter × layout"
+    yield table(["", *(text(result.layout) for result in found.results)], rows)
+    yield recorded.LEGEND
+    yield from (prose(note) for note in [*found.notes, *found.gaps])
+
+
 def _folded(summary: str, body: str, is_open: bool = False) -> str:
     plain = summary.replace("&", "&amp;").replace("<", "&lt;").replace("\n", " ")
     tag = "<details open>" if is_open else "<details>"
@@ -115,11 +128,16 @@ def _blocks(results: Results) -> Iterator[str]:
     yield "# clipcheck report"
     yield f"**{text(summary_text.verdict(results, groups))}**"
     yield from (f"> {text(notice)}" for notice in summary_text.notices(results, groups, repeats))
-    yield _implementations(groups)
-    if findings := ranked_findings(groups):
+    findings, jobs = ranked_findings(groups), [group for group in groups if group.has_jobs]
+    groups = [group for group in groups if not group.has_jobs]
+    if groups or not jobs:
+        yield _implementations(groups)
+    if findings:
         yield "## Findings"
         yield "The worst comes first. Each shows its most ordinary case."
         yield from _findings(findings)
+    for group in jobs:
+        yield from _jobs(group)
     if advice := advice_of(groups):
         yield "## Advice"
         yield "None of this fails a case."
@@ -128,7 +146,8 @@ def _blocks(results: Results) -> Iterator[str]:
         yield "## Not judged"
         for group, reasons in withheld:
             yield _folded(group.label, _withheld(reasons), len(withheld) <= 2 or not group.is_judged)
-    yield "## Conformance"
+    if groups or not jobs:
+        yield "## Conformance"
     for group in groups:
         if group.is_judged:
             yield _folded(group.label, _matrix(group), len(groups) <= 2 and group.has_failures)

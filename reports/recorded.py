@@ -10,7 +10,7 @@ from clipcheck.reports import tally
 from clipcheck.reports.parity import furthest
 from clipcheck.reports.summary_text import plural
 
-LEGEND = "Under each parameter is the norm of its gradient before the clip, or its error against the reference's."
+LEGEND = "A parameter's row is about its gradient before the clip: its norm, or its error against the reference's."
 _VALUES = {CheckName.NORM: "norm", CheckName.LOGGED: "logged norm", CheckName.COEFFICIENT: "coefficient"}
 _OUTCOMES = {"skip": "NOT JUDGED", "fail": "FAIL"}
 
@@ -62,6 +62,13 @@ class Table(NamedTuple):
             for note in result.notes:
                 names.setdefault(note, []).append(result.layout)
         return [f"{', '.join(own)}: {note}" for note, own in names.items()]
+
+    @property
+    def gaps(self) -> list[str]:
+        """For each job that was not judged in full, why not, and the next step."""
+        return [
+            f"{each.layout}: NOT JUDGED. {each.reason} {each.unlock}" for each in self.results if each.is_unjudged_job
+        ]
 
 
 def _worst(cells: Sequence[Cell]) -> Cell:

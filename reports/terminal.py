@@ -88,9 +88,7 @@ def _jobs(group: tally.Group) -> Iterator[Line]:
         yield "   ".join(map(str.ljust, cells, widths)).rstrip(), style
     yield "", ""
     yield from ((note, "") for note in table.notes)
-    for result in table.results:
-        if result.is_unjudged_job:
-            yield f"{result.layout}: NOT JUDGED. {result.reason} {result.unlock}", "yellow"
+    yield from ((gap, "yellow") for gap in table.gaps)
 
 
 def _matrix(group: tally.Group) -> Iterator[Line]:

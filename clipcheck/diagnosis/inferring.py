@@ -5,8 +5,10 @@ tried first. A cause is named only if all the simplest that fit agree on it.
 """
 
 import dataclasses
+import functools
 import itertools
 import math
+import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -19,6 +21,8 @@ from clipcheck.diagnosis import counting, fitting
 from clipcheck.diagnosis.fitting import Fit
 
 _MOST_GROUPS_FOR_PAIRS = 12
+_MOST_CLASSES = 12
+_NEGLIGIBLE = 1e-4
 
 
 class SeenCall(NamedTuple):
@@ -33,15 +37,17 @@ class SeenCall(NamedTuple):
 class _Group:
     """Parameters that right code treats alike."""
 
-    def __init__(self, numbers: list[int], params: Sequence[ParamLayout], calls: Sequence[SeenCall], p: float) -> None:
-        self.params, self._p = [params[number] for number in numbers], p
+    def __init__(
+        self, numbers: Sequence[int], params: Sequence[ParamLayout], calls: Sequence[SeenCall], p: float
+    ) -> None:
+        self.numbers, self.params, self._p = list(numbers), [params[number] for number in numbers], p
         self.model = self.params[0]
         self.choices = fitting.operation_choices(self.model, p)
         self.right = Fit(tuple(each[0] for each in self.choices), True, 1.0, fitting.TIGHT)
         join = np.max if math.isinf(p) else np.sum
         self._powers = {
-            True: [join(call.powers[numbers], axis=0) for call in calls],
-            False: [join(call.term_powers[numbers], axis=0) for call in calls],
+            True: [join(call.powers[self.numbers], axis=0) for call in calls],
+            False: [join(call.term_powers[self.numbers], axis=0) for call in calls],
         }
         self._predictions: dict[Fit, np.ndarray] = {}
 
@@ -50,6 +56,10 @@ class _Group:
         if fit not in self._predictions:
             self._predictions[fit] = np.array([fit.apply(self.model, own, self._p) for own in self._powers[fit.summed]])
         return self._predictions[fit]
+
+    def change(self, fit: Fit) -> np.ndarray:
+        """Return what a fit adds to its right share."""
+        return self.predict(fit) - self.predict(self.right)
 
     def doing(self, operation: Operation, axes: Iterable[str]) -> Fit:
         """Return the right fit, but for one operation along some axes."""
@@ -100,9 +110,9 @@ def infer_counting(
     norms = np.array([call.norms for call in calls])
     is_known = np.isfinite(norms)
 
-    def fits(powers: np.ndarray, within: float) -> bool:
-        ratios = (powers if math.isinf(p) else powers ** (1 / p))[is_known] / norms[is_known]
-        return bool(np.abs(ratios / (ratios.mean() if is_scale_free else 1) - 1).max() <= within)
+    def fits(powers: np.ndarray, within: float) -> np.ndarray:
+        ratios = (powers if math.isinf(p) else powers ** (1 / p))[..., is_known] / norms[is_known]
+        return np.abs(ratios / (ratios.mean(-1, keepdims=True) if is_scale_free else 1) - 1).max(-1) <= within
 
     def predict(hypothesis: _Hypothesis) -> np.ndarray:
         shares = [group.predict(hypothesis.get(group, group.right)) for group in groups]
@@ -116,7 +126,10 @@ def infer_counting(
             return _agreed([_causes(seen, each, params) for each in found], is_scale_free)
     if is_scale_free or math.isinf(p):
         return []
-    return _left_out(seen, params, calls, lambda share: fits(predict({}) - share, tolerance), p)
+    right = predict({})
+    narrowed = functools.partial(_Group, params=params, calls=calls, p=p)
+    found = list(_some_of_a_group(groups, narrowed, lambda change: fits(right + change, tolerance / 4)))
+    return _agreed([_causes(seen, each, params) for each in found], is_scale_free)
 
 
 def _one_mistake(groups: Sequence[_Group], p: float) -> Iterator[_Hypothesis]:
@@ -172,20 +185,32 @@ def _agreed(candidates: Sequence[list[Cause]], is_scale_free: bool) -> list[Caus
     return found
 
 
-def _left_out(
-    seen: Cause,
-    params: Sequence[ParamLayout],
-    calls: Sequence[SeenCall],
-    fits_without: Callable[[np.ndarray], bool],
-    p: float,
-) -> list[Cause]:
-    """Return the cause, if the norm lacks just one parameter."""
-    found = []
-    for number, param in enumerate(params):
-        alone = _Group([number], params, calls, p)
-        if fits_without(alone.predict(alone.right)):
-            found.append(param)
-    return left_out(seen, found, params) if len(found) == 1 else []
+def _some_of_a_group(
+    groups: Sequence[_Group], narrowed: Callable[[Sequence[int]], _Group], fits: Callable[[np.ndarray], np.ndarray]
+) -> Iterator[_Hypothesis]:
+    """Yield the usual faults that fit if only one parameter of a group has them, or some that are named alike.
+
+    `fits` takes changes to the right powers. A class that is too small to matter is left out of the search.
+    """
+    for group in groups:
+        classes: dict[str, list[int]] = {}
+        for number, param in zip(group.numbers, group.params, strict=True):
+            classes.setdefault(re.sub(r"\d+", "*", param.name), []).append(number)
+        singles = [narrowed([number]) for number in group.numbers]
+        named = [narrowed(numbers) for numbers in classes.values()]
+        for fit in group.usual_faults():
+            yield from ({each: fit} for each in singles if fits(each.change(fit)))
+            total = np.abs(group.change(fit)).max()
+            telling = [each for each in named if np.abs(each.change(fit)).max() > _NEGLIGIBLE * total]
+            if not telling:
+                continue
+            chosen = np.eye(len(telling), dtype=int)
+            if (
+                len(telling) <= _MOST_CLASSES and len(group.change(fit)) > 1
+            ):  # in a single call, some would fit by chance
+                chosen = np.array(list(itertools.product((0, 1), repeat=len(telling))))
+            for row in chosen[fits(np.tensordot(chosen, [each.change(fit) for each in telling], 1))]:
+                yield {narrowed(sorted(n for each in itertools.compress(telling, row) for n in each.numbers)): fit}
 
 
 def left_out(seen: Cause, missing: Sequence[ParamLayout], params: Sequence[ParamLayout]) -> list[Cause]:

@@ -9,7 +9,7 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
-from clipcheck.reports import summary_text, tally
+from clipcheck.reports import recorded, summary_text, tally
 from clipcheck.reports.advice import advice_of
 from clipcheck.reports.failures import DIAGNOSIS_FAILED, check_lines
 from clipcheck.reports.findings import ranked_findings
@@ -19,6 +19,7 @@ from clipcheck.reports.reading import Results
 
 _FOLDER = Path(__file__).parent
 _SCRIPTS = ("base.js", "plots.js", "case.js", "matrix.js", "parity.js", "main.js")
+_MOST_PARAMS = 5000
 GLYPHS = {
     "fail": "✗",
     "error": "!",
@@ -62,7 +63,11 @@ def render(results: Results) -> str:
         groups=list(zip(groups, counts, strict=True)),
         ranks=[(rank, list(own)) for rank, own in itertools.groupby(enumerate(findings), lambda pair: pair[1].rank)],
         advice=advice_of(groups),
-        withheld=[(group, reasons) for group in groups if (reasons := withheld_from(group))],
+        withheld=[(group, reasons) for group in groups if not group.has_jobs and (reasons := withheld_from(group))],
+        jobs=[(group, recorded.table_of(group)) for group in groups if group.has_jobs],
+        has_only_jobs=bool(groups) and all(group.has_jobs for group in groups),
+        most_params=_MOST_PARAMS,
+        legend=recorded.LEGEND,
         runs=[section.run for section in results.sections],
         glyphs=GLYPHS,
         diagnosis_failed=DIAGNOSIS_FAILED,

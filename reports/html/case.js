@@ -51,7 +51,7 @@ function rankTable(details) {
   const rows = norms.map((_, rank) => [
     `rank ${rank}`, cell(norms, rank, "norm", "nonfinite"), cell(logged, rank, "logged"), cell(coefficients, rank, "coefficient"),
   ]);
-  const oneDevice = ["one device", shown(expected.norm), shown(expected.norm), shown(expected.coefficient)];
+  const oneDevice = [details.suite === "recorded" ? "from its gradients" : "one device", shown(expected.norm), shown(expected.norm), shown(expected.coefficient)];
   return table(["", "norm", "logged norm", "coefficient"], [oneDevice, ...rows], { class: "nowrap", id: "by-rank" });
 }
 
@@ -65,6 +65,17 @@ function checkTable({ checks, failed }) {
     h("td", { class: check.message && "words" }, check.message),
   ];
   return names.length > 0 && table(["check", "grade", "relative error", "bound", "what was seen"], names.map((name) => row(name)), { class: "figures" });
+}
+
+// A recorded job lists every parameter, with its gradient before the clip beside the reference's.
+function recordedTable({ params, reference }) {
+  const row = (param) => [
+    param.name, param.placement, marked(param.copies_differ, shown(param.norm, 6) + (param.copies_differ ? ", copies differ" : "")),
+    ...(reference ? [marked(param.reference_grade === "outside", param.reference_grade ?? "–"), shown(param.reference_error, 3),
+      shown(param.reference_bound, 3), shown(param.reference_factor, 6)] : []),
+  ];
+  const heads = ["parameter", "placement", "norm", ...(reference ? [`against ${reference}`, "relative error", "bound", "ratio of norms"] : [])];
+  return params.length > 0 && table(heads, params.map(row), { class: "figures" });
 }
 
 function parameterTable({ params }) {
@@ -93,6 +104,7 @@ function caseView(entry, details, room) {
   const siblings = opener({ of: label, layout: entry.layout, p: entry.norm }, {}, `All cases on ${entry.layout}, ${normTitles.get(entry.norm)}`);
   const heading = h("p", {}, statusBadge(entry), ` ${label} · `, siblings);
   if (!details) return [heading, h("p", {}, "This case's values are left out to keep the page small. The results file has them.")];
+  const isJob = details.suite === "recorded";
   const part = (title, ...content) => content.flat().some(Boolean) && [h("h3", {}, title), content];
   const states = details.trouble && details.ranks &&
     table(["", "state"], details.ranks.map((rank) => [`rank ${rank.rank}`, `${rank.state ?? ""} ${rank.detail ?? ""}`]));
@@ -110,11 +122,12 @@ function caseView(entry, details, room) {
       h("details", { id: "diagnosis-error", open: "" }, h("summary", {}, index.diagnosisFailed), h("pre", {}, details.diagnosis_error)),
     details.reason && h("p", { class: "hint" }, details.known && "Recorded as: ", prose(details.reason)),
     details.unlock && h("p", { class: "hint" }, prose(details.unlock)),
+    details.notes?.map((note) => h("p", { class: "hint" }, prose(note))),
     details.advice?.map(({ sentence = "" }) => h("p", { class: "hint" }, "Advice: ", prose(sentence))),
     details.rerun && addCopyButton(h("div", { class: "command" }, h("pre", {}, details.rerun))),
     part("By rank", meshPicture(details.mesh ?? [], new Set(details.at_fault)), rankTable(details), states, rankTexts(details)),
     part("Checks", checkTable(details)),
-    part("By parameter, worst first", parameterTable(details)),
+    isJob ? part("By parameter, before the clip", recordedTable(details)) : part("By parameter, worst first", parameterTable(details)),
     part("By step", steps && stepPlot([{ label: entry.layout, steps, differs: details.failed.includes("trajectory") }], room)),
     h("p", { class: "hint" }, facts.filter(Boolean).join(" · ")),
   ];

@@ -22,6 +22,7 @@ function filterFindings() {
 
 // Advice and what was not judged are summaries of an implementation, so only that filter applies to them.
 function filterSummaries(impl) {
+  for (const jobs of document.querySelectorAll(".jobs")) jobs.hidden = Boolean(impl) && jobs.dataset.impl !== impl;
   for (const section of document.querySelectorAll("#advice, #not-judged")) {
     const parts = [...section.querySelectorAll("[data-impl]")];
     for (const part of parts) part.hidden = Boolean(impl) && part.dataset.impl !== impl;
@@ -73,7 +74,7 @@ const choices = {
   status: ["any failure", ...Object.keys(index.glyphs)].map((status) => [status, status]),
 };
 for (const name of FILTERS) form.elements[name].append(...choices[name].map(([value, text]) => h("option", { value }, text)));
-form.hidden = false;
+form.hidden = "unused" in form.dataset;
 form.addEventListener("change", () => go(Object.fromEntries(new FormData(form))));
 form.addEventListener("reset", () => go({}));
 byId("parity-choice").addEventListener("change", () => drawParity(byGroup, true));

@@ -41,7 +41,11 @@ def _details(run: Run, result: Result) -> dict[str, Any]:
 
 def _shortened(record: Mapping[str, Any]) -> dict[str, Any]:
     """Round errors to the three digits that are shown, since the other fourteen would be most of the page."""
-    names = [name for name in ("error", "bound", "ulps") if isinstance(record.get(name), float)]
+    names = [
+        name
+        for name in ("error", "bound", "ulps", "reference_error", "reference_bound")
+        if isinstance(record.get(name), float)
+    ]
     return {**record, **{name: float(f"{record[name]:.3g}") for name in names}}
 
 

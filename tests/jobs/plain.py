@@ -229,7 +229,7 @@ class Training:
         if args.clip == "by-hand":
             return clip_by_hand(parameters, args.max_norm).item()
         norm = clip_with_torch(self.model, parameters, args.max_norm)
-        return (norm if "logs-local" in args.bug else whole(norm)).item()
+        return (local(norm) if "logs-local" in args.bug else whole(norm)).item()
 
     def step(self, inputs, labels):
         """Train on one batch, and return its loss."""

@@ -3,8 +3,13 @@ description: Checks a gradient-norm clip on real meshes, and publishes the repor
 
 inputs:
   impl:
-    description: What to test, one on each line, as --impl takes it.
-    required: true
+    description: What to test, one on each line, as --impl takes it. Give this or `parity`.
+    default: ""
+  parity:
+    description: >-
+      Your own jobs, as NAME=COMMAND on each line, with the reference first. They are compared by `clipcheck parity`,
+      and a shell runs each command.
+    default: ""
   profile:
     description: quick, default or full.
     default: quick
@@ -20,7 +25,7 @@ inputs:
     description: More options for `clipcheck diff`, such as --allow-missing.
     default: ""
   args:
-    description: More options for `clipcheck run`. Quotes group words, and nothing else is expanded.
+    description: More options for `clipcheck run` or `parity`. Quotes group words, and nothing else is expanded.
     default: ""
   artifact:
     description: The name of the artifact that holds the report. It must differ between the jobs of one run.
@@ -38,6 +43,7 @@ runs:
       run: python "$GITHUB_ACTION_PATH/run.py"
       env:
         IMPL: ${{ inputs.impl }}
+        PARITY: ${{ inputs.parity }}
         PROFILE: ${{ inputs.profile }}
         KNOWN: ${{ inputs.known }}
         BASELINE: ${{ inputs.baseline }}

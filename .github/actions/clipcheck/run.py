@@ -1,4 +1,7 @@
-"""Runs clipcheck with the action's inputs, which no shell ever sees, and adds the report to the job's summary."""
+"""Runs clipcheck with the action's inputs, and adds the report to the job's summary.
+
+No shell sees any input but the commands in `parity`.
+"""
 
 import contextlib
 import io
@@ -99,19 +102,32 @@ def as_block(output: str) -> str:
     return f"{fence}text\n{text}\n{fence}"
 
 
+def command() -> list[str]:
+    """Return the command that the inputs ask for, with what it is to test."""
+    impls, jobs = (
+        [line.strip() for line in os.environ.get(name, "").splitlines() if line.strip()] for name in ("IMPL", "PARITY")
+    )
+    if impls and jobs:
+        raise InputError("the inputs `impl` and `parity` are both given. Use the action once for each.")
+    if jobs:
+        return ["parity", *(f"--run={job}" for job in jobs)]
+    if not impls:
+        raise InputError(
+            "the input `impl` is empty. Name a function, such as my_package.clip:clip_grad_norm, or give `parity`."
+        )
+    return ["run", *(f"--impl={impl}" for impl in impls), f"--profile={os.environ['PROFILE']}"]
+
+
 def main() -> int:
     """Run, compare and publish. Return the step's exit code."""
-    impls = [line.strip() for line in os.environ["IMPL"].splitlines() if line.strip()]
-    if not impls:
-        raise InputError("the input `impl` is empty. Name a function, such as my_package.clip:clip_grad_norm.")
-    arguments = [*(f"--impl={impl}" for impl in impls), f"--profile={os.environ['PROFILE']}"]
+    arguments = command()
     if os.environ["KNOWN"]:
         arguments.append(f"--known={os.environ['KNOWN']}")
     arguments += words("args")
     diff_options = words("diff-args")
     baseline = keep_baseline(given) if (given := os.environ.get("BASELINE", "").strip()) else None
     earlier = written_at()
-    code = cli.main(["run", *arguments, f"--report-dir={FOLDER}"])
+    code = cli.main([*arguments, f"--report-dir={FOLDER}"])
     if written_at() in (earlier, None):
         append("GITHUB_STEP_SUMMARY", "clipcheck wrote no report. The step's log says why.\n")
         return code or cli.NOT_JUDGED

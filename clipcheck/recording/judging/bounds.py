@@ -18,6 +18,8 @@ SKETCH_ROUNDINGS = 64
 """A sketch is itself computed in fp32, or in fp64 for such tensors, and is off by up to this many roundings."""
 MEASURED_MULTIPLE = 4
 """A right run may be this many times as far from the reference as rounding was seen to take one."""
+AMPLIFICATION = 64
+"""A gradient is taken to change by at most this many times the share by which the weights do."""
 WIDEST = 0.25
 FEW_ELEMENTS = 8
 """With no more elements than this, noise may by chance point the right way."""

@@ -11,8 +11,7 @@ from clipcheck.recording.judging.outlines import Outline
 from clipcheck.recording.judging.pairs import Pair
 from clipcheck.reports.cause_text.phrases import some
 
-_AMPLIFICATION = 64
-"""A gradient is taken to change by at most this many times the share by which the weights do."""
+_MOST_SLACK = 0.1
 
 
 class Gap(NamedTuple):
@@ -20,6 +19,12 @@ class Gap(NamedTuple):
 
     reason: str
     unlock: str
+
+
+OTHER_OVERFLOWS = Gap(
+    "It is not comparable with the reference: they skip different steps for an overflow, so their weights part.",
+    "Start both with a loss scale at which nothing overflows.",
+)
 
 
 def _not_comparable(pair: Pair, why: str, unlock: str) -> Gap:
@@ -50,14 +55,10 @@ def other_model(pair: Pair) -> Gap | None:
     return None
 
 
-def _has_weights(pair: Pair) -> np.ndarray:
-    return pair.job.weights.exists[pair.own] & pair.reference.weights.exists[pair.theirs]
-
-
 def other_weights(pair: Pair) -> Gap | None:
     """Return the gap, if the runs start from weights that differ by more than one rounding."""
     allowed = 2 * pair.precision.roundoff + SKETCH_ROUNDINGS * FORMATS["fp32"].roundoff
-    differs = _has_weights(pair) & (pair.weights.error > allowed)
+    differs = pair.has_weights & (pair.weights.error > allowed)
     if not differs.any():
         return None
     recording = pair.reference.model.recording
@@ -71,14 +72,11 @@ def other_weights(pair: Pair) -> Gap | None:
 
 
 def drift(pair: Pair) -> str:
-    """Return how the weights differ, if by now that could move a gradient past its bound.
-
-    Adam makes full steps out of gradients that are mere noise. Those weights have no effect, and are left out.
-    """
-    errors = np.where(_has_weights(pair) & ~(pair.has_gradient & pair.before.is_noise), pair.weights.error, 0.0)
-    if not errors.max(initial=0.0) > pair.precision.length / _AMPLIFICATION:
+    """Return how the weights differ, if by now that could hide a fault, or send a token to another expert."""
+    has_routing = any(each.has_routing for each in pair.job.passes)
+    if pair.drift_slack <= (min(pair.precision.length, _MOST_SLACK) if has_routing else _MOST_SLACK):
         return ""
-    return f"`{pair.params[int(np.argmax(errors))].name}` differs by {errors.max():.2g} of its norm"
+    return f"`{pair.params[int(np.argmax(pair.drifts))].name}` differs by {pair.drifts.max():.2g} of its norm"
 
 
 def _rows(outline: Outline) -> set[int]:

@@ -40,20 +40,24 @@ class Comparer:
         """The first step that fails, or else the first."""
         self._last: Pair | None = None
         self._is_open = True
+        self._has_skipped_alone = False
         self._unexplained_clips: list[tuple[JudgedStep, Pair]] = []
 
     def add(self, judged: JudgedStep) -> None:
         """Compare one more step, if that is still possible."""
-        reference = self._reference(judged.step.number) if self._is_open and not judged.step.skipping else None
-        if reference is None or not math.isfinite(reference.true_norm):
+        if not self._is_open:
             return
-        pair = Pair(outline_of(judged), reference, self._measured)
+        reference = self._reference(judged.step.number)
+        self._has_skipped_alone |= bool(judged.step.skipping) != (reference is None)
+        if judged.step.skipping or reference is None or not math.isfinite(reference.true_norm):
+            return
+        pair = Pair(outline_of(judged), reference, self._measured, is_later=self._last is not None)
         if self._last is None:
             if gap := comparable.other_model(pair) or comparable.other_weights(pair):
-                return self._close(gap)
+                return self._close(comparable.OTHER_OVERFLOWS if self._has_skipped_alone else gap)
         elif drift := comparable.drift(pair):
             self._is_open = False
-            self.notes.append(f"Steps from {pair.job.number} on are not compared, as the weights have parted: {drift}.")
+            self.notes.append(f"Steps from {pair.job.number} on are not compared: by then the weight {drift}.")
             return
         self._compare(judged, pair)
         self._last = pair
@@ -78,7 +82,8 @@ class Comparer:
             self.shown = pair
         if not self.verdicts:
             self.gaps += _partly_compared(pair)
-        self.verdicts[pair.job.number] = verdict
+        # Once the weights differ in a bit, a step can still show a fault, but no longer how close the runs are.
+        self.verdicts[pair.job.number] = verdict if verdict.failed() or not pair.drift_slack else Verdict({})
 
     def _explain_gradients(self, judged: JudgedStep, pair: Pair) -> bool:
         """Find the causes, and return whether the job is to blame. Later steps would only repeat them."""

@@ -67,7 +67,10 @@ class JudgedJob:
         self.gaps += gaps.training_gaps(self.model, has_gradients)
         if self.comparer is not None:
             self.gaps += self.comparer.gaps
-        if reference is not None and not self.gaps and not (self.comparer and self.comparer.verdicts):
+        if reference is not None and self.comparer is None:
+            reason = f"Its reference, {reference.recording.name}, has no step to compare it with."
+            self.gaps.append(Gap(reason, "Mend the reference."))
+        elif reference is not None and self.comparer is not None and not (self.gaps or self.comparer.verdicts):
             reason = f"It has no step in common with {reference.recording.name} in which both made an update."
             self.gaps.append(Gap(reason, "Record both again, for more steps."))
 

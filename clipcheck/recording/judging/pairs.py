@@ -8,7 +8,7 @@ import numpy as np
 
 from clipcheck.core.floats import FORMATS
 from clipcheck.recording.judging import bounds
-from clipcheck.recording.judging.bounds import MEASURED_MULTIPLE, Differences, Graded, Precision
+from clipcheck.recording.judging.bounds import AMPLIFICATION, MEASURED_MULTIPLE, Differences, Graded, Precision
 from clipcheck.recording.judging.model import Param
 from clipcheck.recording.judging.outlines import Outline
 from clipcheck.recording.judging.snapshots import Wholes
@@ -25,8 +25,10 @@ class Measured(NamedTuple):
 class Pair:
     """Arrays have one entry for each of the job's parameters that the reference has too. Those come first."""
 
-    def __init__(self, job: Outline, reference: Outline, measured: Measured | None = None) -> None:
-        self.job, self.reference, self.measured = job, reference, measured
+    def __init__(
+        self, job: Outline, reference: Outline, measured: Measured | None = None, is_later: bool = False
+    ) -> None:
+        self.job, self.reference, self.measured, self.is_later = job, reference, measured, is_later
         self.params = [param for param in job.model.params if param.counterpart is not None]
         self.own = np.arange(len(self.params))
         self.theirs = np.array([param.counterpart for param in self.params], int)
@@ -50,6 +52,25 @@ class Pair:
         return self.differences(self.job.weights, self.reference.weights)
 
     @functools.cached_property
+    def has_weights(self) -> np.ndarray:
+        """Whether both runs recorded the weights. Frozen ones are recorded only once."""
+        return self.job.weights.exists[self.own] & self.reference.weights.exists[self.theirs]
+
+    @functools.cached_property
+    def drifts(self) -> np.ndarray:
+        """How far earlier updates have moved the weights apart, as a share of their norm.
+
+        Adam makes full steps out of gradients that are mere noise. Those weights have no effect, and are left out.
+        """
+        is_noise = self.has_gradient & (self._before.norm <= self.floors)
+        return np.where(self.is_later & self.has_weights & ~is_noise, self.weights.error, 0.0)
+
+    @functools.cached_property
+    def drift_slack(self) -> float:
+        """How far that can move a gradient."""
+        return AMPLIFICATION * float(self.drifts.max(initial=0.0))
+
+    @functools.cached_property
     def floors(self) -> np.ndarray:
         """How large each gradient can be before the clip, if it is zero but for rounding."""
         coarser = self.precision.roundoff / Precision.of(self.reference.passes).roundoff
@@ -64,11 +85,17 @@ class Pair:
         """How far each right gradient can be from the reference's, as a share of that.
 
         In 16 bits, rounding turns every gradient by an angle that grows with the model's depth, so the median shows it.
+        Tokens that are seen to weigh otherwise turn it by about their spread, and that must not pass for rounding.
         """
         derived, turns = self.precision.distance, self._before.turn[self._before.norm > self.floors]
         is_16_bits = self.precision.roundoff > FORMATS["fp32"].roundoff
-        if is_16_bits and turns.size and np.median(turns) <= self.precision.length and not self.weighs_tokens_otherwise:
+        if self.weighs_tokens_otherwise:
+            spread = float(np.abs(np.subtract(token_weights(self.job) or 1, token_weights(self.reference) or 1)).max())
+            derived = min(derived, max(spread / 4, MEASURED_MULTIPLE * self.precision.roundoff))
+        elif is_16_bits and turns.size and np.median(turns) <= self.precision.length:
             derived = max(derived, min(MEASURED_MULTIPLE * float(np.median(turns)), bounds.WIDEST))
+        if self.drift_slack and self.precision.has_kinks:
+            derived = bounds.WIDEST
         return self._at_least(derived, None if self.measured is None else self.measured.errors)
 
     @functools.cached_property
@@ -78,8 +105,8 @@ class Pair:
 
     def _at_least(self, derived: float, measured: np.ndarray | None) -> np.ndarray:
         if measured is None:
-            return np.full(len(self.own), derived)
-        return np.maximum(derived, MEASURED_MULTIPLE * measured[self.theirs])
+            return np.full(len(self.own), derived + self.drift_slack)
+        return np.maximum(derived, MEASURED_MULTIPLE * measured[self.theirs]) + self.drift_slack
 
     @functools.cached_property
     def before(self) -> Graded:

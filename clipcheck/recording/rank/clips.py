@@ -75,6 +75,9 @@ def _torchrec(function: str, arguments: Arguments) -> Request:
 
 
 def _deepspeed(function: str, arguments: Arguments) -> Request:
+    """Some of these methods have a decorator that hides the names of their arguments."""
+    if "args" in arguments:
+        arguments = {"self": arguments["args"][0], "total_norm": arguments["args"][-1], **arguments["kwargs"]}
     optimizer = arguments["self"]
     scale = optimizer.loss_scale if hasattr(optimizer, "loss_scale") else optimizer.loss_scale_config.cur_scale
     return Request(function, None, optimizer.clip_grad or math.inf, 2, arguments["total_norm"], float(scale))

@@ -123,9 +123,9 @@ class Hooks:
         return backward
 
     def _is_watching(self) -> bool:
-        if torch.compiler.is_compiling() or self._has_failed or self._recorder is None:
+        if torch.compiler.is_compiling() or self._has_failed:
             return False
-        return self._recorder.is_watching
+        return self._recorder is None or self._recorder.is_watching
 
     def _clip(self, clip: clips.Clip, function: Function) -> Function:
         def watched(*args: Any, **kwargs: Any) -> Any:

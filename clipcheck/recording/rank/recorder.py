@@ -26,6 +26,7 @@ from clipcheck.recording.rank.returned import as_number
 from clipcheck.recording.rank.step import Step
 from clipcheck.recording.rank.writing import Writer
 from clipcheck.recording.records import FIRST_STEPS, Line, Settings
+from clipcheck.torch_private import local, stored_values
 
 _MOST_SKIPPED = 50
 """Steps that a GradScaler skips do not count, up to this many."""
@@ -41,6 +42,10 @@ class Recorder:
         self._heap = Heap()
         self._parameters: Parameters | None = None
         self._has_scanned = self._has_begun = self._has_trained = self._has_clip = False
+        self._has_run_backward = False
+        """Until it has, the job may set its gradients by hand, and a clip or an update begins a step."""
+        self._is_dummy = False
+        """Whether the update under way only makes the optimizer's state, as engines and checkpointers do at first."""
         self._said: set[str] = set()
         self._number, self._skipped = 1, 0
         self._has_ended = False
@@ -172,6 +177,7 @@ class Recorder:
     def before_backward(self, outputs: Sequence[Any], accumulates: bool) -> None:
         """`backward` is called or, if it does not accumulate, `torch.autograd.grad`."""
         self._backward_depth += 1
+        self._has_run_backward = True
         if self._backward_depth == 1:
             self._begin_pass()
             if self._step is not None and accumulates:
@@ -185,6 +191,7 @@ class Recorder:
             return
         if not self._has_clip and not self._settings.clip:
             self._step.await_hand_written_clip(lambda: self._tell("before_norm"))
+            self._parameters = None  # under a pipeline, FSDP has yet to put the sharded parameters back
 
     # Clips and loss scales
 
@@ -201,6 +208,8 @@ class Recorder:
     def before_clip(self, clip: Clip, arguments: Arguments) -> None:
         """A clip is called, perhaps by another."""
         self._clip_depth += 1
+        if not self._has_run_backward:
+            self._begin_pass()
         if self._step is not None and arguments:
             request = clip.read(f"{clip.module}:{clip.name}", arguments)
             if self._clip_depth == 1:
@@ -233,7 +242,12 @@ class Recorder:
     def before_update(self, optimizer: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict] | None:
         """An optimizer's step is called. If it has a closure, the gradients exist only once that has run."""
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        self._is_dummy = not (callable(closure) or self._has_run_backward or _has_gradients(optimizer))
+        if self._is_dummy:
+            return None
         if not callable(closure):
+            if not self._has_run_backward:
+                self._begin_pass()
             self.consume(optimizer)
             return None
         if self._step is None and not self._is_wanted(self._number + 1):
@@ -255,10 +269,17 @@ class Recorder:
 
     def after_update(self, optimizer: Any) -> None:
         """An optimizer's step has returned."""
+        if self._is_dummy:
+            return
         if self._step is not None:
             is_first = self._number - self._skipped == 1
             self._has_trained = self._step.after_update(tensors_of(optimizer), self._has_trained, is_first)
         self._end_step()
+
+
+def _has_gradients(optimizer: Any) -> bool:
+    with snapshots.reading():
+        return any(each.grad is not None and stored_values(local(each.grad)).any() for each in tensors_of(optimizer))
 
 
 def _has_trainable_parameters(module: nn.Module) -> bool:

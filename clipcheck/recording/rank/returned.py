@@ -1,16 +1,18 @@
 """Reads the norm that a clip returned, and sees what the job logs of it, with no collective."""
 
+import contextlib
 import numbers
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial
 
 from clipcheck.capture.tensors import part_of
 from clipcheck.torch_private import local
 
-_READERS = ("item", "tolist", "__float__")
+_READERS = ((Tensor, "item"), (Tensor, "tolist"), (Tensor, "__float__"), (DTensor, "full_tensor"))
 
 
 class Norm(NamedTuple):
@@ -44,35 +46,46 @@ def read_norm(value: Any) -> Norm:
 
 
 class LoggedNorms:
-    """Sees the job turn a Partial norm into a Python number, which gives each rank its own term.
+    """Sees the job turn a Partial norm, or its local tensor, into a Python number. That can be the rank's own term.
 
     A job that calls `full_tensor()` first is right, so the returned value alone shows no fault.
     """
 
     def __init__(self) -> None:
         self._watched: list[tuple[Tensor, Callable[[float], None]]] = []
-        self._replaced: list[str] = []
+        self._originals: list[tuple[type, str, Any]] = []
 
     def watch(self, norm: DTensor, note: Callable[[float], None]) -> None:
-        """Call `note` with the number that the job first reads off this tensor."""
+        """Call `note` with the number that the job first reads off this tensor, unless it reduces the tensor first."""
         self._watched.append((local(norm), note))
-        for name in (name for name in _READERS if name not in vars(DTensor)):
-            setattr(DTensor, name, self._reader(getattr(Tensor, name)))
-            self._replaced.append(name)
+        for owner, name in _READERS if not self._originals else ():
+            self._originals.append((owner, name, vars(owner).get(name)))
+            setattr(owner, name, self._reader(getattr(owner, name)))
 
-    def _reader(self, read: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
-        def watched(tensor: Tensor) -> Any:
-            result = read(tensor)
-            if isinstance(result, float) and any(each.is_partial() for each in getattr(tensor, "placements", ())):
-                for entry in [each for each in self._watched if each[0].data_ptr() == local(tensor).data_ptr()]:
+    def _reader(self, read: Callable[..., Any]) -> Callable[..., Any]:
+        def watched(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+            result = read(tensor, *args, **kwargs)
+            if type(tensor) in (Tensor, DTensor) and not torch.compiler.is_compiling():
+                for entry in [each for each in self._watched if _is_view(local(tensor), each[0])]:
                     self._watched = [each for each in self._watched if each is not entry]
-                    entry[1](result)
+                    if isinstance(result, float):
+                        entry[1](result)
             return result
 
         return watched
 
     def stop(self) -> None:
-        """Forget the norms, and leave DTensor as it was."""
+        """Forget the norms, and leave the classes as they were."""
         self._watched = []
-        while self._replaced:
-            delattr(DTensor, self._replaced.pop())
+        while self._originals:
+            owner, name, original = self._originals.pop()
+            if original is None:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, original)
+
+
+def _is_view(tensor: Tensor, of: Tensor) -> bool:
+    with contextlib.suppress(RuntimeError):  # it has no storage, as inside vmap
+        return tensor.data_ptr() == of.data_ptr()
+    return False

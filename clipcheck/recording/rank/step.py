@@ -87,12 +87,13 @@ class Step:
 
         By then a script has made its own all-reduces and divisions, which are no part of the clip.
         """
-        holders = self._find(()).with_gradients()
+        parameters = self._find(())
+        holders = parameters.with_gradients()
         self._before, self._found_by = (
             snapshots.of_gradients(holders, self._loss_scale, with_checksums=False),
             "backward",
         )
-        sizes = {torch_private.local(each.tensor).numel() for each in holders} - {0, 1}
+        sizes = {torch_private.local(each.tensor).numel() for each in parameters} - {0, 1}
 
         def note(args: Sequence[Any]) -> None:
             given = args[0] if isinstance(args[0], Tensor) else next(iter(args[0]), None)
