@@ -2,13 +2,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+WITH_TRANSFORMERS := $(VENV)/.with-transformers
 
-.PHONY: check test test-fast install lint matrix findings faults example
+.PHONY: check test test-fast install lint matrix findings faults jobs example
 
 check: $(READY)  ## Run the conformance suite. Pass options in ARGS.
 	$(BIN)/pytest suites/ -n auto $(ARGS)
 
-test: $(READY)  ## Test the harness itself.
+test: $(WITH_TRANSFORMERS)  ## Test the harness itself.
 	$(BIN)/pytest tests/ -n 2 $(ARGS)
 
 test-fast: $(READY)  ## Only the tests that start no ranks.
@@ -22,8 +23,10 @@ matrix: $(READY)  ## Run each framework in an environment of its own. Name some 
 findings: $(READY)  ## Run the scripts that confirm each finding. Name some in ONLY.
 	$(BIN)/python -m matrix.findings $(ONLY)
 
-example: $(READY)  ## Audit distilgpt2, which is downloaded from Hugging Face.
-	$(BIN)/pip install --quiet -r requirements/example.txt
+jobs: $(READY)  ## Record the training scripts of Lightning, DeepSpeed, torchtitan and Megatron.
+	$(BIN)/pytest tests/jobs/frameworks.py $(ARGS)
+
+example: $(WITH_TRANSFORMERS)  ## Audit distilgpt2, which is downloaded from Hugging Face.
 	$(BIN)/pytest examples/ $(ARGS)
 
 faults: $(READY)  ## Run the catalogue of wrong implementations.
@@ -41,4 +44,8 @@ $(READY): requirements/dev.txt pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet -r requirements/dev.txt
 	$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
+	touch $@
+
+$(WITH_TRANSFORMERS): $(READY) requirements/example.txt
+	$(BIN)/pip install --quiet -r requirements/example.txt
 	touch $@

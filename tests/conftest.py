@@ -32,7 +32,7 @@ settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     """Mark the tests that start ranks through a fixture, so that `make test-fast` can leave them out."""
     for item in items:
-        if {"launcher", "run_suite", "runs"} & set(item.fixturenames):
+        if {"launcher", "run_suite", "runs", "recorder"} & set(item.fixturenames):
             item.add_marker("ranks")
 
 
@@ -162,6 +162,14 @@ def runs(tmp_path):
     for process in made.started:
         process.kill()
         process.wait()
+
+
+@pytest.fixture(scope="session")
+def recorder(tmp_path_factory):
+    """Records real jobs, each only once."""
+    from tests.recorded_jobs import JobRecorder
+
+    return JobRecorder(tmp_path_factory.mktemp("recordings"))
 
 
 @pytest.fixture(scope="session")

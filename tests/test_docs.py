@@ -9,6 +9,7 @@ import pytest
 import clipcheck
 from clipcheck.adapters import ADAPTERS
 from clipcheck.fixtures.plugin.options import add_options
+from clipcheck.recording import options
 from tests.conftest import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -34,6 +35,9 @@ def test_every_page_option_name_and_adapter_is_documented():
     add_options(parser.add_argument)
     assert missing([page.name for page in PAGES[1:]], "README.md") == []
     assert missing([*re.findall(r"--[\w-]+", parser.format_usage()), *clipcheck.__all__], "docs/commands.md") == []
+    for add in (options.add_record_options, options.add_compare_options, options.add_parity_options):
+        add((parser := argparse.ArgumentParser(add_help=False)).add_argument)
+        assert missing(re.findall(r"--[\w-]+", parser.format_usage()), "docs/commands.md") == []
     assert missing(ADAPTERS, "docs/frameworks.md") == []
 
 

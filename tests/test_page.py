@@ -10,6 +10,8 @@ from playwright.sync_api import expect, sync_playwright
 from clipcheck.reports import html, reading
 from clipcheck.reports.html import packing
 from tests import samples
+from tests.made_up_jobs import Job, compare
+from tests.test_recorded_verdicts import ON_FSDP, ON_FSDP_TP, NeverSummed
 
 NAMES = ("chromium", "chromium-browser", "google-chrome")
 BROWSER = os.environ.get("CLIPCHECK_BROWSER") or next(filter(None, map(shutil.which, NAMES)), None)
@@ -169,3 +171,18 @@ def test_past_its_size_limit_it_keeps_the_failures_and_says_so(visit, tmp_path, 
     page = visit(f"#of=mine&case={results[1].id}", samples.write(tmp_path / "r.jsonl", results))
     expect(page.locator("#diagnosis")).to_have_text("Wrong.")
     expect(page.locator("#notices")).to_contain_text("without their values")
+
+
+def test_recorded_jobs_have_a_table_whose_names_stay_text(visit, tmp_path):
+    class Hostile(NeverSummed):
+        def name(self, name, where):
+            return name.replace("embed", "<img src=x onerror=alert(1)>")
+
+    compare(tmp_path, Hostile({"tp": 1}), Job(**ON_FSDP), Hostile(**ON_FSDP_TP))
+    page = visit(results=tmp_path / "report")
+    expect(page.locator("main h2:visible")).to_have_text(["Findings", "Parameter × layout"])
+    expect(page.locator(".jobs tbody tr", has_text="<img src=x")).to_be_visible()
+    page.get_by_label("Show only the wrong parameters").check()
+    expect(page.locator(".jobs tbody tr:not(.summary):visible th")).to_have_text(["layers.1.norm.weight"])
+    page.locator(".jobs thead").get_by_role("link", name="job2").click()
+    expect(page.locator("#panel")).to_contain_text("copies differ")

@@ -28,11 +28,11 @@ class Chunk(NamedTuple):
     """The index that selects them as a view, whatever the tensor's strides are."""
 
 
-def chunks(shape: Sequence[int], device: torch.device) -> list[Chunk]:
+def chunks(shape: Sequence[int], device: torch.device, cpu_chunk: int | None = None) -> list[Chunk]:
     """Return the chunks in which a tensor of this shape is read on this device."""
     if not math.prod(shape):
         return []
-    return list(_split(shape, CPU_CHUNK if device.type == "cpu" else DEVICE_CHUNK, 0, ()))
+    return list(_split(shape, (cpu_chunk or CPU_CHUNK) if device.type == "cpu" else DEVICE_CHUNK, 0, ()))
 
 
 def _split(shape: Sequence[int], limit: int, start: int, key: tuple[int, ...]) -> Iterator[Chunk]:

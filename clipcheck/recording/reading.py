@@ -1,5 +1,6 @@
 """Opens a recording. A job that was killed may have left its last line or its last step unfinished."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -167,7 +168,7 @@ def _read_rank(path: Path) -> Rank | None:
     if first.process is None or not 0 <= first.process.rank < first.process.world_size:
         raise _damaged(path, "its first line does not say which rank wrote it")
     rank = Rank(path, first.process)
-    for line in lines:
+    for line in itertools.chain([first], lines):
         rank.axes = line.axes or rank.axes
         rank.pieces += line.pieces
         rank.kept += line.kept
@@ -178,7 +179,18 @@ def _read_rank(path: Path) -> Rank | None:
             rank.updates.setdefault(line.update.step, []).append(line.update)
         if line.logged is not None:
             rank.logged.setdefault(line.logged.step, []).append(line.logged.value)
+    _check_references(rank)
     return rank
+
+
+def _check_references(rank: Rank) -> None:
+    updates = [update for own in rank.updates.values() for update in own]
+    numbers = {number for update in updates for call in update.clips for number in call.pieces}
+    if not numbers.union(kept.piece for kept in rank.kept) <= set(range(len(rank.pieces))):
+        raise _damaged(rank.path, "it names a piece that does not exist")
+    for block in (block for each in updates for block in (each.weights, each.before, each.consumed) if block):
+        if block.norms[:1] != (2.0,) or not all(0 <= row < block.count for row, _ in block.terms):
+            raise _damaged(rank.path, "it has a block that no recorder writes")
 
 
 def _one_job(processes: list[Rank]) -> tuple[list[Rank], list[str]]:

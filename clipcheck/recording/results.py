@@ -187,7 +187,7 @@ def _about_the_clip(job: JudgedJob) -> Iterator[str]:
     step, clip = job.shown.step, job.shown.shown
     if not step.has_clip and not job.clipped_steps:
         yield "No clip was seen, so only the gradients are judged. If it has one, name the function with --clip."
-    elif not job.clipped_steps:
+    elif not job.clipped_steps and not job.shown.verdict.failed():
         yield "Its clip is not judged by itself: it does not give one factor to each set of gradients, once."
     elif clip is not None and not any(norm is not None for norm in clip.clipping.norms):
         hint = "" if clip.clipping.first_call.function else " Name the function with --clip to have it judged."

@@ -40,13 +40,16 @@ class JudgedStep:
         self.copies = compare_copies(step.before, step.precision.distance, step.floors)
         self.clippings: list[JudgedClipping] = []
         self._weights = self._missing = self._after = Check()
+        self._is_summed_later = False
+        """Whether the copies that differ before the clip are equal when the optimizers get them."""
         checks: dict[CheckName, Check] = {}
         if step.skipping:
             checks[CheckName.NONFINITE] = _check_skipping(step)
         else:
+            checks[CheckName.REPLICAS_AGREE] = self._check_copies(is_first)
+        if not step.skipping and not self._is_summed_later:
             found = find_clippings(step, self.copies, unclipped)
             self.clippings = [_judge_clipping(each) for each in found if _is_a_norm_clip(each)]
-            checks[CheckName.REPLICAS_AGREE] = self._check_copies(is_first)
         for name, check in (pair for each in self.clippings for pair in each.verdict.checks.items()):
             checks[name] = max(checks.get(name, check), check, key=lambda each: each.severity)
         self.shown = next((each for each in self.clippings if each.verdict.failed()), next(iter(self.clippings), None))
@@ -60,13 +63,11 @@ class JudgedStep:
             self._weights = compare_copies(step.weights, step.precision.roundoff, no_floors).check("the weight {}")
         if step.consumed is not step.before:
             after = compare_copies(step.consumed, step.precision.distance, np.zeros(len(step.model.params)))
-            self._is_summed_later = not np.isin(self.copies.params, after.params).any()
+            self._is_summed_later = self.copies.is_apart.any() and not np.isin(self.copies.params, after.params).any()
             if not self.copies.is_inexact.any():
                 self._after = after.check(f"after the clip, {_GRADIENT}", after.is_inexact)
         checks = [self.copies.check(_GRADIENT), self._missing, self._weights, self._after]
         return max(checks, key=lambda check: check.severity[0])
-
-    _is_summed_later = False
 
     def causes_in_copies(self) -> list[Cause]:
         """Return why copies differ, unless that follows from a fault of the clip."""
@@ -74,7 +75,7 @@ class JudgedStep:
         if step.skipping:
             quoted = Quoted(CheckName.NONFINITE, self.verdict.checks[CheckName.NONFINITE].message)
             return [Cause(CauseKind.OVERFLOW_DISAGREEMENT, ranks=tuple(step.skipping), evidence=quoted)]
-        if self.copies.is_apart.any() and self._is_summed_later:
+        if self._is_summed_later:
             causes.append(Cause(CauseKind.CLIPPED_EARLY, tuple(step.model.names(self.copies.params))))
         elif self.copies.is_apart.any():
             causes += _never_summed(self.copies, step)

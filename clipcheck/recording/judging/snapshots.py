@@ -65,12 +65,13 @@ class Snapshot:
     def __len__(self) -> int:
         return len(self.rank)
 
-    def _columns(self) -> list[np.ndarray]:
+    def columns(self) -> list[np.ndarray]:
+        """Return the fields that have an entry for each row."""
         return [getattr(self, field.name) for field in dataclasses.fields(self)[2:]]
 
     def only(self, rows: np.ndarray) -> "Snapshot":
         """Return the rows that a mask selects."""
-        return self if rows.all() else Snapshot(self.model, self.norms, *(each[rows] for each in self._columns()))
+        return self if rows.all() else Snapshot(self.model, self.norms, *(each[rows] for each in self.columns()))
 
     def is_held_in(self, other: "Snapshot") -> np.ndarray:
         """Return, for each row, whether its rank has any of its parameter in the other."""
@@ -81,7 +82,7 @@ class Snapshot:
         other = other.only(~other.is_held_in(self))
         if not len(other):
             return self
-        columns = (np.concatenate(pair) for pair in zip(self._columns(), other._columns(), strict=True))
+        columns = (np.concatenate(pair) for pair in zip(self.columns(), other.columns(), strict=True))
         return Snapshot(self.model, self.norms, *columns)
 
     @functools.cached_property
@@ -124,8 +125,8 @@ class Snapshot:
         rows = np.flatnonzero(self.is_first)
         rows = rows[np.argsort(self.param[rows], kind="stable")]
         numbers, starts = np.unique(self.param[rows], return_index=True)
-        if len(rows):
-            found[numbers] = (np.maximum if largest else np.add).reduceat(values[rows], starts, dtype=found.dtype)
+        for number, own in zip(numbers, np.split(rows, starts[1:]), strict=False):
+            found[number] = values[own].max(0) if largest else values[own].sum(0, dtype=found.dtype)
         return found
 
     def param_powers(self, p: float) -> np.ndarray:

@@ -10,7 +10,6 @@ are part of the format of a recording.
 """
 
 import functools
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -21,11 +20,13 @@ from torch import Tensor
 
 from clipcheck.capture.chunks import ROW, Workspace, chunks
 from clipcheck.capture.precision import matmul_dtype
+from clipcheck.core.shards import power
 from clipcheck.recording import regions
 from clipcheck.recording.records import SIDE, Piece, Runs
 
 _PERIOD = 1 << 13
 """Indices up to this have numbers of their own. A higher one has those of its remainder, with signs by its quotient."""
+_CPU_CHUNK = 1 << 20
 _CONSTANT_SAMPLE = 1024
 MOST_TERM_ELEMENTS = 1 << 16
 """A Partial term up to this size is kept whole, since the norm of a sum does not follow from those of its terms."""
@@ -142,7 +143,7 @@ class Summariser:
         """Yield rectangles of the matrix in fp32 or fp64, each with the weights of its rows and of its columns."""
         rows, columns, runs = _as_matrix(piece)
         dtype, width = torch.promote_types(values.dtype, torch.float32), columns.length
-        for chunk in chunks(values.shape, self._device):
+        for chunk in chunks(values.shape, self._device, _CPU_CHUNK):
             flat = values[chunk.key]
             if flat.dtype != dtype or flat.device != self._device or scale != 1 or not flat.is_contiguous():
                 flat = self._buffer("values", flat.numel(), dtype).view(flat.shape).copy_(flat)
@@ -162,44 +163,43 @@ class Summariser:
     ) -> Summary:
         """Return the summary of `scale` times the values, with their power for each type of norm."""
         sketch = torch.zeros(SIDE, SIDE, dtype=torch.float64, device=self._device)
-        checksum = torch.zeros((), dtype=torch.int64, device=self._device)
-        powers = torch.zeros(len(norms), dtype=torch.float64, device=self._device)
-        tiles = self._tiles(piece, values, scale) if piece.size else iter(())
-        while batch := [self._reduce(*each, norms, with_checksum) for each in itertools.islice(tiles, 16)]:
-            left, projected, row_norms, odd, row_sums = (list(each) for each in zip(*batch, strict=True))
-            sketch.addmm_(torch.cat(left).double().T, torch.cat(projected).double())
-            for index, p in enumerate(norms):
-                own = torch.cat([each[index] for each in row_norms]).double()
-                powers[index] = own.max().maximum(powers[index]) if math.isinf(p) else powers[index] + own.pow(p).sum()
+        checksums, partial_norms = [], []
+        for tile, down, across in self._tiles(piece, values, scale) if piece.size else ():
+            partial_norms.append([_norm(tile, p) for p in norms])
+            wide = tile if self._has_exact_products else tile.double()
+            sketch.addmm_(down[0].double().T, (wide @ across[0].to(wide.dtype)).double())
             if with_checksum:
-                checksum += (torch.cat(odd) * torch.cat(row_sums)).sum()
+                checksums.append((self._row_checksums(tile, across[1]) * down[1]).sum())
+        powers = {p: _power([each[index] for each in partial_norms], p) for index, p in enumerate(norms)}
         kept = None
         if piece.team is not None and piece.size <= MOST_TERM_ELEMENTS:
             kept = values.to("cpu", torch.float64).numpy().ravel() * scale
-        bits = int(checksum) % 2**64 if with_checksum else None
-        by_norm = dict(zip(norms, powers.tolist(), strict=True))
-        return Summary(piece, by_norm, sketch.cpu().numpy().ravel(), bits, values=kept)
+        bits = _total(checksums) if with_checksum else None
+        return Summary(piece, powers, sketch.cpu().numpy().ravel(), bits, values=kept)
 
-    def _reduce(self, tile: Tensor, down: tuple, across: tuple, norms: Sequence[float], with_checksum: bool) -> tuple:
-        """Reduce each row of a tile. That is all the work on its elements, done while they are in the cache."""
-        row_norms = [_row_norms(tile, p) for p in norms]
-        wide = tile if self._has_exact_products else tile.double()
-        projected = wide @ across[0].to(wide.dtype)
-        row_sums = None
-        if with_checksum:
-            bits = self._buffer("bits", tile.numel(), torch.int64).view(tile.shape)
-            if tile.dtype == torch.float32:
-                bits.copy_(tile.view(torch.int32))
-            else:  # the high half is folded in, or two changes of sign would cancel
-                torch.bitwise_right_shift(tile.view(torch.int64), 32, out=bits).add_(tile.view(torch.int64))
-            row_sums = bits.mul_(across[1]).sum(1)
-        return down[0], projected, row_norms, down[1], row_sums
+    def _row_checksums(self, tile: Tensor, odd: Tensor) -> Tensor:
+        bits = self._buffer("bits", tile.numel(), torch.int64).view(tile.shape)
+        if tile.dtype == torch.float32:
+            bits.copy_(tile.view(torch.int32))
+        else:  # the high half is folded in, or two changes of sign would cancel
+            torch.bitwise_right_shift(tile.view(torch.int64), 32, out=bits).add_(tile.view(torch.int64))
+        return bits @ odd if bits.is_cpu else bits.mul_(odd).sum(1)  # CUDA has no product of integer matrices
 
 
-def _row_norms(tile: Tensor, p: float) -> Tensor:
+def _norm(tile: Tensor, p: float) -> Tensor:
+    """Each row's sum is short enough for fp32, and the rows are joined in fp64."""
     if math.isinf(p):
-        return tile.amax(1).maximum(-tile.amin(1))
-    return tile.abs().sum(1) if p == 1 else torch.linalg.vector_norm(tile, p, dim=1)
+        return tile.amax().maximum(-tile.amin()).double()
+    rows = tile.abs().sum(1) if p == 1 else torch.linalg.vector_norm(tile, p, dim=1)
+    return torch.linalg.vector_norm(rows, p, dtype=torch.float64)
+
+
+def _power(norms: Sequence[Tensor], p: float) -> float:
+    return power(torch.stack(list(norms)).cpu().numpy(), p) if norms else 0.0
+
+
+def _total(checksums: Sequence[Tensor]) -> int:
+    return int(torch.stack(list(checksums)).sum()) % 2**64 if checksums else 0
 
 
 def is_constant(values: Tensor) -> bool:

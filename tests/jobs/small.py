@@ -1,0 +1,46 @@
+"""Trains a small model on one device. Its flags make it behave as awkward jobs do."""
+
+import argparse
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--steps", type=int, default=4)
+parser.add_argument("--unseeded", action="store_true")
+parser.add_argument("--accumulate", type=int, default=1)
+parser.add_argument("--warm-up", action="store_true", help="make the optimizer's state with a step of zeros")
+parser.add_argument("--crash-at", type=int)
+parser.add_argument("--hang-at", type=int)
+parser.add_argument("--pids", type=Path, help="start a child that outlives it, and write both ids here as it hangs")
+args = parser.parse_args()
+
+if not args.unseeded:
+    torch.manual_seed(0)
+model = torch.nn.Sequential(torch.nn.Linear(6, 9), torch.nn.Tanh(), torch.nn.Linear(9, 3))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+if args.warm_up:
+    for parameter in model.parameters():
+        parameter.grad = torch.zeros_like(parameter)
+    optimizer.step()
+batches = torch.randn(args.steps, 8, 6, generator=torch.Generator().manual_seed(1))
+for step, batch in enumerate(batches, 1):
+    optimizer.zero_grad()
+    for rows in batch.chunk(args.accumulate):
+        (model(rows).square().mean() / args.accumulate).backward()
+    if step == args.crash_at:
+        raise RuntimeError("out of cheese")
+    if step == args.hang_at:
+        if args.pids:
+            child = subprocess.Popen([sys.executable, "-c", "import signal; signal.pause()"], start_new_session=True)
+            args.pids.with_suffix(".tmp").write_text(f"{os.getpid()} {child.pid}")
+            args.pids.with_suffix(".tmp").rename(args.pids)
+        while True:
+            time.sleep(60)
+    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+    optimizer.step()
+    print(f"step {step} norm {norm.item()}")
