@@ -10,7 +10,8 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 MARK = "measured: "
-_VARIABLES = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
+LOOPBACK = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
+VARIABLES = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
 
 
 def tell(value: Any) -> None:
@@ -21,7 +22,7 @@ def tell(value: Any) -> None:
 def python(*arguments: str | Path) -> Any:
     """Run Python with these arguments, and return the value that the process passed to `tell`."""
     command = [sys.executable, *arguments]
-    done = subprocess.run(command, cwd=ROOT, env=os.environ | _VARIABLES, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=ROOT, env=os.environ | VARIABLES, capture_output=True, text=True)
     for line in done.stdout.splitlines():
         if line.startswith(MARK):
             return json.loads(line.removeprefix(MARK))
@@ -30,8 +31,7 @@ def python(*arguments: str | Path) -> Any:
 
 def torchrun(ranks: int, module: str, *arguments: str | Path) -> Any:
     """Run a module under torchrun on loopback, and return the value that it passed to `tell`."""
-    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    return python("-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *loopback, "-m", module, *arguments)
+    return python("-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *LOOPBACK, "-m", module, *arguments)
 
 
 def suite(*arguments: str) -> Any:

@@ -46,7 +46,9 @@ class Table(NamedTuple):
         """Return all the rows. Past a number of parameters, the wrong ones come first, and one row has the others."""
         if len(self.params) <= most_params:
             return [*self.summary, *self.params]
-        wrong = sorted((row for row in self.params if row.is_wrong), key=lambda row: -_worst(row.cells).error)
+        wrong = sorted(
+            (row for row in self.params if row.is_wrong), key=lambda row: -float(f"{_worst(row.cells).error:.3g}")
+        )
         rows = wrong[: most_params - 2]
         for rest in (wrong[len(rows) :], [row for row in self.params if not row.is_wrong]):
             if rest:
@@ -147,7 +149,8 @@ def table_of(group: tally.Group) -> Table:
     if len({result.step for result in results} - {0}) > 1 or any(result.step > 1 for result in results):
         summary.append(Row("step", [Cell(str(result.step or "")) for result in results]))
     values = {name: Row(label, [_value(result, name) for result in results]) for name, label in _VALUES.items()}
-    if values[CheckName.LOGGED].cells == values[CheckName.NORM].cells:
+    pairs = zip(values[CheckName.LOGGED].cells, values[CheckName.NORM].cells, strict=True)
+    if all(logged == norm or not logged.text for logged, norm in pairs):
         del values[CheckName.LOGGED]
     summary += [*values.values(), Row("clipped gradients", list(map(_clipped, results)))]
     summary = [

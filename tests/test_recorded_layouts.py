@@ -4,6 +4,7 @@ import importlib.util
 
 import pytest
 
+from tests.conftest import read_lines
 from tests.recorded_jobs import job
 
 PLAIN = [
@@ -70,3 +71,13 @@ def test_dropout_is_not_comparable(recorder):
     folders = (recorder.record(job("plain.py", 0, f"--dropout 0.1 {own}")) for own in ("", "--accumulate 2"))
     code, result = recorder.compare(*folders)
     assert (code, "dropout" in result["reason"]) == (5, True)
+
+
+def test_norms_that_are_only_logged_are_not_taken_for_the_clip(recorder):
+    result = recorder.check(job("small.py"), job("small.py", 0, "--clip by-hand --accumulate 2"), [])
+    assert result["first_step"]["coefficient"]["values"][0] < 1
+
+
+def test_a_clip_after_the_update_fails_by_itself(recorder):
+    _, result, _ = read_lines(recorder.record(job("small.py", 0, "--clip late")))
+    assert result["diagnosis"].startswith("It clips only after the optimizer's step")

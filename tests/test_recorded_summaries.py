@@ -40,7 +40,8 @@ def assert_adds_up(whole, pieces):
 def test_shards_add_up(shape, dtype, data):
     dims = st.integers(0, len(shape) - 1)
     places = st.one_of(
-        st.builds(Place, st.just("Shard"), dims), st.builds(Place, st.just("_StridedShard"), dims, st.just(2))
+        st.builds(Place, st.just("Shard"), dims, st.just(1)),
+        st.builds(Place, st.just("_StridedShard"), dims, st.just(2)),
     )
     mesh = data.draw(st.lists(st.tuples(places, st.integers(1, 3)), min_size=1, max_size=2))
     plain = positions.plain_piece("w", shape, "")

@@ -169,6 +169,14 @@ def test_three_bugs_at_once_are_all_named(tmp_path):
     assert (code, causes(result, "axes")) == (1, expected)
 
 
+def test_copies_that_differ_do_not_widen_the_bound_on_the_norm(tmp_path):
+    class Unsynced(Job):
+        def gradient(self, name, step, where):
+            return super().gradient(name, step, where) + draw(SHAPES[name], name, where)
+
+    assert compare(tmp_path, Job(), Unsynced(**ON_DDP))[1]["first_step"]["norm"]["grade"] == "outside"
+
+
 def test_a_fault_in_some_parameters_of_one_placement_names_those(tmp_path):
     class CountsBiases(Job):
         def norm(self, true_norm, held, where):
@@ -176,6 +184,24 @@ def test_a_fault_in_some_parameters_of_one_placement_names_those(tmp_path):
 
     _, result = compare(tmp_path, CountsBiases(**ON_DDP))
     assert causes(result, "parameters") == [("over-counted", ["layers.0.up.bias", "layers.1.up.bias"])]
+
+
+class Tied(Stages):
+    """The last stage holds the embedding too, as its head."""
+
+    def name(self, name, where):
+        return "head.weight" if name == "embed.weight" and where["pp"] else super().name(name, where)
+
+
+def test_a_weight_that_two_stages_hold_counts_once(tmp_path):
+    assert compare(tmp_path / "right", Job(), Tied({"pp": 2}), options=["--bitwise"])[0] == 0
+    _, result = compare(tmp_path, type("Job", (Tied, CountsCopies), {})({"pp": 2}))
+    assert causes(result, "parameters", "axes") == [("over-counted", ["embed.weight"], ["pp"])]
+
+
+def test_a_missing_root_is_named(tmp_path):
+    job = type("Job", (Job,), {"norm": lambda self, true_norm, held, where: true_norm**2})(**ON_FSDP)
+    assert compare(tmp_path, job)[1]["diagnosis"].startswith("The root is never taken")
 
 
 def test_a_norm_that_fits_no_counting_gets_no_cause(tmp_path):
@@ -308,7 +334,8 @@ NOT_JUDGED = {
     "data": (Job(**ON_FSDP, data_seed=1), "other data", "same global batches"),
     "dropout": (Job(**ON_FSDP, noise=0.3, passes={"is_random": True}), "as dropout does", "Turn dropout"),
     "batch norm": (Job(**ON_DDP, noise=0.3, passes={"has_batch_norm": True, "bags": [0, 0]}), "BatchNorm", "eval mode"),
-    "names": (Renamed(seed=1), "it has no `embed.weight`", "[[rename]]"),
+    "names": (Renamed(seed=1), "no parameter can be matched", "[[rename]]"),
+    "stages from other weights": (Stages({"pp": 2}, seed=1), "no parameter can be matched", "seed both runs alike"),
     "positions": (Job(**ON_PLAIN_TP), "only norms were compared", "[[shard]]"),
     "no training": (Job(has_trained=False), "Nothing was trained", "learning rate"),
     "crash": (Job(ending="failed", steps=0), "failed with exit code 1", "Mend the job"),

@@ -81,6 +81,8 @@ class Basis(enum.Enum):
     """The norm that the clip returned, which another cause shows to be wrong."""
     NO_NORM = enum.auto()
     """The right norm, for a clip that returned none."""
+    OWN_NORMS = enum.auto()
+    """The different norms by which the ranks of a recorded job clip."""
     REFERENCE = enum.auto()
     """The reference with which a recorded job is compared."""
 

@@ -128,6 +128,15 @@ class WrongPower:
 
 
 @dataclass(frozen=True)
+class WrongFormula:
+    """A recorded norm is this function of the norms of the parameters."""
+
+    which: Literal["no-root", "sum", "mean", "max"]
+    got: float
+    expected: float
+
+
+@dataclass(frozen=True)
 class Offset:
     """Zero gradients gave this norm."""
 
@@ -161,6 +170,7 @@ NormEvidence = (
     | Constant
     | WrongRoot
     | WrongPower
+    | WrongFormula
     | Offset
     | OnlyWith
     | RoundedNorm

@@ -10,12 +10,13 @@ import itertools
 import math
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
+from clipcheck.core import reference
 from clipcheck.core.causes import Cause, CauseKind
-from clipcheck.core.evidence import Counting, Operation
+from clipcheck.core.evidence import Counting, Operation, WrongFormula
 from clipcheck.core.param_layout import ParamLayout, Role
 from clipcheck.diagnosis import counting, fitting
 from clipcheck.diagnosis.fitting import Fit
@@ -43,7 +44,8 @@ class _Group:
         self.numbers, self.params, self._p = list(numbers), [params[number] for number in numbers], p
         self.model = self.params[0]
         self.choices = fitting.operation_choices(self.model, p)
-        self.right = Fit(tuple(each[0] for each in self.choices), True, 1.0, fitting.TIGHT)
+        share = 1.0 if math.isinf(p) else 1 / len(self.model.stages)  # a tied weight counts once in all
+        self.right = Fit(tuple(each[0] for each in self.choices), True, share, fitting.TIGHT)
         join = np.max if math.isinf(p) else np.sum
         self._powers = {
             True: [join(call.powers[self.numbers], axis=0) for call in calls],
@@ -64,13 +66,14 @@ class _Group:
     def doing(self, operation: Operation, axes: Iterable[str]) -> Fit:
         """Return the right fit, but for one operation along some axes."""
         pairs = zip(self.model.axes, self.right.operations, strict=True)
-        return self.right._replace(operations=tuple(operation if axis in axes else right for axis, right in pairs))
+        fit = self.right._replace(operations=tuple(operation if axis in axes else right for axis, right in pairs))
+        return fit._replace(factor=1.0) if "norms" in fit.operations else fit
 
     def usual_faults(self) -> list[Fit]:
-        """Return the fits that reduce over too few or too many axes, or leave the group out."""
+        """Return the fits that reduce over too few or too many axes, leave the group out, or ignore a tie."""
         both: list[list[Operation]] = [["none", fitting.right_operation(self._p)] for _ in self.choices]
         fits = [self.right._replace(operations=each) for each in itertools.product(*both)]
-        return self._wrong([*fits, self.right._replace(factor=0.0)])
+        return self._wrong([*fits, self.right._replace(factor=0.0), self.right._replace(factor=1.0)])
 
     def faults(self) -> list[Fit]:
         """Return those, and the fits with another operation or factor along one axis."""
@@ -211,6 +214,22 @@ def _some_of_a_group(
                 chosen = np.array(list(itertools.product((0, 1), repeat=len(telling))))
             for row in chosen[fits(np.tensordot(chosen, [each.change(fit) for each in telling], 1))]:
                 yield {narrowed(sorted(n for each in itertools.compress(telling, row) for n in each.numbers)): fit}
+
+
+def infer_formula(seen: Cause, norms: Sequence[float], returned: float, p: float, tolerance: float) -> list[Cause]:
+    """Return the cause, if a norm follows from those of the parameters by a wrong formula."""
+    right = reference.norm(np.array(norms), p)
+    formulas: dict[Literal["no-root", "sum", "mean", "max"], float] = {
+        "no-root": right if math.isinf(p) else right**p,
+        "sum": sum(norms),
+        "mean": sum(norms) / len(norms),
+        "max": max(norms),
+    }
+    found = [name for name, value in formulas.items() if math.isclose(value, returned, rel_tol=tolerance)]
+    if len(found) != 1:
+        return []
+    evidence = WrongFormula(found[0], returned, right)
+    return [dataclasses.replace(seen, kind=CauseKind.EXPONENT, factor=returned / right, evidence=evidence)]
 
 
 def left_out(seen: Cause, missing: Sequence[ParamLayout], params: Sequence[ParamLayout]) -> list[Cause]:

@@ -89,7 +89,10 @@ def judge(recordings: Sequence[Recording]) -> list[JudgedJob]:
     """Judge the first recording by itself, and the others against it too."""
     with np.errstate(all="ignore"):
         reference = JudgedJob(recordings[0], is_reference=len(recordings) > 1)
-        return [reference, *(JudgedJob(each, reference) for each in recordings[1:])]
+        others = [JudgedJob(each, reference) for each in recordings[1:]]
+        shown = [job.comparer.shown.job.number for job in others if job.comparer and job.comparer.shown]
+        reference.show(min(shown, default=0))
+    return [reference, *others]
 
 
 def _names(paths: Sequence[Path]) -> list[str]:

@@ -48,6 +48,8 @@ class Rank:
     updates: dict[int, list[Update]] = field(default_factory=dict)
     """By step."""
     logged: dict[int, list[float]] = field(default_factory=dict)
+    late_clips: dict[int, float] = field(default_factory=dict)
+    """The max_norm of a clip that came after the update, by step."""
     notes: list[str] = field(default_factory=list)
     error: str = ""
 
@@ -177,6 +179,8 @@ def _read_rank(path: Path) -> Rank | None:
             rank.notes.append(line.note)
         if line.update is not None:
             rank.updates.setdefault(line.update.step, []).append(line.update)
+        if line.late_clip is not None:
+            rank.late_clips[line.late_clip.step] = line.late_clip.max_norm
         if line.logged is not None:
             rank.logged.setdefault(line.logged.step, []).append(line.logged.value)
     _check_references(rank)

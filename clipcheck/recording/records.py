@@ -222,7 +222,7 @@ class Update:
     before: Block | None = None
     consumed: Block | None = None
     found_by: Literal["clip", "norm", "backward", ""] = ""
-    """When `before` was taken: as a clip was called, as a norm was first computed, or after the last backward pass."""
+    """When `before` was taken: as a clip was called, as a norm was computed, or after the last backward pass."""
     clips: tuple[ClipCall, ...] = ()
     clips_overlap: bool = False
     is_skipped: bool = False
@@ -237,6 +237,14 @@ class Logged:
 
     step: int
     value: float
+
+
+@dataclass(frozen=True)
+class LateClip:
+    """The job clipped by the L2 norm only after its optimizer had consumed the gradients."""
+
+    step: int
+    max_norm: float
 
 
 @dataclass(frozen=True)
@@ -260,6 +268,7 @@ class Line:
     kept: Sequence[Kept] = ()
     update: Update | None = None
     logged: Logged | None = None
+    late_clip: LateClip | None = None
     note: str = ""
     error: str = ""
     """Why the recorder gave up on this rank."""

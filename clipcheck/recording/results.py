@@ -35,7 +35,7 @@ def describe_run(recordings: Sequence[Recording], command: Sequence[str], bitwis
     versions = {name: all_of(rank.process.versions.get(name, "") for rank in ranks) for name in ("torch", "python")}
     return Run(
         versions={"clipcheck": __version__} | {name: version for name, version in versions.items() if version},
-        device=all_of(own[0].device for rank in ranks for own in rank.updates.values()) or "no device",
+        device=all_of(own[0].device for rank in ranks for own in rank.updates.values()) or "an unknown device",
         backend=all_of(rank.process.backend for rank in ranks) or "no backend",
         nodes=max(len({launch.host for launch in each.launches}) for each in recordings),
         command=shlex.join(command),
@@ -185,13 +185,18 @@ def _bound(pair: Pair) -> str:
 def _about_the_clip(job: JudgedJob) -> Iterator[str]:
     assert job.shown is not None
     step, clip = job.shown.step, job.shown.shown
-    if not step.has_clip and not job.clipped_steps:
+    if any(rank.late_clips for rank in job.recording.ranks):
+        yield "It clips after the optimizer's step."
+    elif not step.has_clip and not job.clipped_steps:
         yield "No clip was seen, so only the gradients are judged. If it has one, name the function with --clip."
     elif not job.clipped_steps and not job.shown.verdict.failed():
         yield "Its clip is not judged by itself: it does not give one factor to each set of gradients, once."
+    elif clip is not None and not clip.clipping.first_call.function:
+        yield "No known clip is called, so only the factors on its gradients are judged. --clip names a function."
     elif clip is not None and not any(norm is not None for norm in clip.clipping.norms):
-        hint = "" if clip.clipping.first_call.function else " Name the function with --clip to have it judged."
-        yield f"Its clip shows no norm, so only the factors that it applies are judged.{hint}"
+        yield "Its clip returns no norm, so only the factors that it applies are judged."
+    elif clip is not None and not any(call and call.pieces for call in clip.clipping.calls):
+        yield "Its clip is given no gradient, as happens with a generator that is already used up."
     if clip is not None and (estimated := step.before.wholes.is_estimate & clip.clipping.members).any():
         bound = clip.call.expected.bounds.norm
         names = some(step.model.names(estimated))

@@ -21,6 +21,7 @@ _LEADS = {
     Basis.ORDINARY_DTYPE: "It fails in fp32 too, where the bound is tighter.",
     Basis.RETURNED_NORM: "The scaling does not follow the norm that it returns.",
     Basis.NO_NORM: "It does not clip.",
+    Basis.OWN_NORMS: "Each rank clips by the norm of its own shard or stage. In the norm,",
     Basis.REFERENCE: "The fault is the reference's.",
 }
 _QUOTED_WORDS = 9
@@ -103,6 +104,8 @@ def _quoting(kind: CauseKind, evidence: ev.Quoted) -> str:
             return f"The result is right each time, but {message}."
         case CauseKind.RANK_ROUNDING:
             return f"Ranks round the scaling differently: {message}."
+        case CauseKind.NOT_SCALED:
+            return f"It clips only after the optimizer's step: {message}."
         case CauseKind.WEIGHTS_DIFFER:
             return f"Ranks start from different weights: {message}. Seed them alike, or broadcast the weights."
         case CauseKind.NEVER_SUMMED:

@@ -32,6 +32,9 @@ def sentence(cause: Cause, evidence: ev.NormEvidence) -> str:
         case ev.Constant(value, p):
             why = ", as the 1/p root does for p = inf" if value == 1 and math.isinf(p) else ""
             return f"It returns {number(value)} whatever the gradients are{why}."
+        case ev.WrongFormula(which, got, expected):
+            what = "The root is never taken" if which == "no-root" else f"It takes the {which} of the tensors' norms"
+            return f"{what}: it returns {number(got)}; expected {number(expected)}."
         case ev.WrongRoot(p, growth):
             return (
                 f"It takes the wrong root for the {norm_name(p)} norm: doubling the gradients multiplies the result "

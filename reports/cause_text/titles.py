@@ -42,7 +42,7 @@ TITLES: dict[str, str] = {
     CauseKind.TOKEN_WEIGHTING: "Tokens weighed unevenly",
     CauseKind.REDUCTION_OVERFLOW: "Overflow in the reduction",
     CauseKind.OVERFLOW_DISAGREEMENT: "Ranks disagree on overflow",
-    CauseKind.CLIPPED_EARLY: "Clipped before the sync",
+    CauseKind.CLIPPED_EARLY: "Clipped too early",
     CauseKind.CLIPPED_BEFORE_UNSCALE: "Clipped before unscaling",
     CauseKind.UNSCALED_TWICE: "Unscaled twice",
     CauseKind.SCALED_NORM: "Norm of the scaled gradients returned",

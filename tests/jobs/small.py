@@ -14,10 +14,20 @@ parser.add_argument("--steps", type=int, default=4)
 parser.add_argument("--unseeded", action="store_true")
 parser.add_argument("--accumulate", type=int, default=1)
 parser.add_argument("--warm-up", action="store_true", help="make the optimizer's state with a step of zeros")
+parser.add_argument("--clip", choices=["torch", "by-hand", "late"], default="torch")
 parser.add_argument("--crash-at", type=int)
 parser.add_argument("--hang-at", type=int)
 parser.add_argument("--pids", type=Path, help="start a child that outlives it, and write both ids here as it hangs")
 args = parser.parse_args()
+
+
+def norm_of(tensors):
+    return sum(each.detach().square().sum() for each in tensors).sqrt()
+
+
+def gradients():
+    return [parameter.grad for parameter in model.parameters()]
+
 
 if not args.unseeded:
     torch.manual_seed(0)
@@ -31,7 +41,11 @@ batches = torch.randn(args.steps, 8, 6, generator=torch.Generator().manual_seed(
 for step, batch in enumerate(batches, 1):
     optimizer.zero_grad()
     for rows in batch.chunk(args.accumulate):
-        (model(rows).square().mean() / args.accumulate).backward()
+        model(rows).square().mean().backward()
+    if args.clip == "by-hand":
+        print(f"norms of the weights and of the sum: {norm_of(model.parameters())}, {norm_of(gradients())}")
+    for gradient in gradients():
+        gradient.data.div_(args.accumulate)
     if step == args.crash_at:
         raise RuntimeError("out of cheese")
     if step == args.hang_at:
@@ -41,6 +55,15 @@ for step, batch in enumerate(batches, 1):
             args.pids.with_suffix(".tmp").rename(args.pids)
         while True:
             time.sleep(60)
-    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
-    optimizer.step()
+    if args.clip == "late":
+        optimizer.step()
+    if args.clip == "by-hand":
+        norm = norm_of(gradients())
+        for gradient in gradients():
+            gradient.data.mul_((0.1 / (norm + 1e-6)).clamp(max=1))
+        print(f"norm after the clip: {norm_of(gradients())}")
+    else:
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+    if args.clip != "late":
+        optimizer.step()
     print(f"step {step} norm {norm.item()}")

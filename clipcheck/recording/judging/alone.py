@@ -50,6 +50,9 @@ class JudgedStep:
         if not step.skipping and not self._is_summed_later:
             found = find_clippings(step, self.copies, unclipped)
             self.clippings = [_judge_clipping(each) for each in found if _is_a_norm_clip(each)]
+        self._late = _check_late_clip(step)
+        if self._late.grade == OUTSIDE:
+            checks[CheckName.GRADS] = self._late
         for name, check in (pair for each in self.clippings for pair in each.verdict.checks.items()):
             checks[name] = max(checks.get(name, check), check, key=lambda each: each.severity)
         self.shown = next((each for each in self.clippings if each.verdict.failed()), next(iter(self.clippings), None))
@@ -63,14 +66,20 @@ class JudgedStep:
             self._weights = compare_copies(step.weights, step.precision.roundoff, no_floors).check("the weight {}")
         if step.consumed is not step.before:
             after = compare_copies(step.consumed, step.precision.distance, np.zeros(len(step.model.params)))
-            self._is_summed_later = self.copies.is_apart.any() and not np.isin(self.copies.params, after.params).any()
+            self._is_summed_later = self.copies.params.size > 0 and not np.isin(self.copies.params, after.params).any()
             if not self.copies.is_inexact.any():
                 self._after = after.check(f"after the clip, {_GRADIENT}", after.is_inexact)
         checks = [self.copies.check(_GRADIENT), self._missing, self._weights, self._after]
         return max(checks, key=lambda check: check.severity[0])
 
-    def causes_in_copies(self) -> list[Cause]:
-        """Return why copies differ, unless that follows from a fault of the clip."""
+    @property
+    def fails_outside_the_clip(self) -> bool:
+        """Whether copies differ, ranks disagree on skipping the step, or the clip comes too late."""
+        failed = self.verdict.failed()
+        return CheckName.REPLICAS_AGREE in failed or self._late.grade == OUTSIDE or bool(failed and self.step.skipping)
+
+    def causes_outside_the_clip(self) -> list[Cause]:
+        """Return the causes of that. Copies that differ through a fault of the clip get none here."""
         step, causes = self.step, []
         if step.skipping:
             quoted = Quoted(CheckName.NONFINITE, self.verdict.checks[CheckName.NONFINITE].message)
@@ -85,6 +94,8 @@ class JudgedStep:
             causes.append(_quoting(CauseKind.NEVER_SUMMED, self._missing))
         if self._weights.grade == OUTSIDE:
             causes.append(_quoting(CauseKind.WEIGHTS_DIFFER, self._weights))
+        if self._late.grade == OUTSIDE:
+            causes.append(Cause(CauseKind.NOT_SCALED, evidence=Quoted(CheckName.GRADS, self._late.message)))
         return causes
 
 
@@ -110,6 +121,14 @@ def _check_skipping(step: Step) -> Check:
         return Check()
     message = f"{name_ranks(step.skipping)} skipped the update for an overflow, and {name_ranks(others)} did not"
     return Check(OUTSIDE, message=message, ranks=others)
+
+
+def _check_late_clip(step: Step) -> Check:
+    limits = [rank.late_clips[step.number] for rank in step.model.ranks if step.number in rank.late_clips]
+    norm = math.hypot(*step.consumed.wholes.norm)
+    if not limits or not norm > max(limits) * (1 + step.precision.length):
+        return Check()
+    return Check(OUTSIDE, message=f"the optimizer consumed a norm of {norm:.6g}, and max_norm is {max(limits):.6g}")
 
 
 def _check_missing(step: Step) -> Check:

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from clipcheck.core.causes import Cause, CauseKind
+from clipcheck.core.causes import Basis, Cause, CauseKind
 from clipcheck.core.verdict import CheckName, Verdict
 from clipcheck.diagnosis import diagnose_call
-from clipcheck.diagnosis.inferring import infer_counting, left_out
+from clipcheck.diagnosis.fields import based_on
+from clipcheck.diagnosis.inferring import infer_counting, infer_formula, left_out
 from clipcheck.diagnosis.loss_scale import diagnose_loss_scale
 from clipcheck.recording.judging.alone import judge_observation
 from clipcheck.recording.judging.clippings import EPSILON, Clipping
@@ -36,7 +37,7 @@ def clip_causes(clippings: Sequence[Clipping]) -> list[Cause]:
     causes = diagnose_call(call, verdict, None)
     if CheckName.NORM in failed and causes[0].kind is CauseKind.UNEXPLAINED:
         returned = [np.array([math.nan if norm is None else norm for norm in each.norms]) for each in clippings]
-        return (infer(seen, clippings, first.p, returned) or causes[:1]) + causes[1:]
+        return (infer(seen, clippings, first.p, returned) or _formula(seen, first) or causes[:1]) + causes[1:]
     if CheckName.COEFFICIENT in failed and CheckName.NORM not in failed:
         return _from_factors(seen, clippings) or causes
     return causes
@@ -47,6 +48,14 @@ def _is_right_without_those_left_out(clipping: Clipping) -> bool:
     members[list(clipping.left_out)] = False
     given = dataclasses.replace(clipping, members=members, left_out=())
     return not judge_observation(given, given.observation(given.deciding_rows)).failed()
+
+
+def _formula(seen: Cause, clipping: Clipping) -> list[Cause]:
+    returned, before = {norm for norm in clipping.norms if norm is not None}, clipping.step.before
+    norms = clipping.param_norms[clipping.members & before.wholes.exists].tolist()
+    if len(returned) > 1 or not norms:
+        return []
+    return infer_formula(seen, norms, returned.pop(), clipping.p, clipping.expected.bounds.norm)
 
 
 def _from_factors(seen: Cause, clippings: Sequence[Clipping]) -> list[Cause]:
@@ -74,4 +83,5 @@ def infer(
         if np.array_equal(each.members, first.members)
     ]
     tolerance = 2 * first.expected.bounds.coefficient + 2 * EPSILON / max(first.expected.norm, EPSILON)
-    return infer_counting(seen, [layouts[number] for number in numbers], calls, p, tolerance, is_scale_free)
+    causes = infer_counting(seen, [layouts[number] for number in numbers], calls, p, tolerance, is_scale_free)
+    return [based_on(Basis.OWN_NORMS, each) if each.kind is CauseKind.NEVER_REDUCED else each for each in causes]

@@ -121,11 +121,15 @@ class Clipping:
         """The factor that each rank applied, or NaN."""
         return np.append(self.step.scaled.factor, math.nan)[self.largest_rows]
 
+    @property
+    def param_norms(self) -> np.ndarray:
+        """The norm of each parameter's gradient."""
+        return self.step.before.param_powers(self.p) ** (1 if math.isinf(self.p) else 1 / self.p)
+
     @functools.cached_property
     def expected(self) -> Expected:
         """What one device gives. If max_norm is unknown, that is whichever factor the first rank applied."""
-        step, p, norm = self.step, self.p, self.true_norm(self.p)
-        norms = step.before.param_powers(p) ** (1 if math.isinf(p) else 1 / p)
+        step, p, norm, norms = self.step, self.p, self.true_norm(self.p), self.param_norms
         summands = [
             bounds.Summand(step.dtypes[number], norms[number], math.ceil(math.log2(max(2, step.model.sizes[number]))))
             for number in np.flatnonzero(self.members & step.before.wholes.exists)

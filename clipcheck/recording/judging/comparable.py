@@ -39,12 +39,17 @@ def other_model(pair: Pair) -> Gap | None:
     lacking = reference.before.exists.copy()
     lacking[pair.theirs] = False
     found = []
-    if lacking.any():
+    if not pair.params:
+        found.append("no parameter can be matched, by its weights or by a name that stands for one tensor")
+    elif lacking.any():
         found.append(f"it has no {some(reference.model.names(lacking))}")
-    if extra.any():
+    if pair.params and extra.any():
         found.append(f"the reference has no {some(job.model.names(extra))}")
     if found:
-        unlock = "Train the same model. If only the names differ, map them with [[rename]] in a file for --declare."
+        unlock = (
+            "Train the same model. If only the names differ, seed both runs alike, since equal weights are matched, "
+            "or map the names with [[rename]] in a file for --declare."
+        )
         return _not_comparable(pair, ", and ".join(found), unlock)
     theirs = reference.model.sizes[pair.theirs]
     if (other := (pair.sizes != theirs) & pair.has_gradient).any():

@@ -38,10 +38,16 @@ def gradient_causes(pair: Pair, earlier: Pair | None, layouts: list[ParamLayout]
     if (left & is_turned).any() and pair.weighs_tokens_otherwise:
         return [*causes, _token_weighting(pair), *_factors_beside_turns(pair, left, layouts)]
     is_multiple = left & ~is_turned & np.isfinite(found.factor)
-    if (left & ~is_multiple).any():  # a few elements, or a norm alone, show no direction
-        is_multiple &= (pair.sizes > FEW_ELEMENTS) & pair.is_placed
-    causes += _factors(pair, is_multiple, pair.length, layouts)
-    if (left := left & ~is_multiple).any():
+    # A few elements, or a norm alone, show no direction. Their ratio counts only beside other evidence for it.
+    shows_direction = set(pair.names((pair.sizes > FEW_ELEMENTS) & pair.is_placed))
+    factors = _factors(pair, is_multiple, pair.length, layouts)
+    is_alone = len(factors) == 1 and not (left & ~is_multiple).any() and not pair.job.apart.size
+    for cause in factors:
+        has_divisor = isinstance(cause.evidence, OffBy) and cause.evidence.matches
+        if is_alone or has_divisor or shows_direction.intersection(cause.parameters):
+            causes.append(cause)
+            left &= ~np.isin(pair.names(np.ones_like(left)), cause.parameters)
+    if left.any():
         causes.append(_unexplained(pair, left))
     return [located(cause, layouts) for cause in causes]
 
@@ -68,7 +74,9 @@ def _factors(pair: Pair, mask: np.ndarray, tolerances: np.ndarray, layouts: list
     factors, left, causes = pair.before.differences.factor, mask.copy(), []
     is_telling = pair.has_gradient & ~pair.before.is_noise & ~np.isin(pair.own, pair.job.apart)
     while left.any():
-        alike = left[:, None] & (np.abs(factors[:, None] / factors[left] - 1) <= tolerances[:, None])
+        alike = left[:, None] & (
+            np.abs(factors[:, None] - factors[left]) <= np.abs(factors[left]) * tolerances[:, None]
+        )
         own = alike[:, np.argmax(alike.sum(0))]
         names, tolerance = pair.names(own), float(np.median(tolerances[own]))
         is_all = np.mean(own[is_telling]) > 0.9 and not (is_telling & ~pair.before.is_wrong).any()
@@ -97,7 +105,7 @@ def _factors_beside_turns(pair: Pair, left: np.ndarray, layouts: list[ParamLayou
     is_stretched = left & (np.abs(np.log(np.abs(found.factor))) > 1.5 * turns) & (pair.sizes > FEW_ELEMENTS)
     if np.mean(is_stretched[left]) > 0.5:
         is_stretched = left
-    return _factors(pair, is_stretched & np.isfinite(found.factor), np.minimum(turns, 2 * WIDEST), layouts)
+    return _factors(pair, is_stretched & np.isfinite(found.factor), np.fmin(turns, 2 * WIDEST), layouts)
 
 
 def _unexplained(pair: Pair, mask: np.ndarray) -> Cause:

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from clipcheck.core.causes import Cause, Diagnosis
-from clipcheck.core.verdict import CheckName, Verdict
+from clipcheck.core.verdict import Verdict
 from clipcheck.diagnosis import attempt
 from clipcheck.diagnosis.calls import CLIP_CHECKS
 from clipcheck.judge.calls import merge
@@ -43,7 +43,7 @@ class JudgedJob:
         self.shown: JudgedStep | None = None
         """The first step that fails by itself, or else the first that was not skipped."""
         self._outlines: dict[int, Outline] = {}
-        self._copies_failure: JudgedStep | None = None
+        self._other_failure: JudgedStep | None = None
         self._clip_failures: list[Clipping] = []
         self._steps = recording.steps
         if self._steps:
@@ -94,10 +94,15 @@ class JudgedJob:
             self.shown is None or (failed and not self.shown.verdict.failed())
         ):
             self.shown = judged
-        if self._copies_failure is None and (CheckName.REPLICAS_AGREE in failed or (failed and judged.step.skipping)):
-            self._copies_failure = judged
+        if self._other_failure is None and judged.fails_outside_the_clip:
+            self._other_failure = judged
         wrong = [each.clipping for each in judged.clippings if CLIP_CHECKS.intersection(each.verdict.failed())]
         self._clip_failures = [*self._clip_failures, *wrong[:1]][:FIRST_STEPS]
+
+    def show(self, number: int) -> None:
+        """Show another step, unless the job fails. The reference shows the one at which another job does."""
+        if number in self.true_norms and self.shown and number != self.shown.step.number and not self.verdict.failed():
+            self.shown = self._judged_step(number)
 
     @property
     def first_outline(self) -> Outline | None:
@@ -147,8 +152,8 @@ class JudgedJob:
     def diagnosis(self) -> Diagnosis:
         """Every cause, in the order in which a step works."""
         found = []
-        if self._copies_failure is not None:
-            found.append(attempt(self._copies_failure.causes_in_copies))
+        if self._other_failure is not None:
+            found.append(attempt(self._other_failure.causes_outside_the_clip))
         if self.comparer is not None:
             found.append(Diagnosis(tuple(self.comparer.causes), self.comparer.diagnosis_error))
         if self._clip_failures:

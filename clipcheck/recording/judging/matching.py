@@ -48,19 +48,25 @@ def _neighbours(found: Sequence[Copies]) -> list[tuple[Copies, Copies]]:
 def _match_neighbours(job: Sequence[Copies], reference: Sequence[Copies], matches: Matches) -> None:
     """New biases and norm weights are all alike, so each goes with the matched tensor beside it.
 
-    One in the same module is the surest guide, so those are tried first.
+    The closer the two are in the tree of modules, the surer the guide, so those are tried first.
     """
     pairs, theirs = _neighbours(job), _neighbours(reference)
     following, preceding = dict(theirs), {second: first for first, second in theirs}
     steps = [(first, second, following) for first, second in pairs]
     steps += [(second, first, preceding) for first, second in reversed(pairs)]
-    for allowed in ([step for step in steps if _split(step[0])[0] == _split(step[1])[0]], steps):
-        for known, unknown, beside in allowed:
+    kinships = [_kinship(known, unknown) for known, unknown, _ in steps]
+    for least in sorted(set(kinships), reverse=True):
+        for known, unknown, beside in itertools.compress(steps, (each >= least for each in kinships)):
             other = beside.get(matches[known]) if known in matches and unknown not in matches else None
-            if other is not None and _weights(other) == _weights(unknown) and _split(other)[1] == _split(unknown)[1]:
+            if other is not None and _weights(other) == _weights(unknown) and _path(other)[-1] == _path(unknown)[-1]:
                 matches[unknown] = other
 
 
-def _split(copies: Copies) -> tuple[str, str]:
-    module, _, name = copies.first.piece.name.rpartition(".")
-    return module, name
+def _path(copies: Copies) -> list[str]:
+    return copies.first.piece.name.split(".")
+
+
+def _kinship(one: Copies, other: Copies) -> int:
+    """Return how many modules hold both."""
+    pairs = zip(_path(one), _path(other), strict=False)
+    return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))

@@ -132,13 +132,20 @@ def _by_counterpart(found: Sequence[Copies], reference: Model) -> list[Param]:
     for each in found:
         if each in matches:
             matched.setdefault(numbers[matches[each]], []).append(each)
+    wholes = {
+        number
+        for number, parts in matched.items()
+        if reference.params[number].is_placed
+        and all(part.first.piece.shape == reference.params[number].shape for part in parts)
+    }
+    if any(len({part.first.weight_bits for part in matched[number]}) > 1 for number in wholes):
+        return _by_name(found)  # ranks use one name for different tensors, and no weights show which is which
     params = []
     for number, parts in sorted(matched.items()):
         theirs = reference.params[number]
-        is_whole = theirs.is_placed and all(part.first.piece.shape == theirs.shape for part in parts)
-        if is_whole and len({part.first.weight_bits for part in parts}) == 1:
+        if number in wholes:
             parts = [Copies([tensor for part in parts for tensor in part.tensors])]
-        params.append(Param(theirs.name, parts, number, is_shard=theirs.is_placed and not is_whole))
+        params.append(Param(theirs.name, parts, number, is_shard=theirs.is_placed and number not in wholes))
     others = _by_name([each for each in found if each not in matches])
     taken = {param.name for param in params}
     for param in others:

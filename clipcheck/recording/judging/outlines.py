@@ -52,6 +52,7 @@ def outline_of(judged: JudgedStep) -> Outline:
     exact = consumed.exists & ~before.is_estimate & ~consumed.is_estimate
     sizes = [math.hypot(*each.norm[exact]) for each in (consumed, before)]
     failed = set(judged.verdict.failed())
+    bounds = [each.expected.bounds.element(each.expected.dtype) for each in clippings]  # wide, if copies differ
     return Outline(
         step.model,
         step.number,
@@ -67,5 +68,5 @@ def outline_of(judged: JudgedStep) -> Outline:
         clippings[0].norms if shows_norm else [],
         clippings[0].logged if shows_norm else [],
         sizes[0] / sizes[1] if sizes[1] else 1.0,
-        max((each.expected.bounds.element(each.expected.dtype) for each in clippings), default=0.0),
+        0.0 if judged.copies.params.size else max(bounds, default=0.0),
     )

@@ -14,6 +14,7 @@ from clipcheck.recording.judging.snapshots import NORMS, Snapshot, lengths, read
 _SMALLEST_NORM = 1e-15
 """Below this, the squares of a gradient's elements underflow in fp32."""
 _TURN_ROUNDINGS = 4
+_WHOLE_NUMBER_TOLERANCE = 5e-7
 
 
 class Scaled(NamedTuple):
@@ -102,17 +103,17 @@ class Step:
         divisor = 1 / np.median(factors)
         if math.isclose(divisor, 1, rel_tol=slack):
             return computes_norm
-        return divisor > 1 and not self._is_a_divisor(float(divisor), computes_norm)
+        return 1 < divisor < math.inf and not self._is_a_divisor(float(divisor), slack)
 
     def _dtype_of_all(self, taken: Snapshot) -> str:
         rows = [(each, row) for each in (taken, self.consumed) for row in np.unique(each.param, return_index=True)[1]]
         return coarsest({each.dtype(row) for each, row in rows} & FORMATS.keys())
 
-    def _is_a_divisor(self, divisor: float, computes_norm: bool) -> bool:
-        """Any whole number may count tokens. But after a norm, a clip may by chance give a large one."""
-        counts = {*self.model.axes.sizes.values(), len(self.model.ranks), self.passes[0].backwards}
+    def _is_a_divisor(self, divisor: float, slack: float) -> bool:
+        """Any whole number may count tokens. A clip gives one only by chance, unless the tolerance is wide."""
+        counts = {*self.model.axes.sizes.values(), len(self.model.ranks), 1}
         is_usual = round(divisor) in {one * other for one in counts for other in (1, self.passes[0].backwards)}
-        return math.isclose(divisor, round(divisor), rel_tol=1e-5) and (is_usual or not computes_norm)
+        return math.isclose(divisor, round(divisor), rel_tol=slack if is_usual else _WHOLE_NUMBER_TOLERANCE)
 
     def _was_only_summed_later(self, taken: Snapshot) -> bool:
         """Return whether copies that differed when a norm was computed, as for a log, were then simply added up."""

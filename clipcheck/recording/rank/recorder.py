@@ -5,6 +5,7 @@ and the job has logged a step's norm by the time that it is stopped.
 """
 
 import contextlib
+import functools
 import os
 import signal
 import sys
@@ -190,15 +191,15 @@ class Recorder:
         if self._step is None or self._backward_depth or not accumulates or self._has_ended:
             return
         if not self._has_clip and not self._settings.clip:
-            self._step.await_hand_written_clip(lambda: self._tell("before_norm"))
+            self._step.await_hand_written_clip(functools.partial(self._tell, "before_reduction"))
             self._parameters = None  # under a pipeline, FSDP has yet to put the sharded parameters back
 
     # Clips and loss scales
 
-    def before_norm(self) -> None:
-        """The job computes a norm of gradients outside any known clip."""
+    def before_reduction(self, args: Sequence[Any]) -> None:
+        """The job computes a sum, a maximum or a norm outside any known clip."""
         if self._step is not None:
-            self._step.before_norm()
+            self._step.before_reduction(args)
 
     def note_norm_type(self, norm_type: Any) -> None:
         """The job calls torch's `get_total_norm`. It will most likely go on to a clip that takes the result."""

@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from clipcheck import torch_private
 from clipcheck.capture import precision
 from clipcheck.recording.rank import snapshots
+from clipcheck.recording.rank.by_hand import NormWatcher
 from clipcheck.recording.rank.clips import Request
 from clipcheck.recording.rank.holders import Holder
 from clipcheck.recording.rank.parameters import Parameters
@@ -20,7 +21,7 @@ from clipcheck.recording.rank.passes import PassWatcher
 from clipcheck.recording.rank.returned import LoggedNorms, as_number, read_norm
 from clipcheck.recording.rank.snapshots import L2, Snapshot
 from clipcheck.recording.rank.writing import Writer
-from clipcheck.recording.records import ClipCall, Line, Logged, Update
+from clipcheck.recording.records import ClipCall, LateClip, Line, Logged, Update
 
 _USUAL_NORMS = (2.0, 1.0, math.inf)
 """Where a clip does not say which norm it takes, all of these are recorded."""
@@ -48,6 +49,8 @@ class Step:
         self._logged = LoggedNorms()
         self._consumed: Snapshot = {}
         self._weights: Snapshot = {}
+        self._first_weights: Snapshot = {}
+        """An optimizer such as LBFGS moves the weights between calls of its closure."""
         self._updating: dict[int, Holder] = {}
         self._written: set[str] = set()
         self._forget_gradients()
@@ -60,6 +63,7 @@ class Step:
         self._open: tuple[Request, _Call] | None = None
         self._clipped: set[str] = set()
         self._overlap = False
+        self._by_hand: NormWatcher | None = None
 
     def stop_listening(self) -> None:
         """Stop waiting for a hand-written clip to compute its norm."""
@@ -83,34 +87,24 @@ class Step:
         self.watcher.before_backward(outputs)
 
     def await_hand_written_clip(self, tell: Callable[..., None]) -> None:
-        """Keep the gradients as they are now, and take them again if the job goes on to compute a norm of any.
-
-        By then a script has made its own all-reduces and divisions, which are no part of the clip.
-        """
+        """Keep the gradients as they are now, and show `tell` each reduction that the job goes on to compute."""
         parameters = self._find(())
-        holders = parameters.with_gradients()
-        self._before, self._found_by = (
-            snapshots.of_gradients(holders, self._loss_scale, with_checksums=False),
-            "backward",
-        )
-        sizes = {torch_private.local(each.tensor).numel() for each in parameters} - {0, 1}
+        self._before = snapshots.of_gradients(parameters.with_gradients(), self._loss_scale, with_checksums=False)
+        self._found_by, self._by_hand = "backward", NormWatcher(parameters)
+        self._listening.enter_context(torch_private.watch_reductions(tell))
 
-        def note(args: Sequence[Any]) -> None:
-            given = args[0] if isinstance(args[0], Tensor) else next(iter(args[0]), None)
-            if self._found_by == "backward" and given is not None:
-                is_joined = given.ndim == 1 and given.numel() > max(sizes)
-                if given.is_floating_point() and (given.numel() in sizes or is_joined):
-                    self._found_by = "norm"
-                    tell()
+    def before_reduction(self, args: Sequence[Any]) -> None:
+        """The job may be about to compute a norm of its gradients by hand."""
+        if self._by_hand is not None and self._by_hand.may_be_of_gradients(args):
+            self._by_hand.take(
+                lambda: self._find(()).with_gradients(),
+                lambda holders: snapshots.of_gradients(holders, self._loss_scale, _USUAL_NORMS, measured_norm=2.0),
+            )
 
-        if sizes:
-            self._listening.enter_context(torch_private.watch_reductions(note))
-
-    def before_norm(self) -> None:
-        """The job is about to compute a norm by hand."""
-        self._norms = _USUAL_NORMS
-        holders = self._find(()).with_gradients()
-        self._before = snapshots.of_gradients(holders, self._loss_scale, self._norms, measured_norm=2.0)
+    def _settle_hand_written_clip(self) -> None:
+        by_hand, self._by_hand = self._by_hand, None
+        if by_hand is not None and self._found_by == "backward" and (before := by_hand.before_the_clip()) is not None:
+            self._before, self._found_by, self._norms = before, "norm", _USUAL_NORMS
 
     def before_clip(self, request: Request) -> None:
         """Take the gradients that an outermost clip is given, unless an earlier call has clipped them."""
@@ -118,9 +112,12 @@ class Step:
         self.has_clip = True
         parameters = self._find(request.parameters or ())
         holders = parameters.with_gradients() if request.parameters is None else parameters.of(request.parameters)
-        holders = [each for each in holders if each.gradient is not None and self._written.isdisjoint(each.names)]
+        given = [each for each in holders if each.gradient is not None]
+        holders = [each for each in given if self._written.isdisjoint(each.names)]
         names = {name for holder in holders for name in holder.names}
         max_norm, norm_type = as_number(request.max_norm), as_number(request.norm_type) or self.norm_type
+        if given and not names and self._found_by != "clip" and max_norm is not None and norm_type in (None, 2):
+            self._writer.write(Line(late_clip=LateClip(self.number, max_norm)))
         if names & self._clipped or (self._written and not names):
             is_repeat = any(names <= call.names and max_norm == call.record.max_norm for call in self._calls)
             self._overlap |= bool(names) and max_norm != math.inf and not is_repeat and request.given_norm is None
@@ -185,10 +182,12 @@ class Step:
     def before_update(self, tensors: Sequence[Tensor]) -> None:
         """Take the weights, and the gradients that an optimizer is about to consume."""
         self.stop_listening()
+        self._settle_hand_written_clip()
         parameters = self._find(tensors)
         holders = [holder for holder in parameters.of(tensors) if self._written.isdisjoint(holder.names)]
         self._updating |= {id(holder.tensor): holder for holder in holders}
         self._weights |= snapshots.of_weights(holders)
+        self._first_weights = self._weights | self._first_weights
         self._consumed |= snapshots.of_gradients(holders, self._loss_scale, self._norms)
         if self._found_by != "clip":
             self._look_for_16_bits(parameters, holders)
@@ -198,7 +197,7 @@ class Step:
         holders = [self._updating.pop(id(each)) for each in tensors if id(each) in self._updating]
         if tensors and not holders and self._written:
             return has_trained
-        has_trained = has_trained or snapshots.has_changed(holders, self._weights)
+        has_trained = has_trained or snapshots.has_changed(holders, self._first_weights)
         parameters = self._find(())
         names = [name for holder in holders for name in holder.names]
         weights = [self._weights.pop(name) for name in names if name in self._weights]

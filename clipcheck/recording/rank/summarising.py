@@ -3,7 +3,8 @@
 The whole tensor is seen as a matrix G that is as square as its shape allows.
 
 - The sketch is UᵀGV. Each row of G has a row of SIDE near-Gaussian numbers in U, and each column one in V.
-- The checksum is the sum of each element's bits, times an odd number for its row and one for its column, modulo 2^64.
+- The checksum is the sum of each element's bits times A·b + a·B, modulo 2^64. A and a belong to its row, and B and b to
+  its column. The capitals have 64 bits. The others have 9, so that products in float64 add them up exactly.
 
 Those numbers depend only on the global index, and come from integer arithmetic, so every machine has the same. They
 are part of the format of a recording.
@@ -26,7 +27,8 @@ from clipcheck.recording.records import SIDE, Piece, Runs
 
 _PERIOD = 1 << 13
 """Indices up to this have numbers of their own. A higher one has those of its remainder, with signs by its quotient."""
-_CPU_CHUNK = 1 << 20
+_CPU_CHUNK = 1 << 19
+_HIGH_WORD = 0x2545F4914F6CDD1D
 _CONSTANT_SAMPLE = 1024
 MOST_TERM_ELEMENTS = 1 << 16
 """A Partial term up to this size is kept whole, since the norm of a sum does not follow from those of its terms."""
@@ -65,14 +67,26 @@ def _table(side: int) -> np.ndarray:
     return ((parts.sum(-1, dtype=np.int64) - 2 * 65535) * (math.sqrt(3) / 65536)).astype(np.float32)
 
 
-def _numbers(side: int, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the rows of U or V, and the checksum's odd numbers, for some indices."""
+class _Weights(NamedTuple):
+    """The numbers of some rows of the matrix, or of some columns."""
+
+    projection: Tensor
+    large: Tensor
+    small: Tensor
+
+    def part(self, indices: range) -> "_Weights":
+        return _Weights(*(each[indices.start : indices.stop] for each in self))
+
+
+def _numbers(side: int, indices: np.ndarray, device: torch.device) -> _Weights:
     quotients, remainders = np.divmod(indices, _PERIOD)
     projection = _table(side)[remainders]
     if quotients.any():
         bits = (_hashes(side, 1, quotients)[:, None] >> np.arange(SIDE, dtype=np.uint64)).astype(np.int8) & 1
         projection *= np.where(quotients[:, None] == 0, np.int8(1), 1 - 2 * bits)
-    return projection, (_hashes(side, 2, indices) | np.uint64(1)).view(np.int64)
+    large = _hashes(side, 2, indices) | np.uint64(1)
+    small = (_hashes(side, 3, indices) % np.uint64(511) + np.uint64(1)).astype(np.float64)
+    return _Weights(*(torch.from_numpy(each).to(device) for each in (projection, large.view(np.int64), small)))
 
 
 class _Side(NamedTuple):
@@ -116,30 +130,25 @@ class Summariser:
         self._device = torch.device("cpu") if device.type == "mps" else device  # which has no float64
         self._workspace = Workspace(self._device)
         self._has_exact_products = matmul_dtype(self._device) == "fp32"
-        self._tables = [self._on_device(side, np.arange(_PERIOD)) for side in (0, 1)]
-        self._last: list[tuple[tuple, tuple[Tensor, Tensor]] | None] = [None, None]
+        self._tables = [_numbers(side, np.arange(_PERIOD), self._device) for side in (0, 1)]
+        self._last: list[tuple[tuple, _Weights] | None] = [None, None]
 
-    def _on_device(self, side: int, indices: np.ndarray) -> tuple[Tensor, Tensor]:
-        projection, odd = _numbers(side, indices)
-        return torch.from_numpy(projection).to(self._device), torch.from_numpy(odd).to(self._device)
-
-    def _weights(self, number: int, side: _Side, local: range) -> tuple[Tensor, Tensor]:
+    def _weights(self, number: int, side: _Side, local: range) -> _Weights:
         last = self._last[number]
         if last is not None and last[0] == (side, local):
             return last[1]
         indices = regions.flat_positions(side.shape, side.runs, local.start, local.stop)
         if isinstance(indices, range) and indices.stop <= _PERIOD:
-            projection, odd = self._tables[number]
-            found = projection[indices.start : indices.stop], odd[indices.start : indices.stop]
+            found = self._tables[number].part(indices)
         else:
-            found = self._on_device(number, np.asarray(indices))
+            found = _numbers(number, np.asarray(indices), self._device)
         self._last[number] = (side, local), found
         return found
 
     def _buffer(self, name: str, size: int, dtype: torch.dtype) -> Tensor:
         return self._workspace.rows(name, math.ceil(size / ROW), dtype).view(-1)[:size]
 
-    def _tiles(self, piece: Piece, values: Tensor, scale: float) -> Iterator[tuple[Tensor, tuple, tuple]]:
+    def _tiles(self, piece: Piece, values: Tensor, scale: float) -> Iterator[tuple[Tensor, _Weights, _Weights]]:
         """Yield rectangles of the matrix in fp32 or fp64, each with the weights of its rows and of its columns."""
         rows, columns, runs = _as_matrix(piece)
         dtype, width = torch.promote_types(values.dtype, torch.float32), columns.length
@@ -163,13 +172,14 @@ class Summariser:
     ) -> Summary:
         """Return the summary of `scale` times the values, with their power for each type of norm."""
         sketch = torch.zeros(SIDE, SIDE, dtype=torch.float64, device=self._device)
-        checksums, partial_norms = [], []
+        checksums: list[Tensor] = []
+        partial_norms = []
         for tile, down, across in self._tiles(piece, values, scale) if piece.size else ():
             partial_norms.append([_norm(tile, p) for p in norms])
             wide = tile if self._has_exact_products else tile.double()
-            sketch.addmm_(down[0].double().T, (wide @ across[0].to(wide.dtype)).double())
+            sketch.addmm_(down.projection.double().T, (wide @ across.projection.to(wide.dtype)).double())
             if with_checksum:
-                checksums.append((self._row_checksums(tile, across[1]) * down[1]).sum())
+                checksums += self._checksums(tile, down, across)
         powers = {p: _power([each[index] for each in partial_norms], p) for index, p in enumerate(norms)}
         kept = None
         if piece.team is not None and piece.size <= MOST_TERM_ELEMENTS:
@@ -177,13 +187,15 @@ class Summariser:
         bits = _total(checksums) if with_checksum else None
         return Summary(piece, powers, sketch.cpu().numpy().ravel(), bits, values=kept)
 
-    def _row_checksums(self, tile: Tensor, odd: Tensor) -> Tensor:
-        bits = self._buffer("bits", tile.numel(), torch.int64).view(tile.shape)
-        if tile.dtype == torch.float32:
-            bits.copy_(tile.view(torch.int32))
-        else:  # the high half is folded in, or two changes of sign would cancel
-            torch.bitwise_right_shift(tile.view(torch.int64), 32, out=bits).add_(tile.view(torch.int64))
-        return bits @ odd if bits.is_cpu else bits.mul_(odd).sum(1)  # CUDA has no product of integer matrices
+    def _checksums(self, tile: Tensor, down: _Weights, across: _Weights) -> Iterator[Tensor]:
+        """Yield terms of the checksum. The bits are read as signed words of 32, of which fp64 has two."""
+        words = tile.unsqueeze(-1).view(torch.int32)
+        for index in range(words.shape[-1]):
+            bits = self._buffer("bits", tile.numel(), torch.float64).view(tile.shape).copy_(words[..., index])
+            terms = ((bits @ across.small).long() * down.large).sum() + (
+                (down.small @ bits).long() * across.large
+            ).sum()
+            yield terms * _HIGH_WORD if index else terms
 
 
 def _norm(tile: Tensor, p: float) -> Tensor:

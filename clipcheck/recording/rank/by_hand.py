@@ -1,0 +1,73 @@
+"""Finds the gradients as a hand-written clip sees them, which is when it computes their norm.
+
+A script may compute other norms too, for its log: before it sums or divides the gradients, or after the clip. So the
+gradients are taken again whenever they have all changed, and the last state before the consumed one counts.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from clipcheck.capture.chunks import chunks
+from clipcheck.recording.rank import snapshots
+from clipcheck.recording.rank.holders import Holder
+from clipcheck.recording.rank.parameters import Parameters
+from clipcheck.recording.rank.snapshots import Snapshot
+from clipcheck.torch_private import local, stored_values
+
+_PROBED_ELEMENTS = 4096
+_MOST_STATES = 5
+
+
+class _State(NamedTuple):
+    snapshot: Snapshot
+    probes: dict[Holder, float]
+    """A figure of the first, the middle and the last gradient, by which a change shows."""
+
+    def changes(self) -> list[bool]:
+        return [_probe(holder) != figure for holder, figure in self.probes.items()]
+
+
+def _probe(holder: Holder) -> float:
+    with snapshots.reading():
+        values = torch.zeros(0) if holder.gradient is None else stored_values(local(holder.gradient))
+        first = chunks(values.shape, torch.device("cpu"), _PROBED_ELEMENTS)[:1]
+        return float(values[first[0].key].abs().sum(dtype=torch.float32).nan_to_num()) if first else 0.0
+
+
+def _first_with_values(holders: Sequence[Holder]) -> dict[Holder, float]:
+    return next(({holder: figure} for holder in holders if (figure := _probe(holder))), {})
+
+
+class NormWatcher:
+    """Follows the gradients from the end of a backward pass to the update."""
+
+    def __init__(self, parameters: Parameters) -> None:
+        tensors = [local(holder.tensor) for holder in parameters]
+        self._sizes = {each.numel() for each in tensors} - {0, 1}
+        self._weights = {each.data_ptr() for each in tensors if type(each) in (Tensor, torch.nn.Parameter)}
+        self._states: list[_State] = []
+
+    def may_be_of_gradients(self, args: Sequence[Any]) -> bool:
+        """Return whether a reduction has an argument of the size of one gradient, or of several that are joined."""
+        given = args[0] if isinstance(args[0], Tensor) else next(iter(args[0]), None)
+        if given is None or not self._sizes or not given.is_floating_point() or given.layout != torch.strided:
+            return False
+        is_joined = given.ndim == 1 and given.numel() > max(self._sizes)
+        return (given.numel() in self._sizes or is_joined) and given.data_ptr() not in self._weights
+
+    def take(self, holders: Callable[[], list[Holder]], summarise: Callable[[list[Holder]], Snapshot]) -> None:
+        """Keep the gradients, unless some are as they were last time. A clip of each tensor changes them one by one."""
+        if self._states and (len(self._states) >= _MOST_STATES or not all(self._states[-1].changes() or [False])):
+            return
+        own = holders()
+        probes = _first_with_values(own) | _first_with_values(own[len(own) // 2 :]) | _first_with_values(own[::-1])
+        self._states.append(_State(summarise(own), probes))
+
+    def before_the_clip(self) -> Snapshot | None:
+        """Return the gradients before the clip, or None if no norm was computed. Call it just before the update."""
+        if len(self._states) > 1 and not any(self._states[-1].changes()):
+            return self._states[-2].snapshot
+        return self._states[-1].snapshot if self._states else None
