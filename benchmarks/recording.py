@@ -1,11 +1,11 @@
-"""Measures what the recorder costs a job, in time and in memory. Linux only.
+"""Measures what the recorder costs a job, in time and in memory. Each time is the least of several. Linux only.
 
 python -m benchmarks.recording [--row N]
 """
 
 import argparse
 import json
-import statistics
+import os
 import subprocess
 import sys
 import tempfile
@@ -23,11 +23,17 @@ class Model(NamedTuple):
     width: int
     dtype: str = "float32"
     steps: int = 27
+    has_biases: bool = False
 
 
-MODELS = [Model(96, 1024), Model(96, 1024, "bfloat16"), Model(96, 3232, "bfloat16", steps=7)]
+MODELS = [
+    Model(96, 1024),
+    Model(96, 1024, has_biases=True),
+    Model(96, 1024, "bfloat16"),
+    Model(96, 3232, "bfloat16", steps=7),
+]
 EVERY = 4
-TINY = Model(96, 2, steps=300)
+TINY = Model(96, 2, steps=300, has_biases=True)
 """An unwatched step costs the same at any width, and only beside a tiny model does that show above the noise."""
 
 
@@ -37,7 +43,9 @@ def train(spec: Model, result: Path) -> None:
 
     torch.set_num_threads(1)
     dtype = getattr(torch, spec.dtype)
-    model = torch.nn.Sequential(*(torch.nn.Linear(spec.width, spec.width, dtype=dtype) for _ in range(spec.layers)))
+    model = torch.nn.Sequential(
+        *(torch.nn.Linear(spec.width, spec.width, spec.has_biases, dtype=dtype) for _ in range(spec.layers))
+    )
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     with torch.no_grad():
         for layer in model:
@@ -63,17 +71,17 @@ def _clip_and_snapshot(model: Any) -> dict[str, float]:
         Holder(own, [Slot(positions.plain_piece(name, own.shape, ""))]) for name, own in model.named_parameters()
     ]
     clips, taken = [], []
-    for _ in range(5):
+    for _ in range(9):
         start = time.process_time()
         norm = torch.nn.utils.get_total_norm([each.grad for each in model.parameters()])
         torch.nn.utils.clip_grads_with_norm_(model.parameters(), 0.1, norm)
         clips.append(time.process_time() - start)
         snapshots.of_gradients(holders, lambda _: 1.0, with_checksums=False)
         taken.append(time.process_time() - start - clips[-1])
-    return {"clip": statistics.median(clips), "snapshot": statistics.median(taken)}
+    return {"clip": min(clips), "snapshot": min(taken)}
 
 
-def run(spec: Model, every: int | None) -> dict[str, Any]:
+def run(spec: Model, every: int | None, **variables: str) -> dict[str, Any]:
     """Return what `train` measures in a process of its own, which is recorded if `every` is given."""
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder, "result.json")
@@ -89,8 +97,14 @@ def run(spec: Model, every: int | None) -> dict[str, Any]:
                 "--",
                 *command,
             ]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        subprocess.run(command, env=os.environ | variables, check=True, stdout=subprocess.DEVNULL)
         return json.loads(result.read_text())
+
+
+def added_memory(spec: Model) -> int:
+    """Return the rise of the peak. Left to adapt its threshold, glibc moves a job's own peak by tens of MiB."""
+    peaks = [run(spec._replace(steps=3), every, MALLOC_MMAP_THRESHOLD_="131072")["peak"] for every in (None, EVERY)]
+    return peaks[1] - peaks[0]
 
 
 def main() -> None:
@@ -102,18 +116,23 @@ def main() -> None:
     if options.train:
         train(Model(*json.loads(options.train[0])), Path(options.train[1]))
         return
-    bare, watched = (min(min(run(TINY, every)["steps"][5:]) for _ in range(3)) for every in (None, 10**6))
+    bare, watched = (min(min(run(TINY, every)["steps"][5:]) for _ in range(2)) for every in (None, 10**6))
     print(f"An unwatched step of a tiny model takes {watched * 1e6:.0f} µs, and {bare * 1e6:.0f} µs without clipcheck.")
-    print("| parameters | the clip | a snapshot | a recorded step | the first step | an unwatched step | memory |")
+    print("| parameters | tensors | the clip | a snapshot | a recorded step | the first | an unwatched one | memory |")
     for spec in MODELS if options.row is None else [MODELS[options.row]]:
         recorded, alone = run(spec, EVERY), run(spec._replace(steps=3), None)
         steps, clip = recorded["steps"], recorded["clip"]
-        usual = statistics.median(own for number, own in enumerate(steps, 1) if number > EVERY and number % EVERY)
-        added = statistics.median(steps[1:3] + steps[EVERY - 1 : -1 : EVERY]) - usual
-        size = f"{spec.layers * spec.width * (spec.width + 1) / 1e6:,.0f} M {spec.dtype}"
+        usual = min(own for number, own in enumerate(steps, 1) if number > EVERY and number % EVERY)
+        added = min(steps[1:3] + steps[EVERY - 1 : -1 : EVERY]) - usual
+        size = f"{spec.layers * spec.width**2 / 1e6:,.0f} M {spec.dtype}"
         ratios = (recorded["snapshot"], added, steps[0] - alone["steps"][0])
-        cells = [size, f"{clip * 1e3:.0f} ms", *(f"{each / clip:.1f}" for each in ratios)]
-        cells += [f"{(watched - bare) / usual:.3%}", f"{(recorded['peak'] - alone['peak']) / MIB:.0f} MiB"]
+        cells = [
+            size,
+            str(spec.layers * (1 + spec.has_biases)),
+            f"{clip * 1e3:.0f} ms",
+            *(f"{each / clip:.1f}" for each in ratios),
+        ]
+        cells += [f"{(watched - bare) / usual:.3%}", f"{added_memory(spec) / MIB:.0f} MiB"]
         print("|", " | ".join(cells), "|", flush=True)
 
 

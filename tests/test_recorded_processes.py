@@ -81,8 +81,10 @@ def test_a_job_with_no_step_is_not_green(recorder, tmp_path):
     assert (done.returncode, "hello" in done.stdout, "No optimizer step was seen." in done.stdout) == (5, True, True)
 
 
-def test_the_jobs_own_pythonpath_and_sitecustomize_are_kept(recorder, tmp_path):
+def test_the_job_keeps_its_own_pythonpath_and_needs_none_of_our_dependencies(recorder, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("print('my own')")
+    for name in ("msgspec", "pytest"):
+        (tmp_path / f"{name}.py").write_text("raise ImportError('not installed')")
     line = f"PYTHONPATH={tmp_path} {shlex.join(small())}"
     done = recorder.clipcheck("record", "--out", tmp_path / "run", "--", "sh", "-c", line)
     assert (done.returncode, "my own" in done.stdout) == (0, True)

@@ -13,7 +13,7 @@ are part of the format of a recording.
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -21,13 +21,12 @@ from torch import Tensor
 
 from clipcheck.capture.chunks import ROW, Workspace, chunks
 from clipcheck.capture.precision import matmul_dtype
-from clipcheck.core.shards import power
 from clipcheck.recording import regions
 from clipcheck.recording.records import SIDE, Piece, Runs
 
 _PERIOD = 1 << 13
 """Indices up to this have numbers of their own. A higher one has those of its remainder, with signs by its quotient."""
-_CPU_CHUNK = 1 << 19
+_CPU_CHUNK = 1 << 20
 _HIGH_WORD = 0x2545F4914F6CDD1D
 _CONSTANT_SAMPLE = 1024
 MOST_TERM_ELEMENTS = 1 << 16
@@ -74,8 +73,8 @@ class _Weights(NamedTuple):
     large: Tensor
     small: Tensor
 
-    def part(self, indices: range) -> "_Weights":
-        return _Weights(*(each[indices.start : indices.stop] for each in self))
+    def part(self, indices: range) -> Self:
+        return type(self)(*(each[indices.start : indices.stop] for each in self))
 
 
 def _numbers(side: int, indices: np.ndarray, device: torch.device) -> _Weights:
@@ -100,15 +99,15 @@ class _Side(NamedTuple):
         return math.prod(map(regions.length, self.runs))
 
 
-def _as_matrix(piece: Piece) -> tuple[_Side, _Side, Runs]:
+@functools.lru_cache(maxsize=1024)
+def _as_matrix(shape: tuple[int, ...], runs: tuple[Runs, ...], span: tuple[int, int]) -> tuple[_Side, _Side, Runs]:
     """Return the rows and the columns of the box, and the runs of its flattened elements that the piece holds."""
-    shape = piece.shape
     if len(shape) > 1:
         at = min(range(1, len(shape)), key=lambda dim: max(math.prod(shape[:dim]), math.prod(shape[dim:])))
-        return _Side(shape[:at], piece.runs[:at]), _Side(shape[at:], piece.runs[at:]), (piece.span,)
+        return _Side(shape[:at], runs[:at]), _Side(shape[at:], runs[at:]), (span,)
     width = math.isqrt(math.prod(shape) - 1) + 1
     side = _Side((width,), regions.whole([width]))
-    return side, side, regions.part(piece.runs[0], *piece.span) if shape else (piece.span,)
+    return side, side, regions.part(runs[0], *span) if shape else (span,)
 
 
 def _rectangles(start: int, stop: int, width: int) -> Iterator[tuple[range, range]]:
@@ -132,16 +131,19 @@ class Summariser:
         self._has_exact_products = matmul_dtype(self._device) == "fp32"
         self._tables = [_numbers(side, np.arange(_PERIOD), self._device) for side in (0, 1)]
         self._last: list[tuple[tuple, _Weights] | None] = [None, None]
+        self._views: dict[tuple[int, _Side, range], _Weights] = {}
 
     def _weights(self, number: int, side: _Side, local: range) -> _Weights:
+        """Views of the tables cost no memory, so all are kept. Of other weights, only the last are."""
+        if (number, side, local) in self._views:
+            return self._views[number, side, local]
         last = self._last[number]
         if last is not None and last[0] == (side, local):
             return last[1]
         indices = regions.flat_positions(side.shape, side.runs, local.start, local.stop)
         if isinstance(indices, range) and indices.stop <= _PERIOD:
-            found = self._tables[number].part(indices)
-        else:
-            found = _numbers(number, np.asarray(indices), self._device)
+            return self._views.setdefault((number, side, local), self._tables[number].part(indices))
+        found = _numbers(number, np.asarray(indices), self._device)
         self._last[number] = (side, local), found
         return found
 
@@ -150,7 +152,7 @@ class Summariser:
 
     def _tiles(self, piece: Piece, values: Tensor, scale: float) -> Iterator[tuple[Tensor, _Weights, _Weights]]:
         """Yield rectangles of the matrix in fp32 or fp64, each with the weights of its rows and of its columns."""
-        rows, columns, runs = _as_matrix(piece)
+        rows, columns, runs = _as_matrix(piece.shape, piece.runs, piece.span)
         dtype, width = torch.promote_types(values.dtype, torch.float32), columns.length
         for chunk in chunks(values.shape, self._device, _CPU_CHUNK):
             flat = values[chunk.key]
@@ -177,7 +179,7 @@ class Summariser:
         for tile, down, across in self._tiles(piece, values, scale) if piece.size else ():
             partial_norms.append([_norm(tile, p) for p in norms])
             wide = tile if self._has_exact_products else tile.double()
-            sketch.addmm_(down.projection.double().T, (wide @ across.projection.to(wide.dtype)).double())
+            sketch += down.projection.to(wide.dtype).T @ (wide @ across.projection.to(wide.dtype))
             if with_checksum:
                 checksums += self._checksums(tile, down, across)
         powers = {p: _power([each[index] for each in partial_norms], p) for index, p in enumerate(norms)}
@@ -207,7 +209,10 @@ def _norm(tile: Tensor, p: float) -> Tensor:
 
 
 def _power(norms: Sequence[Tensor], p: float) -> float:
-    return power(torch.stack(list(norms)).cpu().numpy(), p) if norms else 0.0
+    if not norms:
+        return 0.0
+    norm = norms[0] if len(norms) == 1 else torch.linalg.vector_norm(torch.stack(list(norms)), p)
+    return float(norm if math.isinf(p) else norm**p)
 
 
 def _total(checksums: Sequence[Tensor]) -> int:
