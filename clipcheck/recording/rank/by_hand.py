@@ -37,6 +37,11 @@ def _probe(holder: Holder) -> float:
         return float(values[first[0].key].abs().sum(dtype=torch.float32).nan_to_num()) if first else 0.0
 
 
+def _has_values(tensor: Tensor) -> bool:
+    """DTensor and the compiler try operators on fake tensors first."""
+    return type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_meta and tensor.layout == torch.strided
+
+
 def _first_with_values(holders: Sequence[Holder]) -> dict[Holder, float]:
     return next(({holder: figure} for holder in holders if (figure := _probe(holder))), {})
 
@@ -47,13 +52,13 @@ class NormWatcher:
     def __init__(self, parameters: Parameters) -> None:
         tensors = [local(holder.tensor) for holder in parameters]
         self._sizes = {each.numel() for each in tensors} - {0, 1}
-        self._weights = {each.data_ptr() for each in tensors if type(each) in (Tensor, torch.nn.Parameter)}
+        self._weights = {each.data_ptr() for each in tensors if _has_values(each)}
         self._states: list[_State] = []
 
     def may_be_of_gradients(self, args: Sequence[Any]) -> bool:
         """Return whether a reduction has an argument of the size of one gradient, or of several that are joined."""
         given = args[0] if isinstance(args[0], Tensor) else next(iter(args[0]), None)
-        if given is None or not self._sizes or not given.is_floating_point() or given.layout != torch.strided:
+        if given is None or not self._sizes or not _has_values(given) or not given.is_floating_point():
             return False
         is_joined = given.ndim == 1 and given.numel() > max(self._sizes)
         return (given.numel() in self._sizes or is_joined) and given.data_ptr() not in self._weights

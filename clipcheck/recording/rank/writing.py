@@ -29,6 +29,8 @@ class Writer:
             rank, size, backend = 0, 1, ""
             if dist.is_available() and dist.is_initialized():
                 rank, size, backend = dist.get_rank(), dist.get_world_size(), str(dist.get_backend())
+                if backend == dist.Backend.UNDEFINED:  # the job has left the choice to torch
+                    backend = dist.get_backend_config()
             self._stem = self._folder / f"rank-{rank}-{socket.gethostname()}-{os.getpid()}"
             versions = {"torch": str(torch.__version__), "python": platform.python_version()}
             self._append(".jsonl", [to_json(Line(Process(rank, size, time.time(), versions, backend))).encode()])
