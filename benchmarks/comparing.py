@@ -38,7 +38,8 @@ def write(folder: Path, fsdp: int, tp: int, counts_copies: bool = False) -> Path
     (launch / records.LAUNCH_FILE).write_text(to_json(records.Launch(1, "", (), "", "", "", records.Settings(STEPS))))
     (launch / records.ENDING_FILE).write_text(to_json(records.Ending("stopped")))
     is_split = np.arange(PARAMS) % 10 > 0
-    shares, lines, blocks = np.where(is_split, fsdp * tp, fsdp), [], []
+    shares, lines = np.where(is_split, fsdp * tp, fsdp), []
+    blocks: list[np.ndarray] = []
     for step in range(1, STEPS + 1):
         before = _rows(step, 1, shares, 1.0)
         norm = float(before["powers"][:, 0] @ (np.full(PARAMS, fsdp * tp) if counts_copies else shares)) ** 0.5

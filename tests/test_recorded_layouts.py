@@ -81,3 +81,8 @@ def test_norms_that_are_only_logged_are_not_taken_for_the_clip(recorder):
 def test_a_clip_after_the_update_fails_by_itself(recorder):
     _, result, _ = read_lines(recorder.record(job("small.py", 0, "--clip late")))
     assert result["diagnosis"].startswith("It clips only after the optimizer's step")
+
+
+def test_ddp_and_fsdp_give_the_same_bits_before_the_clip(recorder):
+    _, result = recorder.compare(*(recorder.record(job("plain.py", 2, own)) for own in ("--ddp 2", "--fsdp 2")))
+    assert (result["status"], {param["reference_grade"] for param in result["params"]}) == ("pass", {"bitwise"})
