@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from clipcheck.api import Batch, Case, Clipper, Context, Facts, Job, Trainer
+from clipcheck.api import Batch, Case, Clipper, Context, Facts, Job, OptimizerSettings, Trainer
 from clipcheck.core.version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -18,6 +18,7 @@ __all__ = [
     "Context",
     "Facts",
     "Job",
+    "OptimizerSettings",
     "RunResult",
     "Trainer",
     "audit",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     import torch
@@ -106,13 +106,27 @@ class Batch:
 
 
 @dataclass(frozen=True, kw_only=True)
+class OptimizerSettings:
+    """Describes what `Job.make_optimizer` makes, for an engine that builds its optimizer from a configuration."""
+
+    kind: Literal["sgd", "adam"] = "sgd"
+    """SGD has no momentum, and neither has weight decay."""
+    lr: float = 0.125
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    groups: int = 1
+    """The parameters are dealt into this many groups. All have the same settings, so any split is right."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Job:
     """Describes what a trainer is asked to train."""
 
     model: Any
     """This is a whole `nn.Module`, equal on every rank. `blocks` is a ModuleDict of the layers worth wrapping.
     `split_experts(ep_mesh)` spreads the experts over a 1D mesh and returns their modules. `tie()` ties the head
-    to the embedding again, after a wrapper has replaced parameters."""
+    to the embedding again, after a wrapper has replaced parameters. `checkpoint_blocks(function)` has each block
+    called as `function(block, x)`, which is torch's non-reentrant checkpoint if it is left out."""
     context: Context
     make_optimizer: Callable[[Iterable[Tensor]], torch.optim.Optimizer]
     max_norm: float
@@ -120,6 +134,7 @@ class Job:
     data_ranks: int
     """This many ranks of a stage see different tokens: ddp × fsdp × cp."""
     microbatches: int
+    """Each step has this many. With "short-window", one step has fewer."""
     compute_dtype: torch.dtype | None
     reduce_dtype: torch.dtype | None
     loss_scaling: Mapping[str, Any]
@@ -129,13 +144,30 @@ class Job:
     """Call this with the synchronised gradients, by parameter name. Each is a DTensor or the whole tensor."""
     after_clip: Callable[[Mapping[str, Tensor | None]], None]
     """Call this with them again after the clip. If neither is called, the gradients are read off the SGD update."""
+    optimizer: OptimizerSettings = OptimizerSettings()
+    checkpointing: bool = False
+    """If this is set, recompute each block's activations in the backward pass."""
+    unused_parameters: bool = False
+    """If this is set, some forward passes leave out `model.rare_norm`."""
 
 
 class Trainer(Implementation, ABC):
     """Subclass this for an engine that owns the whole step, and cannot clip apart from its wrapping."""
 
     handles: frozenset[str] = frozenset({"ddp", "fsdp"})
-    """This lists the axes that it lays a model out on, and any of "mixed-precision", "loss-scale" and "cpu-offload"."""
+    """This lists the axes that it lays a model out on, and any of "mixed-precision", "loss-scale", "cpu-offload",
+    "checkpointing", "short-window", "unused-on-steps" and "unused-on-ranks"."""
+    on_nonfinite: Literal["skip", "apply", "raise", None] = None
+    """This says what it does with NaN or infinite gradients when there is no loss scale. With None, it may do any
+    of the three, if all ranks do the same."""
+    loss_mean: Literal["tokens", "microbatches", "global-microbatches", "ranks"] = "tokens"
+    """This says what weighs the same in a step's loss: each token; each microbatch of each data-parallel rank; each
+    microbatch, taken over all ranks; or each data-parallel rank."""
+    loss_scale_schedule: Literal["grad-scaler", "own"] = "grad-scaler"
+    """With "own", ranks must agree on the scale, and it may fall only on an overflow and rise only without one."""
+    own_optimizer: bool = False
+    """Set this if its update is not the one that `job.optimizer` describes. One device then takes each step from the
+    trainer's weights, and the trainer must call `before_clip` and `after_clip`."""
 
     @abstractmethod
     def setup(self, job: Job) -> None:
