@@ -15,6 +15,9 @@ _ORDINARY_FEATURES = {
     "training": "in training",
     "accumulation": "with several microbatches",
     "mixed-precision": "under mixed precision",
+    "16-bit-reduction": "with a reduction in 16 bits",
+    "adam": "with Adam",
+    "sgd": "with SGD",
     "experts": "with experts",
     "pipeline": "with a pipeline",
     "sharded": "with sharded gradients",
@@ -48,6 +51,17 @@ _AWKWARD_FEATURES = {
     "string-norm": 'with norm_type="inf"',
     "zero-max-norm": "with max_norm=0",
     "measure-only": "with max_norm=None",
+    "zero-gradients": "with all-zero gradients",
+    "unused-on-ranks": "with a parameter that some ranks do not use",
+    "unused-on-steps": "with a parameter that a step does not use",
+    "short-window": "with a short accumulation window",
+    "tokenless-rank": "with a rank that has no valid token",
+    "ragged": "with microbatches of different sizes",
+    "experts-on-tp": "with experts on `tp`",
+    "fp32-reduction": "with a sum over ranks that needs fp32",
+    "fp32-accumulation": "with a sum over microbatches that needs fp32",
+    "parameter-groups": "with parameter groups",
+    "checkpointing": "with activation checkpointing",
     "uneven-tokens": "with uneven token counts",
     "loss-scale": "with a loss scale",
     "cpu-offload": "with CPU offload",
@@ -114,7 +128,7 @@ def _traits(result: Result) -> set[_Trait]:
         found.add(_Trait(_About.WIDTH, 0, "in 16 bits", False))
     if result.norm != "inf":
         found.add(_Trait(_About.FINITE_NORM, 0, "with a norm other than inf", True))
-    if result.variant not in _ORDINARY_VARIANTS:
+    if result.variant not in _ORDINARY_VARIANTS and ".clips-" not in result.variant:  # features describe those
         found.add(_Trait(_About.VARIANT, 0, f"in the {result.variant} cases", False))
     for feature in result.features:
         is_ordinary = feature in _ORDINARY_FEATURES

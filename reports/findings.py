@@ -116,6 +116,15 @@ class _Member(NamedTuple):
     causes: Sequence[CauseRecord]
 
     @property
+    def simplest(self) -> Result:
+        """The result as that of the simplest case that fails too. What else a combined case has is there by chance."""
+        cause = self.causes[0]
+        if not cause.simpler_case:
+            return self.result
+        dtype = cause.simpler_case.split("/")[3]
+        return msgspec.structs.replace(self.result, id=cause.simpler_case, dtype=dtype, features=cause.simpler_features)
+
+    @property
     def order(self) -> tuple:
         """Of two cases that are as ordinary, one that shows the fault along a single axis is the clearer.
 
@@ -145,7 +154,8 @@ def _finding(group: tally.Group, site: Site, members: Iterable[_Member], passed:
     ordered = sorted(members, key=lambda member: member.order)
     results = [member.result for member in ordered]
     placements = dict.fromkeys(cause.placement for member in ordered for cause in member.causes if cause.placement)
-    return Finding(group, ordered[0].run, results[0], results, site, list(placements), passed.contrast(results))
+    shared = passed.contrast([member.simplest for member in ordered])
+    return Finding(group, ordered[0].run, results[0], results, site, list(placements), shared)
 
 
 def _worst_first(finding: Finding) -> tuple:

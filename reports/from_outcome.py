@@ -142,6 +142,8 @@ def _of_diagnosis(diagnosis: Diagnosis) -> dict[str, Any]:
             dtype=cause.dtype,
             exception=cause.exception,
             ranks=[int(rank) for rank in cause.ranks],
+            simpler_case=cause.simpler_case.id if cause.simpler_case else "",
+            simpler_features=cause.simpler_case.features if cause.simpler_case else (),
         )
         for cause in diagnosis.causes
     ]

@@ -136,6 +136,10 @@ def notices(results: Results, groups: Sequence[tally.Group], repeats: int) -> li
     ends = [section.end for section in results.sections if section.end]
     lines += _diagnosis_errors(groups)
     lines += [f"{group.label} ran with a shim: {group.shim}" for group in groups if group.shim]
+    for group in groups:
+        if policies := group.run.declared(group.impl).policies:
+            declared = ", ".join(f"{name} = {value}" for name, value in policies.items())
+            lines.append(f"{group.label} is held to its declared policies: {declared}")
     for loose in dict.fromkeys(loose for end in ends for loose in end.loose_known):
         lines.append(
             f"Known failures of {loose.impl} in {loose.file} name no cause, so they would hide another fault on "

@@ -3,7 +3,7 @@
 import pytest
 
 from clipcheck.fixtures.plugin.worker import Outcome
-from clipcheck.fixtures.trained import catalogue
+from clipcheck.fixtures.trained import catalogue, combined
 
 
 @pytest.mark.cases(family=catalogue.steps)
@@ -28,6 +28,16 @@ def test_a_split_sequence_changes_nothing(outcome: Outcome) -> None:
 
 @pytest.mark.cases(family=catalogue.precision)
 def test_mixed_precision_and_loss_scaling(outcome: Outcome) -> None:
+    outcome.require()
+
+
+@pytest.mark.cases(family=catalogue.sharp_16_bits)
+def test_no_sum_is_kept_in_16_bits(outcome: Outcome) -> None:
+    outcome.require()
+
+
+@pytest.mark.cases(family=combined.cases)
+def test_features_work_together(outcome: Outcome) -> None:
     outcome.require()
 
 

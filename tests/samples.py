@@ -1,8 +1,6 @@
 """Results for the tests of the reports: one real run, and constructed records."""
 
-import dataclasses
-
-from clipcheck.core.results import AdviceRecord, CauseRecord, End, ImplRecord, ParamRecord, RankRecord, Result, Run
+from clipcheck.core.results import AdviceRecord, CauseRecord, End, ParamRecord, RankRecord, Result, Run
 from clipcheck.reports.writing import to_line
 from tests.conftest import ROOT, cases
 
@@ -21,7 +19,7 @@ _CHOSEN = {
 
 
 def write_sample(lab, path):
-    impls = {impl: ImplRecord(**dataclasses.asdict(lab.host(impl).declaration)) for impl in _CHOSEN}
+    impls = {impl: lab.host(impl).declaration.to_record() for impl in _CHOSEN}
     results = [lab.run(impl, case) for impl, patterns in _CHOSEN.items() for case in cases(*patterns)]
     write(path, results, impls=impls)
 

@@ -1,6 +1,5 @@
 """A repro script exits 1 while the fault is there, and 0 once it has gone."""
 
-import dataclasses
 import os
 import re
 import shlex
@@ -11,14 +10,14 @@ import pytest
 
 from clipcheck import cli, repro
 from clipcheck.core.errors import InputError
-from clipcheck.core.results import ImplRecord, Run
+from clipcheck.core.results import Run
 from clipcheck.reports.reading import Results, Section
 from clipcheck.reports.writing import to_line
 from tests.conftest import CPU, ROOT, SIM
 
 
 def run_of(lab, impl, target=CPU):
-    declared = ImplRecord(**dataclasses.asdict(lab.host(impl).declaration))
+    declared = lab.host(impl).declaration.to_record()
     return Run(versions={"torch": "2.13.0"}, device=target.device, backend=target.backend, impls={impl: declared})
 
 

@@ -49,6 +49,8 @@ class CauseKind(enum.StrEnum):
     TOKEN_WEIGHTING = "token-weighting"
     REDUCTION_OVERFLOW = "reduction-overflow"
     OVERFLOW_DISAGREEMENT = "overflow-disagreement"
+    NONFINITE_STEP = "nonfinite-step"
+    LOSS_SCALE_SCHEDULE = "loss-scale-schedule"
     CLIPPED_EARLY = "clipped-early"
     CLIPPED_BEFORE_UNSCALE = "clipped-before-unscale"
     UNSCALED_TWICE = "unscaled-twice"
@@ -87,6 +89,13 @@ class Basis(enum.Enum):
     """The reference with which a recorded job is compared."""
 
 
+class SimplerCase(NamedTuple):
+    """A trained case that has only some of another's features, and fails too."""
+
+    id: str
+    features: tuple[str, ...]
+
+
 @dataclass(frozen=True)
 class Cause:
     """One reason for a failure. A field is empty where it is not known, or does not apply."""
@@ -107,6 +116,8 @@ class Cause:
     """A cause that the sentence cites, such as the symptom of `set-order`."""
     bases: tuple[Basis, ...] = ()
     """The outermost first."""
+    simpler_case: SimplerCase | None = None
+    """The case on which it was measured, if that is not the failing one."""
 
 
 class Diagnosis(NamedTuple):

@@ -270,7 +270,7 @@ ScalingEvidence = (
 class Divisor(NamedTuple):
     """A number that a training step divides by."""
 
-    of: Literal["axis", "microbatches", "loss-scale"]
+    of: Literal["axis", "microbatches", "loss-scale", "scale-change", "earlier-scale-change", "short-window"]
     size: float
     axis: str = ""
 
@@ -283,6 +283,8 @@ class OffBy:
     matches: tuple[tuple[Divisor, ...], ...]
     """Every set of divisors whose product is the factor, or its inverse."""
     against: str = "one device"
+    step: int = 0
+    """The first step in which they are, counted from 0."""
 
 
 @dataclass(frozen=True)
@@ -306,11 +308,54 @@ class TokenWeights:
 
     lowest: float
     highest: float
+    means: tuple[str, ...] = ()
+    """The values of `Trainer.loss_mean` that give these weights."""
+    declared: str = "tokens"
+
+
+@dataclass(frozen=True)
+class MicrobatchWeights:
+    """Each microbatch counts so many times, on every rank."""
+
+    weights: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class PartWeights:
+    """The microbatches of the ranks count from `lowest` to `highest` times, by no rule that is known."""
+
+    lowest: float
+    highest: float
 
 
 @dataclass(frozen=True)
 class NotCleared:
     """The gradients include those of the step before."""
+
+
+@dataclass(frozen=True)
+class NoRecovery:
+    """The step after a skipped one is not finite either."""
+
+
+@dataclass(frozen=True)
+class OtherSchedule:
+    """In a step, counted from 0, the loss scale went from `used` to `following`."""
+
+    step: int
+    overflowed: bool
+    used: float
+    following: float
+    expected: float | None
+    """GradScaler's, or None if the trainer declares a schedule of its own."""
+
+
+@dataclass(frozen=True)
+class KeptIn16Bits:
+    """A step in which nothing need round is off as it would be if this were kept in 16 bits."""
+
+    what: Literal["microbatches", "ranks", "clip"]
+    message: str
 
 
 @dataclass(frozen=True)
@@ -321,6 +366,48 @@ class EarlierNorm:
     earlier: int
     value: float
     expected: float
+    clips_by_it: bool = False
+    """Whether it was seen in the update, and not in what was returned."""
+
+
+@dataclass(frozen=True)
+class ClippedApart:
+    """Pieces of the gradients were each clipped by their own norm. The cause's parameters were not clipped."""
+
+    pieces: Literal["ranks", "groups", "parameters"]
+    norms: tuple[float, ...]
+    expected: float
+
+
+@dataclass(frozen=True)
+class ClipsByNorm:
+    """The gradients are right, and are clipped by a wrong norm."""
+
+    used: float
+    expected: float
+    matches: tuple[tuple[str, ...], ...] = ()
+    """Every set of axes whose size would give the cause's count."""
+
+
+@dataclass(frozen=True)
+class ClipsAsIf:
+    """The gradients are right, and are scaled as if their norm were `used`. The threshold may be at fault instead."""
+
+    used: float
+    expected: float
+    returns_right_norm: bool
+
+
+@dataclass(frozen=True)
+class ClipsEachMicrobatch:
+    """Microbatches were scaled by different factors, and only where the clip is active."""
+
+
+@dataclass(frozen=True)
+class ReturnedMultiple:
+    """Every update is right, and the returned norm is a multiple of the true one."""
+
+    matches: tuple[tuple[Divisor, ...], ...]
 
 
 @dataclass(frozen=True)
@@ -334,6 +421,7 @@ class StepDiffers:
 
     step: int
     message: str
+    check: CheckName
 
 
 @dataclass(frozen=True)
@@ -367,7 +455,12 @@ StepEvidence = (
     | LossScales
     | Dropped
     | TokenWeights
+    | MicrobatchWeights
+    | PartWeights
     | NotCleared
+    | NoRecovery
+    | OtherSchedule
+    | KeptIn16Bits
     | EarlierNorm
     | UnclippedUpdate
     | StepDiffers
@@ -375,6 +468,9 @@ StepEvidence = (
     | RunsDiffer
     | OtherCoefficient
 )
+
+
+HiddenEvidence = ClippedApart | ClipsByNorm | ClipsAsIf | ClipsEachMicrobatch | ReturnedMultiple
 
 
 class Trait(enum.Enum):
@@ -423,4 +519,14 @@ class LeftWaiting:
 
 RankEvidence = Endings | Refused | Mismatch | LeftWaiting
 
-Evidence = Quoted | NoAnswer | Counting | NotCounting | NormEvidence | ScalingEvidence | StepEvidence | RankEvidence
+Evidence = (
+    Quoted
+    | NoAnswer
+    | Counting
+    | NotCounting
+    | NormEvidence
+    | ScalingEvidence
+    | StepEvidence
+    | HiddenEvidence
+    | RankEvidence
+)

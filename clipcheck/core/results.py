@@ -112,6 +112,9 @@ class CauseRecord(Struct, frozen=True, kw_only=True):
     dtype: str = ""
     exception: str = ""
     ranks: Sequence[int] = ()
+    simpler_case: str = ""
+    """The id of a trained case that has only some of this one's features, and fails too."""
+    simpler_features: Sequence[str] = ()
 
 
 class AdviceRecord(Struct, frozen=True, kw_only=True):
@@ -134,6 +137,8 @@ class ImplRecord(Struct, frozen=True, kw_only=True):
     file: str = ""
     """The file that it was loaded from."""
     keywords: Sequence[str] = ()
+    policies: Mapping[str, str] = {}
+    """The policies that a trainer declares, each as it is written in Python."""
 
 
 class NowPassing(Struct, frozen=True, kw_only=True):

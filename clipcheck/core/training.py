@@ -8,6 +8,7 @@ import numpy as np
 
 from clipcheck.core.expected import ClipArguments
 from clipcheck.core.observation import RankCapture
+from clipcheck.core.policies import Policies
 from clipcheck.core.shards import Shard
 
 Arrays = Mapping[str, np.ndarray]
@@ -26,7 +27,7 @@ class ObservedStep(NamedTuple):
 
 
 class ReferenceStep(NamedTuple):
-    """One step on one device. A step that overflowed has no gradients."""
+    """One step on one device. A step whose norm is not finite has no gradients, and is skipped."""
 
     gradients: Arrays
     norm: float
@@ -56,12 +57,20 @@ class ReferenceRun:
     """Whether the data was chosen so that no sum rounds, in any order."""
     reduce_dtypes: Mapping[str, str] = field(default_factory=dict)
     """The parameters whose gradients are reduced in a narrower dtype than `dtype`, each with that dtype."""
+    policies: Policies = field(default_factory=Policies)
+    initial_loss_scale: float | None = None
+
+    def weights_before(self, step: int) -> Arrays:
+        """Return the weights with which a step begins."""
+        return self.exact[step - 1].weights if step else self.initial
 
 
 class Contribution(NamedTuple):
-    """What one microbatch of one rank adds to the first step's gradients."""
+    """What one microbatch of one rank adds to a step's gradients, under a mean over all tokens."""
 
     rank: int
     microbatch: int
     tokens: int
     gradients: Arrays
+    data_rank: int
+    """Ranks that hold stretches of the same sequences share this."""

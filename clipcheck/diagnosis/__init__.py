@@ -7,8 +7,9 @@ cause is named only if the evidence shows it independently of the first. Causes 
 from clipcheck.diagnosis.calls import diagnose_call, gravest, on_one_rank
 from clipcheck.diagnosis.guard import attempt
 from clipcheck.diagnosis.rank_failures import diagnose_failure, set_order
+from clipcheck.diagnosis.step_setup import StepSetup
 from clipcheck.diagnosis.syncing import diagnose_synced, never_summed
-from clipcheck.diagnosis.training import StepSetup, diagnose_step
+from clipcheck.diagnosis.training import diagnose_step
 
 __all__ = [
     "StepSetup",

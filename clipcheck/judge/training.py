@@ -1,7 +1,7 @@
 """Judges training steps against one device's: `synced`, `trajectory`, and the clip within each step."""
 
 import dataclasses
-import math
+import enum
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -15,10 +15,22 @@ from clipcheck.core.param_layout import ParamLayout
 from clipcheck.core.shards import Shard
 from clipcheck.core.training import Arrays, ObservedStep, ReferenceRun
 from clipcheck.core.verdict import OUTSIDE, Check, CheckName, Verdict
+from clipcheck.judge import skipping
 from clipcheck.judge.calls import judge_call
 from clipcheck.judge.gradients import check_replicas
 from clipcheck.judge.norms import check_norms, compare
+from clipcheck.judge.skipping import Response
 from clipcheck.judge.tensors import allowance, compare_tensors, length, with_expected
+
+
+class Course(enum.StrEnum):
+    """The parts of `trajectory`, each with the words that begin its message."""
+
+    WEIGHTS = "the update to "
+    LOSS = "the loss: "
+    NORM = "the norm: "
+    LOSS_SCALE = "the loss scale: "
+    OVERFLOW = "the overflow: "
 
 
 class JudgedStep(NamedTuple):
@@ -33,17 +45,45 @@ class JudgedStep(NamedTuple):
     """The norm, logged norm, coefficient and gradients, each beside the single device's."""
     update: Sequence[Shard] | None
     """The gradients that SGD must have been given, if they were hidden."""
+    course: Mapping[Course, Check] = {}
+    """The parts of `trajectory`, whose result is the worst of them."""
+    response: Response | None = None
+    """What the ranks did, if the gradients were not finite."""
+
+    @property
+    def is_update_wrong(self) -> bool:
+        """Whether the clipped gradients, or the weights after the step, differ from one device's."""
+        checks = (self.against_one_device.get(CheckName.GRADS), self.course.get(Course.WEIGHTS))
+        return any(check is not None and check.grade == OUTSIDE for check in checks)
+
+
+class JudgedRun(NamedTuple):
+    """A training on one device and on ranks, with the verdict on each step that could be judged."""
+
+    reference: ReferenceRun
+    history: Sequence[ObservedStep]
+    steps: Sequence[JudgedStep]
+
+    @property
+    def first_failure(self) -> JudgedStep | None:
+        """The first step that fails, if one does."""
+        return next((step for step in self.steps if step.verdict.failed()), None)
 
 
 def judge_run(run: ReferenceRun, params: Sequence[ParamLayout], history: Sequence[ObservedStep]) -> list[JudgedStep]:
-    """Judge each step. Once the weights have gone astray, nothing else can match, and only they are checked."""
+    """Judge each step. Once the weights have gone astray, nothing else can match, and only they are checked.
+
+    One device skips a non-finite step. If the ranks do anything else, that step is the last to be judged.
+    """
     steps: list[JudgedStep] = []
-    for number in range(len(history)):
+    for number in range(min(len(history), len(run.exact))):
         step = _StepJudge(run, params, history, number).judge()
         if any(CheckName.TRAJECTORY in earlier.verdict.failed() for earlier in steps):
-            kept = {CheckName.TRAJECTORY: step.verdict.checks[CheckName.TRAJECTORY]}
+            kept = {name: check for name, check in step.verdict.checks.items() if name == "trajectory"}
             step = step._replace(verdict=dataclasses.replace(step.verdict, checks=kept))
         steps.append(step)
+        if step.response not in (None, Response.SKIP):
+            break
     return steps
 
 
@@ -56,8 +96,8 @@ class _StepJudge:
         self, run: ReferenceRun, params: Sequence[ParamLayout], history: Sequence[ObservedStep], number: int
     ) -> None:
         self.run, self.params, self.number = run, params, number
-        self.seen = history[number]
-        self.earlier = history[number - 1] if number else None
+        self.history, self.seen = history, history[number]
+        self.previous = skipping.previous_weights(run, history, number)
         self.exact, self.rounded = run.exact[number], run.rounded[number]
         self.expected = self._expect(self.exact.gradients)
         # The clip may be off by its own bound at each step, which moves the weights and all that follows.
@@ -65,8 +105,11 @@ class _StepJudge:
 
     def judge(self) -> JudgedStep:
         observation = assemble(self.expected, self.params, self.seen.captures, shows_copies=True)
-        if not self.exact.gradients:  # the step overflowed, and must be skipped
-            return JudgedStep(self.number, self._trajectory(None), observation, {}, None)
+        if not self.exact.gradients:
+            return self._nonfinite(observation)
+        if raised := [reading.raised for reading in observation.readings if reading.raised]:
+            check = Check(OUTSIDE, message=f"after it had skipped a non-finite step, it raised {raised[0]}")
+            return JudgedStep(self.number, Verdict({CheckName.NONFINITE: check}), observation, {}, None)
 
         wide = dataclasses.replace(self.expected, bounds=bounds.Bounds(self._norm_bound(), self._norm_bound()))
         observation = dataclasses.replace(observation, expected=wide)
@@ -87,13 +130,29 @@ class _StepJudge:
                 versus[CheckName.COEFFICIENT] = compare(applied, self.exact.coefficient, bound, wide.dtype)
         else:
             verdicts += [Verdict(dict(versus)), clipped]
-        verdicts.append(self._trajectory(versus.get(CheckName.NORM)))
+        trajectory, course = self._trajectory({Course.NORM: versus.get(CheckName.NORM, Check())})
+        verdicts.append(trajectory)
 
         checks = {name: check for verdict in verdicts for name, check in verdict.checks.items()}
         coefficients = {rank: factor for verdict in verdicts for rank, factor in verdict.coefficients.items()}
         shown = next((verdict for verdict in verdicts if verdict.wrong), verdicts[0])
         verdict = Verdict(checks, coefficients, shown.params, shown.wrong)
-        return JudgedStep(self.number, verdict, observation, {**versus, **clipped.checks}, update)
+        return JudgedStep(self.number, verdict, observation, {**versus, **clipped.checks}, update, course)
+
+    def _nonfinite(self, observation: Observation) -> JudgedStep:
+        expected = dataclasses.replace(observation.expected, norm=self.exact.norm)
+        observation = dataclasses.replace(observation, expected=expected)
+        did = skipping.response(self.seen, self.previous)
+        moved = skipping.ranks_that_moved(self.seen.weights, self.previous)
+        check = skipping.check_response(self.run, observation, did, moved)
+        if self.run.initial_loss_scale:
+            verdict, course = self._trajectory({Course.OVERFLOW: check})
+        elif did is Response.SKIP:
+            verdict, course = self._trajectory({})
+            verdict = dataclasses.replace(verdict, checks={CheckName.NONFINITE: check, **verdict.checks})
+        else:
+            verdict, course = Verdict({CheckName.NONFINITE: check}), {}
+        return JudgedStep(self.number, verdict, observation, {}, None, course, did)
 
     def _expect(self, gradients: Arrays) -> Expected:
         wholes = [WholeGradient(values, self.run.weight_dtype) for values in gradients.values()]
@@ -118,8 +177,11 @@ class _StepJudge:
 
     def _norm_bound(self) -> float:
         """Two norms differ by no more than the norm of the difference."""
+        if not self.exact.norm:
+            return 0.0
         own = reference.norm(_flat(self.rounded.gradients) - _flat(self.exact.gradients), self.expected.p)
-        return allowance(own / self.exact.norm, 1.0, self.run.dtype) + self.expected.bounds.norm + self.drift
+        dtype = self.run.weight_dtype if self.run.sums_exactly else self.run.dtype
+        return allowance(own / self.exact.norm, 1.0, dtype) + self.expected.bounds.norm + self.drift
 
     def _compare(
         self, check: CheckName, shards: Sequence[Shard], wholes: Arrays, allowed: Mapping[str, float]
@@ -159,31 +221,47 @@ class _StepJudge:
         """Return the gradients that SGD was given, or None under another optimizer."""
         if self.run.sgd_rate is None:
             return None
-        earlier = {(shard.param, shard.ranks): shard.values for shard in self.earlier.weights} if self.earlier else {}
-        update = []
-        for shard in self.seen.weights:
-            was = earlier[shard.param, shard.ranks] if earlier else self._initial(shard)
-            update.append(dataclasses.replace(shard, values=(was - shard.values) / self.run.sgd_rate))
-        return update
+        pairs = zip(self.seen.weights, self.previous, strict=True)
+        with np.errstate(invalid="ignore"):
+            return [dataclasses.replace(shard, values=(was - shard.values) / self.run.sgd_rate) for shard, was in pairs]
 
     def _initial(self, shard: Shard) -> np.ndarray:
         return shard.within(self.run.initial[shard.param]).ravel()
 
-    def _trajectory(self, norm: Check | None) -> Verdict:
-        """Return the worst of the weights, the loss, the norm and the loss scale."""
-        exact, dtype, weights = self.exact, self.run.dtype, self._moved_weights()
+    def _trajectory(self, further: Mapping[Course, Check]) -> tuple[Verdict, dict[Course, Check]]:
+        """Return the worst of the weights, the loss, the loss scale and any further parts, and each of them."""
+        exact, dtype = self.exact, self.run.dtype
+        weights = self._own_update() if self.run.policies.own_optimizer else self._moved_weights()
         loss_bound = allowance(abs(self.rounded.loss / exact.loss - 1), 1.0, dtype) + self.drift if exact.loss else 0
-        candidates = {
-            "the update to ": weights.checks[CheckName.TRAJECTORY],
-            "the loss: ": compare([self.seen.loss], exact.loss, loss_bound, dtype),
-            "the norm: ": norm or Check(),
+        course = {
+            Course.WEIGHTS: weights.checks[CheckName.TRAJECTORY],
+            Course.LOSS: compare([self.seen.loss], exact.loss, loss_bound, dtype),
+            **further,
         }
         if exact.loss_scale is not None:
-            scales = [scale or math.nan for scale in self.seen.loss_scales]
-            candidates["the loss scale: "] = compare(scales, exact.loss_scale, 0.0, "fp64")
-        what, worst = max(candidates.items(), key=lambda item: item[1].severity)
+            course[Course.LOSS_SCALE] = skipping.check_loss_scale(self.run, self.history, self.number)
+        what, worst = max(course.items(), key=lambda item: item[1].severity)
         worst = dataclasses.replace(worst, message=what + worst.message)
-        return dataclasses.replace(weights, checks={CheckName.TRAJECTORY: worst})
+        return dataclasses.replace(weights, checks={CheckName.TRAJECTORY: worst}), course
+
+    def _own_update(self) -> Verdict:
+        """Of an unknown optimizer it is only asked that it moves what has a gradient, and that copies stay equal."""
+        trained = {name for step in self.run.exact for name in step.gradients}
+        for shard, was in zip(self.seen.weights, self.previous, strict=True):
+            gradient, has_moved = self.exact.gradients.get(shard.param), not np.array_equal(shard.values, was)
+            fault = ""
+            if not np.isfinite(shard.values).all():
+                fault = "is not finite"
+            elif not np.array_equal(shard.values, shard.within(self.exact.weights[shard.param]).ravel()):
+                fault = "differs between its copies"
+            elif has_moved and shard.param not in trained:
+                fault = "moves it, though it is frozen"
+            elif not has_moved and gradient is not None and shard.within(gradient).any():
+                fault = "is missing"
+            if fault:
+                check = Check(OUTSIDE, message=f"{shard.param} on rank {shard.ranks[0]} {fault}", ranks=shard.ranks)
+                return Verdict({CheckName.TRAJECTORY: check})
+        return Verdict({CheckName.TRAJECTORY: Check()})
 
     def _moved_weights(self) -> Verdict:
         """Weights are compared by how far they have moved, which is where a wrong scale shows."""
@@ -192,9 +270,9 @@ class _StepJudge:
         names = {shard.param for shard in self.seen.weights} | run.exact[0].gradients.keys()
         moved = {name: exact.weights[name] - initial for name, initial in run.initial.items() if name in names}
         shards = [dataclasses.replace(shard, values=shard.values - self._initial(shard)) for shard in self.seen.weights]
-        allowed = {}
+        allowed, dtype = {}, run.weight_dtype if run.sums_exactly else run.dtype
         for name, step in moved.items():
-            allowed[name] = allowance(length(self.rounded.weights[name] - exact.weights[name]), length(step), run.dtype)
+            allowed[name] = allowance(length(self.rounded.weights[name] - exact.weights[name]), length(step), dtype)
             if step.any():
                 allowed[name] += allowance(0.0, length(run.initial[name]), run.weight_dtype)
             allowed[name] += (self.drift + self.expected.bounds.coefficient) * length(step)

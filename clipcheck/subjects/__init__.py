@@ -1,7 +1,7 @@
 """Turns an `--impl` value into something to call. Loading runs in launchers and ranks, never in pytest."""
 
 from clipcheck.subjects.contract import why_unsupported
-from clipcheck.subjects.loading import BareFunction, Declaration, Loaded, adapt, declare, load
+from clipcheck.subjects.loading import BareFunction, Declaration, Loaded, adapt, declare, load, policies_of
 from clipcheck.subjects.naming import Subject, clashes, is_installed, named_adapters, resolve
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "is_installed",
     "load",
     "named_adapters",
+    "policies_of",
     "resolve",
     "why_unsupported",
 ]

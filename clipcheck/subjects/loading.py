@@ -1,5 +1,6 @@
 """Loads an implementation, and presents a function or a clipper in the one form that the harness calls."""
 
+import dataclasses
 import functools
 import importlib.metadata
 import inspect
@@ -14,6 +15,8 @@ from typing import Any, Literal
 from clipcheck.api import Case, Clipper, Context, Implementation, Trainer
 from clipcheck.core.errors import InputError, suggest
 from clipcheck.core.features import FEATURES
+from clipcheck.core.policies import Policies
+from clipcheck.core.results import ImplRecord
 from clipcheck.runners.launcher import PreloadError
 from clipcheck.subjects.binding import CLIPPER_ROLES, FUNCTION_ROLES, Binding, bind
 from clipcheck.subjects.importing import import_source, location
@@ -36,6 +39,12 @@ class Declaration:
     """clipcheck passes these parameters of its signature by keyword."""
     file: str = field(compare=False)
     """It was loaded from here or, for a built-in adapter, its framework was. This may differ between nodes."""
+    policies: Policies = field(default_factory=Policies)
+
+    def to_record(self) -> ImplRecord:
+        """Return what the results file keeps of it."""
+        fields: dict[str, Any] = {**vars(self), "policies": self.policies.declared()}
+        return ImplRecord(**fields)
 
 
 class BareFunction(Clipper):
@@ -117,6 +126,16 @@ def load(subject: Subject) -> Loaded:
     return adapt(found)
 
 
+def policies_of(instance: Implementation) -> Policies:
+    """Return what a trainer declares. Raises `InputError` for a value that is not one of the choices."""
+    if not isinstance(instance, Trainer):
+        return Policies()
+    try:
+        return Policies(**{each.name: getattr(instance, each.name) for each in dataclasses.fields(Policies)})
+    except ValueError as error:
+        raise InputError(str(error).replace("Policies.", "its ", 1)) from error
+
+
 def declare(subject: Subject) -> Declaration:
     """Load an implementation and read its declarations. Any failure becomes one message for the user."""
     try:
@@ -125,7 +144,7 @@ def declare(subject: Subject) -> Declaration:
         if unknown := instance.limits.keys() - FEATURES.keys():
             feature = min(unknown)
             raise InputError(f"its limits name an unknown feature, {feature!r}.{suggest(feature, FEATURES)}")
-        eps = float(instance.eps)
+        eps, policies = float(instance.eps), policies_of(instance)
     except InputError as error:
         raise PreloadError(str(error)) from error
     except BaseException as error:
@@ -136,7 +155,7 @@ def declare(subject: Subject) -> Declaration:
         raise PreloadError(f"it could not be loaded.\n{trace}{step}") from error
     version, file = _version(instance.package), _file(subject, instance.package)
     return Declaration(
-        loaded.kind, eps, instance.package, version, instance.shim, subject.target, loaded.keywords, file
+        loaded.kind, eps, instance.package, version, instance.shim, subject.target, loaded.keywords, file, policies
     )
 
 

@@ -7,8 +7,8 @@ from clipcheck.core.causes import Basis, Cause, CauseKind
 from clipcheck.core.layouts import ONE_RANK
 from clipcheck.core.probing import Trigger
 from clipcheck.core.verdict import CheckName
-from clipcheck.reports.cause_text import counting, norms, ranks, scaling, steps
-from clipcheck.reports.cause_text.phrases import no_known_cause, number, some, trigger_name
+from clipcheck.reports.cause_text import counting, hidden, norms, ranks, scaling, steps
+from clipcheck.reports.cause_text.phrases import capitalised, no_known_cause, number, some, trigger_name
 from clipcheck.reports.cause_text.titles import TITLES
 
 __all__ = ["TITLES", "detail", "sentence", "title"]
@@ -32,7 +32,10 @@ _FIGURES = re.compile(r"\d[\d.e+-]*|\[.*?\]|\(.*?\)")
 
 def sentence(cause: Cause) -> str:
     """Return one or a few sentences that say what is wrong, and what shows it."""
-    return " ".join([*(_LEADS[basis] for basis in cause.bases), _body(cause)])
+    words = [*(_LEADS[basis] for basis in cause.bases), _body(cause)]
+    if cause.simpler_case:
+        words.append(f"This was measured on `{cause.simpler_case.id}`, a simpler case that fails too.")
+    return " ".join(words)
 
 
 def detail(cause: Cause) -> str:
@@ -57,6 +60,8 @@ def detail(cause: Cause) -> str:
             return "coefficient"
         case CauseKind.PRECISION, ev.RoundedElements() | ev.OnlyWith():
             return "gradients"
+        case CauseKind.PRECISION, ev.KeptIn16Bits(what=what):
+            return "clip" if what == "clip" else f"sum over {what}"
         case CauseKind.SIDE_EFFECT, ev.Quoted(check):
             return "weights" if check is CheckName.UNTOUCHED else "gradient"
         case CauseKind.THRESHOLD, ev.Threshold(how="uncapped"):
@@ -90,6 +95,8 @@ def _body(cause: Cause) -> str:
         return scaling.sentence(cause, evidence)
     if isinstance(evidence, ev.StepEvidence):
         return steps.sentence(cause, evidence)
+    if isinstance(evidence, ev.HiddenEvidence):
+        return hidden.sentence(cause, evidence)
     return ranks.sentence(cause, evidence)
 
 
@@ -112,6 +119,8 @@ def _quoting(kind: CauseKind, evidence: ev.Quoted) -> str:
             return f"A gradient is never summed over the ranks: {message}."
         case CauseKind.OVERFLOW_DISAGREEMENT:
             return f"Ranks disagree on an overflow: {message}."
+        case CauseKind.NONFINITE_STEP:
+            return f"{capitalised(message)}."
         case CauseKind.UNEVEN:
             return f"Elements of one gradient are scaled by different factors: {message}."
         case CauseKind.STALE:
@@ -171,6 +180,8 @@ def _from_fields(cause: Cause) -> str:
             )
         case CauseKind.SCALED_NORM:
             return "It returns the norm of gradients that still carry the loss scale. Divide that by the scale."
+        case CauseKind.UPDATE_FACTOR if cause.factor == 0:
+            return "A step whose gradients are finite changes no weight."
         case CauseKind.UPDATE_FACTOR if cause.factor is not None:
             return f"The update points the right way, but is {number(cause.factor)} times what one device makes."
     return f"{TITLES[cause.kind]}."

@@ -1,10 +1,8 @@
 """The sentences about how often a parameter is counted in the norm."""
 
-from collections.abc import Sequence
-
 from clipcheck.core.causes import Cause, CauseKind
 from clipcheck.core.evidence import Counting, NotCounting, Operation
-from clipcheck.reports.cause_text.phrases import no_known_cause, number, some
+from clipcheck.reports.cause_text.phrases import axis_product, no_known_cause, number, some
 
 _OPERATIONS: dict[Operation | None, str] = {
     "max": "MAX, where powers must be added",
@@ -45,8 +43,8 @@ def _clause(cause: Cause, evidence: Counting) -> str:
 
 
 def _predicate(cause: Cause, evidence: Counting) -> str:
-    axes, count = _product(cause.axes), cause.factor or 0.0
-    any_match = " or of ".join(map(_product, evidence.matches))
+    axes, count = axis_product(cause.axes), cause.factor or 0.0
+    any_match = " or of ".join(map(axis_product, evidence.matches))
     match cause.kind:
         case CauseKind.LEFT_OUT if evidence.operation == "first":
             return f"is counted only on the first rank of {axes}, though the others hold other parts"
@@ -67,7 +65,3 @@ def _predicate(cause: Cause, evidence: Counting) -> str:
         case CauseKind.UNDER_COUNTED:
             return f"is counted 1/{1 / count:.3g} times: its share is divided by the size of {any_match}"
     return f"is counted {number(count)} times, which matches no mesh axis"
-
-
-def _product(axes: Sequence[str]) -> str:
-    return " × ".join(f"`{axis}`" for axis in axes)

@@ -36,6 +36,11 @@ def some(names: Sequence[str], most: int = 2) -> str:
     return listed([f"`{name}`" for name in names], most)
 
 
+def axis_product(axes: Sequence[str]) -> str:
+    """Return words such as '`ddp` × `fsdp`'."""
+    return " × ".join(f"`{axis}`" for axis in axes)
+
+
 def norm_name(p: float) -> str:
     """Return 'inf', 'L2' and so on."""
     return "inf" if math.isinf(p) else f"L{p:g}"

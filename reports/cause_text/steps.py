@@ -1,9 +1,11 @@
 """The sentences about the parts of a training step other than the clip."""
 
+from collections.abc import Sequence
+
 from clipcheck.core import evidence as ev
 from clipcheck.core.causes import Cause, CauseKind
 from clipcheck.core.text import by_value
-from clipcheck.reports.cause_text.phrases import no_known_cause, number, some
+from clipcheck.reports.cause_text.phrases import capitalised, listed, no_known_cause, number, some
 
 _MOST_MATCHES = 3
 _HINTS = {
@@ -13,6 +15,24 @@ _HINTS = {
         "gives such differences, and so does a limit on the capacity of experts."
     ),
     "rounding": "Rounding can give differences this small in a sensitive model. `clipcheck parity` measures that.",
+}
+_MEANS = {
+    "tokens": "the mean over all tokens",
+    "microbatches": "a mean of microbatch means",
+    "global-microbatches": "a mean of microbatch means, each taken over all ranks",
+    "ranks": "a mean of the ranks' means",
+}
+_IN_16_BITS = {
+    "microbatches": "Gradients are added up over microbatches in 16 bits, which loses a small term beside a large one",
+    "ranks": "Gradients are rounded to 16 bits in the sum over ranks, although the job asks for fp32 there",
+    "clip": "The gradients are exact, but the result is off as if the norm or the scaling were kept in 16 bits",
+}
+_DIVISORS = {
+    "microbatches": "the number of microbatches",
+    "loss-scale": "the loss scale",
+    "scale-change": "the change of the loss scale at the end of this step, as if the new scale were divided out",
+    "earlier-scale-change": "the change of the loss scale in the step before",
+    "short-window": "the usual number of microbatches over this step's",
 }
 
 
@@ -26,20 +46,33 @@ def sentence(cause: Cause, evidence: ev.StepEvidence) -> str:
         case ev.Dropped(microbatches, total):
             numbers = ", ".join(str(index + 1) for index in microbatches)
             return f"The gradients hold nothing of microbatch {numbers} of {total}."
-        case ev.TokenWeights(lowest, highest):
+        case ev.TokenWeights():
+            return _token_weights(evidence)
+        case ev.MicrobatchWeights(weights):
+            counts = listed([f"{weight:.3g}" for weight in weights], most=len(weights))
+            return f"The microbatches count {counts} times in the gradients, where each should count once."
+        case ev.PartWeights(lowest, highest):
             return (
-                "The loss is averaged over each rank's and microbatch's own tokens, not over all: "
-                f"tokens weigh from {lowest:.3g} to {highest:.3g} times what is expected."
+                f"The microbatches of the ranks count from {lowest:.3g} to {highest:.3g} times in the gradients, "
+                "where each should count once."
             )
         case ev.NotCleared():
             return "Gradients are not cleared: each step's include those of the step before."
-        case ev.EarlierNorm(step, earlier, value, expected):
-            stale = f"Step {step + 1} returns the norm of step {earlier + 1}"
+        case ev.NoRecovery():
+            return (
+                "The step after a skipped one is not finite either, as when a skipped step's gradients are not cleared."
+            )
+        case ev.OtherSchedule():
+            return _schedule(evidence)
+        case ev.KeptIn16Bits(what, message):
+            return f"{_IN_16_BITS[what]}: {message}."
+        case ev.EarlierNorm(step, earlier, value, expected, clips_by_it):
+            stale = f"Step {step + 1} {'clips by' if clips_by_it else 'returns'} the norm of step {earlier + 1}"
             return f"{stale}, {number(value)}; expected {number(expected)}."
         case ev.UnclippedUpdate():
             return "The update is made with gradients that were not clipped."
-        case ev.StepDiffers(step, message):
-            return no_known_cause(f"step {step + 1}: {message}")
+        case ev.StepDiffers(step, message, check):
+            return no_known_cause(f"`{check}` fails in step {step + 1}: {message}")
         case ev.ReferenceDiffers(message, fits_16_bits):
             hint = "Check that the reference had the same weights and global batch, and that dropout is off"
             if fits_16_bits:
@@ -51,6 +84,28 @@ def sentence(cause: Cause, evidence: ev.StepEvidence) -> str:
             return f"{no_known_cause(message)} {_HINTS[hint]}".rstrip()
         case ev.OtherCoefficient(lowest, highest, expected):
             return _other_coefficient(cause, lowest, highest, expected)
+
+
+def _token_weights(evidence: ev.TokenWeights) -> str:
+    weights = f"tokens weigh from {evidence.lowest:.3g} to {evidence.highest:.3g} times what is expected."
+    if not evidence.means:
+        return f"The loss is averaged over each rank's and microbatch's own tokens, not over all: {weights}"
+    values = " or ".join(f'"{mean}"' for mean in evidence.means)
+    return (
+        f"The loss is {_MEANS[evidence.means[0]]}, not {_MEANS[evidence.declared]}: {weights} "
+        f"If that is meant, declare `loss_mean` as {values}."
+    )
+
+
+def _schedule(evidence: ev.OtherSchedule) -> str:
+    step = f"step {evidence.step + 1}, which {'overflows' if evidence.overflowed else 'does not overflow'}"
+    seen = f"In {step}, the loss scale goes from {number(evidence.used)} to {number(evidence.following)}"
+    if evidence.expected is None:
+        return f"{seen}, which no schedule allows."
+    return (
+        f"The updates are right, but the loss scale's schedule is not GradScaler's. {seen}, and GradScaler's to "
+        f'{number(evidence.expected)}. If that is meant, declare `loss_scale_schedule = "own"`.'
+    )
 
 
 def _other_coefficient(cause: Cause, lowest: float, highest: float, expected: float) -> str:
@@ -70,19 +125,23 @@ def _other_coefficient(cause: Cause, lowest: float, highest: float, expected: fl
 
 
 def _off_by(cause: Cause, evidence: ev.OffBy) -> str:
+    which = "every gradient is" if evidence.is_every_parameter else f"the gradients of {some(cause.parameters)} are"
+    when = f"in step {evidence.step + 1}, " if evidence.step else ""
+    text = f"{when}{which} {multiple(cause)} times what {evidence.against} gives, before any clipping."
+    return capitalised(text) + what_matches(cause, evidence.matches)
+
+
+def multiple(cause: Cause) -> str:
+    """Return a cause's factor as words such as '3' or '1/3'."""
     factor = cause.factor or 0.0
-    is_fraction = 0 < abs(factor) < 1
-    whole = number(1 / factor if is_fraction else factor)
-    which = "Every gradient is" if evidence.is_every_parameter else f"The gradients of {some(cause.parameters)} are"
-    text = f"{which} {f'1/{whole}' if is_fraction else whole} times what {evidence.against} gives"
-    text += ", before any clipping."
-    if evidence.matches:
-        products = [" × ".join(map(_divisor, match)) for match in evidence.matches[:_MOST_MATCHES]]
-        text += f" {whole} is {', or '.join(products)}."
-    return text
+    return f"1/{number(1 / factor)}" if 0 < abs(factor) < 1 else number(factor)
+
+
+def what_matches(cause: Cause, matches: Sequence[Sequence[ev.Divisor]]) -> str:
+    """Return a further sentence that says which numbers of the step give a cause's factor, if any do."""
+    products = [" × ".join(map(_divisor, match)) for match in matches[:_MOST_MATCHES]]
+    return f" {multiple(cause).removeprefix('1/')} is {', or '.join(products)}." if products else ""
 
 
 def _divisor(divisor: ev.Divisor) -> str:
-    if divisor.of == "axis":
-        return f"the size of `{divisor.axis}`"
-    return "the number of microbatches" if divisor.of == "microbatches" else "the loss scale"
+    return f"the size of `{divisor.axis}`" if divisor.of == "axis" else _DIVISORS[divisor.of]

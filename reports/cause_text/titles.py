@@ -42,6 +42,8 @@ TITLES: dict[str, str] = {
     CauseKind.TOKEN_WEIGHTING: "Tokens weighed unevenly",
     CauseKind.REDUCTION_OVERFLOW: "Overflow in the reduction",
     CauseKind.OVERFLOW_DISAGREEMENT: "Ranks disagree on overflow",
+    CauseKind.NONFINITE_STEP: "Non-finite step mishandled",
+    CauseKind.LOSS_SCALE_SCHEDULE: "Another schedule of the loss scale",
     CauseKind.CLIPPED_EARLY: "Clipped too early",
     CauseKind.CLIPPED_BEFORE_UNSCALE: "Clipped before unscaling",
     CauseKind.UNSCALED_TWICE: "Unscaled twice",
