@@ -9,6 +9,7 @@ TITLES = {
     AdviceKind.GATHERS_GRADIENTS: "Whole gradients are gathered",
     AdviceKind.COLLECTIVES_GROW: "Collectives grow with the number of tensors",
     AdviceKind.GROUP_IN_EACH_CALL: "A new process group is made in each call",
+    AdviceKind.NONFINITE_APPLIED: "A step with non-finite gradients is not skipped",
 }
 
 
@@ -41,6 +42,12 @@ def sentence(advice: Advice) -> str:
                 f"Rank {rank} made {first.value} new {groups} in one call, and {second.value} more in the next. Each "
                 "has to connect its ranks, and holds memory until it is destroyed. Make groups and meshes once, and "
                 "keep them."
+            )
+        case AdviceKind.NONFINITE_APPLIED:
+            return (
+                f"After a step with a NaN or an infinity in its gradients, {second.value:,} of the {second.size:,} "
+                "weights that the ranks hold are not finite. torch's own clip and optimizers do the same. If the step "
+                'should be skipped, declare `on_nonfinite = "skip"`, and this fails. If not, declare "apply".'
             )
         case _:
             assert_never(advice.kind)

@@ -11,13 +11,14 @@ class AdviceKind(enum.StrEnum):
     GATHERS_GRADIENTS = "gathers-gradients"
     COLLECTIVES_GROW = "collectives-grow"
     GROUP_IN_EACH_CALL = "group-in-each-call"
+    NONFINITE_APPLIED = "nonfinite-applied"
 
 
 class Measurement(NamedTuple):
     """A figure, and the size of the input that it was measured on."""
 
     value: float
-    """The norm, or a number of elements sent, collectives or new groups."""
+    """The norm, or a number of elements sent, collectives, new groups or non-finite weights."""
     size: int = 0
     """The number of gradient elements or of tensors that the rank held, where the figure depends on it."""
 

@@ -85,6 +85,8 @@ class Basis(enum.Enum):
     """The right norm, for a clip that returned none."""
     OWN_NORMS = enum.auto()
     """The different norms by which the ranks of a recorded job clip."""
+    UPDATE = enum.auto()
+    """The update of a trainer that hides its gradients."""
     REFERENCE = enum.auto()
     """The reference with which a recorded job is compared."""
 

@@ -339,6 +339,11 @@ class NoRecovery:
 
 
 @dataclass(frozen=True)
+class NoTokens:
+    """The gradients are not finite in a step in which some microbatch has no valid token."""
+
+
+@dataclass(frozen=True)
 class OtherSchedule:
     """In a step, counted from 0, the loss scale went from `used` to `following`."""
 
@@ -381,12 +386,10 @@ class ClippedApart:
 
 @dataclass(frozen=True)
 class ClipsByNorm:
-    """The gradients are right, and are clipped by a wrong norm."""
+    """The gradients are right, and are clipped by the wrong norm that is returned."""
 
     used: float
     expected: float
-    matches: tuple[tuple[str, ...], ...] = ()
-    """Every set of axes whose size would give the cause's count."""
 
 
 @dataclass(frozen=True)
@@ -459,6 +462,7 @@ StepEvidence = (
     | PartWeights
     | NotCleared
     | NoRecovery
+    | NoTokens
     | OtherSchedule
     | KeptIn16Bits
     | EarlierNorm

@@ -47,7 +47,7 @@ FEATURES = {
     "short-window": "one step has fewer microbatches than the others",
     "tokenless-rank": "some ranks or microbatches hold no token that counts",
     "zero-gradients": "every gradient of one step is zero",
-    "unused-on-steps": "a parameter that no rank uses in one step",
+    "unused-on-steps": "a parameter that all ranks leave out of one step, or of the same microbatches",
     "unused-on-ranks": "a parameter that only one microbatch of one data-parallel rank uses",
     "experts-on-tp": "a mixture of experts under tensor parallelism, without expert parallelism",
     "sgd": "the optimizer is SGD",

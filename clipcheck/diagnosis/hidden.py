@@ -6,19 +6,19 @@ scales which elements. If that is right too, only the norm that is returned can 
 """
 
 import dataclasses
-import itertools
 import math
-from collections.abc import Iterator
 
 import numpy as np
 
 from clipcheck.core import evidence as ev
 from clipcheck.core import reference
-from clipcheck.core.causes import Cause, CauseKind
+from clipcheck.core.causes import Basis, Cause, CauseKind
 from clipcheck.core.verdict import CheckName
 from clipcheck.diagnosis import syncing
+from clipcheck.diagnosis.fields import based_on
 from clipcheck.diagnosis.pieces import diagnose_pieces
 from clipcheck.diagnosis.step_gradients import GradientSearch
+from clipcheck.diagnosis.step_norms import infer_norm
 from clipcheck.diagnosis.step_setup import StepSetup, explains, joined, loss_scales, tolerance_of
 from clipcheck.judge.tensors import with_expected
 from clipcheck.judge.training import JudgedRun
@@ -39,7 +39,7 @@ def diagnose_hidden(trial: JudgedRun, number: int, setup: StepSetup) -> Cause | 
     low = setup.with_threshold(min(norms) * _LOW, steps)
     if (wrong := _first_wrong_update(free)) is not None:
         return _Update(free, wrong, setup).gradients_fault(low)
-    for clipped in (trial, low):
+    for clipped in (low, trial):
         if clipped is None or (wrong := _first_wrong_update(clipped)) is None:
             continue
         if cause := _Update(clipped, wrong, setup).clip_fault(free):
@@ -109,7 +109,7 @@ class _Update:
             return Cause(CauseKind.NONFINITE_SCALING, evidence=self._scaling(math.nan))
         factor, exact = self.factor(), self.exact
         if factor is None:
-            return diagnose_pieces(self.run, self.step) or self._clipped_early()
+            return diagnose_pieces(self.run, self.step, self.setup.groups) or self._clipped_early()
         for earlier, step in reversed(list(enumerate(self.run.exact[: self.number]))):
             if step.coefficient < 1 and self._is(factor, step.coefficient):
                 return Cause(
@@ -143,51 +143,16 @@ class _Update:
             return Cause(CauseKind.CLIPPED_BEFORE_UNSCALE, factor=factor / self.exact.coefficient)
         is_returned = self._returns(used)
         if is_returned or set(self.norms) == {None}:
-            # A returned norm is known far more closely than one that is read off, so it tells more counts apart.
-            norm, slack = (
-                (self.norms[0] or used, tolerance_of(self.run)) if is_returned else (used, self.tolerance / 10)
-            )
-            if self.run.dtype in ("bf16", "fp16") and not self.run.sums_exactly:
-                slack = self.tolerance
-            fits = [cause for fitted, cause in self._miscounts(norm) if math.isclose(fitted, norm, rel_tol=slack)]
-            if fits and (not fits[0].parameters or len({cause.parameters for cause in fits}) == 1):
-                return fits[0]
-            if is_returned:
-                return Cause(CauseKind.MISCOUNTED, factor=used / true, evidence=ev.ClipsByNorm(used, true))
-        return Cause(
-            CauseKind.THRESHOLD,
-            factor=factor / self.exact.coefficient,
-            evidence=ev.ClipsAsIf(used, true, self._returns(true)),
-        )
-
-    def _miscounts(self, used: float) -> Iterator[tuple[float, Cause]]:
-        """Yield the norm that each way of miscounting gives, with its cause. Those of all parameters come first."""
-        p, gradients, true = self.run.arguments.p, self.exact.gradients, self.exact.norm
-        if math.isinf(p):
-            return
-        params = {param.name: param for param in self.step.observation.params}
-        grid = [(axis, size) for axis, size in next(iter(params.values())).grid if size > 1]
-        counts: dict[float, list[tuple[str, ...]]] = {}
-        for subset in (each for n in range(1, len(grid) + 1) for each in itertools.combinations(grid, n)):
-            counts.setdefault(math.prod(size for _, size in subset), []).append(tuple(axis for axis, _ in subset))
-        classes = [
-            tuple(gradients),
-            tuple(name for name in gradients if gradients[name].ndim == 1),
-            tuple(name for name in gradients if gradients[name].ndim == 1 and "norm" in name),
-            tuple(name for name in gradients if params[name].expert),
-            *((name,) for name in gradients),
-        ]
-        for names in filter(None, dict.fromkeys(classes)):
-            power, is_all = sum(float((abs(gradients[name]) ** p).sum()) for name in names), names == classes[0]
-            options: list[tuple[CauseKind, float, list[tuple[str, ...]]]] = (
-                [] if is_all else [(CauseKind.LEFT_OUT, 0, [()])]
-            )
-            for count, axes in counts.items():
-                options += [(CauseKind.OVER_COUNTED, count, axes), (CauseKind.UNDER_COUNTED, 1 / count, axes)]
-            for kind, count, axes in options:
-                evidence = ev.ClipsByNorm(used, true, tuple(axes))
-                cause = Cause(kind, () if is_all else names, axes=axes[0], factor=count, evidence=evidence)
-                yield (true**p + (count - 1) * power) ** (1 / p), cause
+            pairs = with_expected(self.step.update or (), self.exact.gradients)
+            given = [dataclasses.replace(shard, values=right) for shard, right in pairs]
+            step = (given, [norm or used for norm in self.norms])
+            params, p = self.step.observation.params, self.run.arguments.p
+            if causes := infer_norm(params, [step], p, tolerance_of(self.run)):
+                return based_on(Basis.UPDATE, causes[0])
+        if is_returned:
+            return Cause(CauseKind.MISCOUNTED, factor=used / true, evidence=ev.ClipsByNorm(used, true))
+        evidence = ev.ClipsAsIf(used, true, self._returns(true))
+        return Cause(CauseKind.THRESHOLD, factor=factor / self.exact.coefficient, evidence=evidence)
 
     def _clipped_early(self) -> Cause | None:
         """The unclipped gradients are right, so parts of the batch that have different weights were clipped apart."""

@@ -22,7 +22,7 @@ _NORMS_MATCH = 1e-2
 """Elements too small to tell one factor from another may be counted in the wrong piece, which moves its norm."""
 
 
-def diagnose_pieces(run: ReferenceRun, step: JudgedStep) -> Cause | None:
+def diagnose_pieces(run: ReferenceRun, step: JudgedStep, groups: int) -> Cause | None:
     """Return the cause, if a step's update is its right gradients, scaled by a few different factors."""
     exact = run.exact[step.number]
     pairs = [pair for pair in with_expected(step.update or (), exact.gradients) if pair[1].any()]
@@ -45,7 +45,12 @@ def diagnose_pieces(run: ReferenceRun, step: JudgedStep) -> Cause | None:
     of_params = _one_label_each([shard.param for shard, _ in pairs], labels)
     of_ranks = _one_label_each([shard.ranks[0] for shard, _ in pairs], labels)
     in_order = list(dict.fromkeys(int(label) for own in labels for label in own))
-    if by_own_norm and (of_ranks or not of_params):
+    # Slices of a flat buffer can end where parameters do. Then only their number says that they are the ranks'.
+    experts = {param.name for param in step.observation.params if param.expert}
+    parts_experts = len({(name in experts, label) for name, label in of_params.items()}) == 2 and bool(experts)
+    is_by_kind = len(factors) == groups or parts_experts
+    is_slices = not of_params or (not is_by_kind and not any(is_unscaled) and bool(_axes_of_size(step, len(factors))))
+    if by_own_norm and (of_ranks or is_slices):
         axes = _axes_apart(step, of_ranks) if of_ranks else _axes_of_size(step, len(factors))
         evidence = ev.ClippedApart("ranks", tuple(norms[label] for label in in_order), exact.norm)
         return Cause(CauseKind.NEVER_REDUCED, axes=axes, evidence=evidence)

@@ -33,6 +33,8 @@ class StepSetup(NamedTuple):
     """Runs the same clip on planted gradients. It returns None if that cannot be done."""
     with_threshold: Callable[[float, int], JudgedRun | None]
     """Trains again with another max_norm, for at most so many steps. It returns None if the ranks fail."""
+    groups: int = 1
+    """How many groups of parameters the optimizer has."""
 
 
 def tolerance_of(run: ReferenceRun, is_read_off: bool = False) -> float:

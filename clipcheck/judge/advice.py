@@ -7,12 +7,16 @@ may be a gradient or a buffer of fixed size. So advice is given only for a figur
 import itertools
 from collections.abc import Sequence
 
+import numpy as np
+
 from clipcheck.core.advice import Advice, AdviceKind, Measurement
 from clipcheck.core.floats import FORMATS
 from clipcheck.core.observation import Observation, Traffic
 from clipcheck.core.param_layout import ParamLayout
 from clipcheck.core.verdict import OUTSIDE, CheckName
 from clipcheck.judge.norms import check_norms
+from clipcheck.judge.skipping import Response
+from clipcheck.judge.training import JudgedRun
 
 SPLIT_VALUES = {"bf16": (1.203125, 2.546875, 3.15625), "fp16": (1.3134765625, 2.169921875, 3.60546875)}
 """Three elements whose L1 and L2 norms change when the second joins the third rather than the first, wherever a
@@ -97,6 +101,16 @@ def group_in_each_call(earlier: Observation, later: Observation) -> Advice | Non
             made = Measurement(one.new_groups), Measurement(other.new_groups)
             return Advice(AdviceKind.GROUP_IN_EACH_CALL, *made, rank)
     return None
+
+
+def undeclared_policy(trial: JudgedRun) -> list[Advice]:
+    """Return advice if a trainer that has not said what it does with non-finite gradients applies them."""
+    last = trial.steps[-1]
+    if last.response is not Response.APPLY or trial.reference.policies.on_nonfinite or last.verdict.failed():
+        return []
+    weights = np.concatenate([shard.values for shard in trial.history[last.number].weights])
+    spoiled = Measurement(int((~np.isfinite(weights)).sum()), weights.size)
+    return [Advice(AdviceKind.NONFINITE_APPLIED, Measurement(0, weights.size), spoiled)]
 
 
 def _traffic(call: Observation) -> list[Traffic]:

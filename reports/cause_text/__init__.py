@@ -22,6 +22,7 @@ _LEADS = {
     Basis.RETURNED_NORM: "The scaling does not follow the norm that it returns.",
     Basis.NO_NORM: "It does not clip.",
     Basis.OWN_NORMS: "Each rank clips by the norm of its own shard or stage. In the norm,",
+    Basis.UPDATE: "The gradients are right, and the norm that clips them is not:",
     Basis.REFERENCE: "The fault is the reference's.",
 }
 _QUOTED_WORDS = 9

@@ -1,7 +1,7 @@
 """The sentences about a clip that was seen only through the update."""
 
 from clipcheck.core import evidence as ev
-from clipcheck.core.causes import Cause, CauseKind
+from clipcheck.core.causes import Cause
 from clipcheck.reports.cause_text.phrases import axis_product, listed, number, some
 from clipcheck.reports.cause_text.steps import multiple, what_matches
 
@@ -13,15 +13,11 @@ def sentence(cause: Cause, evidence: ev.HiddenEvidence) -> str:
     match evidence:
         case ev.ClippedApart():
             return _clipped_apart(cause, evidence)
-        case ev.ClipsByNorm(used, expected, matches):
-            seen = f"The gradients are right, but are clipped by a norm of {number(used)}; expected {number(expected)}."
-            which = f"{some(cause.parameters)} counted" if cause.parameters else "every parameter counted"
-            axes = " or of ".join(map(axis_product, matches))
-            if cause.kind is CauseKind.LEFT_OUT:
-                return f"{seen} That is the norm without {some(cause.parameters)}."
-            if cause.kind is CauseKind.MISCOUNTED:
-                return seen
-            return f"{seen} That is the norm with {which} {multiple(cause)} times, by the size of {axes}."
+        case ev.ClipsByNorm(used, expected):
+            return (
+                f"The gradients are right, but the norm that is returned, and clips them, is {number(used / expected)} "
+                f"times theirs: {number(used)} for {number(expected)}."
+            )
         case ev.ClipsAsIf(used, expected, returns_right_norm):
             right = "The gradients and the returned norm are" if returns_right_norm else "The gradients are"
             return (

@@ -62,6 +62,11 @@ def sentence(cause: Cause, evidence: ev.StepEvidence) -> str:
             return (
                 "The step after a skipped one is not finite either, as when a skipped step's gradients are not cleared."
             )
+        case ev.NoTokens():
+            return (
+                "The gradients are not finite, though one device's are. Some rank or microbatch has no valid token, "
+                "so a mean over its own tokens divides by zero."
+            )
         case ev.OtherSchedule():
             return _schedule(evidence)
         case ev.KeptIn16Bits(what, message):

@@ -41,25 +41,30 @@ def backward(weights, step, dtype):
         miss = round_to(inputs @ weights["weight"].T + weights["bias"] + weights["frozen"] - targets, dtype)
         loss += float((miss**2).sum()) / 2 / total
         gradients = {"weight": miss.T @ inputs / total, "bias": miss.sum(0) / total, "frozen": miss.sum(0) / total}
-        parts.append(Contribution(rank, index, len(inputs), {n: round_to(g, dtype) for n, g in gradients.items()}))
+        parts.append(
+            Contribution(rank, index, len(inputs), {n: round_to(g, dtype) for n, g in gradients.items()}, rank)
+        )
     return loss, parts
 
 
-def _on_one_device(dtype):
+def _on_one_device(dtype, max_norm):
     weights, steps = INITIAL, []
     for step in range(STEPS):
         loss, parts = backward(weights, step, dtype)
         gradients = {name: round_to(sum(part.gradients[name] for part in parts), dtype) for name in TRAINED}
         norm = reference.norm(np.concatenate([values.ravel() for values in gradients.values()]), 2.0)
-        coefficient = reference.coefficient(norm, MAX_NORM, EPS)
+        coefficient = reference.coefficient(norm, max_norm, EPS)
         weights = {n: round_to(w - RATE * coefficient * gradients.get(n, 0), dtype) for n, w in weights.items()}
         steps.append(ReferenceStep(gradients, norm, coefficient, loss, weights, None))
     return steps
 
 
-RUN = ReferenceRun(
-    ClipArguments(2.0, MAX_NORM, EPS), "fp32", "fp32", INITIAL, _on_one_device("fp64"), _on_one_device("fp32"), RATE
-)
+def reference_run(max_norm=MAX_NORM):
+    exact, rounded = _on_one_device("fp64", max_norm), _on_one_device("fp32", max_norm)
+    return ReferenceRun(ClipArguments(2.0, max_norm, EPS), "fp32", "fp32", INITIAL, exact, rounded, RATE)
+
+
+RUN = reference_run()
 
 
 def _local(wholes):
@@ -87,12 +92,12 @@ class Trainer:
     shows_gradients: bool = True
     loss_scales: tuple = (None,) * RANKS
 
-    def history(self):
+    def history(self, max_norm=MAX_NORM):
         """Return what the ranks record of each step."""
         weights, left_over, steps = _local(lambda name, rank: INITIAL[name]), None, []
         for step in range(STEPS):
             loss, parts = backward(_gathered(weights), step, "fp32")
-            job = Job(PARAMS, self._synced(parts, left_over), 2.0, MAX_NORM)
+            job = Job(PARAMS, self._synced(parts, left_over), 2.0, max_norm)
             captures = self._clip_early(job, parts) if self.clips_early else capture(self.clip, job)
             if not self.shows_gradients:
                 captures = [RankCapture(each.reading) for each in captures]
@@ -119,7 +124,7 @@ class Trainer:
             RANKS * math.hypot(*(np.linalg.norm(sum(p.gradients[n] for p in parts if p.rank == rank)) for n in TRAINED))
             for rank in range(RANKS)
         ]
-        job.grads = self._synced(parts, factors=[reference.coefficient(norm, MAX_NORM, EPS) for norm in norms])
+        job.grads = self._synced(parts, factors=[reference.coefficient(norm, job.max_norm, EPS) for norm in norms])
         return [RankCapture(Reading(norm, norm)) for norm in norms]
 
 

@@ -9,16 +9,28 @@ import pytest
 
 from clipcheck.core.causes import Basis
 from clipcheck.core.geometry import shard
+from clipcheck.core.observation import RankCapture, Reading
 from clipcheck.core.shards import Shard
 from clipcheck.core.verdict import CheckName
 from clipcheck.diagnosis import StepSetup, diagnose_step, diagnose_synced
 from clipcheck.judge.calls import judge_call
 from clipcheck.judge.tensors import compare_tensors
-from clipcheck.judge.training import judge_run
+from clipcheck.judge.training import JudgedRun, judge_run
 from clipcheck.reports.cause_text import sentence
 from tests.pure import numpy_faults as faults
 from tests.pure.numpy_prober import Call, Clip, causes_of, lay_out
-from tests.pure.numpy_training import GRID, INITIAL, MICROBATCHES, PARAMS, RUN, TRAINED, Trainer, backward
+from tests.pure.numpy_training import (
+    GRID,
+    MAX_NORM,
+    MICROBATCHES,
+    PARAMS,
+    RUN,
+    STEPS,
+    TRAINED,
+    Trainer,
+    backward,
+    reference_run,
+)
 
 SUMS_COPIES = Clip(**faults.counting({"": {"ddp": np.sum}}))
 IN_FP16 = dataclasses.replace(RUN, reduce_dtypes={"bias": "fp16"})
@@ -32,8 +44,8 @@ def overflowing(name, rank, part):
     return math.inf if (name, part.rank, part.microbatch) == ("bias", 0, 0) else 1
 
 
-def contributions():
-    _, parts = backward(INITIAL, 0, "fp64")
+def contributions(step, weights):
+    _, parts = backward(weights, step, "fp64")
     return [part._replace(gradients={name: part.gradients[name] for name in TRAINED}) for part in parts]
 
 
@@ -42,12 +54,20 @@ def planted(clip):
     return lambda: (judge_call(call.observe()), causes_of(call))
 
 
-def first_failure(trainer, run=RUN, on_planted=lambda: None):
+def judged(run, history):
     with np.errstate(invalid="ignore"):
-        history = trainer.history()
-        step = next(step for step in judge_run(run, PARAMS, history) if step.verdict.failed())
-    setup = StepSetup(dict(GRID), MICROBATCHES, 1, contributions, on_planted)
-    causes = diagnose_step(run, history[step.number], step, setup)
+        return JudgedRun(run, history, judge_run(run, PARAMS, history))
+
+
+def first_failure(trainer, run=RUN, on_planted=lambda: None):
+    def with_threshold(max_norm, steps):
+        return judged(reference_run(max_norm), trainer.history(max_norm)[:steps])
+
+    with np.errstate(invalid="ignore"):
+        trial = judged(run, trainer.history())
+    step = trial.first_failure
+    setup = StepSetup(dict(GRID), [MICROBATCHES] * STEPS, contributions, on_planted, with_threshold)
+    causes = diagnose_step(trial, step.number, setup)
     assert [sentence(cause) for cause in pickle.loads(pickle.dumps(causes))] == [sentence(cause) for cause in causes]
     return step, causes
 
@@ -126,8 +146,8 @@ def test_one_fault_in_a_step_gets_exactly_one_cause(trainer, kind, words, fields
 
 def test_the_update_is_read_off_where_only_the_clipped_gradients_are_shown():
     class HidesInput(Trainer):
-        def history(self):
-            steps = super().history()
+        def history(self, max_norm=MAX_NORM):
+            steps = super().history(max_norm)
             return [step._replace(captures=[each._replace(before=None) for each in step.captures]) for step in steps]
 
     assert [cause.kind for cause in first_failure(HidesInput(rate=1.0))[1]] == ["update-factor"]
@@ -195,10 +215,15 @@ def test_another_direction_than_the_reference_gets_a_hint(miss, hint):
     assert hint in sentence(cause)
 
 
-def test_the_norm_of_an_earlier_step_is_named():
-    history = Trainer(shows_gradients=False).history()
-    history[1] = history[1]._replace(captures=history[0].captures)
-    step = judge_run(RUN, PARAMS, history)[1]
-    (cause,) = diagnose_step(RUN, history[1], step, StepSetup(dict(GRID), MICROBATCHES, 1, contributions, lambda: None))
+@pytest.mark.parametrize("first", [None, 0.0])
+def test_the_norm_of_an_earlier_step_is_named(first):
+    class OneStepLate(Trainer):
+        def history(self, max_norm=MAX_NORM):
+            steps = super().history(max_norm)
+            nothing = [RankCapture(Reading(first, first, returned_none=first is None))] * len(steps[0].captures)
+            late = [nothing, *(step.captures for step in steps)]
+            return [step._replace(captures=captures) for step, captures in zip(steps, late, strict=False)]
+
+    _, (cause,) = first_failure(OneStepLate(shows_gradients=False))
     assert cause.kind == "stale"
     assert sentence(cause).startswith("Step 2 returns the norm of step 1")
