@@ -103,7 +103,7 @@ def test_the_ranks_hold_exactly_the_logical_gradients(layout, random):
     case = random.choice(
         [
             c
-            for c in registry.all_cases(Selection("full", (layout,)))
+            for c in registry.all_cases(Selection("full", (layout,), patterns=("planted/*",)))
             if c.suite == "planted" and c.recipe.model != "large"
         ]
     )

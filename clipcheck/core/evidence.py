@@ -425,6 +425,8 @@ class StepDiffers:
     step: int
     message: str
     check: CheckName
+    is_optimizer: bool = False
+    """Whether the clipped gradients were seen to be right, so that only the optimizer is left."""
 
 
 @dataclass(frozen=True)

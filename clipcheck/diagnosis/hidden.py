@@ -20,13 +20,15 @@ from clipcheck.diagnosis.pieces import diagnose_pieces
 from clipcheck.diagnosis.step_gradients import GradientSearch
 from clipcheck.diagnosis.step_norms import infer_norm
 from clipcheck.diagnosis.step_setup import StepSetup, explains, joined, loss_scales, tolerance_of
-from clipcheck.judge.tensors import with_expected
+from clipcheck.judge.tensors import length, with_expected
 from clipcheck.judge.training import JudgedRun
 
 _OUT_OF_REACH = 2.0**20
 """Times the largest norm. Gradients that still carry a loss scale do not reach it either."""
 _LOW = 1 / 8
 """Times the smallest norm. It clips each of many shards too, and leaves an update well above the weights' rounding."""
+_VANISHING = 2.0**-10
+"""An update that is this much too small is lost in the weights' rounding, so that no fit can match it closely."""
 
 
 def diagnose_hidden(trial: JudgedRun, number: int, setup: StepSetup) -> Cause | None:
@@ -86,8 +88,10 @@ class _Update:
         """Return why an update is wrong although nothing should be clipped. `low` is the run with a low threshold."""
         search = GradientSearch(self.trial, self.number, self.step.update or (), self.setup)
         factor = self.factor()
+        if factor is None and length(self.got) < _VANISHING * length(self.right):
+            return Cause(CauseKind.UPDATE_FACTOR, factor=float(self.got @ self.right / (self.right @ self.right)))
         if factor is None:
-            return search.cause()
+            return search.cause() or search.own_norms()
         if self._is(factor, self.max_norm / (self.exact.norm + self.eps)):
             return Cause(CauseKind.THRESHOLD, evidence=ev.Threshold("uncapped", self._scaling(factor)))
         if factor and (self._returns(abs(factor) * self.exact.norm) or self._clip_sees(factor, low)):

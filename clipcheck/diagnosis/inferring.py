@@ -73,6 +73,7 @@ class _Group:
         """Return the fits that reduce over too few or too many axes, leave the group out, or ignore a tie."""
         both: list[list[Operation]] = [["none", fitting.right_operation(self._p)] for _ in self.choices]
         fits = [self.right._replace(operations=each) for each in itertools.product(*both)]
+        fits += [self.doing("first", [axis]) for axis, size in self.model.grid if size > 1]
         return self._wrong([*fits, self.right._replace(factor=0.0), self.right._replace(factor=1.0)])
 
     def faults(self) -> list[Fit]:
@@ -132,6 +133,11 @@ def infer_counting(
     right = predict({})
     narrowed = functools.partial(_Group, params=params, calls=calls, p=p)
     found = list(_some_of_a_group(groups, narrowed, lambda change: fits(right + change, tolerance / 4)))
+    if not found:  # layers flag their matrices and their biases in different places
+        kept = ([number for number in group.numbers if len(params[number].shape) > 1] for group in groups)
+        for each in _one_mistake([narrowed(numbers) for numbers in kept if numbers], p):
+            if fits(right + sum(group.change(fit) for group, fit in each.items()), tolerance / 4):
+                found.append(each)
     return _agreed([_causes(seen, each, params) for each in found], is_scale_free)
 
 

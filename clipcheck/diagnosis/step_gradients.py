@@ -3,11 +3,12 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from clipcheck.core import evidence as ev
+from clipcheck.core import reference
 from clipcheck.core.causes import Cause, CauseKind
 from clipcheck.core.policies import LOSS_MEANS, token_weights
 from clipcheck.core.shards import Shard
@@ -35,13 +36,13 @@ class GradientSearch:
         wrong = [name for name in self.step.verdict.wrong if name in expected] or list(expected)
         if stray := [shard for shard in shards if shard.param not in expected and shard.values.any()]:
             names = tuple(sorted({shard.param for shard in stray}))
-            return self._not_cleared() or Cause(CauseKind.STRAY_GRADIENT, names, ranks=_ranks(stray))
+            return self._not_cleared(self.run.initial) or Cause(CauseKind.STRAY_GRADIENT, names, ranks=_ranks(stray))
         present = {shard.param for shard in shards if shard.values.any()}
         if lost := tuple(name for name in expected if name not in present and expected[name].any()):
             return Cause(CauseKind.LOST_GRADIENT, lost)
         if broken := [shard for shard in shards if shard.param in wrong and not np.isfinite(shard.values).all()]:
             return self._overflow(wrong, broken)
-        return self._one_factor(wrong) or self._unequal_copies(wrong) or self._not_cleared() or self._reweighted()
+        return self._one_factor(wrong) or self._unequal_copies(wrong) or self._not_cleared(wrong) or self._reweighted()
 
     def _overflow(self, wrong: Sequence[str], broken: Sequence[Shard]) -> Cause | None:
         names = tuple(name for name in wrong if any(shard.param == name for shard in broken))
@@ -91,16 +92,37 @@ class GradientSearch:
         axis = next(iter(differing), None)
         return None if axis is None else syncing.never_summed(list(dict.fromkeys(differing[axis])), axis)
 
-    def _not_cleared(self) -> Cause | None:
+    def _not_cleared(self, names: Collection[str]) -> Cause | None:
         earlier = self.run.exact[self.number - 1]
         if not self.number or not earlier.gradients:
             return None
-        right = {name: self.expected.get(name, np.zeros_like(values)) for name, values in earlier.gradients.items()}
+        stale = {name: values for name, values in earlier.gradients.items() if name in names}
+        if not stale:
+            return None
+        right = {name: self.expected.get(name, np.zeros_like(values)) for name, values in stale.items()}
         got, expected = joined(with_expected(self.shards, right))
-        _, left_over = joined(with_expected(self.shards, earlier.gradients))
-        if explains(got, expected + earlier.coefficient * left_over, expected, self.tolerance):
-            return Cause(CauseKind.STALE, evidence=ev.NotCleared())
+        _, left_over = joined(with_expected(self.shards, stale))
+        # A buffer that is not cleared holds them from before the clip.
+        if any(explains(got, expected + c * left_over, expected, self.tolerance) for c in (earlier.coefficient, 1)):
+            some = tuple(stale) if len(stale) < len(earlier.gradients) else ()
+            return Cause(CauseKind.STALE, some, evidence=ev.NotCleared())
         return None
+
+    def own_norms(self) -> Cause | None:
+        """Return a cause if each rank returns the norm of what its own tokens give, so that nothing was summed."""
+        norms = [reading.norm for reading in self.step.observation.readings]
+        axes = [axis for axis, size in self.setup.axes.items() if size > 1]
+        if len(axes) != 1 or axes == ["tp"] or len(set(norms)) != len(norms) or self.setup.axes[axes[0]] != len(norms):
+            return None
+        parts = self.setup.contributions(self.number, self.run.weights_before(self.number))
+        for rank, norm in enumerate(norms):
+            own = sum(
+                np.concatenate([g.ravel() for g in part.gradients.values()]) for part in parts if part.rank == rank
+            )
+            expected = len(norms) * reference.norm(np.asarray(own), self.run.arguments.p)
+            if not math.isclose(norm or 0, expected, rel_tol=self.tolerance / 4):
+                return None
+        return syncing.never_summed(list(self.expected), axes[0])
 
     def weights_of_parts(self) -> list[tuple[Contribution, float]]:
         """Fit the gradients as a weighted sum of those of each rank's microbatches. It is empty if that fails."""

@@ -50,12 +50,15 @@ class LossNeverScaled(TorchTrainer):
 class UnscalesByTheNewScale(_OnLocalGradients):
     """In a step in which the loss scale grows, it divides by the grown one."""
 
-    def unscale(self) -> None:
-        super().unscale()
-        state = self.scaler.state_dict()
-        if state and state["_growth_tracker"] + 1 == state["growth_interval"]:
+    _good_steps = 0
+
+    def overflowed(self) -> bool:
+        has_overflowed = super().overflowed()
+        self._good_steps = 0 if has_overflowed else self._good_steps + 1
+        if self.job.loss_scaling and not has_overflowed and self._good_steps % self.scaler.get_growth_interval() == 0:
             for grad in self.local_gradients():
-                grad.div_(state["growth_factor"])
+                grad.div_(self.scaler.get_growth_factor())
+        return has_overflowed
 
 
 @fault("scale-never-backs-off", "loss-scale-schedule", "trained/fsdp2/L2/fp16/grad-scaler")

@@ -16,6 +16,10 @@ _HINTS = {
     ),
     "rounding": "Rounding can give differences this small in a sensitive model. `clipcheck parity` measures that.",
 }
+_OWN_OPTIMIZER = (
+    "The clipped gradients are right. If the optimizer is not the one that `job.optimizer` describes, "
+    "declare `own_optimizer = True`."
+)
 _MEANS = {
     "tokens": "the mean over all tokens",
     "microbatches": "a mean of microbatch means",
@@ -56,6 +60,8 @@ def sentence(cause: Cause, evidence: ev.StepEvidence) -> str:
                 f"The microbatches of the ranks count from {lowest:.3g} to {highest:.3g} times in the gradients, "
                 "where each should count once."
             )
+        case ev.NotCleared() if cause.parameters:
+            return f"The gradients of {some(cause.parameters)} are not cleared: they include those of the step before."
         case ev.NotCleared():
             return "Gradients are not cleared: each step's include those of the step before."
         case ev.NoRecovery():
@@ -76,8 +82,9 @@ def sentence(cause: Cause, evidence: ev.StepEvidence) -> str:
             return f"{stale}, {number(value)}; expected {number(expected)}."
         case ev.UnclippedUpdate():
             return "The update is made with gradients that were not clipped."
-        case ev.StepDiffers(step, message, check):
-            return no_known_cause(f"`{check}` fails in step {step + 1}: {message}")
+        case ev.StepDiffers(step, message, check, is_optimizer):
+            text = no_known_cause(f"`{check}` fails in step {step + 1}: {message}")
+            return f"{text} {_OWN_OPTIMIZER}" if is_optimizer else text
         case ev.ReferenceDiffers(message, fits_16_bits):
             hint = "Check that the reference had the same weights and global batch, and that dropout is off"
             if fits_16_bits:
