@@ -52,6 +52,11 @@ class Context:
     pp_mesh: DeviceMesh | None
     facts: Mapping[Tensor, Facts]
     """This has an entry for every parameter on this rank."""
+    audited: bool = False
+    """This is set in an audit. The parameters are then a real job's, and the flags that their framework reads on them
+    are under test: keep those, and derive none from `facts`."""
+    model_parts: Sequence[torch.nn.Module] = ()
+    """In an audit that was given modules, and no loose parameters, these are the modules."""
 
 
 class Implementation:

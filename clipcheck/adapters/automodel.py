@@ -9,6 +9,14 @@ from torch import Tensor, nn
 from clipcheck.api import Case, Clipper, Context
 
 
+def _marked(parameter: Tensor, context: Context) -> nn.Module:
+    """Return a module that holds one parameter, and is marked as Automodel's grouped experts are if it is theirs."""
+    part: Any = nn.Module()
+    part.register_parameter("weight", parameter)
+    part._nemo_ep_local_expert_params = context.facts[parameter].expert
+    return part
+
+
 class Automodel(Clipper):
     """Clips with NeMo Automodel."""
 
@@ -28,16 +36,10 @@ class Automodel(Clipper):
     def clip(
         self, parameters: Iterable[Tensor], max_norm: Any, norm_type: Any, context: Context, foreach: bool = True
     ) -> Any:
-        """Put each parameter in a module of its own, marked as expert or not, and clip them together."""
-        parts = []
-        for parameter in parameters:
-            part: Any = nn.Module()
-            part.register_parameter("weight", parameter)
-            part._nemo_ep_local_expert_params = context.facts[parameter].expert  # as its grouped experts are marked
-            parts.append(part)
+        """Clip an audited job's own modules, or else each parameter in a module of its own."""
         return clip_grad_norm(
             max_norm,
-            parts,
+            list(context.model_parts) or [_marked(parameter, context) for parameter in parameters],
             norm_type=norm_type,
             pp_enabled=context.pp_mesh is not None,
             device_mesh=context.pp_mesh,

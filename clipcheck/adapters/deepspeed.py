@@ -1,12 +1,14 @@
 """Adapts DeepSpeed's `runtime.utils.clip_grad_norm_`, given flagged plain shards and a model-parallel unit (mpu).
 
 Axes that only replicate make up the data-parallel group. All the others make up the model-parallel group.
+In an audit the flags are the job's own, and so is the mpu if the job has registered one.
 """
 
 import functools
 import math
 from collections.abc import Iterable
 from typing import Any
+from unittest import mock
 
 import deepspeed
 import torch
@@ -20,6 +22,8 @@ from torch.distributed.tensor import DTensor
 from clipcheck.api import Case, Clipper, Context
 
 NO_SHARED_MEMORY_OP = "the shared-memory all-reduce op, which only inference calls, is not compiled"
+_FLAGS = ("model_parallel", "tensor_model_parallel")
+"""Either one says that every rank of the model-parallel group counts the parameter."""
 
 
 def join_deepspeed() -> None:
@@ -48,11 +52,13 @@ class ModelParallelUnit:
 
 
 @functools.cache
-def _unit(device: str, stage: DeviceMesh | None) -> ModelParallelUnit:
+def _unit(device: str, stage: DeviceMesh | None, has_pipeline: bool) -> ModelParallelUnit:
     join_deepspeed()
     names = (stage.mesh_dim_names or ()) if stage else ()
-    copies = ("ddp", "cp_ddp", "cp") if "fsdp" in names else ("ddp", "cp_ddp")
+    copies = ("dp", "ddp", "cp_ddp", "cp") if "fsdp" in names else ("dp", "ddp", "cp_ddp")
     data = [axis for axis, name in enumerate(names, 1) if name in copies]
+    if not has_pipeline:
+        data.insert(0, 0)  # ranks outside the mesh hold copies
     ranks = torch.arange(dist.get_world_size()).view(-1, *(stage.shape if stage else ()))
     ranks = ranks.movedim(data, list(range(len(data))))
     ranks = ranks.reshape(math.prod(ranks.shape[: len(data)]), -1)
@@ -72,7 +78,10 @@ def _flagged(parameter: Tensor, context: Context) -> Any:
         grad = grad.to_local()
     shard: Any = grad.detach()
     shard.grad = grad.detach()
-    shard.model_parallel = split or (context.pp_mesh is not None and not facts.tied)
+    if context.audited:
+        vars(shard).update({flag: getattr(parameter, flag) for flag in _FLAGS if hasattr(parameter, flag)})
+    else:
+        shard.model_parallel = split or (context.pp_mesh is not None and not facts.tied)
     return shard
 
 
@@ -102,5 +111,8 @@ class Function(Clipper):
     @torch.no_grad()
     def clip(self, parameters: Iterable[Tensor], max_norm: Any, norm_type: Any, context: Context) -> Any:
         """Clip flagged stand-ins for the parameters, and return the norm."""
-        mpu = groups.mpu = _unit(context.device, context.mesh)  # the engine registers its mpu in the same way
-        return clip_grad_norm_((_flagged(each, context) for each in parameters), max_norm, norm_type, mpu)
+        mpu = groups.mpu if context.audited else None
+        if mpu is None:
+            mpu = _unit(context.device, context.mesh, context.pp_mesh is not None)
+        with mock.patch.object(groups, "mpu", mpu):  # the engine registers its mpu there
+            return clip_grad_norm_((_flagged(each, context) for each in parameters), max_norm, norm_type, mpu)

@@ -3,6 +3,9 @@
 Megatron holds plain shards. Flags on a parameter tell its filter about tensor parallelism and tied weights.
 Data-parallel replicas are left out by the choice of group, so weights that are split over different axes go
 to different optimizers of a chain, as Megatron's experts do.
+
+The suite's parameters come from no layer of Megatron's, so their flags are derived from their placements. In an
+audit the flags are the job's own.
 """
 
 import functools
@@ -23,6 +26,13 @@ from torch.overrides import TorchFunctionMode
 from clipcheck.adapters.control import local
 from clipcheck.adapters.cuda_on_cpu import cuda_on_cpu
 from clipcheck.api import Case, Clipper, Context, Facts
+from clipcheck.capture.tensors import axis_names
+
+_FLAGS = ("tensor_model_parallel", "shared", "allreduce")
+"""These decide whether a rank counts a parameter, and in which optimizer."""
+_DENSE_AXES = frozenset({"tp"})
+_EXPERT_AXES = frozenset({"ep", "etp", "tp"})
+_DATA_AXES = ("fsdp_cp", "fsdp", "cp")
 
 
 class _CudaTypeNames(TorchFunctionMode):
@@ -40,53 +50,77 @@ def _axes(mesh: DeviceMesh | None) -> tuple[str, ...]:
 
 
 @functools.cache
-def _group(mesh: DeviceMesh | None, axes: frozenset[str], stage: int | None = None) -> ProcessGroup:
-    """Return the group of ranks that differ from this one only along `axes`, in one stage or in all."""
-    place = (stage or 0, *(mesh.get_local_rank(axis) for axis in _axes(mesh) if mesh is not None and axis not in axes))
-    table = torch.zeros(dist.get_world_size(), len(place), dtype=torch.int64)
-    table[dist.get_rank()] = torch.tensor(place)
+def _group(mesh: DeviceMesh | None, axes: frozenset[str], pp_mesh: DeviceMesh | None) -> ProcessGroup:
+    """Return the group of ranks that differ from this one only along `axes`, and along the pipeline if it is given."""
+    rank, world = dist.get_rank(), dist.get_world_size()
+    table = torch.zeros(world, 2, dtype=torch.int64)
+    table[rank] = torch.tensor([_first_rank(mesh, axes), rank if pp_mesh is None else int(pp_mesh.mesh.min())])
     table = table.to("cuda" if "nccl" in dist.get_backend() else "cpu")
     dist.all_reduce(table)
-    places = list(map(tuple, table.tolist()))
-    members = [[rank for rank, other in enumerate(places) if other == each] for each in dict.fromkeys(places)]
-    return dist.new_subgroups_by_enumeration(members)[0]
+    members = [{each} for each in range(world)]
+    for each, firsts in enumerate(table.tolist()):
+        joined = members[each].union(*(members[first] for first in firsts))
+        for member in joined:
+            members[member] = joined
+    groups = [sorted(ranks) for each, ranks in enumerate(members) if each == min(ranks)]
+    return dist.new_subgroups_by_enumeration(groups)[0]
+
+
+def _first_rank(mesh: DeviceMesh | None, axes: frozenset[str]) -> int:
+    """Return the lowest rank that differs from this one only along some axes of a mesh."""
+    if mesh is None or axes.isdisjoint(_axes(mesh)):
+        return dist.get_rank()
+    along = [slice(None) if axis in axes else mesh.get_local_rank(axis) for axis in _axes(mesh)]
+    return int(mesh.mesh[tuple(along)].min())
 
 
 def _split_axes(parameter: Tensor, facts: Facts) -> frozenset[str]:
     if not isinstance(parameter, DTensor):
-        return frozenset(_axes(facts.split_over))
-    pairs = zip(_axes(parameter.device_mesh), parameter.placements, strict=True)
+        return frozenset(axis_names(facts.split_over) if facts.split_over else ())
+    pairs = zip(axis_names(parameter.device_mesh), parameter.placements, strict=True)
     return frozenset(axis for axis, placement in pairs if not placement.is_replicate())
 
 
-def _flagged_shard(parameter: Tensor, facts: Facts, stage: int) -> Tensor:
+def _flagged_shard(parameter: Tensor, context: Context) -> Tensor:
     """Return a stand-in for the weight, which shares the memory of its local gradient."""
     shard: Any = torch.zeros_like(local(parameter))
     shard.grad = None if parameter.grad is None else local(parameter.grad)
+    if context.audited:
+        vars(shard).update({flag: getattr(parameter, flag) for flag in _FLAGS if hasattr(parameter, flag)})
+        return shard
+    facts, stage = context.facts[parameter], 0 if context.pp_mesh is None else context.pp_mesh.get_local_rank()
     shard.tensor_model_parallel = facts.expert or "tp" in _split_axes(parameter, facts)
     shard.shared = stage in facts.tied[1:]
+    shard.allreduce = not facts.expert
     return shard
 
 
 def _optimizers(parameters: Iterable[Tensor], config: OptimizerConfig, context: Context) -> list[FP32Optimizer]:
     """Return the same optimizers in the same order on every rank, whichever weights it holds, the usual one first."""
-    stage = 0 if context.pp_mesh is None else context.pp_mesh.get_local_rank()
-    data_axis = [axis for axis in ("fsdp_cp", "fsdp", "cp") if axis in _axes(context.mesh)][:1]
-    kinds = [(False, {"tp", *data_axis}), (False, {"tp"})]
-    if context.expert_mesh is not None:
-        kinds += [(True, {"ep", *{"efsdp"}.intersection(_axes(context.expert_mesh))}), (True, {"ep"})]
-    shards: dict[tuple[bool, frozenset[str]], list[Tensor]] = {(expert, frozenset(axes)): [] for expert, axes in kinds}
-    for parameter in parameters:
-        facts = context.facts[parameter]
-        if parameter.requires_grad:
-            axes = _split_axes(parameter, facts) | {"ep" if facts.expert else "tp"}
-            shards[facts.expert, axes].append(_flagged_shard(parameter, facts, stage))
+    dense_data = frozenset([axis for axis in _DATA_AXES if axis in _axes(context.mesh)][:1])
+    kinds = [(False, _DENSE_AXES | dense_data), (False, _DENSE_AXES)]
+    if context.expert_mesh is not None or context.audited:  # an audited stage may have no experts where another has
+        kinds += [(True, _EXPERT_AXES | {"efsdp"}), (True, _EXPERT_AXES)]
+    shards: dict[tuple[bool, frozenset[str]], list[Tensor]] = {kind: [] for kind in kinds}
+    for parameter in (each for each in parameters if each.requires_grad):
+        facts, shard = context.facts[parameter], _flagged_shard(parameter, context)
+        split = _split_axes(parameter, facts)
+        if unknown := split - _EXPERT_AXES - dense_data - {"efsdp"}:
+            raise ValueError(
+                f"{facts.name} is split over `{min(unknown)}`, for which the megatron adapter has no process group. "
+                "Pass mesh= with the axes tp and fsdp, and name the experts' axes ep, etp and efsdp."
+            )
+        if getattr(shard, "allreduce", True):
+            shards[False, _DENSE_AXES | (split & dense_data)].append(shard)
+        else:
+            shards[True, _EXPERT_AXES | (split & {"efsdp"})].append(shard)
 
     optimizers = []
     for (expert, axes), held in shards.items():
+        mesh = context.expert_mesh if expert and context.expert_mesh is not None else context.mesh
         optimizer = FP32Optimizer(torch.optim.SGD([{"params": held}], lr=0.0), config, None)
-        optimizer.grad_stats_parallel_group = _group(context.expert_mesh if expert else context.mesh, axes)
-        optimizer.tp_group = _group(context.mesh, frozenset({"tp"}), stage)
+        optimizer.grad_stats_parallel_group = _group(mesh, axes, context.pp_mesh)
+        optimizer.tp_group = _group(context.mesh, _DENSE_AXES, None)
         optimizers.append(optimizer)
     return optimizers
 

@@ -56,6 +56,8 @@ class VeOmni(Clipper):
     ) -> Any:
         """Set up VeOmni's parallel state for the layout, clip, and return the norm."""
         _init_state(context.device, **context.layout)
+        if len(context.model_parts) == 1:  # an audited model has its own lists of experts, or lacks them
+            return veomni_clip_grad_norm(context.model_parts[0], max_norm, norm_type, error_if_nonfinite, foreach)
         model: Any = nn.ParameterList(parameters)
         if context.layout.get("ep", 1) > 1:
             # VeOmni's build_optimizer leaves these lists on the model.

@@ -101,6 +101,13 @@ class Found(NamedTuple):
     """All the names that `facts=` may use."""
     modules: list[nn.Module]
     fsdp1_units: Sequence[nn.Module]
+    model_parts: Sequence[nn.Module]
+    """The modules that the user passed, if they hold all the parameters."""
+
+
+def _model_parts(model: Any) -> tuple[nn.Module, ...]:
+    items = (model,) if isinstance(model, nn.Module) else tuple(model)
+    return items if all(isinstance(item, nn.Module) for item in items) else ()
 
 
 def find_params(model: Any, facts: Mapping[Any, Facts]) -> Found:
@@ -115,7 +122,7 @@ def find_params(model: Any, facts: Mapping[Any, Facts]) -> Found:
     if by_id.keys() - map(id, named.values()):
         raise InputError("facts has a key that is not one of the model's parameters. Take keys from the wrapped model.")
     units = find_units(modules, named.values())
-    pieces, found = find_pieces(units), Found([], {}, list(named), [*modules, *units], units)
+    pieces, found = find_pieces(units), Found([], {}, list(named), [*modules, *units], units, _model_parts(model))
     for name, parameter in named.items():
         given = by_id.get(id(parameter)) or by_name.get(name) or Facts()
         if not isinstance(given.split_over, DeviceMesh | None):

@@ -52,6 +52,8 @@ def _run(request: Request) -> AuditResult:
         expert_mesh=_largest_mesh(param for param in found.params if param.facts.expert),
         pp_mesh=request.pp_mesh,
         facts=found.facts,
+        audited=True,
+        model_parts=found.model_parts,
     )
     model = LocalModel(layout.own, list(found.facts), [*found.fsdp1_units, *_owners(request.clip)])
     scaling = LossScaling(resolved.scaler, found.facts)
