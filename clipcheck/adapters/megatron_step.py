@@ -1,0 +1,169 @@
+"""Adapts Megatron's whole step: its layers, gradient buffers, schedules, `finalize_model_grads` and optimizers."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+from megatron.core.optimizer import get_megatron_optimizer
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.module import Float16Module
+from torch import Tensor, nn
+
+from clipcheck.adapters import megatron_config, megatron_cuda
+from clipcheck.adapters.megatron_reading import Reader, Snapshot
+from clipcheck.adapters.megatron_stage import Stage
+from clipcheck.api import Batch, Case, Job, Trainer
+
+BUCKET_ELEMENTS = 1000  # the default would put the whole model in one bucket
+
+_Microbatch = tuple[Batch, int]
+"""This is a microbatch, and the number of tokens that Megatron is told it has."""
+
+
+def _forward(microbatches: Iterator[_Microbatch], model: nn.Module) -> tuple[Tensor, Callable[[Tensor], Any]]:
+    batch, tokens = next(microbatches)
+
+    def loss(logits: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        return batch.loss(logits), torch.tensor(tokens, dtype=torch.int, device=logits.device), {}
+
+    return model(batch.inputs), loss
+
+
+class Step(Trainer):
+    """Sums the token losses, which `finalize_model_grads` divides by their number. Nothing overlaps."""
+
+    package = "megatron-core"
+    shim = megatron_cuda.SHIM
+    handles = frozenset(
+        {"ddp", "fsdp", "tp", "pp", "cp", "ep", "mixed-precision", "loss-scale", "cpu-offload", "checkpointing"}
+        | {"short-window", "unused-on-steps", "unused-on-ranks"}
+    )
+
+    def unsupported(self, case: Case) -> str | None:
+        """Refuse every norm but L2, fp64, and a dynamic loss scale without fp16."""
+        if case.norm_type != 2:
+            return "the configuration has no norm type: the optimizers clip by the L2 norm"
+        if "fp64" in case.dtypes:
+            return "the clip asserts fp32, and the optimizers keep fp32 main weights"
+        if "loss-scale" in case.features and "fp16" not in case.dtypes:
+            return "the configuration gives a dynamic loss scale only to fp16"
+        return super().unsupported(case)
+
+    def model_options(self, job: Job) -> dict[str, Any]:
+        """Return the arguments of the TransformerConfig."""
+        return megatron_config.model_options(job) | {"calculate_per_token_loss": True}
+
+    def buffer_config(self, job: Job) -> DistributedDataParallelConfig:
+        """Return the configuration of the gradient buffers."""
+        return megatron_config.buffer_config(job)
+
+    def make_stage(self, config: TransformerConfig, job: Job) -> Stage:
+        """Return this rank's part of the model, in Megatron's layers."""
+        return Stage(config, job)
+
+    def setup(self, job: Job) -> None:
+        """Rebuild the model, wrap it, and make its optimizers, as Megatron's training script does."""
+        self.job, device = job, job.context.device
+        with megatron_cuda.stand_ins(device):
+            config, buffers = TransformerConfig(**self.model_options(job)), self.buffer_config(job)
+            megatron_config.make_groups(job, config)
+            stage = self.make_stage(config, job).to(device)
+            module = Float16Module(config, stage) if config.fp16 or config.bf16 else stage
+            self.model = DistributedDataParallel(config, buffers, module)
+            settings = megatron_config.optimizer_config(job, buffers)
+            with megatron_cuda.offloadable(device) if job.cpu_offload else contextlib.nullcontext():
+                self.optimizer = get_megatron_optimizer(settings, [self.model], use_gloo_process_groups=False)
+            config.grad_scale_func = self.optimizer.scale_loss
+            if buffers.overlap_grad_reduce:
+                config.no_sync_func = self.model.no_sync
+            self.reader = Reader(stage.held, self.optimizer, job.context)
+
+    def token_counts(self, batches: Sequence[Batch]) -> list[int]:
+        """Return the tokens of each microbatch. Where the step divides by another number, one count makes up for it."""
+        counts, group = [batch.tokens for batch in batches], parallel_state.get_data_parallel_group(True)
+        total = torch.tensor(sum(counts), device=self.job.context.device)
+        dist.all_reduce(total, group=group)
+        if total and group.rank() == 0:
+            counts[0] += batches[0].step_tokens - int(total)
+        return counts
+
+    def step(self, batches: Sequence[Batch]) -> Any:
+        """Take one training step, and return the norm that the optimizer reports."""
+        rows, length = batches[0].inputs.shape
+        with megatron_cuda.stand_ins(self.job.context.device):
+            self.model.zero_grad_buffer()
+            self.optimizer.zero_grad()
+            get_forward_backward_func()(
+                forward_step_func=_forward,
+                data_iterator=zip(batches, self.token_counts(batches), strict=True),
+                model=[self.model],
+                num_microbatches=len(batches),
+                seq_length=length * parallel_state.get_context_parallel_world_size(),
+                micro_batch_size=rows,
+            )
+            return self._watched_update()
+
+    def _watched_update(self) -> Any:
+        """Step the optimizer, and show its gradients as they were when it took their norm and when it applied them."""
+        optimizer, snapshots = self.optimizer, list[Snapshot]()
+
+        def after_a_snapshot(method: Callable[[], Any]) -> Any:
+            snapshots.append(self.reader.gradients())
+            return method()
+
+        methods = ("get_grad_norm", "step_with_ready_grads")
+        watched: Any = {name: functools.partial(after_a_snapshot, getattr(optimizer, name)) for name in methods}
+        with mock.patch.multiple(optimizer, **watched):
+            _, norm, _ = optimizer.step()
+        if snapshots:  # after an overflow, it calls neither
+            before, after = map(self.reader.by_name, snapshots)
+            self.job.before_clip(before)
+            self.job.after_clip(after)
+        return norm
+
+    def weights(self) -> Mapping[str, Tensor]:
+        """Return the fp32 weights that the optimizers keep."""
+        return self.reader.by_name(self.reader.weights())
+
+    def loss_scale(self) -> float | None:
+        """Return the scale that the next loss will get."""
+        return float(self.optimizer.get_loss_scale())
+
+
+class Overlapped(Step):
+    """Takes the other choices: the default mean of each microbatch, overlapped communication, and whole experts."""
+
+    loss_mean = "microbatches"
+    limits = dict.fromkeys(
+        ("unused-on-steps", "unused-on-ranks"), "overlap_grad_reduce asserts that every parameter gets a gradient"
+    )
+
+    def model_options(self, job: Job) -> dict[str, Any]:
+        """Return the arguments of the TransformerConfig."""
+        return megatron_config.model_options(job) | {"expert_tensor_parallel_size": 1}
+
+    def buffer_config(self, job: Job) -> DistributedDataParallelConfig:
+        """Return buffers in several buckets, each of which is reduced as soon as it is ready."""
+        is_sharded = "fsdp" in job.context.layout
+        return megatron_config.buffer_config(
+            job, overlap_grad_reduce=True, overlap_param_gather=is_sharded, bucket_size=BUCKET_ELEMENTS
+        )
+
+    def token_counts(self, batches: Sequence[Batch]) -> list[int]:
+        """Return the tokens of each microbatch."""
+        return [batch.tokens for batch in batches]
+
+
+class Uninitialized(Step):
+    """Leaves out the initialization of weights that are about to be loaded, as `--no-initialization` does."""
+
+    def model_options(self, job: Job) -> dict[str, Any]:
+        """Return the arguments of the TransformerConfig."""
+        return super().model_options(job) | {"perform_initialization": False}
