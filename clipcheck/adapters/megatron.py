@@ -41,7 +41,7 @@ class _CudaTypeNames(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
         if function is Tensor.type and isinstance(result, str) and args[0].is_cpu:
-            return result.replace("torch.", "torch.cuda.")
+            return "torch.cuda." + result.rpartition(".")[2]
         return result
 
 

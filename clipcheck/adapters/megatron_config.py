@@ -107,8 +107,6 @@ def optimizer_config(job: Job, buffers: DistributedDataParallelConfig) -> Optimi
     if job.loss_scaling:
         scaling = job.loss_scaling
         options |= {"initial_loss_scale": scaling["init_scale"], "loss_scale_window": scaling["growth_interval"]}
-    elif options["fp16"]:
-        options["loss_scale"] = 1.0
     if job.cpu_offload:
         pins = job.context.device != "cpu"
         options |= {"optimizer_cpu_offload": True, "optimizer_offload_fraction": 1.0, "pin_cpu_grads": pins}

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 from unittest import mock
 
@@ -23,17 +24,18 @@ from clipcheck.api import Batch, Case, Job, Trainer
 
 BUCKET_ELEMENTS = 1000  # the default would put the whole model in one bucket
 
-_Microbatch = tuple[Batch, int]
-"""This is a microbatch, and the number of tokens that Megatron is told it has."""
 
-
-def _forward(microbatches: Iterator[_Microbatch], model: nn.Module) -> tuple[Tensor, Callable[[Tensor], Any]]:
-    batch, tokens = next(microbatches)
+def _forward(batches: Iterator[Batch], model: nn.Module) -> tuple[Tensor, Callable[[Tensor], Any]]:
+    batch = next(batches)
 
     def loss(logits: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-        return batch.loss(logits), torch.tensor(tokens, dtype=torch.int, device=logits.device), {}
+        return batch.loss(logits), torch.tensor(batch.tokens, dtype=torch.int, device=logits.device), {}
 
     return model(batch.inputs), loss
+
+
+def _divided(batch: Batch) -> Batch:
+    return replace(batch, loss=lambda logits: batch.loss(logits) / batch.step_tokens, step_tokens=1)
 
 
 class Step(Trainer):
@@ -45,6 +47,7 @@ class Step(Trainer):
         {"ddp", "fsdp", "tp", "pp", "cp", "ep", "mixed-precision", "loss-scale", "cpu-offload", "checkpointing"}
         | {"short-window", "unused-on-steps", "unused-on-ranks"}
     )
+    on_nonfinite = "apply"
 
     def unsupported(self, case: Case) -> str | None:
         """Refuse every norm but L2, fp64, and a dynamic loss scale without fp16."""
@@ -78,21 +81,23 @@ class Step(Trainer):
             module = Float16Module(config, stage) if config.fp16 or config.bf16 else stage
             self.model = DistributedDataParallel(config, buffers, module)
             settings = megatron_config.optimizer_config(job, buffers)
+            overrides: Any = {} if job.optimizer.groups == 1 else None  # by default, biases and norms are a second group
             with megatron_cuda.offloadable(device) if job.cpu_offload else contextlib.nullcontext():
-                self.optimizer = get_megatron_optimizer(settings, [self.model], use_gloo_process_groups=False)
+                self.optimizer = get_megatron_optimizer(settings, [self.model], overrides, use_gloo_process_groups=False)
             config.grad_scale_func = self.optimizer.scale_loss
             if buffers.overlap_grad_reduce:
                 config.no_sync_func = self.model.no_sync
             self.reader = Reader(stage.held, self.optimizer, job.context)
 
-    def token_counts(self, batches: Sequence[Batch]) -> list[int]:
-        """Return the tokens of each microbatch. Where the step divides by another number, one count makes up for it."""
-        counts, group = [batch.tokens for batch in batches], parallel_state.get_data_parallel_group(True)
-        total = torch.tensor(sum(counts), device=self.job.context.device)
+    def counted(self, batches: Sequence[Batch]) -> Sequence[Batch]:
+        """Return microbatches whose tokens, over all ranks, add up to what the step's loss must be divided by."""
+        if self.job.compute_dtype == torch.float16:  # the job's loss scale suits a mean, and would overflow a sum
+            batches = [_divided(batch) for batch in batches]
+        first, group = batches[0], parallel_state.get_data_parallel_group(with_context_parallel=True)
+        total = torch.tensor(sum(batch.tokens for batch in batches), device=self.job.context.device)
         dist.all_reduce(total, group=group)
-        if total and group.rank() == 0:
-            counts[0] += batches[0].step_tokens - int(total)
-        return counts
+        missing = first.step_tokens - int(total) if group.rank() == 0 else 0
+        return [replace(first, tokens=first.tokens + missing), *batches[1:]]
 
     def step(self, batches: Sequence[Batch]) -> Any:
         """Take one training step, and return the norm that the optimizer reports."""
@@ -102,7 +107,7 @@ class Step(Trainer):
             self.optimizer.zero_grad()
             get_forward_backward_func()(
                 forward_step_func=_forward,
-                data_iterator=zip(batches, self.token_counts(batches), strict=True),
+                data_iterator=iter(self.counted(batches)),
                 model=[self.model],
                 num_microbatches=len(batches),
                 seq_length=length * parallel_state.get_context_parallel_world_size(),
@@ -156,9 +161,9 @@ class Overlapped(Step):
             job, overlap_grad_reduce=True, overlap_param_gather=is_sharded, bucket_size=BUCKET_ELEMENTS
         )
 
-    def token_counts(self, batches: Sequence[Batch]) -> list[int]:
-        """Return the tokens of each microbatch."""
-        return [batch.tokens for batch in batches]
+    def counted(self, batches: Sequence[Batch]) -> Sequence[Batch]:
+        """Return the microbatches as they are, since the schedule divides each by its own tokens."""
+        return batches
 
 
 class Uninitialized(Step):
