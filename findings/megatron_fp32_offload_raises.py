@@ -1,6 +1,6 @@
 """megatron-core: the distributed optimizer cannot be made with CPU offload for fp32 weights.
 
-It hands the offloading optimizer slices of the weights that it has not detached, as it does for 16-bit ones.
+It hands the offloading optimizer slices of the weights. It detaches those of 16-bit weights first, but not these.
 
 torchrun --nproc-per-node 1 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1 THIS_FILE
 """

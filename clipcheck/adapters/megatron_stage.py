@@ -27,6 +27,8 @@ class Stage(LanguageModule):
         self._received: Tensor | None = None
 
         model.embed = model.head = None
+        if not self.pre_process:
+            model.rare_norm = None
         _keep_own_blocks(model)
         rebuilder.swap_within(model)
         if self.pre_process:

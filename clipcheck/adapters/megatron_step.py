@@ -34,6 +34,13 @@ def _forward(batches: Iterator[Batch], model: nn.Module) -> tuple[Tensor, Callab
     return model(batch.inputs), loss
 
 
+def _all_tokens(batches: Sequence[Batch]) -> int:
+    """Return the tokens of the step on all ranks. One model divides its loss by another number, which rounds less."""
+    total = torch.tensor(sum(batch.tokens for batch in batches), device=batches[0].inputs.device)
+    dist.all_reduce(total, group=parallel_state.get_data_parallel_group(with_context_parallel=True))
+    return int(total)
+
+
 def _divided(batch: Batch) -> Batch:
     return replace(batch, loss=lambda logits: batch.loss(logits) / batch.step_tokens, step_tokens=1)
 
@@ -81,9 +88,13 @@ class Step(Trainer):
             module = Float16Module(config, stage) if config.fp16 or config.bf16 else stage
             self.model = DistributedDataParallel(config, buffers, module)
             settings = megatron_config.optimizer_config(job, buffers)
-            overrides: Any = {} if job.optimizer.groups == 1 else None  # by default, biases and norms are a second group
+            overrides: Any = (
+                {} if job.optimizer.groups == 1 else None
+            )  # by default, biases and norms are a second group
             with megatron_cuda.offloadable(device) if job.cpu_offload else contextlib.nullcontext():
-                self.optimizer = get_megatron_optimizer(settings, [self.model], overrides, use_gloo_process_groups=False)
+                self.optimizer = get_megatron_optimizer(
+                    settings, [self.model], overrides, use_gloo_process_groups=False
+                )
             config.grad_scale_func = self.optimizer.scale_loss
             if buffers.overlap_grad_reduce:
                 config.no_sync_func = self.model.no_sync
@@ -93,11 +104,10 @@ class Step(Trainer):
         """Return microbatches whose tokens, over all ranks, add up to what the step's loss must be divided by."""
         if self.job.compute_dtype == torch.float16:  # the job's loss scale suits a mean, and would overflow a sum
             batches = [_divided(batch) for batch in batches]
-        first, group = batches[0], parallel_state.get_data_parallel_group(with_context_parallel=True)
-        total = torch.tensor(sum(batch.tokens for batch in batches), device=self.job.context.device)
-        dist.all_reduce(total, group=group)
-        missing = first.step_tokens - int(total) if group.rank() == 0 else 0
-        return [replace(first, tokens=first.tokens + missing), *batches[1:]]
+        first, missing = batches[0], batches[0].step_tokens - _all_tokens(batches)
+        if parallel_state.get_data_parallel_rank(with_context_parallel=True) == 0:
+            first = replace(first, tokens=first.tokens + missing)
+        return [first, *batches[1:]]
 
     def step(self, batches: Sequence[Batch]) -> Any:
         """Take one training step, and return the norm that the optimizer reports."""
@@ -150,6 +160,12 @@ class Overlapped(Step):
         ("unused-on-steps", "unused-on-ranks"), "overlap_grad_reduce asserts that every parameter gets a gradient"
     )
 
+    def unsupported(self, case: Case) -> str | None:
+        """Also refuse padding under context parallelism, where each stretch of a sequence would get its own mean."""
+        if case.layout.get("cp", 1) > 1 and "uneven-tokens" in case.features:
+            return "without calculate_per_token_loss, it documents that it takes every token to be no padding"
+        return super().unsupported(case)
+
     def model_options(self, job: Job) -> dict[str, Any]:
         """Return the arguments of the TransformerConfig."""
         return megatron_config.model_options(job) | {"expert_tensor_parallel_size": 1}
@@ -162,8 +178,9 @@ class Overlapped(Step):
         )
 
     def counted(self, batches: Sequence[Batch]) -> Sequence[Batch]:
-        """Return the microbatches as they are, since the schedule divides each by its own tokens."""
-        return batches
+        """Return microbatches whose tokens are in proportion to what the step's loss must be divided by."""
+        total = _all_tokens(batches)
+        return [replace(batch, tokens=batch.tokens * batch.step_tokens // total) for batch in batches]
 
 
 class Uninitialized(Step):
