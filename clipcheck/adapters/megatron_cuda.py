@@ -16,8 +16,9 @@ from clipcheck.adapters.cuda_on_cpu import cuda_on_cpu
 from clipcheck.adapters.megatron import _CudaTypeNames
 
 SHIM = (
-    'without a GPU, "cuda" means the CPU, in the names of types too, its streams do nothing, and it has no random '
-    "state; without Apex, torch's layer_norm stands in for the CUDA kernel that Megatron's FusedLayerNorm calls"
+    'without a GPU, "cuda" means the CPU, in the names of types too, its streams do nothing, it has no random state, '
+    "and where Megatron asks, a tensor counts as on the GPU until it is pinned; "
+    "without Apex, torch's layer_norm stands in for the CUDA kernel that Megatron's FusedLayerNorm calls"
 )
 
 

@@ -186,6 +186,8 @@ class Overlapped(Step):
 class Uninitialized(Step):
     """Leaves out the initialization of weights that are about to be loaded, as `--no-initialization` does."""
 
+    handles = frozenset({"tp"})  # on other axes it does what the first trainer does
+
     def model_options(self, job: Job) -> dict[str, Any]:
         """Return the arguments of the TransformerConfig."""
         return super().model_options(job) | {"perform_initialization": False}
