@@ -1,6 +1,7 @@
 """Translates a job into Megatron's process groups and its three configurations."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -15,13 +16,14 @@ _HUGE = 2.0**40
 """Adding a gradient's size to this changes nothing in fp32, and dividing by it rounds nothing."""
 
 
-def _sizes(job: Job) -> dict[str, int]:
-    return {"pp": 1, "ddp": 1, "fsdp": 1, "cp": 1, "tp": 1, "ep": 1, **job.context.layout}
+def sizes(layout: Mapping[str, int]) -> dict[str, int]:
+    """Return the size of every axis, which is 1 if the layout lacks it."""
+    return {"pp": 1, "ddp": 1, "fsdp": 1, "cp": 1, "tp": 1, "ep": 1, **layout}
 
 
 def _instances(job: Job) -> int:
     """Return how many copies of the distributed optimizer there are."""
-    return _sizes(job)["ddp"] if "fsdp" in job.context.layout else 1
+    return sizes(job.context.layout)["ddp"] if "fsdp" in job.context.layout else 1
 
 
 def _precision(job: Job) -> dict[str, Any]:
@@ -30,10 +32,10 @@ def _precision(job: Job) -> dict[str, Any]:
 
 
 @functools.cache
-def _make_groups(**sizes: int) -> None:
+def _make_groups(**group_sizes: int) -> None:
     if parallel_state.is_initialized():
         parallel_state.destroy_model_parallel()
-    parallel_state.initialize_model_parallel(create_gloo_process_groups=False, **sizes)
+    parallel_state.initialize_model_parallel(create_gloo_process_groups=False, **group_sizes)
 
 
 def make_groups(job: Job, config: TransformerConfig) -> None:
@@ -48,9 +50,9 @@ def make_groups(job: Job, config: TransformerConfig) -> None:
     )
 
 
-def model_options(job: Job) -> dict[str, Any]:
+def model_options(job: Job, splits_experts: bool) -> dict[str, Any]:
     """Return the arguments of a TransformerConfig. Only Megatron's attention would read its heads and layers."""
-    size, precision = _sizes(job), _precision(job)
+    size, precision = sizes(job.context.layout), _precision(job)
     options = {
         "num_layers": size["pp"],
         "num_attention_heads": size["tp"],
@@ -63,7 +65,7 @@ def model_options(job: Job) -> dict[str, Any]:
         "variable_seq_lengths": True,
         "context_parallel_size": size["cp"],
         "expert_model_parallel_size": size["ep"],
-        "expert_tensor_parallel_size": 1 if "ep" in job.context.layout else size["tp"],
+        "expert_tensor_parallel_size": size["tp"] if splits_experts and "ep" not in job.context.layout else 1,
         "moe_token_dispatcher_type": "alltoall",
         "finalize_model_grads_func": finalize_model_grads,
         **precision,

@@ -23,6 +23,7 @@ from clipcheck.adapters.megatron_stage import Stage
 from clipcheck.api import Batch, Case, Job, Trainer
 
 BUCKET_ELEMENTS = 1000  # the default would put the whole model in one bucket
+EXPERT_WIDTH = 8  # in the moe model
 
 
 def _forward(batches: Iterator[Batch], model: nn.Module) -> tuple[Tensor, Callable[[Tensor], Any]]:
@@ -55,20 +56,27 @@ class Step(Trainer):
         | {"short-window", "unused-on-steps", "unused-on-ranks"}
     )
     on_nonfinite = "apply"
+    splits_experts = True
+    """Whether `tp` splits each expert, where there is no expert parallelism. That is Megatron's default."""
 
     def unsupported(self, case: Case) -> str | None:
-        """Refuse every norm but L2, fp64, and a dynamic loss scale without fp16."""
+        """Refuse every norm but L2, fp64, a dynamic loss scale without fp16, and experts that it cannot deal out."""
         if case.norm_type != 2:
             return "the configuration has no norm type: the optimizers clip by the L2 norm"
         if "fp64" in case.dtypes:
             return "the clip asserts fp32, and the optimizers keep fp32 main weights"
         if "loss-scale" in case.features and "fp16" not in case.dtypes:
             return "the configuration gives a dynamic loss scale only to fp16"
+        size = megatron_config.sizes(case.layout)
+        if "experts-on-tp" in case.features and self.splits_experts and EXPERT_WIDTH % size["tp"]:
+            return "it asserts that tp divides the width of an expert"
+        if "fsdp" in case.layout and size["fsdp"] * size["cp"] * size["tp"] % size["ep"]:
+            return "it asserts that each instance of the distributed optimizer holds every expert"
         return super().unsupported(case)
 
     def model_options(self, job: Job) -> dict[str, Any]:
         """Return the arguments of the TransformerConfig."""
-        return megatron_config.model_options(job) | {"calculate_per_token_loss": True}
+        return megatron_config.model_options(job, self.splits_experts) | {"calculate_per_token_loss": True}
 
     def buffer_config(self, job: Job) -> DistributedDataParallelConfig:
         """Return the configuration of the gradient buffers."""
@@ -156,6 +164,7 @@ class Overlapped(Step):
     """Takes the other choices: the default mean of each microbatch, overlapped communication, and whole experts."""
 
     loss_mean = "microbatches"
+    splits_experts = False
     limits = dict.fromkeys(
         ("unused-on-steps", "unused-on-ranks"), "overlap_grad_reduce asserts that every parameter gets a gradient"
     )
@@ -168,7 +177,7 @@ class Overlapped(Step):
 
     def model_options(self, job: Job) -> dict[str, Any]:
         """Return the arguments of the TransformerConfig."""
-        return megatron_config.model_options(job) | {"expert_tensor_parallel_size": 1}
+        return megatron_config.model_options(job, self.splits_experts)
 
     def buffer_config(self, job: Job) -> DistributedDataParallelConfig:
         """Return buffers in several buckets, each of which is reduced as soon as it is ready."""
