@@ -35,14 +35,17 @@ _EXPERT_AXES = frozenset({"ep", "etp", "tp"})
 _DATA_AXES = ("fsdp_cp", "fsdp", "cp")
 
 
-class _CudaTypeNames(TorchFunctionMode):
-    """The clip asserts that `grad.type()` is "torch.cuda.FloatTensor"."""
+class CudaTypeNames(TorchFunctionMode):
+    """The clip asserts that `grad.type()` is "torch.cuda.FloatTensor", so this gives CPU tensors the CUDA names."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
         if function is Tensor.type and isinstance(result, str) and args[0].is_cpu:
             return "torch.cuda." + result.rpartition(".")[2]
         return result
+
+
+_CudaTypeNames = CudaTypeNames  # scripts import it by this name
 
 
 def _axes(mesh: DeviceMesh | None) -> tuple[str, ...]:
@@ -154,7 +157,7 @@ class Megatron(Clipper):
     @torch.no_grad()
     def clip(self, parameters: Iterable[Tensor], max_norm: Any, norm_type: Any, context: Context) -> Any:
         """Step optimizers whose learning rate is zero, so that they only clip, and return the norm."""
-        with cuda_on_cpu(context.device), _CudaTypeNames():
+        with cuda_on_cpu(context.device), CudaTypeNames():
             optimizers = _optimizers(parameters, OptimizerConfig(clip_grad=max_norm), context)
             if norm_type == 2:
                 return ChainedOptimizer(optimizers).step()[1]

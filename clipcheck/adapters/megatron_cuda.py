@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 from unittest import mock
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from clipcheck.adapters.cuda_on_cpu import cuda_on_cpu
-from clipcheck.adapters.megatron import _CudaTypeNames
+from clipcheck.adapters.megatron import CudaTypeNames
 
 SHIM = (
     'without a GPU, "cuda" means the CPU, in the names of types too, its streams do nothing, it has no random state, '
@@ -30,7 +30,7 @@ class _Idle:
 
     wait = wait_stream = synchronize = _do_nothing
 
-    def record_event(self) -> "_Idle":
+    def record_event(self) -> Self:
         return self
 
 
@@ -92,5 +92,5 @@ def stand_ins(device: str) -> Iterator[None]:
             stack.enter_context(mock.patch.multiple(random, **no_state))
             stack.enter_context(mock.patch.object(token_dispatcher, "maybe_move_tensor_to_cpu", _move_to_host))
             stack.enter_context(cuda_on_cpu(device))
-            stack.enter_context(_CudaTypeNames())
+            stack.enter_context(CudaTypeNames())
         yield
