@@ -20,6 +20,7 @@ _TITAN = ("torchtitan", "torchtitan")
 _D9D = ("d9d", "d9d")
 _TORCHREC = ("torchrec", "torchrec")
 _DEEPSPEED = ("deepspeed", "deepspeed")
+_MEGATRON = ("megatron", "megatron-core")
 
 ADAPTERS = {
     "control": _adapter("control:Control"),
@@ -38,7 +39,10 @@ ADAPTERS = {
     "torchrec-default": _adapter("torchrec:DefaultClipping", *_TORCHREC),
     "deepspeed": _adapter("deepspeed:Function", *_DEEPSPEED),
     **{f"deepspeed-zero{n}": _adapter(f"deepspeed_zero:Zero{n}", *_DEEPSPEED) for n in range(4)},
-    "megatron": _adapter("megatron:Megatron", "megatron", "megatron-core"),
+    "megatron": _adapter("megatron:Megatron", *_MEGATRON),
+    "megatron-step": _adapter("megatron_step:Step", *_MEGATRON),
+    "megatron-overlap": _adapter("megatron_step:Overlapped", *_MEGATRON),
+    "megatron-no-init": _adapter("megatron_step:Uninitialized", *_MEGATRON),
     "accelerate": _adapter("accelerate:Accelerate", "accelerate", "accelerate"),
     "fabric": _adapter("fabric:Fabric", "lightning_fabric", "lightning-fabric"),
     "automodel": _adapter("automodel:Automodel", "nemo_automodel", "nemo-automodel"),
