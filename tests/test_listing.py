@@ -25,14 +25,18 @@ def listed(capsys, *options):
 def test_the_quick_profile_has_trained_cases_only_for_a_trainer(capsys):
     assert {case[0] for case in listed(capsys, "--profile=quick")} == {"planted", "parity"}
     quick = listed(capsys, "--profile=quick", "--trainer")
-    assert quick == listed(capsys, "--trainer", "--max-ranks=4") == listed(capsys, "--case=trained/*", "--max-ranks=4")
+    assert quick == listed(capsys, "--trainer", "--max-ranks=4")
+    assert [case for case in listed(capsys, "--case=trained/*", "--max-ranks=4") if case not in quick] == []
     assert ["trained", "fsdp2", "L2", "fp32", "mlp"] in quick
 
 
 @pytest.mark.parametrize("profile", ["quick", "default", "full"])
 def test_max_ranks_leaves_out_only_the_larger_layouts(capsys, profile):
     small = [case for case in listed(capsys, "--profile", profile) if parse_layout(case[1]).ranks <= 2]
-    assert listed(capsys, "--profile", profile, "--max-ranks=2") == small != []
+    limited = listed(capsys, "--profile", profile, "--max-ranks=2")
+    assert limited[: len(small)] == small != []
+    added = limited[len(small) :]  # combined cases make up for the pairs that the larger layouts had
+    assert all(".clips-" in case[4] and parse_layout(case[1]).ranks <= 2 for case in added)
 
 
 @pytest.mark.parametrize(
