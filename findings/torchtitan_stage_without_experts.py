@@ -4,6 +4,7 @@ torchrun --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --lo
 """
 
 import datetime
+import inspect
 import os
 
 import torch
@@ -20,9 +21,10 @@ for axis, value in gradients.items():
     weight = torch.nn.Parameter(DTensor.from_local(torch.zeros(1, dtype=torch.bfloat16), mesh[axis], [Replicate()]))
     weight.grad = torch.full_like(weight, value)
     weights.append(weight)
+options = {"ep_enabled": True} if "ep_enabled" in inspect.signature(clip_grad_norm_).parameters else {}
 
 print(f"rank {rank}: should be 3.0", flush=True)
-got = clip_grad_norm_(weights, 1.0, pp_mesh=mesh["pp"], ep_enabled=True).item()
+got = clip_grad_norm_(weights, 1.0, pp_mesh=mesh["pp"], **options).item()
 print(f"rank {rank}: got {got}", flush=True)
 dist.barrier()
 os._exit(abs(got - 3) > 0.05)

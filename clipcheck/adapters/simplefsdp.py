@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torchtitan.distributed.utils import clip_grad_norm_
 
+from clipcheck.adapters.torchtitan import expert_options
 from clipcheck.api import Batch, Job, Trainer
 
 try:
@@ -76,9 +77,8 @@ class SimpleFSDP(Trainer):
             share = (job.data_ranks if _AVERAGES else 1) / batch.step_tokens
             (batch.loss(self.model(batch.inputs)) * share).backward()
         job.before_clip(self.gradients())
-        has_experts = job.context.expert_mesh is not None
         parameters = list(self.model.parameters())
-        norm = clip_grad_norm_(parameters, job.max_norm, job.norm_type, foreach=True, ep_enabled=has_experts)
+        norm = clip_grad_norm_(parameters, job.max_norm, job.norm_type, foreach=True, **expert_options(job.context))
         job.after_clip(self.gradients())
         self.optimizer.step()
         self.optimizer.zero_grad()

@@ -1,5 +1,6 @@
 """Adapts torchtitan's `clip_grad_norm_`, with its pipeline and expert paths."""
 
+import inspect
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,6 +9,14 @@ from torchtitan.distributed.utils import clip_grad_norm_
 
 from clipcheck.adapters.torch_utils import NO_PLAIN_SHARDS
 from clipcheck.api import Case, Clipper, Context
+
+_HAS_EXPERT_PATH = "ep_enabled" in inspect.signature(clip_grad_norm_).parameters
+"""Up to 0.3.0 it is told that there are experts. Later versions group gradients by mesh."""
+
+
+def expert_options(context: Context) -> dict[str, bool]:
+    """Return the keyword arguments that tell the installed `clip_grad_norm_` of experts, if it needs any."""
+    return {"ep_enabled": context.expert_mesh is not None} if _HAS_EXPERT_PATH else {}
 
 
 class Torchtitan(Clipper):
@@ -20,8 +29,8 @@ class Torchtitan(Clipper):
     }
 
     def unsupported(self, case: Case) -> str | None:
-        """Also refuse plain tensors under expert parallelism."""
-        if "ep" in case.layout and "plain" in case.features:
+        """Also refuse plain tensors on the expert path, in the versions that have one."""
+        if _HAS_EXPERT_PATH and "ep" in case.layout and "plain" in case.features:
             return "the expert path asserts that every parameter is a DTensor"
         return super().unsupported(case)
 
@@ -35,7 +44,6 @@ class Torchtitan(Clipper):
         foreach: bool | None = None,
     ) -> Any:
         """Call `clip_grad_norm_` with the pipeline's mesh, and return its norm."""
-        ep_enabled = context.expert_mesh is not None
         return clip_grad_norm_(
-            parameters, max_norm, norm_type, error_if_nonfinite, foreach, context.pp_mesh, ep_enabled
+            parameters, max_norm, norm_type, error_if_nonfinite, foreach, context.pp_mesh, **expert_options(context)
         )
