@@ -51,7 +51,25 @@ class _Accelerated(Trainer):
 
     package = "accelerate"
     shim = 'without a GPU, the Accelerator is told of GPUs while it is made, and its "cuda" means the CPU'
+    handles = frozenset(
+        {
+            "ddp",
+            "fsdp",
+            "mixed-precision",
+            "loss-scale",
+            "cpu-offload",
+            "checkpointing",
+            "short-window",
+            "unused-on-steps",
+        }
+    )
     on_nonfinite = "apply"
+
+    def unsupported(self, case: Case) -> str | None:
+        """Refuse a loss scale in any precision but fp16."""
+        if "loss-scale" in case.features and "fp16" not in case.dtypes:
+            return 'it scales the loss only with mixed_precision="fp16"'
+        return super().unsupported(case)
 
     def plugin_options(self) -> dict[str, Any]:
         """Return the options of the FSDP plugin that depend on the version of FSDP."""
@@ -114,12 +132,10 @@ class _Accelerated(Trainer):
 class Fsdp1(_Accelerated):
     """Trains with `fsdp_version=1` and `use_orig_params`: FULL_SHARD for `fsdp`, and NO_SHARD for `ddp`."""
 
-    handles = frozenset(
-        {"ddp", "fsdp", "mixed-precision", "loss-scale", "cpu-offload", "checkpointing", "short-window"}
-    )
+    handles = _Accelerated.handles | {"unused-on-ranks"}
 
     def unsupported(self, case: Case) -> str | None:
-        """Refuse layouts that both shard and replicate."""
+        """Also refuse layouts that both shard and replicate."""
         if {"ddp", "fsdp"} <= case.layout.keys():
             return "it gives FSDP1 no mesh and no process group, so HYBRID_SHARD can only shard over each whole node"
         return super().unsupported(case)
@@ -153,7 +169,7 @@ class Fsdp1Trainable(Fsdp1):
 class Fsdp2(_Accelerated):
     """Trains with `fsdp_version=2`, and a `ParallelismConfig` where the layout has more than `fsdp`."""
 
-    handles = Fsdp1.handles | {"cp"}
+    handles = _Accelerated.handles | {"cp"}
     limits = {"cp-replicated": "a ParallelismConfig always shards parameters over cp"}
 
     def unsupported(self, case: Case) -> str | None:
