@@ -46,7 +46,8 @@ class SimpleFSDP(Trainer):
     """Trains with SimpleFSDP. Experts get `reduction_divide_factor` in the versions that have it."""
 
     package = "torchtitan"
-    handles = frozenset({"ddp", "fsdp", "ep", "mixed-precision"})
+    handles = frozenset({"ddp", "fsdp", "ep", "mixed-precision", "checkpointing", "short-window", "unused-on-steps"})
+    on_nonfinite = "apply"
     divides_experts = _AVERAGES
 
     def setup(self, job: Job) -> None:
@@ -55,6 +56,8 @@ class SimpleFSDP(Trainer):
         assert mesh is not None
         ties = _ties(job.model)
         _give_fresh_classes(job.model)
+        if job.checkpointing:
+            job.model.checkpoint_blocks()
         policy = MixedPrecisionPolicy(job.compute_dtype, job.reduce_dtype)
         if expert_mesh is not None:
             copies = expert_mesh[tuple(axis for axis in expert_mesh.mesh_dim_names or () if axis != "ep")]
