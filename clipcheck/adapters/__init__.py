@@ -19,6 +19,7 @@ def _adapter(target: str, module: str = "torch", install: str = "") -> Adapter:
 _TITAN = ("torchtitan", "torchtitan")
 _D9D = ("d9d", "d9d")
 _TORCHREC = ("torchrec", "torchrec")
+_ACCELERATE = ("accelerate", "accelerate")
 _DEEPSPEED = ("deepspeed", "deepspeed")
 _MEGATRON = ("megatron", "megatron-core")
 
@@ -43,11 +44,19 @@ ADAPTERS = {
     "megatron-step": _adapter("megatron_step:Step", *_MEGATRON),
     "megatron-overlap": _adapter("megatron_step:Overlapped", *_MEGATRON),
     "megatron-no-init": _adapter("megatron_step:Uninitialized", *_MEGATRON),
-    "accelerate": _adapter("accelerate:Accelerate", "accelerate", "accelerate"),
+    "accelerate": _adapter("accelerate:Accelerate", *_ACCELERATE),
+    "accelerate-fsdp1": _adapter("accelerate_fsdp:Fsdp1", *_ACCELERATE),
+    "accelerate-fsdp1-trainable": _adapter("accelerate_fsdp:Fsdp1Trainable", *_ACCELERATE),
+    "accelerate-fsdp2": _adapter("accelerate_fsdp:Fsdp2", *_ACCELERATE),
+    "transformers": _adapter("transformers:Transformers", "transformers", "transformers accelerate"),
     "fabric": _adapter("fabric:Fabric", "lightning_fabric", "lightning-fabric"),
     "automodel": _adapter("automodel:Automodel", "nemo_automodel", "nemo-automodel"),
     "veomni": _adapter("veomni:VeOmni", "veomni", "veomni"),
     "verl": _adapter("verl:Verl", "verl", "verl"),
     "olmo-core": _adapter("olmo_core:OlmoCore", "olmo_core", "ai2-olmo-core"),
+    "areal": _adapter("areal:Areal", "areal", "areal"),
+    "areal-offload": _adapter("areal:Offloading", "areal", "areal"),
+    "areal-archon": _adapter("areal_archon:Archon", "areal", "areal"),
+    "nanotron": _adapter("nanotron:Nanotron", "nanotron", "nanotron==0.2"),
 }
 DEFAULTS = ("control", "torch")

@@ -20,13 +20,12 @@ from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32, get
 from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
 from clipcheck.adapters.control import local
 from clipcheck.adapters.cuda_on_cpu import cuda_on_cpu
-from clipcheck.api import Case, Clipper, Context, Facts
-from clipcheck.capture.tensors import axis_names
+from clipcheck.adapters.split_axes import axes_of, split_axes
+from clipcheck.api import Case, Clipper, Context
 
 _FLAGS = ("tensor_model_parallel", "shared", "allreduce")
 """These decide whether a rank counts a parameter, and in which optimizer."""
@@ -48,10 +47,6 @@ class CudaTypeNames(TorchFunctionMode):
 _CudaTypeNames = CudaTypeNames  # scripts import it by this name
 
 
-def _axes(mesh: DeviceMesh | None) -> tuple[str, ...]:
-    return () if mesh is None else mesh.mesh_dim_names or ()
-
-
 @functools.cache
 def _group(mesh: DeviceMesh | None, axes: frozenset[str], pp_mesh: DeviceMesh | None) -> ProcessGroup:
     """Return the group of ranks that differ from this one only along `axes`, and along the pipeline if it is given."""
@@ -71,17 +66,10 @@ def _group(mesh: DeviceMesh | None, axes: frozenset[str], pp_mesh: DeviceMesh | 
 
 def _first_rank(mesh: DeviceMesh | None, axes: frozenset[str]) -> int:
     """Return the lowest rank that differs from this one only along some axes of a mesh."""
-    if mesh is None or axes.isdisjoint(_axes(mesh)):
+    if mesh is None or axes.isdisjoint(axes_of(mesh)):
         return dist.get_rank()
-    along = [slice(None) if axis in axes else mesh.get_local_rank(axis) for axis in _axes(mesh)]
+    along = [slice(None) if axis in axes else mesh.get_local_rank(axis) for axis in axes_of(mesh)]
     return int(mesh.mesh[tuple(along)].min())
-
-
-def _split_axes(parameter: Tensor, facts: Facts) -> frozenset[str]:
-    if not isinstance(parameter, DTensor):
-        return frozenset(axis_names(facts.split_over) if facts.split_over else ())
-    pairs = zip(axis_names(parameter.device_mesh), parameter.placements, strict=True)
-    return frozenset(axis for axis, placement in pairs if not placement.is_replicate())
 
 
 def _flagged_shard(parameter: Tensor, context: Context) -> Tensor:
@@ -92,7 +80,7 @@ def _flagged_shard(parameter: Tensor, context: Context) -> Tensor:
         vars(shard).update({flag: getattr(parameter, flag) for flag in _FLAGS if hasattr(parameter, flag)})
         return shard
     facts, stage = context.facts[parameter], 0 if context.pp_mesh is None else context.pp_mesh.get_local_rank()
-    shard.tensor_model_parallel = facts.expert or "tp" in _split_axes(parameter, facts)
+    shard.tensor_model_parallel = facts.expert or "tp" in split_axes(parameter, facts)
     shard.shared = stage in facts.tied[1:]
     shard.allreduce = not facts.expert
     return shard
@@ -100,14 +88,14 @@ def _flagged_shard(parameter: Tensor, context: Context) -> Tensor:
 
 def _optimizers(parameters: Iterable[Tensor], config: OptimizerConfig, context: Context) -> list[FP32Optimizer]:
     """Return the same optimizers in the same order on every rank, whichever weights it holds, the usual one first."""
-    dense_data = frozenset([axis for axis in _DATA_AXES if axis in _axes(context.mesh)][:1])
+    dense_data = frozenset([axis for axis in _DATA_AXES if axis in axes_of(context.mesh)][:1])
     kinds = [(False, _DENSE_AXES | dense_data), (False, _DENSE_AXES)]
     if context.expert_mesh is not None or context.audited:  # an audited stage may have no experts where another has
         kinds += [(True, _EXPERT_AXES | {"efsdp"}), (True, _EXPERT_AXES)]
     shards: dict[tuple[bool, frozenset[str]], list[Tensor]] = {kind: [] for kind in kinds}
     for parameter in (each for each in parameters if each.requires_grad):
         facts, shard = context.facts[parameter], _flagged_shard(parameter, context)
-        split = _split_axes(parameter, facts)
+        split = split_axes(parameter, facts)
         if unknown := split - _EXPERT_AXES - dense_data - {"efsdp"}:
             raise ValueError(
                 f"{facts.name} is split over `{min(unknown)}`, for which the megatron adapter has no process group. "

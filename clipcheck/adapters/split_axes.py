@@ -5,11 +5,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from clipcheck.api import Facts
+from clipcheck.capture.tensors import axis_names
 
 
 def axes_of(mesh: DeviceMesh | None) -> tuple[str, ...]:
     """Return the names of a mesh's axes."""
-    return () if mesh is None else mesh.mesh_dim_names or ()
+    return () if mesh is None else axis_names(mesh)
 
 
 def split_axes(parameter: Tensor, facts: Facts) -> frozenset[str]:
