@@ -54,6 +54,15 @@ def dtensor_like(template: DTensor, values: Tensor) -> DTensor:
     return kind(values, copy.copy(template._spec), requires_grad=False)
 
 
+def as_parameter(tensor: Tensor, requires_grad: bool) -> Tensor:
+    """Return what `nn.Parameter` would. That detaches a DTensor first, which is slow to plan for each new shape."""
+    if not isinstance(tensor, DTensor):
+        return torch.nn.Parameter(tensor, requires_grad)
+    parameter: Any = tensor.requires_grad_(requires_grad)
+    parameter._is_param = True
+    return parameter
+
+
 def strided_shard(dim: int, split_factor: int) -> Placement:
     """Return the placement that FSDP gives a dim which tensor parallelism has already split."""
     return _StridedShard(dim, split_factor=split_factor)

@@ -49,6 +49,7 @@ def main(spec: RankSpec, parent: int, worker: int, listener: int | None) -> NoRe
     number = int(os.environ["RANK"])
     log = log_path(folder, number)
     _detach(log)
+    _schedule_as_batch()
     code = 0
     try:
         pool = Client(agent.pool, "AF_UNIX") if isinstance(agent.pool, str) else signed_connection.connect(agent.pool)
@@ -116,6 +117,13 @@ def _detach(log: Path) -> None:
     faulthandler.register(signal.SIGUSR1, 2, all_threads=False)
     faulthandler.register(signal.SIGTERM, 2, all_threads=False, chain=True)
     die_with_parent()
+
+
+def _schedule_as_batch() -> None:
+    """Keep this rank's threads from preempting others when they wake. With more ranks than cores, that saves time."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # a sandbox may forbid it
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def die_with_parent() -> None:
