@@ -31,11 +31,16 @@ class Synchronizer(Trainer):
     def setup(self, job: Job) -> None:
         """Apply the parallel style that fits the layout, and bind a synchronizer to the parameters."""
         self.job, model, mesh, layout = job, job.model, job.context.mesh, job.context.layout
+        assert mesh is not None
         if "fsdp" not in layout:
             parallelize_replicate(model, mesh)
             model.tie()
         elif "ddp" not in layout:
             parallelize_fsdp(model, mesh)
+        elif model.is_tied:  # replicating replaces each parameter, so the head is tied again before it is sharded
+            parallelize_replicate(model, mesh["ddp"])
+            model.tie()
+            parallelize_fsdp(model, mesh["fsdp"])
         else:
             parallelize_hsdp(model, mesh, shard_dim="fsdp")
         self.parameters = dict(model.named_parameters())
