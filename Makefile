@@ -20,7 +20,7 @@ install: $(READY)  ## Only build the environment.
 matrix: $(READY)  ## Run each framework in an environment of its own. Name some in ONLY.
 	$(BIN)/python -m matrix.run $(ONLY) -- $(ARGS)
 
-findings: $(READY)  ## Run the scripts that confirm each finding. Name some in ONLY.
+findings: $(READY)  ## Run the scripts that confirm each finding, and the replays of public bugs. Name some in ONLY.
 	$(BIN)/python -m matrix.findings $(ONLY)
 
 jobs: $(READY)  ## Record the training scripts of Lightning, DeepSpeed, torchtitan and Megatron, and check real flags.

@@ -1,31 +1,29 @@
-"""Runs each script in findings/ on the releases that have its fault, and on those that have fixed it.
+"""Runs each script in findings/ and each replay, on the releases that have its fault and on those that have fixed it.
 
 python -m matrix.findings [PATTERN ...]
+
+A PATTERN matches names in matrix/findings.toml and matrix/replays.toml. The default is all of them.
 """
 
 import fnmatch
-import os
 import re
 import shlex
-import subprocess
 import sys
 import tomllib
 from pathlib import Path
 
-from matrix.run import ROOT, build, read
+from matrix import replays
+from matrix.releases import run_module
+from matrix.run import ROOT
 
 # A script that cannot run also exits 1, but never gets as far as printing the right value.
 _SHOWN = re.compile(r"should be|: got |^\S* ?\w+Error: |EnforceNotMet")
 
 
 def confirm(script: Path, name: str, has_fault: bool) -> bool:
-    environment = read(name)
-    python = build(environment)
+    """Run a script on one release, print what it showed, and return whether that agrees with `has_fault`."""
     options = shlex.split(re.findall(r"(?s)torchrun (.*?) THIS_FILE", script.read_text())[0].replace("\\", ""))
-    variables = {"PATH": f"{python.parent}{os.pathsep}{os.environ['PATH']}", **environment.variables_on("cpu")}
-    variables["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    command = [str(python), "-m", "torch.distributed.run", *options, str(script)]
-    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=600)
+    done = run_module(name, "torch.distributed.run", *options, script)
     shown = [line for line in f"{done.stdout}\n{done.stderr}".splitlines() if _SHOWN.search(line)]
     shown = [line for line in shown if "ChildFailedError" not in line]
     agrees = "should be" in done.stdout and bool(done.returncode) == has_fault
@@ -42,17 +40,22 @@ def confirm(script: Path, name: str, has_fault: bool) -> bool:
 
 
 def main() -> int:
-    releases = tomllib.loads((ROOT / "matrix/findings.toml").read_text())
-    names = [name for name in releases if any(fnmatch.fnmatch(name, pattern) for pattern in sys.argv[1:] or ["*"])]
-    if not names:
-        raise SystemExit(f"No finding matches. There are: {', '.join(releases)}")
+    """Run what the patterns choose, and return 1 unless every run agrees with its entry."""
+    scripts, bugs = tomllib.loads((ROOT / "matrix/findings.toml").read_text()), replays.read_replays()
+    chosen = {name for pattern in sys.argv[1:] or ["*"] for name in fnmatch.filter([*scripts, *bugs], pattern)}
+    if not chosen:
+        raise SystemExit(f"No finding or replay matches. There are: {', '.join([*scripts, *bugs])}")
     outcomes = [
-        confirm(ROOT / f"findings/{name}.py", environment, key == "wrong")
-        for name in names
-        for key, environments in releases[name].items()
-        for environment in environments
+        confirm(ROOT / f"findings/{name}.py", release, key == "wrong")
+        for name in scripts
+        if name in chosen
+        for key, releases in scripts[name].items()
+        for release in releases
     ]
-    print(f"{sum(outcomes)} of {len(outcomes)} runs agree with matrix/findings.toml")
+    outcomes += [
+        replays.confirm(name, bugs[name], has_fault) for name in bugs if name in chosen for has_fault in (True, False)
+    ]
+    print(f"{sum(outcomes)} of {len(outcomes)} runs agree with matrix/findings.toml and matrix/replays.toml")
     return int(not all(outcomes))
 
 

@@ -1,5 +1,6 @@
 """Adapts DeepSpeed's engine at each ZeRO stage, with `gradient_clipping` set in its configuration."""
 
+import contextlib
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,11 +8,16 @@ from typing import Any
 import deepspeed
 import torch
 from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_grad
+from packaging.version import Version
 from torch import Tensor
 
 from clipcheck.adapters.deepspeed import NO_SHARED_MEMORY_OP, join_deepspeed
 from clipcheck.api import Batch, Case, Job, Trainer
+
+with contextlib.suppress(ImportError):  # the engine would import this in each new rank, which takes seconds
+    import deepspeed.runtime.zero.muon.muon_optimizer
 
 BUCKET_ELEMENTS = 4096  # the default takes 2 GB on each rank
 PERSISTENT_ELEMENTS = 100  # by default, stage 3 would keep every weight of so small a model gathered
@@ -61,6 +67,12 @@ def _configuration(job: Job, stage: int) -> dict[str, Any]:
     }
 
 
+def _checkpoint(block: torch.nn.Module, x: Tensor) -> Tensor:
+    """DeepSpeed's usual checkpoint is reentrant, so like torch's it needs an input that takes a gradient."""
+    functions = deepspeed.checkpointing
+    return (functions.checkpoint if x.requires_grad else functions.non_reentrant_checkpoint)(block, x)
+
+
 class Engine(Trainer):
     """The engine shows the gradients before `step`. It clips inside it, so the rest is read off the update."""
 
@@ -87,7 +99,7 @@ class Engine(Trainer):
         if job.context.device == "cpu":  # its own answer depends on the processor
             get_accelerator().is_fp16_supported = lambda: True
         if job.checkpointing:
-            job.model.checkpoint_blocks(deepspeed.checkpointing.checkpoint)
+            job.model.checkpoint_blocks(_checkpoint)
         self.job, self.sets_boundary = job, False
         self.trainable = {name: weight for name, weight in job.model.named_parameters() if weight.requires_grad}
         optimizer, config = job.make_optimizer(job.model.parameters()), _configuration(job, self.stage)
@@ -104,11 +116,16 @@ class Engine(Trainer):
             if self.sets_boundary:
                 engine.set_gradient_accumulation_boundary(is_last)
             engine.backward(batch.loss(engine(batch.inputs)) * (averaged_over / batch.step_tokens))
-            if is_last:
+            if is_last and self._shows_gradients():
                 job.before_clip(self._gradients())
             if is_last or not self.sets_boundary:
                 engine.step()
         return engine.get_global_grad_norm()
+
+    def _shows_gradients(self) -> bool:
+        """Before 0.19.8, `safe_get_full_grad` gave a rank's own last gradient, and not the sum in `BF16_Optimizer`."""
+        is_older = Version(deepspeed.__version__) < Version("0.19.8")
+        return not (is_older and isinstance(self.engine.optimizer, BF16_Optimizer))
 
     def _gradients(self) -> dict[str, Tensor | None]:
         """Return the whole gradients in fp32, without the loss scale."""
@@ -163,4 +180,5 @@ class Zero2(Engine):
 class Zero3(Engine):
     """Shards the optimizer's state, the gradients and the weights."""
 
+    limits = {"unused-on-ranks": "its manual says that ranks which run different modules can deadlock"}
     stage = 3
