@@ -22,11 +22,11 @@ def version(release):
 
 
 def test_the_table_has_a_row_for_each_replay_and_no_other():
-    lines = [line for line in (ROOT / "docs/replays.md").read_text().splitlines() if line.startswith("| [")]
-    rows = [[cell.strip(" `") for cell in line.split("|")[1:-1]] for line in lines]
-    assert [(re.findall(r"\((.*)\)", link)[0], *rest) for link, _, *rest in rows] == [
-        (each.thread, version(each.wrong), version(each.right), each.impl, each.case, each.cause)
-        for each in REPLAYS.values()
+    table = (ROOT / "docs/replays.md").read_text().partition("\n## ")[0]
+    rows = [[cell.strip(" `") for cell in line.split("|")[1:-1]] for line in re.findall(r"(?m)^\| \w+ \d+ .*", table)]
+    assert [(f"replay {thread}".lower().replace(" ", "_"), *rest) for thread, _, *rest in rows] == [
+        (name, version(each.wrong), version(each.right), each.impl, each.case, each.cause)
+        for name, each in REPLAYS.items()
     ]
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import deepspeed
 import torch
@@ -79,7 +79,7 @@ class Engine(Trainer):
     package = "deepspeed"
     shim = f"the CPU accelerator says that it supports fp16, and {NO_SHARED_MEMORY_OP}"
     handles = _AT_EVERY_STAGE | {"fsdp", "cpu-offload"}
-    on_nonfinite = "skip"
+    on_nonfinite: Literal["skip", None] = "skip"
     loss_scale_schedule = "own"
     stage: int
 
