@@ -32,9 +32,9 @@ _OWN_PLUGINS_ONLY = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}  # a plugin in the s
 class Environment:
     name: str
     impls: list[str] = field(default_factory=list)
-    """Clip functions. They get the quick profile, unless the options name another."""
+    """Clip functions. They get the quick profile and the trained cases, unless the options name a profile."""
     trainers: list[str] = field(default_factory=list)
-    """What gets the trained cases: trainers, and clip functions that are to be tried in training too."""
+    """They get the trained cases."""
     torch: str = "2.13.0"
     python: str = "3.11"
     """Used only where torch comes from conda-forge."""
@@ -105,7 +105,7 @@ def build(environment: Environment, device: str = "cpu") -> Path:
 
 def planned_runs(environment: Environment, profile: str | None) -> list[tuple[str, list[str], str]]:
     """The kind, the implementations and the profile of each run. The quick profile trains with no clip function."""
-    trainers = [name for name in environment.trainers if profile != "quick" or name not in environment.impls]
+    trainers = environment.trainers if profile == "quick" else environment.impls + environment.trainers
     runs = [("clip", environment.impls, profile or "quick"), ("step", trainers, profile or "default")]
     return [(kind, names, chosen) for kind, names, chosen in runs if names]
 

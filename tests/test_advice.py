@@ -16,7 +16,7 @@ from clipcheck.reports import advice_text
 from tests.conftest import CPU, ROOT, SIM, cases
 from tests.pure.numpy_prober import lay_out
 
-SPLIT, GATHERS, GROWS, GROUP = AdviceKind
+SPLIT, GATHERS, GROWS, GROUP, NONFINITE = AdviceKind
 GRID = (("fsdp", 2),)
 ROUNDINGS = ("tensor power", "stage power", "stage norm", "stage norm's power", "total power", "norm")
 OF_A_STAGE = {name for name in ROUNDINGS if name.startswith("stage")}
@@ -110,7 +110,8 @@ def test_one_vector_of_norms_needs_no_further_calls():
 @pytest.mark.parametrize("kind", AdviceKind)
 def test_every_kind_is_worded_with_its_figures_and_documented(kind):
     sentence = advice_text.sentence(Advice(kind, Measurement(37, 5), Measurement(74, 10), dtype="bf16"))
-    assert "37" in sentence and "74" in sentence and advice_text.TITLES[kind]
+    assert "74" in sentence and advice_text.TITLES[kind]
+    assert ("10" if kind is NONFINITE else "37") in sentence  # before the step, no weight is spoiled
     assert f"`{kind}`" in (ROOT / "docs/advice.md").read_text()
 
 

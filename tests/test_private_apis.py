@@ -19,10 +19,12 @@ PLACEMENT_NAME = "_StridedShard"
 """Results and messages call the placement by this name, so it may appear as text."""
 
 OF_FRAMEWORKS = {
+    "clipcheck/adapters/accelerate_fsdp.py": {"_reset_state"},
     "clipcheck/adapters/automodel.py": {"_nemo_ep_local_expert_params"},
     "clipcheck/adapters/megatron_cuda.py": {"_get_cuda_rng_state", "_set_cuda_rng_state"},
     "clipcheck/adapters/megatron_reading.py": {"_get_model_param_range_map"},
     "clipcheck/adapters/olmo_core.py": {"_clip_grad_norm"},
+    "clipcheck/adapters/transformers.py": {"_clip_grad_norm", "_get_grad_norm"},
     "clipcheck/adapters/veomni.py": {"_extra_parallel_param_groups"},
     "clipcheck/recording/rank/holders.py": {"_hp_grad"},
 }
