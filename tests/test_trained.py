@@ -20,6 +20,11 @@ def test_any_one_gradient_scaled_by_1_001_fails(lab, model):
     assert blamed == [[(name, pytest.approx(1.001))] for name in names]
 
 
+def test_a_miscounted_expert_is_explained_where_only_training_shards_it(lab):
+    result = lab.run("fault:strided-shard-missed", "trained/ddp4-ep2/L2/fp64/moe")
+    assert result.cause == "never-reduced"
+
+
 def test_hidden_gradients_are_read_off_the_update(lab):
     case = "trained/fsdp2/L2/fp32/mlp+3-microbatches"
     right = lab.run("tests.subjects.trainers:Hidden", case)
