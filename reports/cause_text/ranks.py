@@ -22,15 +22,20 @@ def sentence(cause: Cause, evidence: ev.RankEvidence) -> str:
     """Return what became of the ranks."""
     match evidence:
         case ev.Endings(summary, _, trait):
-            return f"{capitalised(summary).rstrip('.')}.{_set_apart(cause, trait)}"
+            return f"{_ended(capitalised(summary))}{_set_apart(cause, trait)}"
         case ev.Refused(what, summary, trait):
-            return f"{REFUSALS[what]}: {summary.rstrip('.')}.{_set_apart(cause, trait)}"
+            return f"{REFUSALS[what]}: {_ended(summary)}{_set_apart(cause, trait)}"
         case ev.Mismatch(summary):
             return (
                 f"Ranks disagree on one collective: {summary}. Under NCCL the result is undefined, and may be silent."
             )
         case ev.LeftWaiting(waiting):
             return f"Only {name_ranks(cause.ranks)} raised on the non-finite norm; {summarise(waiting)}."
+
+
+def _ended(text: str) -> str:
+    """End a sentence, unless the error's message that it quotes has done so."""
+    return text if text.endswith((".", "!", "?")) else f"{text}."
 
 
 def _set_apart(cause: Cause, trait: ev.Trait | None) -> str:

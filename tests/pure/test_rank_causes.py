@@ -77,6 +77,11 @@ def test_each_ending_has_its_cause(state, kind, exception, ranks, words, expecte
     assert words in sentence(cause)
 
 
+@pytest.mark.parametrize(("message", "ending"), [("no", "no."), ("no.", "no."), ("no!", "no!")])
+def test_a_quoted_message_ends_its_sentence_once(message, ending):
+    assert sentence(cause_of(raised(message))).endswith(f"RuntimeError: {ending}")
+
+
 def test_ranks_that_all_returned_were_left_unusable():
     assert cause_of(RankState(0, "returned"), RETURNED).kind == "damage"
 
