@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from clipcheck.fixtures.trained import run_trained
+from clipcheck.known.wordings import wordings
 from tests.conftest import cases
 
 
@@ -23,6 +24,15 @@ def test_any_one_gradient_scaled_by_1_001_fails(lab, model):
 def test_a_miscounted_expert_is_explained_where_only_training_shards_it(lab):
     result = lab.run("fault:strided-shard-missed", "trained/ddp4-ep2/L2/fp64/moe")
     assert result.cause == "never-reduced"
+
+
+def test_shrinking_keeps_the_fault_that_the_failed_check_shows(lab):
+    case = "trained/fsdp2-ep2/L2/fp32/moe.clips-odd.frozen-block+2-groups"
+    result = lab.run("tests.subjects.trainers:UnfreezesAndMissesTheExpertFactor", case)
+    assert result.cause == "stray-gradient"
+    assert "`trained/fsdp2-ep2/L2/fp32/moe.clips-odd.frozen-block`" in result.diagnosis
+    assert "it is no multiple of that" in result.checks["trajectory"].message
+    assert any("it is about nan times that" in text for text in wordings(result))
 
 
 def test_hidden_gradients_are_read_off_the_update(lab):

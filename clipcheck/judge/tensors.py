@@ -68,7 +68,8 @@ def compare_tensors(
     message = f"{worst} differs from one device's"
     if worst in wrong:
         rank, factor = next(iter(wrong[worst].items()))
-        message += f" on {name_ranks(wrong[worst])}: on rank {rank} it is about {factor:.6g} times that"
+        relation = "no multiple of that" if math.isnan(factor) else f"about {factor:.6g} times that"
+        message += f" on {name_ranks(wrong[worst])}: on rank {rank} it is {relation}"
         if len(wrong) > 1:
             message += f"; {len(wrong) - 1} more parameters differ"
     grade = OUTSIDE if wrong else BITWISE if is_bitwise else BOUNDED

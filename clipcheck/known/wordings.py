@@ -27,6 +27,7 @@ REWORDINGS = (
         now=r"(the gradient of \S+ on rank \d+) became (?:None|torch\.\w+ of local shape \([\d, ]*\))",
         earlier=r"\1 vanished, or moved to other ranks",
     ),
+    Rewording(suites=("trained",), now="it is no multiple of that", earlier="it is about nan times that"),
 )
 
 

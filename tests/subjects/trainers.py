@@ -4,6 +4,7 @@ import torch
 from torch.distributed.fsdp import fully_shard
 
 import clipcheck
+from clipcheck.faults.steps import ExpertFactorMissing, FrozenParametersTrained
 from clipcheck.fixtures.trained.trainer import TorchTrainer
 from clipcheck.torch_private import local
 
@@ -31,6 +32,10 @@ class Hidden(clipcheck.Trainer):
 
 class HiddenAndOff(Hidden):
     factor = 1.001
+
+
+class UnfreezesAndMissesTheExpertFactor(FrozenParametersTrained, ExpertFactorMissing):
+    """Two faults, of which only the second is left if nothing is frozen."""
 
 
 class Nudged(TorchTrainer):
