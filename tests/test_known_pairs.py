@@ -14,13 +14,16 @@ from tests.conftest import CPU, SIM
 from tests.samples import result, write
 
 FAULTS = catalogue()
-SAME_VALUES = {
-    frozenset({"clip-not-applied", "generator-used-up"}),
-    frozenset({"norm-type-ignored", "string-inf-is-l2"}),
-    frozenset({"max-drops-nan", "python-max-drops-nan"}),
-    frozenset({"norm-in-bf16", "gradients-cast-to-bf16"}),
-}
-"""On the case of one of them, each of these pairs gives the same bits."""
+SAME_VALUES = [
+    ("clip-not-applied", "generator-used-up"),
+    ("norm-type-ignored", "string-inf-is-l2"),
+    ("norm-in-bf16", "gradients-cast-to-bf16"),
+    ("accumulation-dropped", "offload-drops-microbatches"),
+    ("loss-per-shard", "mean-of-microbatch-means"),
+]
+"""On the case of the second, each of these pairs gives the same values, so nothing could tell them apart."""
+HALF_FIXED = ("hidden-shard-norm", "hidden-shard-norm-right-log")
+"""The second takes the first's very steps, and only logs the right norm."""
 
 
 def alike_pairs():
@@ -30,7 +33,7 @@ def alike_pairs():
         return FAULTS[name].cause, FAULTS[name].device, FAULTS[name].shown_by.partition("/")[0]
 
     for _, names in itertools.groupby(sorted(FAULTS, key=family), key=family):
-        yield from (pair for pair in itertools.pairwise(names) if frozenset(pair) not in SAME_VALUES)
+        yield from (pair for pair in itertools.pairwise(names) if pair not in [*SAME_VALUES, HALF_FIXED])
 
 
 @pytest.fixture
@@ -63,6 +66,17 @@ def test_a_known_fault_does_not_hide_another_of_its_kind(lab, gates, first, seco
     if old.status == "unsupported":
         old = replace(old, status="pass")
     assert gates([old], [new]) == (False, False)
+
+
+@pytest.mark.parametrize(("first", "second"), SAME_VALUES)
+def test_the_pairs_that_are_left_out_give_the_same_values(lab, first, second):
+    old, new = (run(lab, name, FAULTS[second].shown_by) for name in (first, second))
+    assert old.failed and (old.checks, str(old.norms)) == (new.checks, str(new.norms))
+
+
+def test_fixing_half_of_a_fault_passes_the_gates_and_undoing_that_fails_them(lab, gates):
+    whole, half = (run(lab, name, FAULTS[HALF_FIXED[1]].shown_by) for name in HALF_FIXED)
+    assert (gates([whole], [half]), gates([half], [whole])) == ((True, True), (False, False))
 
 
 @pytest.mark.parametrize(
