@@ -36,6 +36,11 @@ def test_no_sum_is_kept_in_16_bits(outcome: Outcome) -> None:
     outcome.require()
 
 
+@pytest.mark.cases(family=catalogue.inside_an_engine)
+def test_an_engine_keeps_track_of_every_parameter(outcome: Outcome) -> None:
+    outcome.require()
+
+
 @pytest.mark.cases(family=combined.cases)
 def test_features_work_together(outcome: Outcome) -> None:
     outcome.require()

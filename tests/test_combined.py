@@ -1,16 +1,18 @@
 """The combined cases cover what they promise, within what an implementation supports. No ranks are needed."""
 
 import itertools
+import math
 import random
 
 import numpy as np
 import pytest
+import torch
 
 from clipcheck.core.layouts import parse_layout
 from clipcheck.core.policies import token_weights
 from clipcheck.fixtures import registry
 from clipcheck.fixtures.selection import Selection
-from clipcheck.fixtures.trained import combined, data, factors
+from clipcheck.fixtures.trained import combined, data, factors, models
 from clipcheck.fixtures.trained.cases import CHANGED_STEP
 from clipcheck.fixtures.trained.covering import Covering
 from clipcheck.fixtures.trained.factors import VALUES, Factors
@@ -71,7 +73,8 @@ def valid_cases(layouts, supports, most_unusual, samples=3000):
     ],
 )
 def test_the_default_profile_has_every_valid_pair(selection, for_trainer, supports):
-    given = [case for case in registry.family_cases(combined.cases, selection, for_trainer, supports) if supports(case)]
+    offered = registry.family_cases(combined.cases, selection, for_trainer, supports)
+    given = [case for case in offered if case.p == 2 and supports(case)]
 
     def is_possible(case):
         return selection.holds(case.layout) and selection.wants_dtype(case.dtype) and supports(case)
@@ -84,9 +87,30 @@ def test_the_default_profile_has_every_valid_pair(selection, for_trainer, suppor
     assert combinations(in_fp32[0], 2) - combinations(in_fp32[1], 2) == set()
 
 
+@pytest.mark.parametrize("supports", [anything, only_data_parallel, like_an_engine])
+@pytest.mark.parametrize("p", [1.0, math.inf])
+def test_a_trainer_meets_every_value_under_every_norm(supports, p):
+    given = [case for case in combined.cases(Selection(), True, supports) if case.p == p and supports(case)]
+    possible = valid_cases(combined.LAYOUTS, supports, most_unusual=2, samples=300)
+    assert combinations(possible, 1) == combinations(given, 1)
+
+
+@pytest.mark.parametrize("variant", ["fp32/nan-in-head", "fp16/inf-in-head"])
+def test_a_spoiled_head_has_the_only_row_of_gradients_that_is_not_finite(variant):
+    case = registry.find(f"trained/ddp2/L2/{variant}+2-groups")
+    model = models.build(case.scenario, case.sizes, 0, torch.float32, "cpu")
+    for step in range(case.scenario.steps):
+        inputs, labels = map(torch.from_numpy, data.global_batch(case.scenario, case.sizes, 0, 0, step))
+        model.zero_grad()
+        models.token_losses(case.scenario, model(inputs), labels).sum().backward()
+        spoiled = {name: (~each.grad.isfinite()).nonzero()[:, 0] for name, each in model.named_parameters()}
+        rows = {name: set(rows.tolist()) for name, rows in spoiled.items() if len(rows)}
+        assert rows == ({"head.weight": {case.sizes.vocabulary - 1}} if step == 1 else {})
+
+
 @pytest.mark.parametrize("supports", [anything, only_data_parallel])
 def test_the_full_profile_has_every_valid_triple(supports):
-    given = filter(supports, combined.cases(Selection("full"), True, supports))
+    given = filter(supports, combined.cases(Selection("full", norms=(2.0,)), True, supports))
     possible = valid_cases(combined.LAYOUTS, supports, most_unusual=1, samples=800)
     assert combinations(possible, 3) - combinations(given, 3) == set()
 

@@ -131,7 +131,17 @@ class WrongPower:
 class WrongFormula:
     """A recorded norm is this function of the norms of the parameters."""
 
-    which: Literal["no-root", "sum", "mean", "max"]
+    which: Literal["no-root", "sum", "mean", "max", "L2 norm"]
+    got: float
+    expected: float
+
+
+@dataclass(frozen=True)
+class OtherNormType:
+    """A training step's norm is the right one for another p."""
+
+    p: float
+    acts_as: float
     got: float
     expected: float
 
@@ -171,6 +181,7 @@ NormEvidence = (
     | WrongRoot
     | WrongPower
     | WrongFormula
+    | OtherNormType
     | Offset
     | OnlyWith
     | RoundedNorm
@@ -344,6 +355,24 @@ class NoTokens:
 
 
 @dataclass(frozen=True)
+class ZeroNorm:
+    """A step whose gradients are all zero leaves weights that are not finite."""
+
+
+@dataclass(frozen=True)
+class NeedlessSkip:
+    """A step, counted from 0, moves no weight, although its gradients are finite."""
+
+    step: int
+    norm: float
+
+
+@dataclass(frozen=True)
+class SkipLeavesTraces:
+    """The update after a skipped step is wrong, under an optimizer that has a state, and nothing else is."""
+
+
+@dataclass(frozen=True)
 class OtherSchedule:
     """In a step, counted from 0, the loss scale went from `used` to `following`."""
 
@@ -465,6 +494,9 @@ StepEvidence = (
     | NotCleared
     | NoRecovery
     | NoTokens
+    | ZeroNorm
+    | NeedlessSkip
+    | SkipLeavesTraces
     | OtherSchedule
     | KeptIn16Bits
     | EarlierNorm

@@ -60,6 +60,11 @@ class ReferenceRun:
     policies: Policies = field(default_factory=Policies)
     initial_loss_scale: float | None = None
 
+    @property
+    def trained(self) -> set[str]:
+        """The parameters that have a gradient in some step."""
+        return {name for step in self.exact for name in step.gradients}
+
     def weights_before(self, step: int) -> Arrays:
         """Return the weights with which a step begins."""
         return self.exact[step - 1].weights if step else self.initial

@@ -197,15 +197,18 @@ def _agreed(candidates: Sequence[list[Cause]], is_scale_free: bool) -> list[Caus
 def _some_of_a_group(
     groups: Sequence[_Group], narrowed: Callable[[Sequence[int]], _Group], fits: Callable[[np.ndarray], np.ndarray]
 ) -> Iterator[_Hypothesis]:
-    """Yield the usual faults that fit if only one parameter of a group has them, or some that are named alike.
+    """Yield the usual faults that fit if only one parameter or layer of a group has them, or some named alike.
 
     `fits` takes changes to the right powers. A class that is too small to matter is left out of the search.
     """
     for group in groups:
         classes: dict[str, list[int]] = {}
+        layers: dict[str, list[int]] = {}
         for number, param in zip(group.numbers, group.params, strict=True):
             classes.setdefault(re.sub(r"\d+", "*", param.name), []).append(number)
+            layers.setdefault(param.name.rpartition(".")[0], []).append(number)
         singles = [narrowed([number]) for number in group.numbers]
+        singles += [narrowed(numbers) for numbers in layers.values() if len(numbers) > 1]
         named = [narrowed(numbers) for numbers in classes.values()]
         for fit in group.usual_faults():
             yield from ({each: fit} for each in singles if fits(each.change(fit)))
@@ -225,14 +228,15 @@ def _some_of_a_group(
 def infer_formula(seen: Cause, norms: Sequence[float], returned: float, p: float, tolerance: float) -> list[Cause]:
     """Return the cause, if a norm follows from those of the parameters by a wrong formula."""
     right = reference.norm(np.array(norms), p)
-    formulas: dict[Literal["no-root", "sum", "mean", "max"], float] = {
+    formulas: dict[Literal["no-root", "sum", "mean", "max", "L2 norm"], float] = {
         "no-root": right if math.isinf(p) else right**p,
         "sum": sum(norms),
         "mean": sum(norms) / len(norms),
         "max": max(norms),
+        "L2 norm": math.hypot(*norms),
     }
     found = [name for name, value in formulas.items() if math.isclose(value, returned, rel_tol=tolerance)]
-    if len(found) != 1:
+    if len(found) != 1 or math.isclose(right, returned, rel_tol=tolerance):
         return []
     evidence = WrongFormula(found[0], returned, right)
     return [dataclasses.replace(seen, kind=CauseKind.EXPONENT, factor=returned / right, evidence=evidence)]

@@ -1,11 +1,15 @@
 """Infers why a trainer's norm is wrong. Its clip cannot be probed, so the steps that it took are all the evidence."""
 
+import dataclasses
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from clipcheck.core import reference
 from clipcheck.core.causes import Cause, CauseKind
+from clipcheck.core.evidence import OtherNormType
+from clipcheck.core.norms import USUAL
 from clipcheck.core.param_layout import ParamLayout
 from clipcheck.core.shards import Shard
 from clipcheck.diagnosis.fields import furthest, ratio
@@ -29,7 +33,14 @@ def infer_norm(params: Sequence[ParamLayout], steps: Sequence[Step], p: float, t
     seen = Cause(CauseKind.UNEXPLAINED, factor=furthest(ratio(norm, right) for norm in norms))
     if causes := infer_counting(seen, trained, calls, p, tolerance):
         return causes
-    return infer_formula(seen, of_each, norms[0], p, tolerance) if len(set(norms)) == 1 else []
+    if len(set(norms)) > 1:
+        return []
+    everything = np.concatenate([np.zeros(0), *pieces.values()])
+    for other in USUAL:
+        if other != p and math.isclose(reference.norm(everything, other), norms[0], rel_tol=tolerance):
+            evidence = OtherNormType(p, other, norms[0], right)
+            return [dataclasses.replace(seen, kind=CauseKind.EXPONENT, evidence=evidence)]
+    return infer_formula(seen, of_each, norms[0], p, tolerance)
 
 
 def _seen_call(params: Sequence[ParamLayout], shards: Sequence[Shard], norms: Sequence[float], p: float) -> SeenCall:

@@ -38,6 +38,14 @@ class OffloadDropsMicrobatches(TorchTrainer):
             yield
 
 
+@fault("offload-always-l2", "exponent", "trained/fsdp2/L1/fp32/mlp.clips-odd+cpu-offload")
+class OffloadAlwaysL2(TorchTrainer):
+    """Its path for offload takes the L2 norm, whatever the norm type."""
+
+    def setup(self, job: Job) -> None:
+        super().setup(dataclasses.replace(job, norm_type=2.0) if job.cpu_offload else job)
+
+
 @fault("loss-never-scaled", "gradient-factor", f"{_PLAIN}.loss-scale")
 class LossNeverScaled(TorchTrainer):
     """It divides the gradients by a loss scale that it never applied."""
@@ -79,6 +87,37 @@ class ZeroNormRaises(TorchTrainer):
         if norm == 0:
             raise AssertionError("the norm must be positive")
         return norm
+
+
+@fault("zero-step-skipped", "update-factor", f"{_PLAIN}.adam.zero-gradients")
+class ZeroStepSkipped(TorchTrainer):
+    """It skips a step whose norm is zero, in which Adam would still move the weights."""
+
+    def is_nonfinite(self, norm: Any) -> bool:
+        return super().is_nonfinite(norm) or (not self.job.loss_scaling and float(norm) == 0)
+
+
+@fault("nan-sought-in-first-group", "nonfinite-step", "trained/fsdp2/L2/fp32/nan-in-head+2-groups")
+class NanSoughtInFirstGroup(TorchTrainer):
+    """It looks for non-finite gradients only in the optimizer's first group."""
+
+    def clip(self) -> Any:
+        self._first_norm = self.clip_some(self.optimizer.param_groups[0]["params"], None)
+        return super().clip()
+
+    def is_nonfinite(self, norm: Any) -> bool:
+        return norm is not None and super().is_nonfinite(self._first_norm)
+
+
+@fault("skipped-step-counted", "nonfinite-step", f"{_PLAIN}.adam.nan")
+class SkippedStepCounted(TorchTrainer):
+    """A step that it skips still counts in Adam's bias correction."""
+
+    def skip(self) -> None:
+        super().skip()
+        for state in self.optimizer.state.values():
+            if "step" in state:
+                state["step"] += 1
 
 
 @fault("nan-step-not-skipped", "nonfinite-step", f"{_PLAIN}.nan")
@@ -168,6 +207,17 @@ class UnusedKeepsItsGradient(TorchTrainer):
                 parameter.grad = self._buffer.get(name)
 
 
+@fault("clips-those-of-the-first-step", "left-out", "trained/fsdp2/L2/fp32/unused-at-first")
+class ClipsThoseOfTheFirstStep(TorchTrainer):
+    """It lists the parameters that have a gradient once, in the first step."""
+
+    _listed: list[Tensor] | None = None
+
+    def clip(self) -> Any:
+        self._listed = self._listed or [each for each in self.parameters.values() if each.grad is not None]
+        return self.clip_some(self._listed, self.job.max_norm)
+
+
 @fault("reentrant-checkpoint", "lost-gradient", "trained/ddp2/L2/fp32/adapters.clips-odd+checkpointing")
 class ReentrantCheckpoint(TorchTrainer):
     """It checkpoints the first block reentrantly. Behind a frozen embedding, no gradient then reaches that block."""
@@ -199,13 +249,28 @@ class RouterNotSummed(TorchTrainer):
 class AccumulatesIn16Bits(_OnLocalGradients):
     """It keeps the sum over microbatches in the dtype of the computation."""
 
+    def is_narrow(self) -> bool:
+        return self.job.compute_dtype is not None and isinstance(self.wrapped[0], FSDPModule)
+
     @contextlib.contextmanager
     def syncing(self, wanted: bool) -> Iterator[None]:
-        is_narrow = self.job.compute_dtype is not None and isinstance(self.wrapped[0], FSDPModule)
+        is_narrow = self.is_narrow()
         with super().syncing(wanted or is_narrow):
             yield
         for grad in self.local_gradients() if is_narrow else ():
             grad.copy_(grad.to(self.job.compute_dtype))
+
+
+@fault(
+    "offload-accumulates-in-bf16",
+    "precision",
+    "trained/fsdp2/L2/bf16/sharp+4-microbatches+cpu-offload+2-groups+cancelling-microbatches",
+)
+class OffloadAccumulatesIn16Bits(AccumulatesIn16Bits):
+    """Only its buffer on the host has the dtype of the computation."""
+
+    def is_narrow(self) -> bool:
+        return self.job.cpu_offload and super().is_narrow()
 
 
 @fault("reduces-in-bf16", "precision", "trained/fsdp2/L2/bf16/sharp+4-microbatches+cancelling-ranks")

@@ -86,6 +86,19 @@ class HiddenNormOneStepLate(_Hidden):
         return norm
 
 
+@fault("hidden-zero-over-zero", "nonfinite-scaling", "trained/fsdp2/L2/fp32/mlp.clips-odd.zero-gradients")
+class HiddenZeroOverZero(_Hidden):
+    """It gives the gradients the length that they should have by dividing by their norm, also when that is 0."""
+
+    def clip(self) -> Any:
+        norm = self.measure()
+        self.scale_for(norm)
+        for grad in self.gradients().values():
+            if grad is not None and norm == 0:
+                local(grad).div_(norm)
+        return norm
+
+
 @fault("hidden-groups-clipped-apart", "uneven", "trained/fsdp2/L2/fp32/mlp.clips-odd+2-groups")
 class HiddenGroupsClippedApart(_Hidden):
     """It clips each of the optimizer's groups by that group's norm."""

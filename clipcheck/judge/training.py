@@ -246,7 +246,6 @@ class _StepJudge:
 
     def _own_update(self) -> Verdict:
         """Of an unknown optimizer it is only asked that it moves what has a gradient, and that copies stay equal."""
-        trained = {name for step in self.run.exact for name in step.gradients}
         for shard, was in zip(self.seen.weights, self.previous, strict=True):
             gradient, has_moved = self.exact.gradients.get(shard.param), not np.array_equal(shard.values, was)
             fault = ""
@@ -254,7 +253,7 @@ class _StepJudge:
                 fault = "is not finite"
             elif not np.array_equal(shard.values, shard.within(self.exact.weights[shard.param]).ravel()):
                 fault = "differs between its copies"
-            elif has_moved and shard.param not in trained:
+            elif has_moved and shard.param not in self.run.trained:
                 fault = "moves it, though it is frozen"
             elif not has_moved and gradient is not None and shard.within(gradient).any():
                 fault = "is missing"
@@ -267,7 +266,7 @@ class _StepJudge:
         """Weights are compared by how far they have moved, which is where a wrong scale shows."""
         run, exact = self.run, self.exact
         # A trainer need not show frozen weights.
-        names = {shard.param for shard in self.seen.weights} | run.exact[0].gradients.keys()
+        names = {shard.param for shard in self.seen.weights} | run.trained
         moved = {name: exact.weights[name] - initial for name, initial in run.initial.items() if name in names}
         shards = [dataclasses.replace(shard, values=shard.values - self._initial(shard)) for shard in self.seen.weights]
         allowed, dtype = {}, run.weight_dtype if run.sums_exactly else run.dtype

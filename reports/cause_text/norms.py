@@ -35,6 +35,11 @@ def sentence(cause: Cause, evidence: ev.NormEvidence) -> str:
         case ev.WrongFormula(which, got, expected):
             what = "The root is never taken" if which == "no-root" else f"It takes the {which} of the tensors' norms"
             return f"{what}: it returns {number(got)}; expected {number(expected)}."
+        case ev.OtherNormType(p, acts_as, got, expected):
+            return (
+                f"Asked for the {norm_name(p)} norm, it takes the {norm_name(acts_as)} norm: "
+                f"{number(got)}; expected {number(expected)}."
+            )
         case ev.WrongRoot(p, growth):
             return (
                 f"It takes the wrong root for the {norm_name(p)} norm: doubling the gradients multiplies the result "

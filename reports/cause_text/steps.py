@@ -73,6 +73,15 @@ def sentence(cause: Cause, evidence: ev.StepEvidence) -> str:
                 "The gradients are not finite, though one device's are. Some rank or microbatch has no valid token, "
                 "so a mean over its own tokens divides by zero."
             )
+        case ev.ZeroNorm():
+            return "All gradients are zero, and the step makes the weights non-finite, as dividing by their norm would."
+        case ev.NeedlessSkip(step, norm):
+            return f"Step {step + 1} moves no weight, as if it were skipped, though its norm is finite: {number(norm)}."
+        case ev.SkipLeavesTraces():
+            return (
+                "The step after a skipped one has the right norm and another update, as when the skipped step "
+                "changes the optimizer's state, such as Adam's count of steps."
+            )
         case ev.OtherSchedule():
             return _schedule(evidence)
         case ev.KeptIn16Bits(what, message):
