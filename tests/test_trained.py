@@ -81,3 +81,8 @@ def test_expert_divide_factor(lab):
 def test_collectives_in_the_clip_are_counted(lab):
     # One for each sharded axis of each set of placements: (fsdp) and (fsdp, tp).
     assert lab.run("control", "trained/fsdp2-tp2/L3/fp32/layernorm-transformer").collectives == 3
+
+
+def test_a_fault_in_the_log_does_not_hide_a_mishandled_nan_in_a_later_step(lab):
+    result = lab.run("tests.subjects.trainers:LogsLocallyAndAppliesNan", "trained/fsdp2/L2/fp32/mlp.clips-odd.nan")
+    assert [cause.kind for cause in result.causes] == ["local-logged", "nonfinite-step"]

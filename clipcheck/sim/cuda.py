@@ -19,6 +19,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.overrides import TorchFunctionMode
 
 from clipcheck import torch_private
+from clipcheck.core.layouts import MOST_RANKS
 from clipcheck.core.rank_states import NotSimulated
 from clipcheck.sim.device import NAME
 
@@ -47,6 +48,10 @@ class _DeviceType(str):
 
     def __ne__(self, other: object) -> bool:
         return not self == other
+
+    def isalpha(self) -> bool:
+        """`init_device_mesh` takes any other type for one with an index."""
+        return True
 
     def __reduce__(self) -> tuple[type, tuple[str]]:
         return str, (NAME,)
@@ -175,6 +180,7 @@ def device_module() -> ModuleType:
         get_device_properties=_properties,
         get_rng_state=lambda device=None: torch.get_rng_state(),  # the kernels draw from the CPU's generator
         set_rng_state=lambda state, device=None: torch.set_rng_state(state),
+        default_generators=(torch.default_generator,) * MOST_RANKS,
     )
     return module
 

@@ -4,7 +4,8 @@ import torch
 from torch.distributed.fsdp import fully_shard
 
 import clipcheck
-from clipcheck.faults.steps import ExpertFactorMissing, FrozenParametersTrained
+from clipcheck.faults.combinations import NanStepNotSkipped
+from clipcheck.faults.steps import ExpertFactorMissing, FrozenParametersTrained, TrainerLogsLocalNorm
 from clipcheck.fixtures.trained.trainer import TorchTrainer
 from clipcheck.torch_private import local
 
@@ -50,3 +51,7 @@ class Nudged(TorchTrainer):
 
     def unscale(self):
         local(self.parameters[self.name].grad).mul_(1.001)
+
+
+class LogsLocallyAndAppliesNan(TrainerLogsLocalNorm, NanStepNotSkipped):
+    """Two faults, of which the second shows only in a later step."""
