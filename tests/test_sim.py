@@ -75,6 +75,7 @@ class TestJobs:
             ("init_device_mesh('cuda', (3,)).device_type == 'cuda'", True),
             ("init_device_mesh(gpu(1.0).device.type, (3,)).device_type == 'cuda'", True),
             ("torch.cuda.default_generators[0].get_state().equal(torch.cuda.get_rng_state(0))", True),
+            ("torch.autocast(gpu(1.0).device.type, torch.float16)(lambda: gpu(1.0, 2.0)[1:] * 2)()", [4.0]),
             ("after(dist.all_reduce, gpu(nan if rank == 0 else 1.0 * rank), dist.ReduceOp.MAX)", [2.0]),
             ("after(dist.all_reduce, gpu(nan if rank == 1 else 1.0 * rank), dist.ReduceOp.MIN)", [0.0]),
             ("after(dist.all_reduce, gpu(nan if rank == 2 else 1.0), dist.ReduceOp.SUM).isnan()", [True]),

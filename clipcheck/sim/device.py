@@ -195,6 +195,7 @@ def _register_kernels() -> None:
     everything, library = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     _libraries.extend([everything, library])
     everything.fallback(_as_kernel(_compute), KEY)
+    everything.fallback(torch.library.fallthrough_kernel, f"Autocast{KEY}")  # autocast casts nothing here
     with warnings.catch_warnings(action="ignore"):  # torch warns of each kernel that is replaced
         for name, kernel in kernels.items():
             library.impl(name, _as_kernel(kernel), KEY)
