@@ -36,6 +36,8 @@ from clipcheck.runners.messages import AgentRequest, AgentSpec, Liveness, RankRe
 
 LOOPBACK = "127.0.0.1"
 _MEET_SECONDS = 86_400  # a later node may be waiting for its GPUs; the pool keeps the deadlines
+_MOST_READ = 1 << 20
+_MOST_KEPT = 6000
 
 
 class LoopbackRendezvous(RendezvousHandler):
@@ -181,5 +183,11 @@ def _examine(children: dict[int, BaseProcess], pids: dict[int, tuple[int, Livene
         deadline = time.monotonic() + 5
         while liveness == "dead" and child and child.exitcode is None and time.monotonic() < deadline:
             time.sleep(0.005)
-        report[number] = (child.exitcode if child else None, read_tail(rank.log_path(folder, number)))
+        report[number] = (child.exitcode if child else None, _last_words(rank.log_path(folder, number)))
     return report
+
+
+def _last_words(log: Path) -> str:
+    """Return the end of a rank's log. A crash prints its reason and then every stack, which must not crowd that out."""
+    printed, crash, stacks = read_tail(log, _MOST_READ).partition("Fatal Python error")
+    return printed[-_MOST_KEPT:] + crash + stacks[:_MOST_KEPT]

@@ -26,6 +26,7 @@ L1, L2 = "planted/fsdp2/L1/fp32/basic", "planted/fsdp2/L2/fp32/basic"
     [
         ("raises", "error", "rank 1 raised ValueError: no <b>L1</b> | here; rank 0 waiting in", "_raise"),
         ("segfaults", "crash", "rank 1 died of SIGSEGV", "unruly.py"),
+        ("aborts_deep_down", "crash", "rank 1 died of SIGABRT", "the reason for the crash"),
         ("exits", "crash", "rank 1 died with exit code 3", "unruly.py"),
         ("vanishes", "crash", "rank 1 died with exit code 0", ""),
         ("deadlocks", "hang", "deadlock: rank 1 waiting in all_reduce at unruly.py", "all_reduce"),

@@ -42,6 +42,16 @@ def _patch():
 
 
 raises = _unruly(_raise)
+
+
+def _abort(depth=100):
+    if depth:
+        _abort(depth - 1)
+    print("the reason for the crash", file=sys.stderr, flush=True)
+    os.abort()
+
+
+aborts_deep_down = _unruly(_abort)
 segfaults = _unruly(lambda: ctypes.string_at(0))
 exits = _unruly(lambda: sys.exit(3))
 vanishes = _unruly(lambda: os._exit(0))
