@@ -322,9 +322,19 @@ def supports_python_devices() -> bool:
     return hasattr(torch._C, "_acc")
 
 
-def register_python_device(name: str, module: ModuleType) -> None:
-    """Give torch's spare backend a name and a counterpart of `torch.cuda`. This needs `supports_python_devices()`."""
-    torch.utils.backend_registration._setup_privateuseone_for_python_backend(name, module)
+def register_python_device(name: str, module: ModuleType, on_switch: Callable[[], None]) -> None:
+    """Give torch's spare backend a name and a counterpart of `torch.cuda`. This needs `supports_python_devices()`.
+
+    `on_switch` is called whenever C++ code switches to the device or back.
+    """
+    registration = torch.utils.backend_registration
+
+    class Guard(registration._DummyDeviceGuard):
+        def type_(self) -> Any:
+            on_switch()
+            return super().type_()
+
+    registration._setup_privateuseone_for_python_backend(name, module, device_guard=Guard())
 
 
 # Benchmarks

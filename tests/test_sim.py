@@ -99,6 +99,7 @@ class TestJobs:
             ("torch._foreach_mul_([torch.ones(2)], gpu(2.0)[0])", "on the same device|expected to be on cpu"),
             ("torch.ones(2)[gpu(1)]", "same device"),
             ("gpu(1.0).numpy()", "TypeError"),
+            ("[(x := gpu(1.0).requires_grad_()).register_hook(lambda _: 1 / 0), x.sum().backward()]", "ZeroDivision"),
             ("dist.all_reduce(torch.ones(1))", "No backend type associated with device type cpu"),
             ("dist.all_reduce(gpu(1.0, 2.0, 3.0)[::2])", "Tensors must be contiguous"),
             ("dist.all_reduce(gpu(1.0, 2.0, 3.0, 4.0).view(2, 2).T)", "Tensors must be contiguous"),

@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 from clipcheck import torch_private
 from clipcheck.core.layouts import MOST_RANKS
 from clipcheck.core.rank_states import NotSimulated
-from clipcheck.sim.device import NAME
+from clipcheck.sim.device import NAME, exceptions_of_hooks
 
 _DEVICE_NAME = re.compile(rf"(?:cuda|{NAME})(:\d+)?")
 _MEMORY = 80 << 30
@@ -251,7 +251,7 @@ def _translate_arguments() -> None:
     run_backward = autograd._engine_run_backward
 
     def backward(*args: Any, **kwargs: Any) -> Any:
-        with _CudaArguments():
+        with _CudaArguments(), exceptions_of_hooks():
             return run_backward(*args, **kwargs)
 
     autograd._engine_run_backward = backward

@@ -5,10 +5,11 @@ treat them as a GPU's. An operator relabels them as CPU tensors, which copies no
 relabels the results.
 """
 
+import contextlib
 import ctypes
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -35,6 +36,7 @@ _METADATA_ONLY = ("set_.source_Storage_storage_offset", "set_.source_Storage", "
 _CHOOSE_BY_DEVICE = ("aten::convolution", "aten::convolution_backward")
 """These composite kernels know only the devices that torch ships with."""
 _libraries: list[torch.library.Library] = []
+_set_aside: list[BaseException] = []
 
 aten = torch.ops.aten
 
@@ -225,9 +227,28 @@ def _let_storages_be_freed() -> None:
     storage.nbytes = storage.size = lambda self: getattr(self, "simulated_size", real_size(self))
 
 
+def _set_exception_aside() -> None:
+    """When a hook raises, autograd leaves the device with that exception pending, and Python code would then abort."""
+    try:
+        ctypes.pythonapi.PyErr_Occurred()  # ctypes raises a pending exception
+    except BaseException as error:
+        _set_aside.append(error)
+
+
+@contextlib.contextmanager
+def exceptions_of_hooks() -> Iterator[None]:
+    """Around a backward pass, raise what a hook raised. torch only finds that the exception has gone."""
+    try:
+        yield
+    except SystemError:
+        if _set_aside:
+            raise _set_aside.pop() from None
+        raise
+
+
 def install(module: ModuleType) -> None:
     """Register the device and its kernels. `module` becomes its counterpart of `torch.cuda`."""
-    torch_private.register_python_device(NAME, module)
+    torch_private.register_python_device(NAME, module, _set_exception_aside)
     torch.autograd.set_multithreading_enabled(False)  # a device that is written in Python has no thread to offer
     torch.compiler.set_stance("force_eager")  # no compiler knows this device
     _register_kernels()
