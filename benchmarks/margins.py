@@ -1,6 +1,8 @@
 """Measures how much of each bound right code uses, over many seeds. It exits with 1 on any false alarm.
 
-python -m benchmarks.margins [--seeds 20] [--case PATTERN]
+python -m benchmarks.margins [--seeds 20] [--case PATTERN ...]
+
+`control` gets the cases of a clip function, and the built-in trainer those that only a trainer gets.
 """
 
 import argparse
@@ -8,28 +10,38 @@ from collections import Counter
 
 from clipcheck import subjects
 from clipcheck.fixtures import registry
-from clipcheck.fixtures.case_runner import CaseRunner, load_implementation, start_launcher
+from clipcheck.fixtures.case_runner import CaseRunner, LoadedImplementation, load_implementation, start_launcher
 from clipcheck.fixtures.running import run_case
 from clipcheck.fixtures.selection import Selection
+from clipcheck.fixtures.trained.cases import TrainedCase
+from clipcheck.fixtures.trained.combined import built_in_trainer_takes
 from clipcheck.runners.devices import Target
+
+_TRAINER = "clipcheck.fixtures.trained.trainer:TorchTrainer"
 
 
 def main() -> int:
     """Print the table, and return the exit code."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=20)
-    parser.add_argument("--case", default="trained/*")
+    parser.add_argument("--case", nargs="+", default=["trained/*"])
     options = parser.parse_args()
     target, root = Target("cpu", "gloo"), start_launcher()
     runner = CaseRunner(target, 0, timeout=600, bitwise=False)
-    control = load_implementation(root, subjects.resolve(["control"])[0], target)
+    control, trainer = (load_implementation(root, each, target) for each in subjects.resolve(["control", _TRAINER]))
+    selection = Selection(patterns=tuple(options.case))
+    offered = [case for case in registry.all_cases(selection, for_trainer=True) if isinstance(case, TrainedCase)]
+    impls: dict[registry.AnyCase, LoadedImplementation] = dict.fromkeys(
+        filter(built_in_trainer_takes, offered), trainer
+    )
+    impls |= dict.fromkeys(registry.all_cases(selection), control)
     used: dict[tuple[str, str], float] = {}
     widest: dict[tuple[str, str], float] = {}
     statuses: Counter[str] = Counter()
-    for case in sorted(registry.all_cases(Selection(patterns=(options.case,))), key=lambda case: case.layout.axes):
+    for case in sorted(impls, key=lambda case: (case.layout.axes, impls[case] is control)):
         for seed in range(options.seeds):
             runner.seed = seed
-            result = run_case(runner, control, case)
+            result = run_case(runner, impls[case], case)
             statuses[result.status] += 1
             if result.status != "pass":
                 print(f"false alarm: {case.id} --seed {runner.seed}: {result.failed or result.trouble}", flush=True)
