@@ -31,9 +31,7 @@ def main() -> int:
     control, trainer = (load_implementation(root, each, target) for each in subjects.resolve(["control", _TRAINER]))
     selection = Selection(patterns=tuple(options.case))
     offered = [case for case in registry.all_cases(selection, for_trainer=True) if isinstance(case, TrainedCase)]
-    impls: dict[registry.AnyCase, LoadedImplementation] = dict.fromkeys(
-        filter(built_in_trainer_takes, offered), trainer
-    )
+    impls: dict[registry.AnyCase, LoadedImplementation] = {c: trainer for c in offered if built_in_trainer_takes(c)}
     impls |= dict.fromkeys(registry.all_cases(selection), control)
     used: dict[tuple[str, str], float] = {}
     widest: dict[tuple[str, str], float] = {}
