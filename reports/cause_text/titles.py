@@ -36,7 +36,7 @@ TITLES: dict[str, str] = {
     CauseKind.GRADIENT_FACTOR: "Gradients off by a factor",
     CauseKind.NEVER_SUMMED: "Gradients never summed",
     CauseKind.WEIGHTS_DIFFER: "Copies of a weight differ",
-    CauseKind.STRAY_GRADIENT: "Gradients for frozen parameters",
+    CauseKind.STRAY_GRADIENT: "Gradients for frozen or unused parameters",
     CauseKind.LOST_GRADIENT: "Gradients missing",
     CauseKind.MICROBATCHES_DROPPED: "Microbatches dropped",
     CauseKind.TOKEN_WEIGHTING: "Tokens weighed unevenly",
