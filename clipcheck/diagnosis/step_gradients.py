@@ -42,7 +42,8 @@ class GradientSearch:
             return Cause(CauseKind.LOST_GRADIENT, lost)
         if broken := [shard for shard in shards if shard.param in wrong and not np.isfinite(shard.values).all()]:
             return self._overflow(wrong, broken)
-        return self._one_factor(wrong) or self._unequal_copies(wrong) or self._not_cleared(wrong) or self._reweighted()
+        found = self._one_factor(wrong) or self._unequal_copies(wrong) or self._not_cleared(wrong)
+        return found or self._mixed_shards(wrong) or self._reweighted()
 
     def _overflow(self, wrong: Sequence[str], broken: Sequence[Shard]) -> Cause | None:
         names = tuple(name for name in wrong if any(shard.param == name for shard in broken))
@@ -91,6 +92,20 @@ class GradientSearch:
                     differing.setdefault(apart[0], []).append(name)
         axis = next(iter(differing), None)
         return None if axis is None else syncing.never_summed(list(dict.fromkeys(differing[axis])), axis)
+
+    def _mixed_shards(self, names: Sequence[str]) -> Cause | None:
+        """Return a cause if, cut along some axis, each shard of a gradient is a multiple of the sum of all of them."""
+        mixed = []
+        for name in names:
+            right, got = self.expected[name], np.zeros_like(self.expected[name])
+            for shard in (shard for shard in self.shards if shard.param == name):
+                shard.within(got)[...] = shard.values.reshape(shard.part.shape)
+            for dim, count in itertools.product(range(right.ndim), set(self.setup.axes.values()) - {1}):
+                if right.shape[dim] % count == 0:
+                    total = np.concatenate([np.sum(np.split(right, count, dim), axis=0)] * count, dim)
+                    if total.any() and explains(got, total * (length(got) / length(total)), right, self.tolerance):
+                        mixed.append(name)
+        return Cause(CauseKind.SHARDS_MIXED, tuple(dict.fromkeys(mixed))) if mixed else None
 
     def _not_cleared(self, names: Collection[str]) -> Cause | None:
         earlier = self.run.exact[self.number - 1]

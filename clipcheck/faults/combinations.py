@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.utils.checkpoint import checkpoint
@@ -14,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from clipcheck.adapters.control import local
 from clipcheck.api import Batch, Job
 from clipcheck.faults.registry import fault
-from clipcheck.fixtures.trained.experts import MixtureOfExperts
+from clipcheck.fixtures.trained.experts import Experts, MixtureOfExperts
 from clipcheck.fixtures.trained.models import Model
 from clipcheck.fixtures.trained.trainer import TorchTrainer
 
@@ -243,6 +244,17 @@ class RouterNotSummed(TorchTrainer):
         if "ep" not in self.job.context.layout and any(parameter is layer.router.weight for layer in layers):
             return type(grad).from_local(grad.to_local(), parameter.device_mesh, parameter.placements)
         return super().sum_partial(grad, parameter)
+
+
+@fault("experts-reduced-as-dense", "shards-mixed", "trained/fsdp2-ep2/L2/fp32/moe")
+class ExpertsReducedAsDense(TorchTrainer):
+    """It averages each rank's experts with those of the other ranks, as it does the dense parameters."""
+
+    def synchronise(self) -> None:
+        super().synchronise()
+        for experts in (module for module in self.experts if isinstance(module, Experts)):
+            for grad in (local(each.grad) for each in experts.parameters() if each.grad is not None):
+                dist.all_reduce(grad.div_(dist.get_world_size(experts.group)), group=experts.group)
 
 
 @fault("accumulates-in-bf16", "precision", "trained/fsdp2/L2/bf16/sharp+4-microbatches+cancelling-microbatches")

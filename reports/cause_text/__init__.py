@@ -155,6 +155,11 @@ def _from_fields(cause: Cause) -> str:
             )
         case CauseKind.NEVER_SUMMED if names:
             return f"The gradients of {names} are never summed: it is held twice on one rank, as if no longer tied."
+        case CauseKind.SHARDS_MIXED if names:
+            return (
+                f"Different shards of {names} are added to each other, as if they were copies of one tensor, "
+                "so that all end up equal. Experts do that when they are reduced with the dense parameters."
+            )
         case CauseKind.STRAY_GRADIENT if names:
             return (
                 f"There are gradients for {names}, but none on one device: "

@@ -36,6 +36,7 @@ TITLES: dict[str, str] = {
     CauseKind.GRADIENT_FACTOR: "Gradients off by a factor",
     CauseKind.NEVER_SUMMED: "Gradients never summed",
     CauseKind.WEIGHTS_DIFFER: "Copies of a weight differ",
+    CauseKind.SHARDS_MIXED: "Different shards reduced as copies",
     CauseKind.STRAY_GRADIENT: "Gradients for frozen or unused parameters",
     CauseKind.LOST_GRADIENT: "Gradients missing",
     CauseKind.MICROBATCHES_DROPPED: "Microbatches dropped",

@@ -40,7 +40,7 @@ def test_an_audit_keeps_the_jobs_flags(environment, audit, cause):
         ("Shard", "tp2", "mlp", "left-out", "blocks.0.mlp.up.weight"),
         ("Norm", "tp2", "mlp", "never-summed", "blocks.0.norm.weight"),
         ("Tied", "pp2", "transformer+2-microbatches", "over-counted", "embed.weight"),
-        ("Expert", "ddp2-ep2", "moe", "never-reduced", "blocks.0.mlp.experts.up"),
+        ("Expert", "ddp2-ep2", "moe", "shards-mixed", "blocks.0.mlp.experts.up"),
     ],
 )
 def test_megatrons_trainer_fails_without_a_flag(tmp_path, trainer, layout, scenario, cause, parameter):
