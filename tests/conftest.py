@@ -71,7 +71,8 @@ class Lab:
         return self.hosts[impl, target]
 
     def run(self, impl, case, target=CPU, **options):
-        case = cases(case)[0] if isinstance(case, str) else case
+        if isinstance(case, str):
+            case = registry.find(case) or cases(case)[0]
         return run_case(self.bench(target=target, **options), self.host(impl, target), case)
 
     def close(self):

@@ -14,13 +14,16 @@ from clipcheck.reports.cause_text import TITLES
 from tests.conftest import CPU, ROOT, SIM, cases
 
 FAULTS = catalogue()
+SECOND_CAUSES = {"clips-those-of-the-first-step": ["uneven"]}
+"""A parameter that never reaches the clip is missing from the norm, and is not scaled either."""
 
 
 @pytest.mark.parametrize("name", FAULTS)
 def test_the_fault_is_caught_and_named(lab, name):
     result = lab.run(f"fault:{name}", FAULTS[name].shown_by, SIM if FAULTS[name].device == "sim" else CPU)
     assert result.problems
-    assert {cause.kind for cause in result.causes} == {FAULTS[name].cause}, result.diagnosis
+    kinds = list(dict.fromkeys(cause.kind for cause in result.causes))
+    assert kinds == [FAULTS[name].cause, *SECOND_CAUSES.get(name, [])], result.diagnosis
     assert not result.diagnosis_error
 
 

@@ -172,9 +172,10 @@ def test_a_build_from_before_a_release_may_lack_its_fixes():
     assert not shipped_reasons("2.10.0") >= shipped_reasons("2.9.1")
 
 
-def test_the_lost_nan_is_known_on_every_backend():
+def test_a_nan_that_gloo_loses_is_known_on_nccl_too():
+    """NCCL's MAX drops a NaN from any rank, and gloo's only from some."""
     entries = [entry for entry in known.read_shipped() if "drops NaN" in entry.reason]
-    assert entries and {entry.backend for entry in entries} == {""}
+    assert entries and {entry.backend for entry in entries} <= {"", "nccl"}
 
 
 def test_the_matrix_has_every_minor_version_up_to_the_newest_tried():

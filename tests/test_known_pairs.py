@@ -19,6 +19,7 @@ SAME_VALUES = [
     ("norm-type-ignored", "string-inf-is-l2"),
     ("norm-in-bf16", "gradients-cast-to-bf16"),
     ("accumulation-dropped", "offload-drops-microbatches"),
+    ("accumulates-in-bf16", "offload-accumulates-in-bf16"),
     ("loss-per-shard", "mean-of-microbatch-means"),
 ]
 """On the case of the second, each of these pairs gives the same values, so nothing could tell them apart."""

@@ -189,7 +189,7 @@ def test_the_action_compares_jobs(tmp_path, monkeypatch):
     made = {"one": Job(), "wrong": Summed(**ON_FSDP)}
     lines = [f'{name}=cp {job.write(tmp_path / name)}/*/rank-* "$CLIPCHECK_RECORDING"' for name, job in made.items()]
     monkeypatch.chdir(tmp_path)
-    inputs = {"IMPL": "", "PARITY": "\n".join(lines), "KNOWN": "", "GITHUB_STEP_SUMMARY": "summary.md"}
+    inputs = {"IMPL": "", "PARITY": "\n".join(lines), "KNOWN": "", "ARGS": "", "GITHUB_STEP_SUMMARY": "summary.md"}
     for name, value in (inputs | {"XDG_CACHE_HOME": str(tmp_path)}).items():
         monkeypatch.setenv(name, value)
     assert runpy.run_path(str(ROOT / ".github/actions/clipcheck/run.py"))["main"]() == 1
