@@ -7,7 +7,7 @@ import torch
 
 from clipcheck.adapters.control import Control
 from clipcheck.fixtures.planted.features import features_of
-from tests.conftest import cases
+from tests.conftest import SIM, cases
 
 FINE_FEATURES = {"unstrided-multi-axis-shards", "fsdp-replicated", "cp-replicated", "partly-sharded"}
 
@@ -52,3 +52,8 @@ def test_the_stale_inf_norm_of_fsdp1_is_found(lab):
     result = lab.run("fsdp1", "trained/fsdp2/Linf/fp32/adapters-falling-norm")
     assert (result.status, result.cause) == ("fail", "stale")
     assert result.steps[1].norm == result.steps[0].norm
+
+
+def test_fsdp1_accumulates_with_offload_as_its_manual_says(lab):
+    """Outside `no_sync`, it would keep only the last microbatch. Nothing is offloaded on a CPU."""
+    assert lab.run("fsdp1", "trained/fsdp2/L2/fp32/mlp.clips-odd+3-microbatches+cpu-offload", SIM).status == "pass"

@@ -4,6 +4,7 @@ The layout picks the strategy: NO_SHARD for ddp, FULL_SHARD or SHARD_GRAD_OP for
 for both.
 """
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -52,8 +53,12 @@ class FullShard(Trainer):
 
     def step(self, batches: Sequence[Batch]) -> Any:
         """Take one training step, and return the norm."""
-        for batch in batches:
-            self.scaler.scale(batch.loss(self.model(batch.inputs)) * self.job.data_ranks / batch.step_tokens).backward()
+        for index, batch in enumerate(batches):
+            # FSDP documents that, with offload, it accumulates gradients only under no_sync().
+            waits = self.job.cpu_offload and index < len(batches) - 1
+            with self.model.no_sync() if waits else contextlib.nullcontext():
+                loss = batch.loss(self.model(batch.inputs)) * self.job.data_ranks / batch.step_tokens
+                self.scaler.scale(loss).backward()
         self.scaler.unscale_(self.optimizer)
         norm = self.model.clip_grad_norm_(self.job.max_norm, self.job.norm_type)  # type: ignore[arg-type]
         self.scaler.step(self.optimizer)
