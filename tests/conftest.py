@@ -71,9 +71,9 @@ class Lab:
         return self.hosts[impl, target]
 
     def run(self, impl, case, target=CPU, **options):
-        if isinstance(case, str):
-            case = registry.find(case) or cases(case)[0]
-        return run_case(self.bench(target=target, **options), self.host(impl, target), case)
+        found = registry.find(case) if isinstance(case, str) else case
+        assert found, case
+        return run_case(self.bench(target=target, **options), self.host(impl, target), found)
 
     def close(self):
         for bench in self.benches.values():

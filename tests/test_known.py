@@ -172,10 +172,11 @@ def test_a_build_from_before_a_release_may_lack_its_fixes():
     assert not shipped_reasons("2.10.0") >= shipped_reasons("2.9.1")
 
 
-def test_a_nan_that_gloo_loses_is_known_on_nccl_too():
-    """NCCL's MAX drops a NaN from any rank, and gloo's only from some."""
+def test_the_lost_nan_is_known_on_every_backend_that_loses_it():
+    """NCCL's MAX drops a NaN from any rank, and gloo's only from some, so two trainers lose it on NCCL alone."""
     entries = [entry for entry in known.read_shipped() if "drops NaN" in entry.reason]
-    assert entries and {entry.backend for entry in entries} <= {"", "nccl"}
+    limited = {(entry.impl, entry.backend) for entry in entries if entry.backend}
+    assert limited == {(("fsdp1-flat",), "nccl"), (("accelerate-fsdp1-trainable",), "nccl")}
 
 
 def test_the_matrix_has_every_minor_version_up_to_the_newest_tried():
