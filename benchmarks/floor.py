@@ -17,7 +17,7 @@ from clipcheck.fixtures import meshes
 from clipcheck.fixtures.planted.cases import PlantedCase
 from clipcheck.fixtures.planted.job import Input, call_arguments
 from clipcheck.fixtures.planted.plan import plan_of
-from clipcheck.fixtures.planted.rank import Stage
+from clipcheck.fixtures.planted.stage import Stage
 from clipcheck.fixtures.planted.values import plant
 
 
@@ -31,7 +31,7 @@ class Loop:
     @staticmethod
     def _own_inputs(case: PlantedCase) -> list[Input]:
         plan, rank = plan_of(case), dist.get_rank()
-        meshes.build("cpu", plan.arrangement.grids)
+        meshes.build("cpu", plan.meshes)
         return [plant(case, draw, 0).inputs[rank] for draw in case.recipe.draws]
 
     def call(self, number: int) -> None:
@@ -42,7 +42,7 @@ class Loop:
         clipper = subjects.load(self._subject).make()
         for given in inputs:
             stage.plant(given, in_place=False)
-            clipper.clip(stage.parameters, *call_arguments(case, given.max_norm), context, **dict(case.recipe.keywords))
+            clipper.clip(stage.parameters, *call_arguments(case, given), context, **dict(case.recipe.keywords))
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 import pytest
 
-from clipcheck import diff, listing, repro
+from clipcheck import diff, fuzzing, listing, repro
 from clipcheck.core.errors import NO_ROOM, InputError, cannot_write
 from clipcheck.core.exit_codes import INTERRUPTED, NOT_JUDGED, USAGE_ERROR
 from clipcheck.core.version import __version__
@@ -21,7 +21,7 @@ from clipcheck.recording import commands as recording
 from clipcheck.recording import options as recording_options
 from clipcheck.reports import reading, terminal, views
 
-_WITH_A_VERDICT = ("run", "diff", "record", "compare", "parity")
+_WITH_A_VERDICT = ("run", "fuzz", "diff", "record", "compare", "parity")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -90,6 +90,10 @@ def _parser() -> _Parser:
     parser.add_argument("--version", action="version", version=f"clipcheck {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("run", help="run the conformance suite")
+
+    command = commands.add_parser("fuzz", help="search generated cases for failures, and shrink each")
+    fuzzing.add_options(command)
+    command.set_defaults(action=fuzzing.fuzz)
 
     command = commands.add_parser("parity", help="record your own jobs, and compare each with the first")
     recording_options.add_parity_options(command.add_argument)

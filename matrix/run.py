@@ -24,7 +24,14 @@ from clipcheck import sim
 
 ROOT = Path(__file__).resolve().parent.parent
 BUILT = ROOT / ".envs"
-HARNESS = ["jinja2==3.1.6", "msgspec==0.23.0", "packaging==26.4", "pytest==9.2.0", "pytest-xdist==3.9.0"]
+HARNESS = [
+    "hypothesis==6.177.3",
+    "jinja2==3.1.6",
+    "msgspec==0.23.0",
+    "packaging==26.4",
+    "pytest==9.2.0",
+    "pytest-xdist==3.9.0",
+]
 _OWN_PLUGINS_ONLY = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}  # a plugin in the shared base may not suit a pinned package
 
 

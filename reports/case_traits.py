@@ -5,7 +5,8 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from clipcheck.core.results import RECORDED, Result
+from clipcheck.core.features import RARE_FEATURES
+from clipcheck.core.results import GENERATED, RECORDED, Result
 from clipcheck.reports import tally
 from clipcheck.reports.cause_text.phrases import listed
 
@@ -30,9 +31,31 @@ _ORDINARY_FEATURES = {
     "unstrided-multi-axis-shards": "with unstrided shards on several axes",
     "partly-sharded": "with a gradient that is split over only some ranks",
     "cp-replicated": "with parameters replicated over `cp`",
+    "dominant": "with a parameter that dominates the norm",
 }
 """Everyday jobs have these. Any other feature is awkward. Of two that say the same, the earlier is shown."""
 _AWKWARD_FEATURES = {
+    "complex": "with complex gradients",
+    "partial-extreme": "with Partial(max) or Partial(min)",
+    "partial-avg": "with Partial(avg)",
+    "unnamed-mesh": "with a mesh without names",
+    "own-mesh": "with a mesh that is no slice of the layout's",
+    "unsorted-ranks": "with a mesh whose ranks do not ascend",
+    "renumbered-ranks": "with a mesh whose ranks are in another order",
+    "split-over-replicas": "with shards along an axis of replicas",
+    "changing-placement": "with a placement that changes between calls",
+    "weight-placement": "with a gradient that is sharded otherwise than its parameter",
+    "weight-dtype": "with a gradient whose dtype is not its parameter's",
+    "frozen-with-gradient": "with a frozen parameter that has a gradient",
+    "channels-last": "with channels-last gradients",
+    "many-dims": "with more than four dims",
+    "millions": "with over a million elements",
+    "fractional-norm": "with a fractional norm",
+    "high-norm": "with a norm above 16",
+    "changing-norm": "with a norm_type that changes",
+    "changing-parameters": "with parameters that change between calls",
+    "kept-norm": "with a caller that keeps the norm",
+    "overwritten-norm": "with a caller that changes the norm in place",
     "nan": "with a NaN",
     "nonfinite": "with a NaN or an infinity",
     "gradless-rank": "with a rank that has no gradient",
@@ -40,6 +63,7 @@ _AWKWARD_FEATURES = {
     "partial": "with a Partial gradient",
     "tied": "with tied weights",
     "plain-shards": "with sharded plain tensors",
+    "plain-shards-beyond-ep": "with plain tensors that are split along an axis other than `ep`",
     "plain-beside-dtensor": "with plain tensors beside DTensors",
     "submeshes": "with submeshes",
     "fsdp-replicated": "with a gradient that FSDP does not shard",
@@ -82,6 +106,11 @@ def awkwardness(result: Result) -> int:
     if result.suite not in ("audit", RECORDED) and result.variant not in _ORDINARY_VARIANTS:
         score += 1
     return score + sum(feature not in _ORDINARY_FEATURES for feature in result.features)
+
+
+def is_rare(result: Result) -> bool:
+    """Return whether training hardly ever meets such an input."""
+    return not RARE_FEATURES.isdisjoint(result.features)
 
 
 def ordinary_first(result: Result) -> tuple:
@@ -128,7 +157,8 @@ def _traits(result: Result) -> set[_Trait]:
         found.add(_Trait(_About.WIDTH, 0, "in 16 bits", False))
     if result.norm != "inf":
         found.add(_Trait(_About.FINITE_NORM, 0, "with a norm other than inf", True))
-    if result.variant not in _ORDINARY_VARIANTS and ".clips-" not in result.variant:  # features describe those
+    is_described = result.suite == GENERATED or ".clips-" in result.variant  # by its features
+    if result.variant not in _ORDINARY_VARIANTS and not is_described:
         found.add(_Trait(_About.VARIANT, 0, f"in the {result.variant} cases", False))
     for feature in result.features:
         is_ordinary = feature in _ORDINARY_FEATURES

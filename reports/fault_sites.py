@@ -64,7 +64,7 @@ def _form(placement: str, axis: str) -> tuple[Form, str]:
     places = dict(zip(dtensor[2].split(", "), dtensor[1].split(", "), strict=False))
     if "Shard" in places.get(axis, ""):
         return Form.SPLIT_HERE, places[axis]
-    if "Partial" in places.values():
+    if any(place.startswith("Partial") for place in places.values()):
         return Form.PARTIAL, ""
     return Form.SHARDED if "Shard" in dtensor[1] else Form.REPLICATED, ""
 

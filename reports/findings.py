@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import msgspec
 
-from clipcheck.core.results import BAD, CauseRecord, Result, Run
+from clipcheck.core.results import BAD, GENERATED, CauseRecord, Result, Run
 from clipcheck.core.verdict import CheckName
 from clipcheck.reports import cause_text, tally
-from clipcheck.reports.case_traits import PassedCases, awkwardness, ordinary_first
+from clipcheck.reports.case_traits import PassedCases, awkwardness, is_rare, ordinary_first
 from clipcheck.reports.cause_text.phrases import capitalised, listed
 from clipcheck.reports.fault_sites import Form, Site, Sites
 from clipcheck.reports.harm import Harm, harm_of
@@ -46,7 +46,8 @@ class Finding:
     @property
     def rank(self) -> str:
         """Return the heading under which it stands with the findings that are as grave."""
-        return f"Known: {self.harm.words}" if self.example.known else capitalised(self.harm.words)
+        words = f"{self.harm.words}, on a rare input" if is_rare(self.example) else self.harm.words
+        return f"Known: {words}" if self.example.known else capitalised(words)
 
     @property
     def title(self) -> str:
@@ -82,6 +83,11 @@ class Finding:
         if self.site.form is Form.ANY and len(self.placements) > 1:
             return f"Seen on {'; '.join(self.placements)}."
         return f"Also seen on {'; '.join(self.placements[1:])}." if self.placements[1:] else ""
+
+    @property
+    def remark(self) -> str:
+        """Return what is left of a generated case after shrinking. Other cases have nothing to add."""
+        return " ".join(self.example.notes) if self.example.suite == GENERATED else ""
 
     @property
     def rerun(self) -> str:
@@ -132,7 +138,8 @@ class _Member(NamedTuple):
         """
         only_parity = list(self.result.problems) == [CheckName.PARITY]
         axes = min(len(cause.axes) for cause in self.causes)
-        return only_parity, harm_of(self.result), awkwardness(self.result), axes, ordinary_first(self.result)
+        gravity = is_rare(self.result), harm_of(self.result)
+        return only_parity, *gravity, awkwardness(self.result), axes, ordinary_first(self.result)
 
 
 def _causes(result: Result) -> Sequence[CauseRecord]:
@@ -160,8 +167,8 @@ def _finding(group: tally.Group, site: Site, members: Iterable[_Member], passed:
 
 def _worst_first(finding: Finding) -> tuple:
     result = finding.example
-    is_rare = finding.site.form not in _COMMON_FORMS
-    return result.known, finding.harm, awkwardness(result), is_rare, -len(finding.results), result.id, finding.title
+    gravity = result.known, is_rare(result), finding.harm, awkwardness(result), finding.site.form not in _COMMON_FORMS
+    return *gravity, -len(finding.results), result.id, finding.title
 
 
 def findings_of(group: tally.Group) -> list[Finding]:
@@ -182,5 +189,5 @@ def findings_of(group: tally.Group) -> list[Finding]:
 
 
 def ranked_findings(groups: Iterable[tally.Group]) -> list[Finding]:
-    """Return the findings of all implementations: new before known, then by harm, then ordinary inputs first."""
+    """Return the findings of all implementations: new before known, rare inputs last, and then by harm."""
     return sorted((finding for group in groups for finding in findings_of(group)), key=_worst_first)

@@ -25,6 +25,7 @@ class CaseInfo(NamedTuple):
     dtype: str
     mesh: Grid
     features: tuple[str, ...] = ()
+    mesh_ranks: tuple[int, ...] = ()
 
 
 def to_result(

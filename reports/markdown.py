@@ -60,7 +60,8 @@ def _findings(findings: Sequence[Finding]) -> Iterator[str]:
         for finding in own:
             result = finding.example
             yield f"#### {prose(finding.heading)}"
-            yield from (prose(words) for words in (result.diagnosis, finding.unlike_known, result.reason) if words)
+            sentences = (result.diagnosis, finding.remark, finding.unlike_known, result.reason)
+            yield from (prose(words) for words in sentences if words)
             yield prose(f"{finding.count}: {finding.extent}. {finding.other_placements}")
             yield fenced("\n".join([result.id, *check_lines(result), finding.rerun]))
             if undiagnosed := finding.undiagnosed:
@@ -150,7 +151,9 @@ def _blocks(results: Results) -> Iterator[str]:
         yield "## Conformance"
     for group in groups:
         if group.is_judged:
-            yield _folded(group.label, _matrix(group), len(groups) <= 2 and group.has_failures)
+            yield _folded(
+                group.label, _matrix(group), len(groups) <= 2 and group.has_failures and not group.is_generated
+            )
     if tables := [(group, found) for group in groups for found in parity.tables(group)]:
         yield "## Cross-placement parity"
         yield "The same logical gradients on every layout. Each cell shows the rank furthest from one device."

@@ -134,6 +134,11 @@ def notices(results: Results, groups: Sequence[tally.Group], repeats: int) -> li
     if repeats:
         lines.append(f"{plural(repeats, 'result')} repeated a case; the worst result of each case is shown.")
     ends = [section.end for section in results.sections if section.end]
+    for search in (search for end in ends for search in end.searches if search.repeats):
+        lines.append(
+            f"Of the {plural(search.examples, 'example')} for {search.impl}, {search.repeats:,} more failed as a "
+            "listed case does. Each fault is listed once."
+        )
     lines += _diagnosis_errors(groups)
     lines += [f"{group.label} ran with a shim: {group.shim}" for group in groups if group.shim]
     for group in groups:

@@ -6,11 +6,12 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from clipcheck.core.results import BAD, JUDGED, RECORDED, Result, Run
+from clipcheck.core.results import BAD, GENERATED, JUDGED, RECORDED, Result, Run
 from clipcheck.reports.reading import Results
 
 OUTCOMES = ("fail", "error", "hang", "crash", "known", "pass", "unsupported", "skip")
 """The outcomes, from the one that most needs attention to the one that least does."""
+OTHER_NORMS = "other"
 
 
 @dataclass
@@ -38,6 +39,11 @@ class Group:
         return any(result.suite == RECORDED for result in self.results)
 
     @property
+    def is_generated(self) -> bool:
+        """Return whether all its cases are generated. They lie on too many layouts for a table in plain text."""
+        return all(result.suite == GENERATED for result in self.results)
+
+    @property
     def was_stopped(self) -> bool:
         """Return whether cases were left out because the implementation kept timing out."""
         return any(result.is_left_out for result in self.results)
@@ -62,7 +68,7 @@ class Group:
         """Return the layouts, the norms, and the outcomes in each cell."""
         cells: dict[tuple[str, str], Counter[str]] = {}
         for result in self.results:
-            cells.setdefault((result.layout, result.norm), Counter())[result.outcome] += 1
+            cells.setdefault((result.layout, norm_column(result)), Counter())[result.outcome] += 1
         return (
             sorted({k[0] for k in cells}, key=layout_order),
             sorted({k[1] for k in cells}, key=norm_order),
@@ -141,6 +147,11 @@ def layout_order(layout: str) -> tuple[int, int, str]:
     return layout_ranks(layout), layout.count("-"), layout
 
 
+def norm_column(result: Result) -> str:
+    """Return the norm under which a result is counted. Generated cases have hundreds, so most of those share one."""
+    return OTHER_NORMS if result.suite == GENERATED and result.norm not in ("1", "2", "3", "inf") else result.norm
+
+
 def norm_order(norm: str) -> tuple[float, str]:
     """Return a sort key that orders norms by their exponent."""
     try:
@@ -151,4 +162,4 @@ def norm_order(norm: str) -> tuple[float, str]:
 
 def norm_title(norm: str) -> str:
     """Return a norm's name as it is shown: 'L2' or 'inf'."""
-    return "inf" if norm == "inf" else f"L{norm}"
+    return norm if norm in ("inf", OTHER_NORMS) else f"L{norm}"

@@ -66,7 +66,7 @@ def _implementation(group: tally.Group) -> Iterator[Line]:
         yield f"{group.label}: {tally.in_words(counts)}", _colour(counts)
     else:
         yield f"{group.label}: {nothing_judged(group)}", "red"
-    if group.has_failures:
+    if group.has_failures and not group.is_generated:
         yield from _matrix(group)
     reasons = withheld_from(group)
     for withheld in reasons[:_MOST_REASONS]:
@@ -102,7 +102,7 @@ def _matrix(group: tally.Group) -> Iterator[Line]:
     for layout in layouts:
         own = [result for result in group.results if result.layout == layout]
         counts = tally.count(own)
-        cells = [cell(result for result in own if result.norm == norm) for norm in norms]
+        cells = [cell(result for result in own if tally.norm_column(result) == norm) for norm in norms]
         rows.append([layout, *cells, str(counts["known"]), str(counts["unsupported"] + counts["skip"])])
         styles.append(_colour(counts))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -148,6 +148,8 @@ def _findings(findings: Sequence[Finding], named: int, in_full: int) -> Iterator
         yield f"{number:3}. {finding.heading} [{finding.count}]", "yellow" if result.known else "red"
         if number <= in_full:
             yield _sentence(result.diagnosis or "; ".join(check_lines(result)))
+            if finding.remark:
+                yield _sentence(finding.remark)
             if finding.unlike_known:
                 yield _sentence(finding.unlike_known)
             if not finding.group.has_jobs:  # their command is the one that has just been typed

@@ -49,3 +49,8 @@ def test_tells_every_rank_of_nan_and_inf(outcome: Outcome) -> None:
 @pytest.mark.cases(family=catalogue.calls)
 def test_answers_however_it_is_called(outcome: Outcome) -> None:
     outcome.require()
+
+
+@pytest.mark.cases(family=catalogue.inputs)
+def test_takes_whatever_one_device_takes(outcome: Outcome) -> None:
+    outcome.require()

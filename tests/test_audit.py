@@ -50,7 +50,7 @@ def can_be_audited(case):
 
 def audit_planted(lab, impl, case):
     args = [(impl, case, given) for given in planting_of(case).inputs]
-    values = lab.bench().run(lab.host("control"), case.layout, case.arrangement.grids, audited.planted, args)
+    values = lab.bench().run(lab.host("control"), case.layout, case.arrangement.meshes, audited.planted, args)
     assert values == values[:1] * len(values)
     return values[0]
 

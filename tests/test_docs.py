@@ -7,6 +7,7 @@ import tomllib
 import pytest
 
 import clipcheck
+from clipcheck import fuzzing
 from clipcheck.adapters import ADAPTERS
 from clipcheck.fixtures.plugin.options import add_options
 from clipcheck.recording import options
@@ -38,6 +39,8 @@ def test_every_page_option_name_and_adapter_is_documented():
     for add in (options.add_record_options, options.add_compare_options, options.add_parity_options):
         add((parser := argparse.ArgumentParser(add_help=False)).add_argument)
         assert missing(re.findall(r"--[\w-]+", parser.format_usage()), "docs/commands.md") == []
+    fuzzing.add_options(parser := argparse.ArgumentParser(add_help=False))
+    assert missing(re.findall(r"--[\w-]+", parser.format_usage()), "docs/commands.md") == []
     assert missing(ADAPTERS, "docs/frameworks.md") == []
 
 

@@ -32,10 +32,11 @@ def test_a_tensor_on_the_wrong_device_shows_only_on_gpus(lab, name):
     assert lab.run(f"fault:{name}", FAULTS[name].shown_by).status == "pass"
 
 
-def test_the_quick_profile_holds_the_case_of_every_clip_fault():
+def test_the_quick_profile_holds_the_case_of_every_clip_fault_but_those_of_unusual_inputs():
     quick = {case.id for case in registry.all_cases(Selection("quick"))}
     clip_faults = [fault for fault in FAULTS.values() if not issubclass(fault.implementation, TorchTrainer)]
-    assert [fault.name for fault in clip_faults if fault.shown_by not in quick] == []
+    beyond = [fault for fault in clip_faults if fault.shown_by not in quick]
+    assert {fault.implementation.__module__ for fault in beyond} == {"clipcheck.faults.inputs"}
 
 
 @pytest.mark.parametrize(

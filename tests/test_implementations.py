@@ -6,7 +6,7 @@ import torch
 from tests.conftest import cases
 
 
-@pytest.mark.parametrize("style", ["gathering", "dividing", "rescaling"])
+@pytest.mark.parametrize("style", ["gathering", "dividing", "rescaling", "flattening"])
 @pytest.mark.parametrize("layout", ["fsdp2-tp2-ep2", "pp2-ddp2"])
 def test_right_functions_in_other_styles_pass(lab, style, layout):
     results = [lab.run(f"tests.subjects.right:{style}", case) for case in cases("*", layout=layout, profile="quick")]

@@ -6,7 +6,7 @@ from typing import Any
 from nemo_automodel.components.training.utils import clip_grad_norm
 from torch import Tensor, nn
 
-from clipcheck.api import Case, Clipper, Context
+from clipcheck.api import Clipper, Context
 
 
 def _marked(parameter: Tensor, context: Context) -> nn.Module:
@@ -24,14 +24,8 @@ class Automodel(Clipper):
     limits = {
         "tied": "Automodel refuses weight tying together with pipeline parallelism",
         "string-norm": "its signature declares norm_type as a float, and its docs name no string",
+        "plain-shards-beyond-ep": "it takes no process group for plain shards, unless they are experts split over ep",
     }
-
-    def unsupported(self, case: Case) -> str | None:
-        """Also refuse plain shards of dense weights."""
-        dense_are_split = "dtensor" not in case.features and {"fsdp", "cp", "tp"} & set(case.layout)
-        if "plain-shards" in case.features and dense_are_split:
-            return "it takes no process group for plain shards, unless they are experts split over ep"
-        return super().unsupported(case)
 
     def clip(
         self, parameters: Iterable[Tensor], max_norm: Any, norm_type: Any, context: Context, foreach: bool = True

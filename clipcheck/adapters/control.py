@@ -56,8 +56,8 @@ class Control(Clipper):
         return float(norm_type)
 
     def select(self, parameters: Iterable[Tensor]) -> list[Tensor]:
-        """Return the trainable parameters. One without a gradient stays, since a peer's may have one to reduce."""
-        return [parameter for parameter in parameters if parameter.requires_grad]
+        """Return the parameters that have a gradient, and those whose peers may have one to reduce."""
+        return [parameter for parameter in parameters if parameter.requires_grad or parameter.grad is not None]
 
     def norm(self, parameters: list[Tensor]) -> Tensor:
         """Return the norm over all ranks and stages."""
@@ -91,7 +91,7 @@ class Control(Clipper):
 
     def power(self, values: Tensor) -> Tensor:
         """Return the sum of the absolute values to the power p, or their maximum for the inf norm."""
-        sizes = values.double().abs()
+        sizes = values.to(torch.complex128 if values.is_complex() else torch.float64).abs()
         return sizes.max() if math.isinf(self.p) else sizes.pow(self.p).sum()
 
     def combine(self, powers: list[Tensor]) -> Tensor:

@@ -43,9 +43,12 @@ def _step(optimizer: GradientClippingOptimizer) -> Any:
 
 
 def _shard_groups(parameter: Tensor, context: Context) -> list[ProcessGroup]:
-    if isinstance(parameter, DTensor):
-        places = enumerate(parameter.placements)
-        return [parameter.device_mesh.get_group(axis) for axis, place in places if not place.is_replicate()]
+    tensor = parameter if parameter.grad is None else parameter.grad
+    if isinstance(tensor, DTensor):
+        axes = [
+            axis for axis, place in enumerate(tensor.placements) if not (place.is_replicate() or place.is_partial())
+        ]
+        return [tensor.device_mesh.get_group(axis) for axis in axes]
     mesh = context.facts[parameter].split_over
     return [] if mesh is None else mesh.get_all_groups()
 

@@ -39,8 +39,9 @@ def axis_names(mesh: DeviceMesh) -> tuple[str, ...]:
 
 
 def _as_place(placement: dtensor.Placement) -> Place:
-    if placement.is_partial():
-        return PARTIAL
+    if placement.is_partial():  # an average counts as a sum, since `term_weight` divides its terms
+        operation = getattr(placement, "reduce_op", "sum")
+        return PARTIAL._replace(reduce_op=operation) if operation in ("max", "min") else PARTIAL
     if placement.is_replicate():
         return REPLICATE
     if hasattr(placement, "split_factor"):
@@ -82,10 +83,13 @@ def term_weight(tensor: Tensor) -> float:
 def read_shard(name: str, tensor: Tensor, part: Part | None = None) -> Shard:
     """Return all of this rank's elements, with no collective. Give `part` for a plain tensor that is a shard."""
     part = part_of(tensor) if part is None else part._replace(shape=tuple(tensor.shape))
-    values = to_numpy(local(tensor))
+    own = local(tensor)
+    if is_complex := own.is_complex():
+        own = torch.view_as_real(own.detach().resolve_conj())
+    values = to_numpy(own)
     if len(part.team) > 1:
         values *= term_weight(tensor)
-    return Shard(name, (own_rank(),), dtype_name(tensor), part, values)
+    return Shard(name, (own_rank(),), dtype_name(own), part, values, is_complex=is_complex)
 
 
 def without_partial(placements: tuple[dtensor.Placement, ...]) -> tuple[dtensor.Placement, ...]:

@@ -14,6 +14,8 @@ RESCALING = 2
 """Roundings in dividing by the largest element, and multiplying back."""
 COEFFICIENT = 4
 """Roundings from the norm to the coefficient: epsilon, max_norm, the quotient and a reciprocal."""
+MODULUS = 2
+"""Roundings in taking the absolute value of a complex number."""
 APPLYING = 2
 """Roundings in applying it: the cast to the gradient's dtype, and the product."""
 
@@ -26,6 +28,7 @@ class Summand:
     norm: float
     additions: int
     """The longest chain of inexact additions within it."""
+    is_complex: bool = False
 
 
 @dataclass(frozen=True)
@@ -47,11 +50,16 @@ def compound(first_order: float) -> float:
 
 def additions(values: np.ndarray, dtype: str, p: float, unit: float | None) -> int:
     """Return the longest chain of inexact additions. `unit` is a power of two that divides every value, if known."""
-    if values.size <= 1 or math.isinf(p):
+    if math.isinf(p):
+        return 0
+    if np.iscomplexobj(values):  # the real and the imaginary parts may be added apart
+        return max(2 * int(np.count_nonzero(values)) - 1, 0)
+    if values.size <= 1:
         return 0
     capacity = 2.0 ** max(FORMATS[dtype].digits, FORMATS["fp32"].digits)
-    exact = unit is not None and p == int(p) and float((np.abs(values / unit) ** p).sum()) <= capacity
-    return math.ceil(math.log2(values.size)) if exact else values.size - 1
+    with np.errstate(over="ignore"):
+        exact = unit is not None and p == int(p) and float((np.abs(values / unit) ** p).sum()) <= capacity
+    return math.ceil(math.log2(values.size)) if exact else max(int(np.count_nonzero(values)) - 1, 0)
 
 
 def derive(summands: Sequence[Summand], p: float, ranks: int, norm: float) -> Bounds:
@@ -66,6 +74,7 @@ def derive(summands: Sequence[Summand], p: float, ranks: int, norm: float) -> Bo
         chain = max(len(summands) - 1, 0) + max((s.additions for s in summands), default=0)
         error = stored * (LEVELS * per_level + (ranks - 1) / p + RESCALING)
         error += wide * (LEVELS * (per_level + inexact_exponent) + chain / p)
+    error += MODULUS * max((FORMATS[s.dtype].roundoff for s in summands if s.is_complex), default=0.0)
     return Bounds(compound(error), compound(error + COEFFICIENT * stored))
 
 

@@ -52,14 +52,24 @@ class Expected:
         return self.max_norm >= (self.norm + self.eps) * (1 + 2 * self.bounds.coefficient) and self.max_norm > 0
 
 
-def expect(gradients: Sequence[WholeGradient], arguments: ClipArguments, ranks: int) -> Expected:
-    """Return what is expected of a clip of these gradients on that many ranks."""
+def expect(
+    gradients: Sequence[WholeGradient], arguments: ClipArguments, ranks: int, as_one_sum: bool = False
+) -> Expected:
+    """Return what is expected of a clip of these gradients on that many ranks.
+
+    With `as_one_sum`, the bound also allows for code that adds the elements of all the gradients in one chain. That
+    matters where their scales differ, since a sum that is exact within each gradient then is not exact across them.
+    """
     p = arguments.p
-    norm = reference.norm(np.concatenate([np.zeros(0), *(each.values.ravel() for each in gradients)]), p)
-    summands = [
-        bounds.Summand(dtype, reference.norm(values, p), bounds.additions(values, dtype, p, unit))
-        for values, dtype, unit in gradients
-    ]
+    joined = np.concatenate([np.zeros(0), *(each.values.ravel() for each in gradients)])
+    norm, chain = reference.norm(joined, p), 0
+    if as_one_sum and len(gradients) > 1:
+        smallest_unit = min(each.unit or 0.0 for each in gradients) or None
+        chain = bounds.additions(joined, coarsest(each.dtype for each in gradients), p, smallest_unit)
+    summands = []
+    for values, dtype, unit in gradients:
+        additions = max(chain, bounds.additions(values, dtype, p, unit))
+        summands.append(bounds.Summand(dtype, reference.norm(values, p), additions, np.iscomplexobj(values)))
     return expect_from_norms(norm, summands, arguments, ranks)
 
 

@@ -30,6 +30,13 @@ FORMATS = {
     "fp64": Format("float64", 53, -1074, float(np.finfo(np.float64).max)),
 }
 NAMES = {format.torch_name: name for name, format in FORMATS.items()}
+COMPLEX = {"fp16": "complex32", "fp32": "complex64", "fp64": "complex128"}
+"""torch's name for the dtype whose real and imaginary parts have that format."""
+
+
+def torch_name(dtype: str, is_complex: bool = False) -> str:
+    """Return torch's name for a format, or for the complex numbers that are made of it."""
+    return COMPLEX[dtype] if is_complex else FORMATS[dtype].torch_name
 
 
 def spacing(values: ArrayLike, dtype: str) -> np.ndarray:

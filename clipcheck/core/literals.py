@@ -8,9 +8,14 @@ from clipcheck.core.errors import suggest
 
 
 @functools.cache
-def _choices(kind: type) -> dict[str, tuple[Any, ...]]:
-    hints = typing.get_type_hints(kind).items()
-    return {name: typing.get_args(hint) for name, hint in hints if typing.get_origin(hint) is typing.Literal}
+def _choices(kind: type) -> dict[str, tuple[tuple[Any, ...], bool]]:
+    """Return each field's values, and whether it is a union, which may also hold a number or a tuple."""
+    choices = {}
+    for name, hint in typing.get_type_hints(kind).items():
+        for member in (hint, *typing.get_args(hint)):
+            if typing.get_origin(member) is typing.Literal:
+                choices[name] = typing.get_args(member), member is not hint
+    return choices
 
 
 class CheckedLiterals:
@@ -18,8 +23,8 @@ class CheckedLiterals:
 
     def __post_init__(self) -> None:
         kind: type = type(self)
-        for name, choices in _choices(kind).items():
+        for name, (choices, is_union) in _choices(kind).items():
             value = getattr(self, name)
-            if value not in choices:
+            if value not in choices and (isinstance(value, str) or not is_union):
                 hint = suggest(str(value), map(str, choices))
                 raise ValueError(f"{kind.__name__}.{name} cannot be {value!r}.{hint} It is one of {choices}.")

@@ -14,6 +14,8 @@ from clipcheck.core.shards import ClippedShard, Shard, add_terms
 
 ALLOWED_RAISE = "raised on the non-finite norm:"
 """A rank prints this when the clip raises where it may. Output outlives a reply, which is lost if a peer hangs."""
+EARLIER_NORM = "the norm that an earlier call returned"
+"""A reading lists this among what the call touched, if the caller kept that tensor and it has changed."""
 
 
 class Traffic(NamedTuple):
@@ -142,7 +144,7 @@ def _flaws(rank: int, capture: RankCapture, shows_copies: bool) -> Iterator[Flaw
             yield Flaw(FlawKind.VANISHED, given.param, rank)
             continue
         has_moved = (now.part.shape, now.part.box) != (given.part.shape, given.part.box)
-        if has_moved or (now.dtype != given.dtype and not shows_copies):
+        if has_moved or now.is_complex != given.is_complex or (now.dtype != given.dtype and not shows_copies):
             yield Flaw(FlawKind.RESHAPED, given.param, rank, now.dtype, now.part.shape)
     if not shows_copies:
         yield from (Flaw(FlawKind.APPEARED, name, rank) for name in left)
@@ -164,5 +166,6 @@ def _pair(before: Sequence[Shard], after: Sequence[Shard], flaws: Sequence[Flaw]
                 was.magnitude,
                 was.terms,
                 now.sample,
+                was.is_complex,
                 after=now.values,
             )

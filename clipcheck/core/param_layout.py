@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from clipcheck.core.geometry import PARTIAL, Box, Grid, Mesh, Place, cut
+from clipcheck.core.geometry import Box, Grid, Mesh, Naming, Place, cut, order_of
 
 
 class Role(enum.StrEnum):
@@ -40,7 +40,7 @@ class Placement(NamedTuple):
     @property
     def partial_axes(self) -> tuple[str, ...]:
         """The axes along which ranks hold terms of a sum."""
-        return tuple(axis for axis, place in zip(self.axes, self.places, strict=True) if place == PARTIAL)
+        return tuple(axis for axis, place in zip(self.axes, self.places, strict=True) if place.is_partial)
 
     @property
     def is_plain_shard(self) -> bool:
@@ -65,6 +65,8 @@ class Part(NamedTuple):
     """A key that is equal on the ranks which should hold the same elements."""
     team: tuple[int, ...]
     """The ranks whose values add up to these elements. Unless the tensor is Partial, that is this rank alone."""
+    selects: str = ""
+    """This is "max" or "min" if an element is not the sum of the team's values, but the largest or the smallest."""
 
     @property
     def size(self) -> int:
@@ -78,8 +80,9 @@ def part_on_mesh(shape: tuple[int, ...], places: Sequence[Place], mesh: np.ndarr
     steps = [(place, int(index)) for place, index in zip(places, coordinate, strict=True)]
     box = cut(shape, [(place, size, index) for (place, index), size in zip(steps, mesh.shape, strict=True)])
     replica = tuple(index for place, index in steps if place.splits)
-    team = mesh[tuple(slice(None) if place == PARTIAL else index for place, index in steps)]
-    return Part(tuple(map(len, box)), box, replica, tuple(np.ravel(team).tolist()))
+    team = mesh[tuple(slice(None) if place.is_partial else index for place, index in steps)]
+    selects = next((place.reduce_op for place in places if place.reduce_op in ("max", "min")), "")
+    return Part(tuple(map(len, box)), box, replica, tuple(np.ravel(team).tolist()), selects)
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,6 +102,9 @@ class ParamLayout:
     live: frozenset[int]
     """The ranks that also have a gradient for it."""
     expert: bool = False
+    naming: Naming = "axes"
+    is_complex: bool = False
+    """If so, `dtype` is that of the real and the imaginary parts."""
 
     @functools.cached_property
     def grid(self) -> Grid:
@@ -108,7 +114,13 @@ class ParamLayout:
     @functools.cached_property
     def mesh(self) -> Mesh:
         """The axes that the placement names."""
-        return Mesh(self.grid, self.placement.axes)
+        return Mesh(self.grid, self.placement.axes, order_of(self.ranks), self.naming)
+
+    @functools.cached_property
+    def averaged_over(self) -> int:
+        """The number by which the sum of the Partial terms is divided."""
+        places = zip(self.placement.axes, self.placement.places, strict=True)
+        return math.prod(self.mesh.size(axis) for axis, place in places if place.reduce_op == "avg")
 
     @functools.cached_property
     def sizes(self) -> np.ndarray:
@@ -146,7 +158,7 @@ class ParamLayout:
     @property
     def group(self) -> Hashable:
         """A key that is equal for parameters which right code treats alike."""
-        return self.placement, *self.roles.items(), self.expert, self.dtype
+        return self.placement, *self.roles.items(), self.expert, self.dtype, self.naming
 
     def coordinate(self, rank: int) -> dict[str, int]:
         """Return a rank's index along each axis."""

@@ -36,6 +36,18 @@ class Trigger(enum.StrEnum):
     STRIDED = "strided"
     BUCKET = "bucket"
     KEYWORDS = "keywords"
+    PARTIAL_AVG = "partial-avg"
+    PARTIAL_EXTREME = "partial-extreme"
+    RANK_ORDER = "rank-order"
+    MESH_NAMES = "mesh-names"
+    COMPLEX = "complex"
+    WEIGHT_DTYPE = "weight-dtype"
+    WEIGHT_PLACEMENT = "weight-placement"
+    FROZEN = "frozen"
+    """A frozen parameter has a gradient."""
+    SIZE = "size"
+    COUNT = "count"
+    NORM_ORDER = "norm-order"
 
 
 class Variant(NamedTuple):
@@ -45,6 +57,8 @@ class Variant(NamedTuple):
     prober: "Prober"
     keywords: tuple[tuple[str, bool], ...] = ()
     """For `Trigger.KEYWORDS`, those that are left out."""
+    keeping: "Prober | None" = None
+    """Probes usually make everything ordinary. Those of this prober keep what the variant takes away."""
 
 
 class Prober(Protocol):

@@ -7,7 +7,7 @@ import numpy as np
 
 def norm(gradients: np.ndarray, p: float) -> float:
     """Return the p-norm of all elements, each counted once."""
-    sizes = np.abs(np.asarray(gradients, dtype=np.float64)).ravel()
+    sizes = np.abs(gradients).astype(np.float64, copy=False).ravel()
     if sizes.size == 0:
         return 0.0
     if math.isinf(p):

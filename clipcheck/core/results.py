@@ -17,13 +17,17 @@ JUDGED = BAD | {"pass"}
 
 RECORDED = "recorded"
 """The suite of users' own jobs."""
+GENERATED = "generated"
+"""The suite of the cases that `clipcheck fuzz` makes."""
 
 NON_FINITE = "^(nan|inf|-inf)$"
 Number = Annotated[float, Meta(extra_json_schema={"pattern": NON_FINITE})]
 """A float that may be non-finite, and is then written as a string that matches NON_FINITE."""
 
 # The schema lists the values that this version writes. The reader takes any text, since later versions may add some.
-_Suite = Annotated[str, Meta(extra_json_schema={"enum": ["planted", "trained", "parity", "audit", RECORDED]})]
+_Suite = Annotated[
+    str, Meta(extra_json_schema={"enum": ["planted", "trained", "parity", "audit", RECORDED, GENERATED]})
+]
 _Grade = Annotated[str, Meta(extra_json_schema={"enum": ["bitwise", "within bound", "outside", ""]})]
 _State = Annotated[str, Meta(extra_json_schema={"enum": ["returned", "raised", "died", "waiting", "running"]})]
 
@@ -158,6 +162,16 @@ class LooseEntry(Struct, frozen=True, kw_only=True):
     count: int = 0
 
 
+class SearchRecord(Struct, frozen=True, kw_only=True):
+    """What `clipcheck fuzz` did for one implementation, beyond the results that it lists."""
+
+    impl: str = ""
+    examples: int = 0
+    """How many cases it drew."""
+    repeats: int = 0
+    """How many of them failed as a listed case does, and are not listed themselves."""
+
+
 class Run(Struct, frozen=True, kw_only=True, tag_field="kind", tag="run"):
     """The first line of a file, which says where and how its cases ran."""
 
@@ -223,6 +237,8 @@ class Result(Struct, frozen=True, kw_only=True, tag_field="kind", tag="result"):
     features: Sequence[str] = ()
     mesh: Sequence[tuple[str, Annotated[int, Meta(ge=1)]]] = ()
     """The name and size of each axis. Ranks are numbered along it, the last axis fastest."""
+    mesh_ranks: Sequence[int] = ()
+    """The rank at each position of the mesh, if they are not numbered so."""
     checks: Mapping[str, CheckRecord] = {}
     expected: ExpectedRecord | None = None
     norms: Sequence[Number | None] = ()
@@ -241,7 +257,7 @@ class Result(Struct, frozen=True, kw_only=True, tag_field="kind", tag="result"):
     step: int = 0
     """For a recorded job, the step that `first_step` and `params` show: the first that fails, or else the first."""
     notes: Sequence[str] = ()
-    """For a recorded job, what was judged, by which bound, and what was not."""
+    """For a recorded job, what was judged, by which bound, and what was not. For a shrunk case, what is left of it."""
 
     @property
     def variant(self) -> str:
@@ -282,6 +298,7 @@ class End(Struct, frozen=True, kw_only=True, tag_field="kind", tag="end"):
     harness_errors: int = 0
     now_passing: Sequence[NowPassing] = ()
     loose_known: Sequence[LooseEntry] = ()
+    searches: Sequence[SearchRecord] = ()
 
 
 Line = Run | Result | End

@@ -44,14 +44,20 @@ class Shard:
     """Where terms were added, the sum of their sizes. Rounding errors scale with that, not with the sum."""
     terms: int = 1
     sample: Sample | None = None
+    is_complex: bool = False
+    """If so, `dtype` is that of the real and the imaginary parts, and `values` has both for each element in turn."""
 
     def position(self, index: int) -> int:
         """Return where one of the values lies among the rank's own elements."""
-        return self.sample.positions[index] if self.sample else int(index)
+        if self.sample:
+            return self.sample.positions[index]
+        return int(index) // 2 if self.is_complex else int(index)
 
     def power(self, p: float) -> float:
         """Return the power of all the part's elements."""
-        return self.sample.power if self.sample else power(self.values, p)
+        if self.sample:
+            return self.sample.power
+        return power(self.values.view(np.complex128) if self.is_complex else self.values, p)
 
     def within(self, whole: np.ndarray) -> np.ndarray:
         """Return a view of this shard's place in a whole tensor."""
@@ -82,5 +88,7 @@ def add_terms(shards: Iterable[Shard]) -> list[Shard]:
 def _added(team: Sequence[Shard]) -> Shard:
     values = np.array([shard.values for shard in team])
     ranks = tuple(shard.ranks[0] for shard in team)
+    if selects := team[0].part.selects:
+        return replace(team[0], ranks=ranks, values=values.max(0) if selects == "max" else values.min(0))
     with np.errstate(invalid="ignore"):
         return replace(team[0], ranks=ranks, values=values.sum(0), magnitude=abs(values).sum(0), terms=len(team))

@@ -20,8 +20,8 @@ from clipcheck.diagnosis.fields import based_on, located
 from clipcheck.diagnosis.judged_call import JudgedCall, ProbeFailed
 from clipcheck.judge.gradients import check_gradients
 
-_GRAVEST_FIRST = (CheckName.NORM, CheckName.NONFINITE, *scaling.CHECKS, CheckName.LOGGED, CheckName.RANKS_AGREE)
-CLIP_CHECKS = frozenset(_GRAVEST_FIRST)
+GRAVEST_FIRST = (CheckName.NORM, CheckName.NONFINITE, *scaling.CHECKS, CheckName.LOGGED, CheckName.RANKS_AGREE)
+CLIP_CHECKS = frozenset(GRAVEST_FIRST)
 """The checks on one call of a clip."""
 
 _NORM_IS_NO_GUIDE = {CauseKind.OVERFLOW, CauseKind.UNDERFLOW, CauseKind.PRECISION, CauseKind.EPSILON, CauseKind.STALE}
@@ -33,13 +33,13 @@ _ROUNDING = 4 * FORMATS["bf16"].roundoff
 def gravest_check(verdict: Verdict) -> CheckName | None:
     """Return the gravest of the checks on a clip that fail, if any does."""
     failed = verdict.failed()
-    return next((check for check in _GRAVEST_FIRST if check in failed), None)
+    return next((check for check in GRAVEST_FIRST if check in failed), None)
 
 
 def gravest(verdicts: Sequence[Verdict]) -> int | None:
     """Return the index of the first call that fails the gravest check, or None if every call passes by itself."""
     checks = [gravest_check(verdict) for verdict in verdicts]
-    return next((checks.index(check) for check in _GRAVEST_FIRST if check in checks), None)
+    return next((checks.index(check) for check in GRAVEST_FIRST if check in checks), None)
 
 
 def on_one_rank(cause: Cause) -> Cause:
@@ -71,10 +71,10 @@ def _first_causes(call: JudgedCall) -> list[Cause]:
             return [norms.nonfinite(call)]
         if CheckName.NORM in failed:
             return norms.explain(call)
+        if CheckName.RANKS_AGREE in failed and (causes := _hidden_by_the_bound(call)):
+            return causes
         if set(scaling.CHECKS) & set(failed):
             return scaling.side_effects(call)[:1] or [scaling.explain(call, _first_cause)]
-        if failed == [CheckName.RANKS_AGREE] and (causes := _hidden_by_the_bound(call)):
-            return causes
     except ProbeFailed as failure:
         return [call.cause(CauseKind.UNEXPLAINED, failed[0], NoAnswer(call.quote(failed[0]).message, str(failure)))]
     if CheckName.LOGGED in failed:

@@ -26,7 +26,7 @@ class _Answers(NamedTuple):
     three_again: float
     minus_three: float
     nothing: float
-    two_elements: float
+    two_elements: float = math.nan
     """3 and 4 in one tensor."""
     two_tensors: float = math.nan
     """3 in one tensor, and 4 in another."""
@@ -49,28 +49,38 @@ def explain(call: JudgedCall) -> Cause | None:
     return call.cause(kind, CheckName.NORM, evidence)
 
 
-def _first_copy(param: ParamLayout) -> np.ndarray:
-    """Return 1 for the ranks that hold two elements of the first shard, or of its first Partial term."""
+def _first_copy(param: ParamLayout, least: int) -> np.ndarray:
+    """Return 1 for the ranks that hold `least` elements of the first shard, or of its first Partial term."""
     index = tuple(0 if role in (Role.SPLIT, Role.PARTIAL) else slice(None) for role in param.roles.values())
     chosen = np.zeros(param.sizes.size)
     chosen[param.ranks[index]] = 1
-    return np.where(param.sizes > 1, chosen, 0.0)
+    return np.where(param.sizes >= least, chosen, 0.0)
 
 
 def _measure(call: JudgedCall) -> _Answers | None:
-    usable = (param for param in call.params if _first_copy(param)[0])
+    least = 2 if any(_first_copy(param, 2)[0] for param in call.params) else 1  # a shrunk case may have no two
+    usable = (param for param in call.params if _first_copy(param, least)[0])
     first = next(usable, None)
     if first is None or not call.can_probe:
         return None
 
     def spike(param: ParamLayout, element: int, value: float) -> Spike:
-        return Spike(param.name, element, value * _first_copy(param))
+        return Spike(param.name, element, value * _first_copy(param, least))
 
     three = spike(first, 0, 3)
-    probes = [[three], [spike(first, 0, 6)], [three], [spike(first, 0, -3)], [], [three, spike(first, 1, 4)]]
+    probes = {
+        "three": [three],
+        "six": [spike(first, 0, 6)],
+        "three_again": [three],
+        "minus_three": [spike(first, 0, -3)],
+        "nothing": [],
+    }
+    if least == 2:
+        probes["two_elements"] = [three, spike(first, 1, 4)]
     if second := next((param for param in usable if param.group == first.group), None):
-        probes += [[three, spike(second, 0, 4)], [spike(second, 0, 4)]]
-    return _Answers(*(float(norms[0]) for norms in call.probe(probes)))
+        probes |= {"two_tensors": [three, spike(second, 0, 4)], "other_tensor": [spike(second, 0, 4)]}
+    answers = call.probe(list(probes.values()))
+    return _Answers(**{name: float(norms[0]) for name, norms in zip(probes, answers, strict=True)})
 
 
 def _interpret(answers: _Answers, p: float) -> tuple[CauseKind, ev.NormEvidence] | None:

@@ -1,12 +1,14 @@
 """One judged call of a clip, and the only way in which a diagnosis has the implementation called again."""
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
 from clipcheck.core.causes import Cause, CauseKind
 from clipcheck.core.evidence import Evidence, Quoted
+from clipcheck.core.norms import HIGHEST
 from clipcheck.core.observation import Observation
 from clipcheck.core.param_layout import ParamLayout
 from clipcheck.core.probing import Prober, Spike, Trigger, Variant
@@ -34,8 +36,8 @@ class JudgedCall:
 
     @property
     def can_probe(self) -> bool:
-        """Whether the implementation can be called again."""
-        return self._prober is not None
+        """Whether the implementation can be called again, with a norm under which the values of a probe are safe."""
+        return self._prober is not None and not HIGHEST < self.expected.p < math.inf
 
     @functools.cached_property
     def params(self) -> list[ParamLayout]:

@@ -1,16 +1,18 @@
 """Finds out why the returned or the logged norm is wrong."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Literal
 
 from clipcheck.core.causes import Cause, CauseKind
-from clipcheck.core.evidence import Logged, Nonfinite, NoNumber, OtherValue
+from clipcheck.core.evidence import Logged, Nonfinite, NoNumber, OnlyWith, OtherValue
+from clipcheck.core.probing import Trigger
 from clipcheck.core.verdict import CheckName
 from clipcheck.diagnosis import counting, formula, triggers
 from clipcheck.diagnosis.fields import furthest, ratio
-from clipcheck.diagnosis.judged_call import JudgedCall
+from clipcheck.diagnosis.judged_call import JudgedCall, ProbeFailed
 
 _LOCAL_AT_MOST = 1.01
 """A rank's own norm is no larger than the whole one, but for rounding."""
@@ -24,9 +26,9 @@ def explain(call: JudgedCall) -> list[Cause]:
         return [cause]
     counted = counting.explain(call)
     if counted.is_explained:
-        return counted.causes
+        return _with_rank_order(call, counted.causes)
     if cause := triggers.triggered(call, CheckName.NORM):
-        return [cause]
+        return _counted_otherwise(call, cause) or [cause]
     if counted.is_blurred and (cause := formula.imprecise(call, probes_are_blurred=True)):
         return [cause]
     for classes in counting.finer_classes(call.params):
@@ -36,6 +38,29 @@ def explain(call: JudgedCall) -> list[Cause]:
     if counted.is_all_once and (cause := formula.imprecise(call, counted.is_blurred)):
         return [cause]
     return counted.causes
+
+
+def _with_rank_order(call: JudgedCall, causes: list[Cause]) -> list[Cause]:
+    """Probes keep the order of the ranks, so they cannot show that a miscount needs it."""
+    with contextlib.suppress(ProbeFailed):
+        if call.is_cured_by(Trigger.RANK_ORDER, CheckName.NORM):
+            evidence = OnlyWith(Trigger.RANK_ORDER, (), call.quote(CheckName.NORM))
+            return [dataclasses.replace(each, related=Cause(CauseKind.TRIGGER, evidence=evidence)) for each in causes]
+    return causes
+
+
+def _counted_otherwise(call: JudgedCall, triggered: Cause) -> list[Cause]:
+    """A clip may count wrongly only on the path that one kind of input takes, such as that for bf16."""
+    assert isinstance(triggered.evidence, OnlyWith)
+    keeping = next(each.keeping for each in call.variants if each.trigger is triggered.evidence.trigger)
+    if keeping is None or triggered.kind is CauseKind.OVERFLOW:
+        return []
+    kept = JudgedCall(call.observation, call.verdict, keeping)
+    with contextlib.suppress(ProbeFailed):
+        for classes in (None, *counting.finer_classes(call.params)):
+            if (counted := counting.explain(kept, classes)).is_explained:
+                return [dataclasses.replace(cause, related=triggered) for cause in counted.causes]
+    return []
 
 
 def _other_value(call: JudgedCall) -> Cause | None:

@@ -28,6 +28,8 @@ def triggered(call: JudgedCall, check: CheckName) -> Cause | None:
 
 def _kind(call: JudgedCall, check: CheckName, trigger: Trigger) -> CauseKind | None:
     expected, norms = call.expected, [norm or 0.0 for norm in call.norms]
+    if trigger in (Trigger.PARTIAL_AVG, Trigger.PARTIAL_EXTREME) and check is CheckName.NORM:
+        return CauseKind.REDUCE_OP
     if trigger not in (Trigger.SCALE, Trigger.DTYPE):
         return CauseKind.TRIGGER
     if check is CheckName.NORM and not all(map(math.isfinite, norms)):

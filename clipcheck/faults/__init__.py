@@ -6,7 +6,7 @@ from typing import Any
 
 from clipcheck.faults.registry import REGISTERED, Fault
 
-_MODULES = ("counting", "arithmetic", "scaling", "communicating", "steps", "combinations", "hidden")
+_MODULES = ("counting", "arithmetic", "scaling", "communicating", "inputs", "steps", "combinations", "hidden")
 
 
 @functools.cache

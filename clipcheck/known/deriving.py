@@ -5,7 +5,7 @@ import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 from clipcheck.core.causes import CauseKind
-from clipcheck.core.results import CauseRecord, Result, Run
+from clipcheck.core.results import GENERATED, CauseRecord, Result, Run
 from clipcheck.known import sizes
 from clipcheck.known.cause_patterns import COUNTING, ROUNDING, CausePattern, causes_of, without_line_numbers
 from clipcheck.known.entries import Entry
@@ -39,7 +39,7 @@ def entry_for(run: Run, result: Result, reason: str = "") -> Entry:
             factors[check] = sizes.around_factor(factor)
         else:
             errors[check] = sizes.around_error(error)
-    seed = run.seed if result.failed else None
+    seed = run.seed if result.failed and result.suite != GENERATED else None  # such an id holds its own values
     problems = tuple(result.problems)
     return Entry(
         (result.impl,), (result.id,), problems, reason, causes=causes, factors=factors, errors=errors, seed=seed

@@ -5,6 +5,7 @@ import re
 from clipcheck.core import evidence as ev
 from clipcheck.core.causes import Basis, Cause, CauseKind
 from clipcheck.core.layouts import ONE_RANK
+from clipcheck.core.observation import EARLIER_NORM
 from clipcheck.core.probing import Trigger
 from clipcheck.core.verdict import CheckName
 from clipcheck.reports.cause_text import counting, hidden, norms, ranks, scaling, steps
@@ -34,6 +35,8 @@ _FIGURES = re.compile(r"\d[\d.e+-]*|\[.*?\]|\(.*?\)")
 def sentence(cause: Cause) -> str:
     """Return one or a few sentences that say what is wrong, and what shows it."""
     words = [*(_LEADS[basis] for basis in cause.bases), _body(cause)]
+    if isinstance(cause.evidence, ev.Counting) and (only_with := _only_with(cause)):
+        words.append(f"This happens only {only_with}.")
     if cause.simpler_case:
         words.append(f"This was measured on `{cause.simpler_case.id}`, a simpler case that fails too.")
     return " ".join(words)
@@ -45,9 +48,11 @@ def detail(cause: Cause) -> str:
     Known failures and `diff` match on it, so it must be the same from run to run and from seed to seed.
     """
     match cause.kind, cause.evidence:
+        case _, ev.Counting() if only_with := _only_with(cause):
+            return only_with
         case CauseKind.TRIGGER, ev.OnlyWith(trigger=Trigger.SCALE):
             return "scale"
-        case CauseKind.TRIGGER, ev.OnlyWith() as evidence:
+        case CauseKind.TRIGGER | CauseKind.REDUCE_OP, ev.OnlyWith() as evidence:
             return trigger_name(evidence)
         case CauseKind.RAISES, ev.Endings(culprit=culprit):
             return " ".join(_FIGURES.sub("", _PASSING.sub("", culprit.detail)).split()[:_QUOTED_WORDS])
@@ -63,6 +68,8 @@ def detail(cause: Cause) -> str:
             return "gradients"
         case CauseKind.PRECISION, ev.KeptIn16Bits(what=what):
             return "clip" if what == "clip" else f"sum over {what}"
+        case CauseKind.SIDE_EFFECT, ev.Quoted(message=message) if EARLIER_NORM in message:
+            return "returned norm"
         case CauseKind.SIDE_EFFECT, ev.Quoted(check):
             return "weights" if check is CheckName.UNTOUCHED else "gradient"
         case CauseKind.THRESHOLD, ev.Threshold(how="uncapped"):
@@ -70,6 +77,15 @@ def detail(cause: Cause) -> str:
         case CauseKind.STALE, ev.NotCleared():
             return "gradients not cleared"
     return ""
+
+
+def _only_with(cause: Cause) -> str:
+    """Return words for the one kind of input on which a parameter is miscounted, if there is one."""
+    if cause.related is None or not isinstance(cause.related.evidence, ev.OnlyWith):
+        return ""
+    if cause.related.evidence.trigger is Trigger.DTYPE:
+        return "in 16 bits"
+    return f"with {trigger_name(cause.related.evidence)}"
 
 
 def title(kind: str, detail: str) -> str:
@@ -104,6 +120,8 @@ def _body(cause: Cause) -> str:
 def _quoting(kind: CauseKind, evidence: ev.Quoted) -> str:
     message = evidence.message
     match kind:
+        case CauseKind.SIDE_EFFECT if EARLIER_NORM in message:
+            return f"It returns a tensor that it goes on using, so a norm that the caller keeps is lost: {message}."
         case CauseKind.SIDE_EFFECT if evidence.check is CheckName.UNTOUCHED:
             return f"It writes outside the gradients: {message}."
         case CauseKind.SIDE_EFFECT:

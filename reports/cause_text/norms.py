@@ -98,4 +98,6 @@ def _only_with(cause: Cause, evidence: ev.OnlyWith) -> str:
             return f"An intermediate value underflows: {seen}. {contrast}"
         case CauseKind.PRECISION:
             return f"Precision is lost in {cause.dtype}: {seen}. {contrast}"
+        case CauseKind.REDUCE_OP:
+            return f"It ignores the reduce op of {trigger_name(evidence)}: {seen}. With Partial(sum) it is right."
     return f"It is wrong only {'at' if is_scale else 'with'} {trigger_name(evidence)}: {seen}."

@@ -16,6 +16,17 @@ _TRIGGERS = {
     Trigger.INTEGER_ARGUMENTS: "integer arguments",
     Trigger.STRIDED: "non-contiguous gradients",
     Trigger.BUCKET: "gradients that are views of one bucket",
+    Trigger.PARTIAL_AVG: "Partial(avg)",
+    Trigger.PARTIAL_EXTREME: "Partial(max) or Partial(min)",
+    Trigger.RANK_ORDER: "a mesh whose ranks are in another order",
+    Trigger.MESH_NAMES: "a mesh whose dims have other names, or none",
+    Trigger.COMPLEX: "complex gradients",
+    Trigger.WEIGHT_DTYPE: "a gradient whose dtype is not its parameter's",
+    Trigger.WEIGHT_PLACEMENT: "a gradient that is sharded otherwise than its parameter",
+    Trigger.FROZEN: "a frozen parameter that has a gradient",
+    Trigger.SIZE: "a large gradient",
+    Trigger.COUNT: "many parameters",
+    Trigger.NORM_ORDER: "a norm other than 1, 2, 3 and inf",
 }
 
 

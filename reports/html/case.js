@@ -19,11 +19,12 @@ function caseList(entries) {
 }
 
 // The last axis runs across and the one before it down. Each value of the others gets a grid of its own.
-function meshPicture(mesh, atFault) {
+function meshPicture(mesh, atFault, order) {
   const total = mesh.reduce((product, [, size]) => product * size, 1);
   if (!mesh.length || total > MOST_DRAWN_RANKS) return null;
   const [across, columns] = mesh.at(-1), [down, rows] = mesh.at(-2) ?? ["", 1];
   const upTo = (count) => [...Array(count).keys()];
+  const rankAt = (position) => order?.[position] ?? position;
   const cell = (rank) => atFault.has(rank)
     ? h("td", { class: "wrong", "aria-label": `rank ${rank}, at fault` }, `✗ ${rank}`)
     : h("td", {}, `${rank}`);
@@ -35,7 +36,7 @@ function meshPicture(mesh, atFault) {
       h("tr", {}, down && h("th"), upTo(columns).map((i) => h("th", { scope: "col" }, `${across} ${i}`))),
       upTo(rows).map((j) => h("tr", {},
         down && h("th", { scope: "row" }, `${down} ${j}`),
-        upTo(columns).map((i) => cell((block * rows + j) * columns + i)))));
+        upTo(columns).map((i) => cell(rankAt((block * rows + j) * columns + i))))));
   });
   const caption = `Ranks on the mesh${atFault.size ? ". ✗ marks those at fault" : ""}.`;
   return h("figure", {}, h("figcaption", {}, caption), h("div", { class: "mesh scroll" }, grids));
@@ -125,7 +126,7 @@ function caseView(entry, details, room) {
     details.notes?.map((note) => h("p", { class: "hint" }, prose(note))),
     details.advice?.map(({ sentence = "" }) => h("p", { class: "hint" }, "Advice: ", prose(sentence))),
     details.rerun && addCopyButton(h("div", { class: "command" }, h("pre", {}, details.rerun))),
-    part("By rank", meshPicture(details.mesh ?? [], new Set(details.at_fault)), rankTable(details), states, rankTexts(details)),
+    part("By rank", meshPicture(details.mesh ?? [], new Set(details.at_fault), details.mesh_ranks), rankTable(details), states, rankTexts(details)),
     part("Checks", checkTable(details)),
     isJob ? part("By parameter, before the clip", recordedTable(details)) : part("By parameter, worst first", parameterTable(details)),
     part("By step", steps && stepPlot([{ label: entry.layout, steps, differs: details.failed.includes("trajectory") }], room)),

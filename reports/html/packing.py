@@ -94,10 +94,11 @@ def pack(groups: Sequence[tally.Group], findings: Sequence[Finding], glyphs: Map
             )
             break
         blocks[f"cases-{start // CASES_IN_A_BLOCK}"] = block
+    norms = list(map(tally.norm_column, results))
     index = {
         "groups": [group.label for group in groups],
         "layouts": sorted({result.layout for result in results}, key=tally.layout_order),
-        "norms": [[n, tally.norm_title(n)] for n in sorted({r.norm for r in results}, key=tally.norm_order)],
+        "norms": [[n, tally.norm_title(n)] for n in sorted(set(norms), key=tally.norm_order)],
         "glyphs": glyphs,
         "columns": parity.COLUMNS,
         "diagnosisFailed": DIAGNOSIS_FAILED,
@@ -105,9 +106,10 @@ def pack(groups: Sequence[tally.Group], findings: Sequence[Finding], glyphs: Map
         "cases": {
             "group": [number for number, _, _ in cases],
             "findings": [finding_numbers.get((groups[number].label, result.id), []) for number, _, result in cases],
+            "norm": norms,
             **{
                 name: [getattr(result, name) for result in results]
-                for name in ("id", "layout", "norm", "dtype", "status", "outcome")
+                for name in ("id", "layout", "dtype", "status", "outcome")
             },
         },
     }

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 import clipcheck
 from clipcheck.fixtures import meshes
 from clipcheck.fixtures.planted.job import call_arguments
-from clipcheck.fixtures.planted.rank import Stage
+from clipcheck.fixtures.planted.stage import Stage
 from clipcheck.torch_private import local
 from tests.subjects.right import gathering
 
@@ -31,7 +31,7 @@ def planted(impl, case, given):
     context = meshes.context(case.layout, case.arrangement, "cpu", facts)
     named = [(each.name, parameter) for parameter, each in facts.items()]
     before = state(stage.parameters)
-    arguments = call_arguments(case, given.max_norm)
+    arguments = call_arguments(case, given)
     result = clipcheck.audit(named, impl, *arguments, context.pp_mesh, facts=facts, mesh=context.mesh)
     assert state(stage.parameters) == before
     return summary(result)

@@ -11,6 +11,10 @@ def _local(tensor):
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
+def _wide(tensor):
+    return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
+
+
 def _wholes(parameters):
     grads = [p.grad for p in parameters if p.grad is not None]
     return [g.full_tensor() if isinstance(g, DTensor) else g for g in grads]
@@ -47,14 +51,15 @@ def dividing(parameters, max_norm, norm_type, pp_mesh=None):
             parameter.grad = grad.redistribute(
                 placements=[Replicate() if x.is_partial() else x for x in grad.placements]
             )
-    flat = torch.cat([torch.zeros(1).double(), *(g.double().flatten() for g in _wholes(parameters))])
+    flat = torch.cat([torch.zeros(1).double(), *(_wide(g).abs().flatten() for g in _wholes(parameters))])
     norm = float(_over_stages(torch.linalg.vector_norm(flat, p), p, pp_mesh))
     if norm > max_norm:
         divisor = (norm + 1e-6) / max_norm if max_norm else math.inf
         for parameter in parameters:
             if parameter.grad is not None:
                 parameter.grad = parameter.grad.clone()
-                _local(parameter.grad).div_(divisor)
+                values = _local(parameter.grad)
+                (torch.view_as_real(values) if values.is_complex() else values).div_(divisor)
     return norm
 
 
@@ -76,3 +81,33 @@ def rescaling(parameters, max_norm, norm_type, pp_mesh=None):
         if parameter.grad is not None:
             _local(parameter.grad).mul_(min(1.0, max_norm * (1 / (norm.item() + 1e-6))))
     return norm.reshape(1)
+
+
+def _shard_groups(grad):
+    if not isinstance(grad, DTensor):
+        return ()
+    return tuple(grad.device_mesh.get_group(axis) for axis, x in enumerate(grad.placements) if not x.is_replicate())
+
+
+@torch.no_grad()
+def flattening(parameters, max_norm, norm_type, pp_mesh=None):
+    """Joins the shards that share their groups into one flat fp32 tensor, and exchanges norms, never their powers."""
+    grads, p = [parameter.grad for parameter in parameters if parameter.grad is not None], float(norm_type)
+    buckets = {}
+    for grad in grads:
+        if isinstance(grad, DTensor):
+            grad = grad.redistribute(placements=[Replicate() if x.is_partial() else x for x in grad.placements])
+        sizes = _local(grad).to(torch.promote_types(grad.dtype, torch.float32)).abs().flatten()
+        buckets.setdefault(_shard_groups(grad), [sizes.new_zeros(1)]).append(sizes)
+    norms = [torch.zeros((), dtype=torch.float64)]
+    for groups, shards in buckets.items():
+        norm = torch.linalg.vector_norm(torch.cat(shards), p)
+        for group in groups:
+            every = norm.new_empty(group.size())
+            dist.all_gather_into_tensor(every, norm.reshape(1), group)
+            norm = torch.linalg.vector_norm(every, p)
+        norms.append(norm.double().cpu())
+    norm = _over_stages(torch.linalg.vector_norm(torch.stack(norms), p), p, pp_mesh)
+    if grads:
+        torch._foreach_mul_([_local(grad) for grad in grads], min(1.0, max_norm / (norm.item() + 1e-6)))
+    return norm

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial
 
 from clipcheck.capture.tensors import axis_names, dtype_name, own_rank, part_of, placement_of
-from clipcheck.core.geometry import Place, coordinates, shard
+from clipcheck.core.geometry import Place, PlaceKind, coordinates, shard
 from clipcheck.recording import regions
 from clipcheck.recording.records import Declarations, Piece
 from clipcheck.torch_private import local, root_mesh
@@ -36,13 +36,13 @@ def split(piece: Piece, shape: tuple[int, ...], cuts: Sequence[tuple[str, Place,
     """Return the piece as a part of a whole. Each cut is an axis, a placement, the axis's size and our index."""
     runs = regions.runs_after(shape, [each[1:] for each in cuts])
     span = (0, math.prod(map(regions.length, runs)))
-    axes, places = tuple(each[0] for each in cuts), tuple(each[1] for each in cuts)
+    axes, places = tuple(each[0] for each in cuts), tuple(_as_written(each[1]) for each in cuts)
     return dataclasses.replace(piece, shape=shape, runs=runs, span=span, mesh=mesh, axes=axes, places=places)
 
 
 def fragment(piece: Piece, start: int, count: int, axis: str, mesh: str) -> Piece:
     """Return consecutive elements of a piece that has been flattened and split over an axis."""
-    axes, places = (axis, *piece.axes), (shard(0), *piece.places)
+    axes, places = (axis, *piece.axes), (_as_written(shard(0)), *piece.places)
     return dataclasses.replace(piece, span=(start, start + count), mesh=mesh, axes=axes, places=places)
 
 
@@ -124,3 +124,7 @@ class Declared:
 
 def _is_at(axes: Axes, where: Mapping[str, int]) -> bool:
     return all(axis in axes and axes[axis][0] == index for axis, index in where.items())
+
+
+def _as_written(place: Place) -> tuple[PlaceKind, int, int]:
+    return place.kind, place.dim, place.split_factor
