@@ -56,9 +56,14 @@ def placement_of(tensor: Tensor) -> Placement:
     return Placement(axis_names(tensor.device_mesh), tuple(map(_as_place, tensor.placements)), plain=False)
 
 
+@functools.lru_cache(maxsize=256)
+def _ranks_on(mesh: DeviceMesh) -> np.ndarray:
+    return np.array(mesh.mesh.tolist())
+
+
 @functools.lru_cache(maxsize=1024)
 def _part_on(mesh: DeviceMesh, placements: tuple[dtensor.Placement, ...], shape: tuple[int, ...], rank: int) -> Part:
-    return part_on_mesh(shape, list(map(_as_place, placements)), np.array(mesh.mesh.tolist()), rank)
+    return part_on_mesh(shape, list(map(_as_place, placements)), _ranks_on(mesh), rank)
 
 
 def part_of(tensor: Tensor) -> Part:
