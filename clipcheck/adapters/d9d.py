@@ -27,6 +27,8 @@ class D9d(Clipper):
         _REJECTED_SHARDS: "it rejects, on purpose, a tensor with Shard on more than one mesh axis",
         "missing-grad": "it rejects, on purpose, a trainable parameter without a gradient",
         "partial": "it documents that it reduces only over sharded axes: its synchronizer sums gradients first",
+        "unnamed-mesh": "it rejects, on purpose, a mesh without names",
+        "frozen-with-gradient": "it documents that it skips parameters which do not require gradients",
         "tied": "it cannot be told that two stages hold the same weight",
     }
 

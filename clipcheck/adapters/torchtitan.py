@@ -29,9 +29,11 @@ class Torchtitan(Clipper):
     }
 
     def unsupported(self, case: Case) -> str | None:
-        """Also refuse plain tensors on the expert path, in the versions that have one."""
+        """Also refuse plain tensors and unnamed meshes on the expert path, in the versions that have one."""
         if _HAS_EXPERT_PATH and "ep" in case.layout and "plain" in case.features:
             return "the expert path asserts that every parameter is a DTensor"
+        if _HAS_EXPERT_PATH and "ep" in case.layout and "unnamed-mesh" in case.features:
+            return "the expert path asserts that every mesh has names"
         return super().unsupported(case)
 
     def clip(

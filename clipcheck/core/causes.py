@@ -80,6 +80,7 @@ class Basis(enum.Enum):
     ORDINARY_THRESHOLD = enum.auto()
     ORDINARY_SCALE = enum.auto()
     ORDINARY_DTYPE = enum.auto()
+    ORDINARY_NORM = enum.auto()
     RETURNED_NORM = enum.auto()
     """The norm that the clip returned, which another cause shows to be wrong."""
     NO_NORM = enum.auto()

@@ -12,7 +12,8 @@ def norm(gradients: np.ndarray, p: float) -> float:
         return 0.0
     if math.isinf(p):
         return float(sizes.max())
-    total = float((sizes**p).sum())
+    with np.errstate(over="ignore"):
+        total = float((sizes**p).sum())
     return math.sqrt(total) if p == 2 else total ** (1 / p)
 
 

@@ -15,7 +15,7 @@ from clipcheck.core.floats import FORMATS
 from clipcheck.core.observation import Observation
 from clipcheck.core.probing import Prober, Trigger
 from clipcheck.core.verdict import CheckName, Verdict
-from clipcheck.diagnosis import norms, scaling
+from clipcheck.diagnosis import counting, norms, scaling
 from clipcheck.diagnosis.fields import based_on, located
 from clipcheck.diagnosis.judged_call import JudgedCall, ProbeFailed
 from clipcheck.judge.gradients import check_gradients
@@ -87,13 +87,20 @@ def _first_causes(call: JudgedCall) -> list[Cause]:
 
 
 def _hidden_by_the_bound(call: JudgedCall) -> list[Cause]:
-    """A wrong norm can lie within a 16-bit bound, and then shows only as ranks that disagree. Raises `ProbeFailed`."""
+    """A wrong norm can lie within its bound, and then shows only as ranks that disagree. Raises `ProbeFailed`.
+
+    That happens in 16 bits, and where the parameter that is miscounted is far smaller than another.
+    """
     for variant in call.variants:
         if variant.trigger is Trigger.DTYPE and {CheckName.NORM, CheckName.RANKS_AGREE} <= set(
             call.run(variant).failed
         ):
             return [based_on(Basis.ORDINARY_DTYPE, cause) for cause in norms.explain(call.run(variant))]
-    return []
+    if not call.can_probe:
+        return []
+    first = counting.explain(call).causes[0]
+    miscount = first.related if first.kind is CauseKind.UNEXPLAINED else first
+    return [miscount] if miscount else []
 
 
 def _first_cause(call: JudgedCall) -> Cause:

@@ -6,12 +6,12 @@ import math
 from collections.abc import Sequence
 from typing import Literal
 
-from clipcheck.core.causes import Cause, CauseKind
+from clipcheck.core.causes import Basis, Cause, CauseKind
 from clipcheck.core.evidence import Logged, Nonfinite, NoNumber, OnlyWith, OtherValue
 from clipcheck.core.probing import Trigger
 from clipcheck.core.verdict import CheckName
 from clipcheck.diagnosis import counting, formula, triggers
-from clipcheck.diagnosis.fields import furthest, ratio
+from clipcheck.diagnosis.fields import based_on, furthest, ratio
 from clipcheck.diagnosis.judged_call import JudgedCall, ProbeFailed
 
 _LOCAL_AT_MOST = 1.01
@@ -24,9 +24,13 @@ def explain(call: JudgedCall) -> list[Cause]:
         return [call.cause(CauseKind.NO_NORM, CheckName.NORM, NoNumber(missing[0]))]
     if cause := _other_value(call) or triggers.carried_over(call, CheckName.NORM) or formula.explain(call):
         return [cause]
+    if not call.can_probe and (causes := _with_the_l2_norm(call)):
+        return causes
     counted = counting.explain(call)
     if counted.is_explained:
         return _with_rank_order(call, counted.causes)
+    if cause := _terms_not_joined(call, counted):
+        return [cause]
     if cause := triggers.triggered(call, CheckName.NORM):
         return _counted_otherwise(call, cause) or [cause]
     if counted.is_blurred and (cause := formula.imprecise(call, probes_are_blurred=True)):
@@ -38,6 +42,21 @@ def explain(call: JudgedCall) -> list[Cause]:
     if counted.is_all_once and (cause := formula.imprecise(call, counted.is_blurred)):
         return [cause]
     return counted.causes
+
+
+def _with_the_l2_norm(call: JudgedCall) -> list[Cause]:
+    """A high norm cannot be probed. If the call fails with the L2 norm too, that one can."""
+    for variant in call.variants:
+        if variant.trigger is Trigger.NORM_ORDER and CheckName.NORM in call.run(variant).failed:
+            return [based_on(Basis.ORDINARY_NORM, cause) for cause in explain(call.run(variant))]
+    return []
+
+
+def _terms_not_joined(call: JudgedCall, counted: counting.Counted) -> Cause | None:
+    """Probes use Partial(sum), and so cannot predict the value for another reduce op. What they show still holds."""
+    shown = counted.causes[0].related
+    has_other_op = any(each.trigger in (Trigger.PARTIAL_AVG, Trigger.PARTIAL_EXTREME) for each in call.variants)
+    return shown if has_other_op and shown and shown.kind is CauseKind.PARTIAL_NOT_SUMMED else None
 
 
 def _with_rank_order(call: JudgedCall, causes: list[Cause]) -> list[Cause]:

@@ -20,6 +20,7 @@ _LEADS = {
     Basis.ORDINARY_THRESHOLD: "It fails at an ordinary threshold too.",
     Basis.ORDINARY_SCALE: "It fails at an ordinary scale too.",
     Basis.ORDINARY_DTYPE: "It fails in fp32 too, where the bound is tighter.",
+    Basis.ORDINARY_NORM: "It fails with the L2 norm too.",
     Basis.RETURNED_NORM: "The scaling does not follow the norm that it returns.",
     Basis.NO_NORM: "It does not clip.",
     Basis.OWN_NORMS: "Each rank clips by the norm of its own shard or stage. In the norm,",
