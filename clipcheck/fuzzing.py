@@ -51,6 +51,10 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     """Add the command's options."""
 
     def add(name: str, **settings: Any) -> None:
+        if name == "--case-timeout":  # a hang is met several times while it is shrunk
+            settings |= {"default": 30.0, "help": "seconds until a case is hung (default: 30)"}
+        if name == "--seed":
+            settings["help"] = "another series of cases (default: 0)"
         if name not in ("--case", "--profile", "--bitwise", "--nnodes", "--node-rank", "--rdzv-endpoint"):
             parser.add_argument(name, **settings)
 

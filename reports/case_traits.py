@@ -161,6 +161,8 @@ def _traits(result: Result) -> set[_Trait]:
     if result.variant not in _ORDINARY_VARIANTS and not is_described:
         found.add(_Trait(_About.VARIANT, 0, f"in the {result.variant} cases", False))
     for feature in result.features:
+        if result.suite == GENERATED and feature == "fsdp-replicated":  # shrinking makes it so wherever it can
+            continue
         is_ordinary = feature in _ORDINARY_FEATURES
         about = _About.ORDINARY_FEATURE if is_ordinary else _About.AWKWARD_FEATURE
         found.add(

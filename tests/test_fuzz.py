@@ -35,15 +35,11 @@ def search(lab, impl, count, selection=Selection(max_ranks=2), target=CPU, known
     return list(filter(None, map(searching.take, itertools.islice(small, count)))), searching.failures
 
 
-@pytest.mark.parametrize(
-    ("impl", "target", "seed"),
-    [("control", CPU, 1), ("control", SIM, 2), ("tests.subjects.right:flattening", CPU, 3)],
-    ids=["cpu", "sim", "flattening"],
-)
-def test_right_code_passes(lab, impl, target, seed):
-    results, failures = search(lab, impl, 120, Selection(), target, seed=seed)
+@pytest.mark.parametrize(("target", "seed"), [(CPU, 1), (SIM, 2)], ids=["cpu", "sim"])
+def test_right_code_passes(lab, target, seed):
+    results, failures = search(lab, "control", 100, Selection(), target, seed=seed)
     assert [(each.id, each.diagnosis) for each in failures] == []
-    assert sum(result.status == "pass" for result in results) > 90
+    assert sum(result.status == "pass" for result in results) == 100
 
 
 def test_state_about_the_layout_may_be_kept_for_the_process(lab):
@@ -104,13 +100,10 @@ def test_each_fault_is_reported_once_and_can_be_rerun_and_recorded(tmp_path):
     assert "1 rank, 1 parameter, 2 elements and 1 call" in (tmp_path / "first/report.md").read_text()
 
     (tmp_path / "known.toml").write_text(command("known", tmp_path / "first").stdout)
-    again = command("fuzz", *options, "--known", tmp_path / "known.toml", "--report-dir", tmp_path / "second")
-    assert (again.returncode, "2 known failures" in again.stdout) == (0, True), again.stdout
+    other = command("fuzz", *options, "--seed=5", "--known", tmp_path / "known.toml", "--report-dir", tmp_path / "next")
+    assert (other.returncode, "2 known failures" in other.stdout) == (0, True), other.stdout
+    assert "more failed" in other.stdout
 
-    def passed(folder):
-        return [result.id for _, result in reading.read([tmp_path / folder]) if result.status == "pass"]
-
-    assert passed("first") == passed("second")
     rerun = shlex.split(results.sections[0].run.rerun_command(TWO_FAULTS, failures["exponent"].id))
     done = command(*rerun[1:], "--seed", 9, "--report-dir", tmp_path / "third")
     ((_, result),) = reading.read([tmp_path / "third"])

@@ -30,6 +30,7 @@ class Trigger(enum.StrEnum):
     THRESHOLD = "threshold"
     SCALE = "scale"
     DTYPE = "dtype"
+    MIXED_DTYPES = "mixed-dtypes"
     GENERATOR = "generator"
     STRING_NORM = "string-norm"
     INTEGER_ARGUMENTS = "integer-arguments"

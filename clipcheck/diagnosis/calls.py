@@ -15,7 +15,7 @@ from clipcheck.core.floats import FORMATS
 from clipcheck.core.observation import Observation
 from clipcheck.core.probing import Prober, Trigger
 from clipcheck.core.verdict import CheckName, Verdict
-from clipcheck.diagnosis import counting, norms, scaling
+from clipcheck.diagnosis import norms, scaling
 from clipcheck.diagnosis.fields import based_on, located
 from clipcheck.diagnosis.judged_call import JudgedCall, ProbeFailed
 from clipcheck.judge.gradients import check_gradients
@@ -96,11 +96,7 @@ def _hidden_by_the_bound(call: JudgedCall) -> list[Cause]:
             call.run(variant).failed
         ):
             return [based_on(Basis.ORDINARY_DTYPE, cause) for cause in norms.explain(call.run(variant))]
-    if not call.can_probe:
-        return []
-    first = counting.explain(call).causes[0]
-    miscount = first.related if first.kind is CauseKind.UNEXPLAINED else first
-    return [miscount] if miscount else []
+    return norms.small_miscount(call)
 
 
 def _first_cause(call: JudgedCall) -> Cause:

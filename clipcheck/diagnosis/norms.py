@@ -63,8 +63,7 @@ def _with_rank_order(call: JudgedCall, causes: list[Cause]) -> list[Cause]:
     """Probes keep the order of the ranks, so they cannot show that a miscount needs it."""
     with contextlib.suppress(ProbeFailed):
         if call.is_cured_by(Trigger.RANK_ORDER, CheckName.NORM):
-            evidence = OnlyWith(Trigger.RANK_ORDER, (), call.quote(CheckName.NORM))
-            return [dataclasses.replace(each, related=Cause(CauseKind.TRIGGER, evidence=evidence)) for each in causes]
+            return [_only_with(Trigger.RANK_ORDER, call, cause) for cause in causes]
     return causes
 
 
@@ -80,6 +79,28 @@ def _counted_otherwise(call: JudgedCall, triggered: Cause) -> list[Cause]:
             if (counted := counting.explain(kept, classes)).is_explained:
                 return [dataclasses.replace(cause, related=triggered) for cause in counted.causes]
     return []
+
+
+def small_miscount(call: JudgedCall) -> list[Cause]:
+    """Return a miscount that probes show, although it leaves the norm of this call within its bound."""
+
+    def shown_by(probed: JudgedCall) -> Cause | None:
+        first = counting.explain(probed).causes[0]
+        return first.related if first.kind is CauseKind.UNEXPLAINED else first
+
+    with contextlib.suppress(ProbeFailed):
+        if cause := shown_by(call):
+            return [cause]
+        for variant in call.variants:
+            if variant.keeping and call.is_cured_by(variant.trigger, CheckName.RANKS_AGREE):
+                cause = shown_by(JudgedCall(call.observation, call.verdict, variant.keeping))
+                return [_only_with(variant.trigger, call, cause)] if cause else []
+    return []
+
+
+def _only_with(trigger: Trigger, call: JudgedCall, cause: Cause) -> Cause:
+    evidence = OnlyWith(trigger, (), call.quote(call.failed[0]))
+    return dataclasses.replace(cause, related=Cause(CauseKind.TRIGGER, evidence=evidence))
 
 
 def _other_value(call: JudgedCall) -> Cause | None:

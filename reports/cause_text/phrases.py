@@ -11,6 +11,7 @@ _TRIGGERS = {
     Trigger.THRESHOLD: "this max_norm",
     Trigger.SCALE: "this scale of gradients",
     Trigger.DTYPE: "this dtype",
+    Trigger.MIXED_DTYPES: "bf16 gradients beside fp16 ones",
     Trigger.GENERATOR: "a generator of parameters",
     Trigger.STRING_NORM: 'norm_type="inf"',
     Trigger.INTEGER_ARGUMENTS: "integer arguments",

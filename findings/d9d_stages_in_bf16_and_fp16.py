@@ -1,0 +1,24 @@
+"""d9d: a bf16 stage and an fp16 stage send buffers of one size, so each silently misreads the other's norm.
+
+torchrun --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1 THIS_FILE
+"""
+
+import datetime
+import os
+
+import torch
+import torch.distributed as dist
+from d9d.internals.grad_norm import clip_grad_norm_distributed_, group_parameters_for_norm
+from torch.distributed.device_mesh import init_device_mesh
+
+dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=10))
+stages, rank = init_device_mesh("cpu", (2,)), dist.get_rank()
+grad = torch.tensor([3.0 + rank], dtype=torch.float16 if rank else torch.bfloat16)
+weight = torch.nn.Parameter(torch.zeros_like(grad))
+weight.grad = grad
+
+print(f"rank {rank}: should be 5.0", flush=True)
+got = clip_grad_norm_distributed_(group_parameters_for_norm([weight]), 1.0, 2.0, stages).item()
+print(f"rank {rank}: got {got}", flush=True)
+dist.barrier()
+os._exit(got != 5)
