@@ -14,7 +14,7 @@ from clipcheck.reports.cause_text import TITLES
 from tests.conftest import CPU, ROOT, SIM, cases
 
 FAULTS = catalogue()
-SECOND_CAUSES = {"clips-those-of-the-first-step": ["uneven"]}
+SECOND_CAUSES = {"clips-those-of-the-first-step": ["uneven"], "frozen-gradients-skipped": ["uneven"]}
 """A parameter that never reaches the clip is missing from the norm, and is not scaled either."""
 
 

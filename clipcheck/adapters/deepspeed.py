@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from clipcheck.adapters.split_axes import FIXED_GROUPS
 from clipcheck.api import Case, Clipper, Context
 
 NO_SHARED_MEMORY_OP = "the shared-memory all-reduce op, which only inference calls, is not compiled"
@@ -52,14 +53,17 @@ class ModelParallelUnit:
 
 
 @functools.cache
-def _unit(device: str, stage: DeviceMesh | None, has_pipeline: bool) -> ModelParallelUnit:
+def _unit(device: str, stage: DeviceMesh | None, pp_mesh: DeviceMesh | None) -> ModelParallelUnit:
     join_deepspeed()
     names = (stage.mesh_dim_names or ()) if stage else ()
     copies = ("dp", "ddp", "cp_ddp", "cp") if "fsdp" in names else ("dp", "ddp", "cp_ddp")
     data = [axis for axis, name in enumerate(names, 1) if name in copies]
-    if not has_pipeline:
+    if pp_mesh is None:
         data.insert(0, 0)  # ranks outside the mesh hold copies
     ranks = torch.arange(dist.get_world_size()).view(-1, *(stage.shape if stage else ()))
+    peers = torch.tensor([dist.get_rank()]) if pp_mesh is None else pp_mesh.mesh
+    if stage is not None and len(peers) == len(ranks):  # the meshes hold every rank, in whatever order
+        ranks = torch.stack([stage.mesh + peer - dist.get_rank() for peer in peers])
     ranks = ranks.movedim(data, list(range(len(data))))
     ranks = ranks.reshape(math.prod(ranks.shape[: len(data)]), -1)
     return ModelParallelUnit(DeviceMesh(device, ranks, mesh_dim_names=("data", "model")))
@@ -100,7 +104,7 @@ class Function(Clipper):
 
     package = "deepspeed"
     shim = NO_SHARED_MEMORY_OP
-    limits = {"partial": "it takes plain gradients, and cannot be told that one is a term of a sum"}
+    limits = {"partial": "it takes plain gradients, and cannot be told that one is a term of a sum", **FIXED_GROUPS}
 
     def unsupported(self, case: Case) -> str | None:
         """Also refuse, where copies would add to the norm, a parameter that is split over a part of the group."""
@@ -113,6 +117,6 @@ class Function(Clipper):
         """Clip flagged stand-ins for the parameters, and return the norm."""
         mpu = groups.mpu if context.audited else None
         if mpu is None:
-            mpu = _unit(context.device, context.mesh, context.pp_mesh is not None)
+            mpu = _unit(context.device, context.mesh, context.pp_mesh)
         with mock.patch.object(groups, "mpu", mpu):  # the engine registers its mpu there
             return clip_grad_norm_((_flagged(each, context) for each in parameters), max_norm, norm_type, mpu)

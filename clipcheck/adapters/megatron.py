@@ -24,7 +24,7 @@ from torch.overrides import TorchFunctionMode
 
 from clipcheck.adapters.control import local
 from clipcheck.adapters.cuda_on_cpu import cuda_on_cpu
-from clipcheck.adapters.split_axes import axes_of, split_axes
+from clipcheck.adapters.split_axes import FIXED_GROUPS, axes_of, coordinates_on, split_axes
 from clipcheck.api import Case, Clipper, Context
 
 _FLAGS = ("tensor_model_parallel", "shared", "allreduce")
@@ -68,13 +68,13 @@ def _first_rank(mesh: DeviceMesh | None, axes: frozenset[str]) -> int:
     """Return the lowest rank that differs from this one only along some axes of a mesh."""
     if mesh is None or axes.isdisjoint(axes_of(mesh)):
         return dist.get_rank()
-    along = [slice(None) if axis in axes else mesh.get_local_rank(axis) for axis in axes_of(mesh)]
+    along = [slice(None) if axis in axes else index for axis, index in coordinates_on(mesh).items()]
     return int(mesh.mesh[tuple(along)].min())
 
 
 def _flagged_shard(parameter: Tensor, context: Context) -> Tensor:
     """Return a stand-in for the weight, which shares the memory of its local gradient."""
-    shard: Any = torch.zeros_like(local(parameter))
+    shard: Any = torch.zeros_like(local(parameter if parameter.grad is None else parameter.grad))
     shard.grad = None if parameter.grad is None else local(parameter.grad)
     if context.audited:
         vars(shard).update({flag: getattr(parameter, flag) for flag in _FLAGS if hasattr(parameter, flag)})
@@ -130,7 +130,12 @@ class Megatron(Clipper):
 
     package = "megatron-core"
     shim = 'without a GPU, "cuda" means the CPU, and Tensor.type() gives the CUDA name of a CPU tensor\'s type'
-    limits = {"partial": "it cannot be told that a gradient is a term of a sum: finalize_model_grads adds those first"}
+    limits = {
+        "partial": "it cannot be told that a gradient is a term of a sum: finalize_model_grads adds those first",
+        "complex": "the clip asserts fp32",
+        "frozen-with-gradient": "its optimizers are built only from the parameters that require a gradient",
+        **FIXED_GROUPS,
+    }
 
     def unsupported(self, case: Case) -> str | None:
         """Also refuse the dtypes that it rejects, and what only one of its step and its functions can be told."""

@@ -18,7 +18,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from clipcheck.adapters.control import local
 from clipcheck.adapters.cuda_on_cpu import cuda_on_cpu
-from clipcheck.adapters.split_axes import axes_of, split_axes
+from clipcheck.adapters.split_axes import FIXED_GROUPS, axes_of, coordinates_on, split_axes
 from clipcheck.api import Clipper, Context
 
 
@@ -46,11 +46,11 @@ def _own_group(replicas: tuple[tuple[int, ...], ...]) -> ProcessGroup:
 
 def _marked_shard(parameter: Tensor, replica: Iterable[int], context: Context) -> NanotronParameter:
     """Return a stand-in for the weight, which shares the memory of its local gradient."""
-    shard = NanotronParameter(torch.zeros_like(local(parameter)))
+    shard = NanotronParameter(torch.zeros_like(local(parameter if parameter.grad is None else parameter.grad)))
     shard.grad = None if parameter.grad is None else local(parameter.grad)
     facts = context.facts[parameter]
     mesh = context.expert_mesh if facts.expert else context.mesh
-    place = {} if mesh is None else {axis: mesh.get_local_rank(axis) for axis in split_axes(parameter, facts)}
+    place = {} if mesh is None else {axis: coordinates_on(mesh)[axis] for axis in split_axes(parameter, facts)}
     stages = facts.tied or (0 if context.pp_mesh is None else context.pp_mesh.get_local_rank(),)
     holders = tuple(rank for rank in _ranks(context, mesh, place, stages) if rank in replica)
     if len(holders) > 1:
@@ -64,7 +64,9 @@ class Nanotron(Clipper):
     package = "nanotron"
     shim = 'without a GPU, "cuda" means the CPU'
     limits = {
-        "partial": "it cannot be told that a gradient is a term of a sum: sync_tied_weights_gradients adds those first"
+        "partial": "it cannot be told that a gradient is a term of a sum: sync_tied_weights_gradients adds those first",
+        "frozen-with-gradient": "its trainer passes only the parameters that require a gradient",
+        **FIXED_GROUPS,
     }
 
     @torch.no_grad()

@@ -38,7 +38,7 @@ class NormsTwiceIn16Bits(ReplicatedOverCounted):
         return Control.shard_groups(self, parameter)
 
 
-@fault("coordinates-from-the-rank", "trigger", "planted/fsdp2-tp2/L2/fp32/transposed-mesh")
+@fault("coordinates-from-the-rank", "left-out", "planted/fsdp2-tp2/L2/fp32/transposed-mesh")
 class CoordinatesFromTheRank(Control):
     """It counts a replica on its first rank alone, and finds that rank as if init_device_mesh had made the mesh."""
 
