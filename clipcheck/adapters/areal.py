@@ -7,7 +7,7 @@ from areal.engine.fsdp_utils.grad import fsdp2_clip_grad_norm
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from clipcheck.adapters.split_axes import axes_of, split_axes
+from clipcheck.adapters.split_axes import FIXED_GROUPS, axes_of, split_axes
 from clipcheck.api import Case, Clipper, Context
 
 
@@ -38,6 +38,7 @@ class Areal(Clipper):
         "fsdp-replicated": "it takes one FSDP group for all gradients, and cannot be told that some are whole along it",
         "string-norm": "norm_type is declared as a float, and no string is documented",
         "generator": "the parameters are declared as a list",
+        "own-mesh": FIXED_GROUPS["own-mesh"],
     }
     offloads = False
 

@@ -42,6 +42,8 @@ class Archon(Areal):
         "tied": Areal.limits["tied"],
         "fsdp-replicated": Areal.limits["fsdp-replicated"],
         "cp-replicated": "Archon documents that the ranks of cp take part in sharding the weights",
+        "own-mesh": Areal.limits["own-mesh"],
+        "renumbered-ranks": "the engine builds its own meshes, and cannot be told of another order of ranks",
     }
 
     def unsupported(self, case: Case) -> str | None:
