@@ -2,7 +2,6 @@
 
 import enum
 import functools
-import itertools
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -75,15 +74,10 @@ class Part(NamedTuple):
         return math.prod(self.shape)
 
 
-@functools.cache
-def _positions(shape: tuple[int, ...]) -> list[tuple[int, ...]]:
-    return list(itertools.product(*map(range, shape)))
-
-
 def part_on_mesh(shape: tuple[int, ...], places: Sequence[Place], mesh: np.ndarray, rank: int) -> Part:
     """Return a rank's part of a tensor. `mesh` holds the ranks of that rank's mesh, with one dim for each place."""
-    coordinate = _positions(mesh.shape)[mesh.ravel().tolist().index(rank)]
-    steps = list(zip(places, coordinate, strict=True))
+    coordinate = np.unravel_index(np.argmax(mesh == rank), mesh.shape)
+    steps = [(place, int(index)) for place, index in zip(places, coordinate, strict=True)]
     box = cut(shape, [(place, size, index) for (place, index), size in zip(steps, mesh.shape, strict=True)])
     replica = tuple(index for place, index in steps if place.splits)
     team = mesh[tuple(slice(None) if place.is_partial else index for place, index in steps)]

@@ -6,7 +6,7 @@ stage is then set against what the stage before really gave, which shows a secon
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from clipcheck.core import reference
 from clipcheck.core.causes import Basis, Cause, CauseKind
@@ -20,8 +20,8 @@ from clipcheck.diagnosis.fields import based_on, located
 from clipcheck.diagnosis.judged_call import JudgedCall, ProbeFailed
 from clipcheck.judge.gradients import check_gradients
 
-GRAVEST_FIRST = (CheckName.NORM, CheckName.NONFINITE, *scaling.CHECKS, CheckName.LOGGED, CheckName.RANKS_AGREE)
-CLIP_CHECKS = frozenset(GRAVEST_FIRST)
+_GRAVEST_FIRST = (CheckName.NORM, CheckName.NONFINITE, *scaling.CHECKS, CheckName.LOGGED, CheckName.RANKS_AGREE)
+CLIP_CHECKS = frozenset(_GRAVEST_FIRST)
 """The checks on one call of a clip."""
 
 _NORM_IS_NO_GUIDE = {CauseKind.OVERFLOW, CauseKind.UNDERFLOW, CauseKind.PRECISION, CauseKind.EPSILON, CauseKind.STALE}
@@ -32,14 +32,18 @@ _ROUNDING = 4 * FORMATS["bf16"].roundoff
 
 def gravest_check(verdict: Verdict) -> CheckName | None:
     """Return the gravest of the checks on a clip that fail, if any does."""
-    failed = verdict.failed()
-    return next((check for check in GRAVEST_FIRST if check in failed), None)
+    return gravest_of(verdict.failed())
+
+
+def gravest_of(failed: Collection[str]) -> CheckName | None:
+    """Return the gravest of the checks on a clip that are among these names, if any is."""
+    return next((check for check in _GRAVEST_FIRST if check in failed), None)
 
 
 def gravest(verdicts: Sequence[Verdict]) -> int | None:
     """Return the index of the first call that fails the gravest check, or None if every call passes by itself."""
     checks = [gravest_check(verdict) for verdict in verdicts]
-    return next((checks.index(check) for check in GRAVEST_FIRST if check in checks), None)
+    return next((checks.index(check) for check in _GRAVEST_FIRST if check in checks), None)
 
 
 def on_one_rank(cause: Cause) -> Cause:
