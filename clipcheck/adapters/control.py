@@ -22,6 +22,21 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
+def gradient_or_weight(parameter: Tensor) -> Tensor:
+    """Return the tensor whose placements count. A gradient need not be placed as its weight is."""
+    return parameter if parameter.grad is None else parameter.grad
+
+
+def shard_groups(parameter: Tensor, context: Context) -> tuple[ProcessGroup, ...]:
+    """Return the groups whose ranks hold different elements of a parameter's gradient."""
+    tensor = gradient_or_weight(parameter)
+    if isinstance(tensor, DTensor):
+        axes = [i for i, p in enumerate(tensor.placements) if not (p.is_replicate() or p.is_partial())]
+        return tuple(tensor.device_mesh.get_group(axis) for axis in axes)
+    mesh = context.facts[parameter].split_over
+    return () if mesh is None else tuple(mesh.get_all_groups())
+
+
 class Control(Clipper):
     """Clips by a norm that it accumulates in float64, counting each element once."""
 
@@ -76,12 +91,7 @@ class Control(Clipper):
 
     def shard_groups(self, parameter: Tensor) -> tuple[ProcessGroup, ...]:
         """Return the groups whose ranks hold different elements of the gradient."""
-        tensor = parameter if parameter.grad is None else parameter.grad
-        if isinstance(tensor, DTensor):
-            axes = [i for i, p in enumerate(tensor.placements) if not (p.is_replicate() or p.is_partial())]
-            return tuple(tensor.device_mesh.get_group(axis) for axis in axes)
-        mesh = self.context.facts[parameter].split_over
-        return () if mesh is None else tuple(mesh.get_all_groups())
+        return shard_groups(parameter, self.context)
 
     def values(self, grad: Tensor) -> Tensor:
         """Return this rank's elements. The parts of a Partial gradient must be added before any norm is taken."""

@@ -22,7 +22,7 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 from torch.overrides import TorchFunctionMode
 
-from clipcheck.adapters.control import local
+from clipcheck.adapters.control import gradient_or_weight, local
 from clipcheck.adapters.cuda_on_cpu import cuda_on_cpu
 from clipcheck.adapters.split_axes import FIXED_GROUPS, axes_of, coordinates_on, split_axes
 from clipcheck.api import Case, Clipper, Context
@@ -74,7 +74,7 @@ def _first_rank(mesh: DeviceMesh | None, axes: frozenset[str]) -> int:
 
 def _flagged_shard(parameter: Tensor, context: Context) -> Tensor:
     """Return a stand-in for the weight, which shares the memory of its local gradient."""
-    shard: Any = torch.zeros_like(local(parameter if parameter.grad is None else parameter.grad))
+    shard: Any = torch.zeros_like(local(gradient_or_weight(parameter)))
     shard.grad = None if parameter.grad is None else local(parameter.grad)
     if context.audited:
         vars(shard).update({flag: getattr(parameter, flag) for flag in _FLAGS if hasattr(parameter, flag)})

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
-from clipcheck.adapters.control import local
+from clipcheck.adapters.control import gradient_or_weight, local
 from clipcheck.adapters.cuda_on_cpu import cuda_on_cpu
 from clipcheck.adapters.split_axes import FIXED_GROUPS, axes_of, coordinates_on, split_axes
 from clipcheck.api import Clipper, Context
@@ -46,7 +46,7 @@ def _own_group(replicas: tuple[tuple[int, ...], ...]) -> ProcessGroup:
 
 def _marked_shard(parameter: Tensor, replica: Iterable[int], context: Context) -> NanotronParameter:
     """Return a stand-in for the weight, which shares the memory of its local gradient."""
-    shard = NanotronParameter(torch.zeros_like(local(parameter if parameter.grad is None else parameter.grad)))
+    shard = NanotronParameter(torch.zeros_like(local(gradient_or_weight(parameter))))
     shard.grad = None if parameter.grad is None else local(parameter.grad)
     facts = context.facts[parameter]
     mesh = context.expert_mesh if facts.expert else context.mesh
@@ -65,7 +65,7 @@ class Nanotron(Clipper):
     shim = 'without a GPU, "cuda" means the CPU'
     limits = {
         "partial": "it cannot be told that a gradient is a term of a sum: sync_tied_weights_gradients adds those first",
-        "frozen-with-gradient": "its trainer passes only the parameters that require a gradient",
+        "frozen-with-gradient": "it asserts that every parameter requires a gradient",
         **FIXED_GROUPS,
     }
 

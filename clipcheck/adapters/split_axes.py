@@ -4,6 +4,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from clipcheck.adapters.control import gradient_or_weight
 from clipcheck.api import Facts
 from clipcheck.capture.tensors import axis_names
 
@@ -21,7 +22,7 @@ def axes_of(mesh: DeviceMesh | None) -> tuple[str, ...]:
 
 def split_axes(parameter: Tensor, facts: Facts) -> frozenset[str]:
     """Return the axes along which ranks hold different parts of a parameter's gradient."""
-    tensor = parameter if parameter.grad is None else parameter.grad
+    tensor = gradient_or_weight(parameter)
     if not isinstance(tensor, DTensor):
         return frozenset(axes_of(facts.split_over))
     pairs = zip(axes_of(tensor.device_mesh), tensor.placements, strict=True)

@@ -6,11 +6,10 @@ from unittest import mock
 
 import torch
 from torch import Tensor
-from torch.distributed import ProcessGroup
-from torch.distributed.tensor import DTensor
 from torchrec.optim.clipping import GradientClipping, GradientClippingOptimizer
 from torchrec.optim.keyed import KeyedOptimizer
 
+from clipcheck.adapters.control import shard_groups
 from clipcheck.adapters.torch_utils import NO_PIPELINE, NO_PLAIN_SHARDS
 from clipcheck.api import Clipper, Context
 
@@ -42,17 +41,6 @@ def _step(optimizer: GradientClippingOptimizer) -> Any:
     return norms[-1]
 
 
-def _shard_groups(parameter: Tensor, context: Context) -> list[ProcessGroup]:
-    tensor = parameter if parameter.grad is None else parameter.grad
-    if isinstance(tensor, DTensor):
-        axes = [
-            axis for axis, place in enumerate(tensor.placements) if not (place.is_replicate() or place.is_partial())
-        ]
-        return [tensor.device_mesh.get_group(axis) for axis in axes]
-    mesh = context.facts[parameter].split_over
-    return [] if mesh is None else mesh.get_all_groups()
-
-
 class GlobalClipping(Clipper):
     """Clips with `enable_global_grad_clip=True`, and each parameter's shard groups in `param_to_pgs`."""
 
@@ -62,7 +50,7 @@ class GlobalClipping(Clipper):
 
     def options(self, parameters: list[Tensor], context: Context) -> dict[str, Any]:
         """Return the keyword arguments for the optimizer."""
-        groups = {parameter: _shard_groups(parameter, context) for parameter in parameters}
+        groups = {parameter: list(shard_groups(parameter, context)) for parameter in parameters}
         return {"enable_global_grad_clip": True, "param_to_pgs": groups}
 
     def clip(self, parameters: Iterable[Tensor], max_norm: Any, norm_type: Any, context: Context) -> Any:
