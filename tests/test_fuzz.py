@@ -53,6 +53,16 @@ def test_a_failure_that_new_ranks_do_not_repeat_is_still_reported(lab):
     assert "passes on new ones" in failure.notes[0]
 
 
+def test_two_searches_with_one_seed_give_the_same_results(lab):
+    def found():
+        results, failures = search(lab, "fault:vectors-left-out", 20, Selection(layouts=(parse_layout("fsdp2"),)))
+        return [(each.id, each.status, each.norms, each.diagnosis) for each in (*results, *failures)]
+
+    first = found()
+    assert {status for _, status, _, _ in first} >= {"pass", "fail"}
+    assert found() == first
+
+
 def test_a_known_failure_does_not_end_the_search(lab):
     entry = Entry((TWO_FAULTS,), ("*",), ("error",), "It is on the list.", causes=(CausePattern("raises"),))
     _, failures = search(lab, TWO_FAULTS, 40, known=[entry])
