@@ -11,7 +11,7 @@ import pytest
 from clipcheck import cli, repro
 from clipcheck.core.layouts import parse_layout
 from clipcheck.core.results import Run
-from clipcheck.fixtures.generated import series
+from clipcheck.fixtures.generated import series, soundness
 from clipcheck.fixtures.generated.space import elements_of
 from clipcheck.fixtures.searching.search import Search
 from clipcheck.fixtures.selection import Selection
@@ -61,6 +61,19 @@ def test_two_searches_with_one_seed_give_the_same_results(lab):
     first = found()
     assert {status for _, status, _, _ in first} >= {"pass", "fail"}
     assert found() == first
+
+
+@pytest.mark.parametrize(
+    ("case_id", "cause"),
+    [
+        ("L3/bf16+fp16/linear=1:plain:dtype=fp16:gain=6,linear=1:plain:dtype=bf16,call", "overflow"),
+        ("L2/fp16+fp64/linear=1:plain:dtype=fp16:gain=8,linear=1:plain:dtype=fp64,call", "overflow"),
+        ("L100/fp16/linear=1:plain:gain=4,linear=15:plain,call:scale=-8", "underflow"),
+    ],
+)
+def test_a_power_that_leaves_the_range_of_fp16_is_named_whatever_else_the_case_has(lab, case_id, cause):
+    case = soundness.parse(f"generated/fsdp1/{case_id}")
+    assert lab.run("tests.subjects.searched:powers_in_their_own_dtype", case).cause == cause
 
 
 def test_a_known_failure_does_not_end_the_search(lab):

@@ -4,6 +4,7 @@ import math
 
 from clipcheck.core.causes import Cause, CauseKind
 from clipcheck.core.evidence import Norms, OnlyWith
+from clipcheck.core.floats import FORMATS
 from clipcheck.core.probing import Trigger
 from clipcheck.core.verdict import CheckName
 from clipcheck.diagnosis.formula import narrower_format
@@ -30,6 +31,8 @@ def _kind(call: JudgedCall, check: CheckName, trigger: Trigger) -> CauseKind | N
     expected, norms = call.expected, [norm or 0.0 for norm in call.norms]
     if trigger in (Trigger.PARTIAL_AVG, Trigger.PARTIAL_EXTREME) and check is CheckName.NORM:
         return CauseKind.REDUCE_OP
+    if trigger in (Trigger.DTYPE, Trigger.MIXED_DTYPES) and check is CheckName.NORM and (kind := _out_of_range(call)):
+        return kind if trigger is Trigger.DTYPE else None  # bf16 throughout cures that too, by its wider range
     if trigger not in (Trigger.SCALE, Trigger.DTYPE):
         return CauseKind.TRIGGER
     if check is CheckName.NORM and not all(map(math.isfinite, norms)):
@@ -42,3 +45,16 @@ def _kind(call: JudgedCall, check: CheckName, trigger: Trigger) -> CauseKind | N
     if narrower_format(call.verdict.checks[check].error or math.inf, expected.dtype):
         return None  # the variant may pass only because a 16-bit gradient widens its bound
     return CauseKind.TRIGGER
+
+
+def _out_of_range(call: JudgedCall) -> CauseKind | None:
+    """Return overflow or underflow if the norm looks so, and its p-th power does not fit some gradient's dtype."""
+    expected, norms = call.expected, [norm or 0.0 for norm in call.norms]
+    if math.isinf(expected.p) or not expected.norm:
+        return None
+    exponent = expected.p * math.log2(expected.norm)
+    formats = [FORMATS[param.dtype] for param in call.params]
+    if not all(map(math.isfinite, norms)):
+        return CauseKind.OVERFLOW if any(exponent > math.log2(each.largest) for each in formats) else None
+    is_subnormal = any(exponent < each.lowest_exponent + each.digits - 1 for each in formats)
+    return CauseKind.UNDERFLOW if is_subnormal and max(norms) < 2 * expected.norm else None

@@ -26,3 +26,11 @@ def tires(parameters, max_norm, norm_type, pp_mesh=None):
     """Wrong from the hundredth call of a process on, which no single case has."""
     _first["calls"] = _first.get("calls", 0) + 1
     return gathering(parameters, max_norm, norm_type, pp_mesh) * (2 if _first["calls"] >= 100 else 1)
+
+
+def powers_in_their_own_dtype(parameters, max_norm, norm_type, pp_mesh=None):
+    """Returns a norm whose terms are each gradient's norm to the power p, in that gradient's dtype."""
+    parameters = list(parameters)
+    powers = [(parameter.grad.norm(norm_type) ** norm_type).double() for parameter in parameters]
+    gathering(parameters, max_norm, norm_type, pp_mesh)
+    return sum(powers) ** (1 / norm_type)
