@@ -76,6 +76,11 @@ def test_a_power_that_leaves_the_range_of_fp16_is_named_whatever_else_the_case_h
     assert lab.run("tests.subjects.searched:powers_in_their_own_dtype", case).cause == cause
 
 
+def test_a_case_that_dtensor_gathers_wrongly_is_skipped_when_it_is_named(lab):
+    case = "generated/fsdp2-cp2-ep2/L2/fp32/experts=2:efsdp=P:ep=S0,call,ranks=1.0.2.3"
+    assert lab.run("tests.subjects.right:gathering", case).status == "skip"
+
+
 def test_a_known_failure_does_not_end_the_search(lab):
     entry = Entry((TWO_FAULTS,), ("*",), ("error",), "It is on the list.", causes=(CausePattern("raises"),))
     _, failures = search(lab, TWO_FAULTS, 40, known=[entry])

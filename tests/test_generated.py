@@ -40,6 +40,15 @@ def drawn():
     return [case for case in found if elements_of(case) < 100_000]
 
 
+def test_no_case_has_shards_that_dtensor_gathers_wrongly():
+    case = soundness.parse("generated/fsdp2-cp2-ep2/L2/fp32/experts=2:efsdp=P:ep=S0,call,ranks=1.0.2.3")
+    assert soundness.gathers_unevenly(case)
+    assert soundness.made_sound(case).id == case.id.removesuffix(",ranks=1.0.2.3")
+    fixed = registry.all_cases(Selection("full", (parse_layout("fsdp2-tp2"),), (), ("planted/*-mesh",)))
+    ordered = [each for each in (*drawn(), *fixed) if each.recipe.order]
+    assert len(ordered) > 30 and not any(map(soundness.gathers_unevenly, ordered))
+
+
 def test_an_id_holds_the_whole_case():
     for case in drawn():
         assert registry.find(case.id) == case, case.id
