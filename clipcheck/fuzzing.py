@@ -39,6 +39,7 @@ from clipcheck.reports.summary_text import plural
 from clipcheck.reports.writing import Writer, to_line
 
 DEFAULT_SECONDS = 60.0
+CASE_TIMEOUT = 30.0
 SHRINKING_SECONDS = 20.0
 """When the time is up, a failure that is being shrunk gets this much longer."""
 MOST_HARNESS_ERRORS = 3
@@ -52,7 +53,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
     def add(name: str, **settings: Any) -> None:
         if name == "--case-timeout":  # a hang is met several times while it is shrunk
-            settings |= {"default": 30.0, "help": "seconds until a case is hung (default: 30)"}
+            settings |= {"default": CASE_TIMEOUT, "help": "seconds until a case is hung (default: 30)"}
         if name == "--seed":
             settings["help"] = "another series of cases (default: 0)"
         if name not in ("--case", "--profile", "--bitwise", "--nnodes", "--node-rank", "--rdzv-endpoint"):
@@ -82,7 +83,14 @@ def fuzz(given: argparse.Namespace) -> int:
         impls = _without_trainers(impls, were_named="all" not in given.impl)
         command, program = shlex.join(given.words), ("clipcheck", "run")
         run = starting.describe_run(
-            given, torch_version, target, impls, command=command, profile="fuzz", program=program
+            given,
+            torch_version,
+            target,
+            impls,
+            command=command,
+            profile="fuzz",
+            program=program,
+            usual_timeout=CASE_TIMEOUT,
         )
         versions = {**run.versions, "hypothesis": importlib.metadata.version("hypothesis")}
         run = msgspec.structs.replace(run, versions=versions)

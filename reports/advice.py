@@ -15,7 +15,13 @@ class Advice(NamedTuple):
     run: Run
     example: Result
     record: AdviceRecord
-    cases: int
+    results: list[Result]
+    """All the cases that gave it, the most ordinary first."""
+
+    @property
+    def cases(self) -> int:
+        """Return how many cases gave it."""
+        return len(self.results)
 
     @property
     def title(self) -> str:
@@ -42,6 +48,7 @@ def advice_of(groups: Iterable[tally.Group]) -> list[Advice]:
             for record in result.advice:
                 kinds.setdefault(record.kind, []).append((run, result, record))
         for members in kinds.values():
-            example = min(members, key=lambda member: ordinary_first(member[1]))
-            found.append(Advice(group, *example, cases=len({result.id for _, result, _ in members})))
+            members.sort(key=lambda member: ordinary_first(member[1]))
+            results = {result.id: result for _, result, _ in members}
+            found.append(Advice(group, *members[0], results=list(results.values())))
     return sorted(found, key=lambda advice: (awkwardness(advice.example), -advice.cases, advice.heading))

@@ -7,12 +7,26 @@ from typing import Any
 
 import msgspec
 
-from clipcheck.core.results import CauseRecord, CheckRecord, End, ImplRecord, ParamRecord, RankRecord, Result
+from clipcheck.core.results import (
+    CallRecord,
+    CauseRecord,
+    CheckRecord,
+    End,
+    GradientRecord,
+    ImplRecord,
+    ParamRecord,
+    RankRecord,
+    Result,
+    StepRecord,
+)
 
 ALWAYS_WRITTEN: dict[type, tuple[str, ...]] = {
     Result: ("failed", "known", "diagnosis", "seconds"),
     CheckRecord: ("grade",),
     ParamRecord: ("name",),
+    GradientRecord: ("name",),
+    CallRecord: ("number",),
+    StepRecord: ("norm", "loss", "due_norm", "due_loss"),
     RankRecord: (),
     CauseRecord: (),
     ImplRecord: ("kind", "eps", "package", "version", "shim", "target", "keywords"),

@@ -1,5 +1,6 @@
 """Groups failures by fault and ranks them by harm, so that hundreds of red cases read as a few findings."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -70,12 +71,23 @@ class Finding:
         return ", ".join(filter(None, [plural(len(self.results), "case"), self.shared]))
 
     @property
+    def layouts(self) -> dict[str, int]:
+        """Return how many of its cases each layout has, the smallest layout first."""
+        counts = Counter(result.layout for result in self.results)
+        return {layout: counts[layout] for layout in sorted(counts, key=tally.layout_order)}
+
+    @property
+    def norms(self) -> str:
+        """Return the norms of its cases, as in 'L2, L3'."""
+        norms = sorted({result.norm for result in self.results}, key=tally.norm_order)
+        return ", ".join(map(tally.norm_title, norms))
+
+    @property
     def extent(self) -> str:
         """Return how far it reaches, as in 'L2, L3 on fsdp2, fsdp4 and 3 more layouts'."""
-        layouts = sorted({result.layout for result in self.results}, key=tally.layout_order)
-        norms = sorted({result.norm for result in self.results}, key=tally.norm_order)
+        layouts = list(self.layouts)
         more = f" and {plural(len(layouts) - 4, 'more layout')}" if len(layouts) > 4 else ""
-        return f"{', '.join(map(tally.norm_title, norms))} on {', '.join(layouts[:4])}{more}"
+        return f"{self.norms} on {', '.join(layouts[:4])}{more}"
 
     @property
     def other_placements(self) -> str:

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 from clipcheck.core import results
 from clipcheck.core.causes import Cause, CauseKind, Diagnosis
+from clipcheck.core.floats import furthest
 from clipcheck.core.geometry import Grid
 from clipcheck.core.observation import Observation
-from clipcheck.core.outcome import Broken, Judged, NotJudged, Outcome
+from clipcheck.core.outcome import Broken, Judged, NotJudged, Outcome, StepSummary
 from clipcheck.core.verdict import Check, CheckName, Verdict
 from clipcheck.reports import advice_text, cause_forms, cause_text
 
@@ -62,10 +63,9 @@ def _of_verdict(outcome: Judged, bitwise: bool | Collection[CheckName]) -> dict[
             name.value: _check(each.check, False, each.values, each.expected)
             for name, each in outcome.first_step.items()
         },
-        "steps": [
-            results.StepRecord(norm=step.norm, loss=step.loss, due_norm=step.expected_norm, due_loss=step.expected_loss)
-            for step in outcome.steps
-        ],
+        "steps": list(map(_step, outcome.steps)),
+        "calls": _telling_calls(outcome.calls),
+        **outcome.wholes._asdict(),
         "advice": [
             results.AdviceRecord(
                 kind=each.kind.value, title=advice_text.TITLES[each.kind], sentence=advice_text.sentence(each)
@@ -75,6 +75,7 @@ def _of_verdict(outcome: Judged, bitwise: bool | Collection[CheckName]) -> dict[
     }
     if outcome.shown is not None:
         fields |= _of_observation(outcome.shown, verdict)
+        fields["collectives"] = max(reading.collectives for reading in outcome.shown.readings)
     if failed:
         diagnosis = outcome.diagnosis if verdict.failed() else Diagnosis((Cause(CauseKind.NOT_BITWISE),))
         fields |= _of_diagnosis(diagnosis)
@@ -109,8 +110,34 @@ def _of_observation(shown: Observation, verdict: Verdict) -> dict[str, Any]:
         "norms": [reading.norm for reading in readings],
         "logged": [reading.logged for reading in readings],
         "coefficients": [verdict.coefficients.get(rank) for rank in range(len(readings))],
-        "collectives": max(reading.collectives for reading in readings),
     }
+
+
+def to_call(number: int, call: Observation, verdict: Verdict) -> results.CallRecord:
+    """Return the record of one among several calls."""
+    failed = {name.value: verdict.checks[name].ranks for name in verdict.failed()}
+    return results.CallRecord(number=number, failed=failed, **_of_observation(call, verdict))
+
+
+def _telling_calls(calls: Sequence[tuple[Observation, Verdict]]) -> list[results.CallRecord]:
+    """Return each call that is the first to fail some check, or else the last. A single call needs no such record."""
+    if len(calls) < 2:
+        return []
+    first_to_fail: dict[CheckName, int] = {}
+    for index, (_, verdict) in enumerate(calls):
+        for name in verdict.failed():
+            first_to_fail.setdefault(name, index)
+    return [to_call(index + 1, *calls[index]) for index in sorted(set(first_to_fail.values())) or [len(calls) - 1]]
+
+
+def _step(step: StepSummary) -> results.StepRecord:
+    return results.StepRecord(
+        norm=step.norm,
+        loss=step.loss,
+        due_norm=step.expected_norm,
+        due_loss=step.expected_loss,
+        logged=furthest(step.logged, step.norm),
+    )
 
 
 def _worst_params(verdict: Verdict, shown: Observation | None) -> list[results.ParamRecord]:

@@ -12,9 +12,18 @@ STATUS_WORDS = {"unsupported": "unsupported", "skip": "skipped"}
 class Withheld(NamedTuple):
     """The cases of one implementation that were not judged for one reason."""
 
-    example: Result
-    """The most ordinary of them."""
-    cases: int
+    results: list[Result]
+    """The most ordinary comes first."""
+
+    @property
+    def example(self) -> Result:
+        """Return the most ordinary of them."""
+        return self.results[0]
+
+    @property
+    def cases(self) -> int:
+        """Return how many there are."""
+        return len(self.results)
 
     @property
     def counted(self) -> str:
@@ -33,7 +42,7 @@ def withheld_from(group: tally.Group) -> list[Withheld]:
     for result in group.results:
         if result.status not in JUDGED:
             reasons.setdefault((result.status, result.reason, result.unlock), []).append(result)
-    found = [Withheld(min(results, key=ordinary_first), len(results)) for results in reasons.values()]
+    found = [Withheld(sorted(results, key=ordinary_first)) for results in reasons.values()]
     return sorted(found, key=lambda withheld: (-withheld.cases, withheld.reason))
 
 

@@ -4,13 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from clipcheck.core.floats import furthest
 from clipcheck.core.results import RECORDED, CheckRecord, ParamRecord, Result
 from clipcheck.core.verdict import BITWISE, BOUNDED, OUTSIDE, CheckName
 from clipcheck.reports import tally
-from clipcheck.reports.parity import furthest
 from clipcheck.reports.summary_text import plural
 
-LEGEND = "A parameter's row is about its gradient before the clip: its norm, or its error against the reference's."
 _VALUES = {CheckName.NORM: "norm", CheckName.LOGGED: "logged norm", CheckName.COEFFICIENT: "coefficient"}
 _OUTCOMES = {"skip": "NOT JUDGED", "fail": "FAIL"}
 
@@ -41,6 +40,11 @@ class Table(NamedTuple):
     results: list[Result]
     summary: list[Row]
     params: list[Row]
+
+    @property
+    def about_jobs(self) -> list[Row]:
+        """The rows that hold no figure, for a view that compares the figures elsewhere."""
+        return [row for row in self.summary if row.label in ("verdict", "ranks", "step")]
 
     def rows(self, most_params: int) -> list[Row]:
         """Return all the rows. Past a number of parameters, the wrong ones come first, and one row has the others."""

@@ -89,7 +89,7 @@ def _environment(run: Run, impl: str) -> dict[str, str]:
     }
 
 
-def _natural(label: str) -> list[str]:
+def natural_order(label: str) -> list[str]:
     """Return a sort key that puts 2.9 before 2.10."""
     return [part.zfill(9) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", label))]
 
@@ -119,7 +119,7 @@ def groups_of(results: Results) -> tuple[list[Group], int]:
         group.label = f"{group.impl} {own['version']}".strip()
         if any(differing):
             group.label += f" ({', '.join(filter(None, differing))})"
-    return sorted(groups.values(), key=lambda group: _natural(group.label)), repeats
+    return sorted(groups.values(), key=lambda group: natural_order(group.label)), repeats
 
 
 def count(results: Iterable[Result]) -> Counter[str]:

@@ -25,6 +25,7 @@ from clipcheck.reports.schema import schema_text
 from clipcheck.reports.writing import to_line
 from tests import samples
 from tests.conftest import ROOT, read_lines
+from tests.made_up_results import compared, trained
 
 SCHEMA_FILE = ROOT / "reports/results.schema.json"
 VALIDATOR = jsonschema.Draft202012Validator(json.loads(SCHEMA_FILE.read_text()))
@@ -212,7 +213,8 @@ def places(value, path=()):
 @given(st.randoms(use_true_random=False), st.sampled_from([None, -1, 0, 1e308, "nan", "x", "", [], [1], {}, {"a": 1}]))
 def test_any_one_wrong_value_is_refused_or_shown(kept, tmp_path, chance, value):
     *lines, end = kept.read_text().splitlines()
-    lines = [json.loads(line) for line in (*lines, *map(to_line, samples.with_several_causes()), end)]
+    newer = [*samples.with_several_causes(), compared("tp2"), compared("tp4", 2), trained("tp2", (2, 1, 1))]
+    lines = [json.loads(line) for line in (*lines, *map(to_line, newer), end)]
     *path, last = chance.choice(places(lines))
     owner = lines
     for key in path:

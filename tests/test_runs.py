@@ -36,7 +36,7 @@ def test_verdicts_do_not_depend_on_workers_or_order(run_suite, tmp_path):
     assert list(serial) != list(shuffled)
     assert serial["torch", "planted/fsdp2/Linf/fp32/basic"][:3] == ("fail", ["logged"], True)
     assert "on cpu with gloo" in runs["serial"].stdout
-    assert "(bitwise)" in (tmp_path / "serial/report.md").read_text()
+    assert "are bitwise equal on" in (tmp_path / "serial/report.md").read_text()
 
 
 def test_a_failure_gives_a_command_that_reruns_it(run_suite, tmp_path):

@@ -1,5 +1,6 @@
 """The four floating-point formats, as far as the judge needs them. Values are always held in float64."""
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -63,3 +64,14 @@ def round_to(values: ArrayLike, dtype: str) -> np.ndarray:
 def coarsest(dtypes: Iterable[str], value: float = 0.0) -> str:
     """Return the least precise of the dtypes that can hold the value."""
     return min(dtypes, key=lambda name: (FORMATS[name].largest < value, FORMATS[name].digits), default="fp32")
+
+
+def furthest(values: Iterable[float | None], expected: float | None) -> float | None:
+    """Return the value that is furthest from the expected one. If that is not finite, a finite value is furthest."""
+
+    def distance(value: float) -> float:
+        if expected is not None and not math.isfinite(expected):
+            return float(math.isfinite(value))
+        return math.inf if math.isnan(value) else abs(value - (expected or 0))
+
+    return max((value for value in values if value is not None), key=distance, default=None)

@@ -8,6 +8,7 @@ from clipcheck.core.advice import Advice
 from clipcheck.core.causes import Diagnosis
 from clipcheck.core.observation import Observation
 from clipcheck.core.rank_states import RanksFailed
+from clipcheck.core.results import GradientRecord
 from clipcheck.core.verdict import Check, CheckName, Verdict
 
 
@@ -38,6 +39,16 @@ class StepSummary(NamedTuple):
     loss: float
     expected_norm: float
     expected_loss: float
+    logged: Sequence[float | None] = ()
+    """What each rank would log."""
+
+
+class WholeFigures(NamedTuple):
+    """What a report needs to compare one layout with another."""
+
+    before: Sequence[GradientRecord] = ()
+    after: Sequence[GradientRecord] = ()
+    coefficient: float | None = None
 
 
 @dataclass(frozen=True)
@@ -53,6 +64,9 @@ class Judged:
     first_step: Mapping[CheckName, Comparison] = field(default_factory=dict)
     steps: Sequence[StepSummary] = ()
     advice: Sequence[Advice] = ()
+    calls: Sequence[tuple[Observation, Verdict]] = ()
+    """Every call or step, each with its own verdict."""
+    wholes: WholeFigures = field(default_factory=WholeFigures)
 
 
 @dataclass(frozen=True)

@@ -81,13 +81,47 @@ class ParamRecord(Struct, frozen=True, kw_only=True):
     """In a recorded job, whether ranks hold different gradients for the same elements before the clip."""
 
 
+class GradientRecord(Struct, frozen=True, kw_only=True):
+    """One parameter's whole gradient, beside that of one device or of the reference job."""
+
+    name: str = ""
+    grade: _Grade = ""
+    """It is empty if only their norms could be compared."""
+    digest: str = ""
+    """Of its bits, whatever the layout. It is empty if they are not known, or differ between copies."""
+    factor: Number = 1.0
+    """The multiple of the reference's gradient that is nearest to it."""
+    rest: Number = 0.0
+    """The 2-norm of what that multiple leaves, as a share of the reference's."""
+    bound: Number = 0.0
+    """On their distance, as such a share."""
+    copies_differ: bool = False
+
+
+class CallRecord(Struct, frozen=True, kw_only=True):
+    """The values of one among several calls or steps."""
+
+    number: int = 0
+    """Counted from 1."""
+    expected: ExpectedRecord | None = None
+    norms: Sequence[Number | None] = ()
+    logged: Sequence[Number | None] = ()
+    coefficients: Sequence[Number | None] = ()
+    failed: Mapping[str, Sequence[int]] = {}
+    """The checks that fail in this very call, each with the ranks at fault."""
+
+
 class StepRecord(Struct, frozen=True, kw_only=True):
-    """One step of training, beside the same step on one device."""
+    """One step of training, beside the same step on one device or in the reference job."""
 
     norm: Number | None = None
     loss: Number | None = None
     due_norm: Number | None = None
     due_loss: Number | None = None
+    logged: Number | None = None
+    """`norm` is the first rank's. This is the logged norm that is furthest from that, of any rank."""
+    number: int = 0
+    """In a recorded job, whose steps need not follow one another."""
 
 
 class RankRecord(Struct, frozen=True, kw_only=True):
@@ -244,6 +278,8 @@ class Result(Struct, frozen=True, kw_only=True, tag_field="kind", tag="result"):
     norms: Sequence[Number | None] = ()
     logged: Sequence[Number | None] = ()
     coefficients: Sequence[Number | None] = ()
+    calls: Sequence[CallRecord] = ()
+    """Where there are several calls or steps: each that is the first to fail some check, or else the one above."""
     collectives: int | None = None
     params: Sequence[ParamRecord] = ()
     """The parameters with the largest errors. An audit lists them all, the worst first, and a job all in order."""
@@ -251,6 +287,11 @@ class Result(Struct, frozen=True, kw_only=True, tag_field="kind", tag="result"):
     """Each rank's state, stack and output, where there is anything to tell."""
     first_step: Mapping[str, CheckRecord] = {}
     """In training, the first step's norm, logged norm, coefficient and gradients beside one device's."""
+    before: Sequence[GradientRecord] = ()
+    after: Sequence[GradientRecord] = ()
+    """In a parity case, the first step of training or a compared job, every gradient before and after the clip."""
+    coefficient: Number | None = None
+    """In the first two, the median of the factors on all the elements, in the gradients' dtype."""
     steps: Sequence[StepRecord] = ()
     reference: str = ""
     """For a recorded job, the name of the one that it was compared with."""

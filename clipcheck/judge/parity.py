@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,7 +10,9 @@ from clipcheck.core.expected import Expected
 from clipcheck.core.floats import round_to, spacing
 from clipcheck.core.observation import Observation
 from clipcheck.core.training import Arrays
-from clipcheck.core.verdict import BITWISE, BOUNDED, OUTSIDE, Check, Verdict
+from clipcheck.core.verdict import BITWISE, BOUNDED, OUTSIDE, Check, CheckName, Verdict
+from clipcheck.judge.norms import relative_error
+from clipcheck.judge.wholes import common_coefficient
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,8 @@ class Side:
     layout: str
     values: Mapping[str, np.ndarray]
     bounds: Mapping[str, float]
+    norms: tuple[float, ...] = ()
+    """As they were returned. Those among the values are rounded to the gradients' dtype."""
 
 
 def observed_side(layout: str, call: Observation, verdict: Verdict) -> Side:
@@ -28,7 +32,10 @@ def observed_side(layout: str, call: Observation, verdict: Verdict) -> Side:
     gradients = {param.name: np.zeros(param.shape) for param in call.params}
     for shard in call.clipped:
         shard.within(gradients[shard.param])[...] = shard.after.reshape(shard.part.shape)
-    return _side(layout, call.expected, norms, np.array(list(verdict.coefficients.values())), gradients)
+    coefficients = list(verdict.coefficients.values())
+    if coefficients and CheckName.COEFFICIENT not in verdict.failed():  # one rank's reading is off by a rounding
+        coefficients = [common_coefficient(call) or 0.0]
+    return _side(layout, call.expected, norms, np.array(coefficients), gradients)
 
 
 def expected_side(expected: Expected, gradients: Arrays) -> Side:
@@ -43,13 +50,18 @@ def _side(layout: str, expected: Expected, norms: np.ndarray, coefficients: np.n
         values["the coefficient"] = round_to(coefficients, expected.dtype)
     values |= {f"the gradient of {name}": whole for name, whole in gradients.items()}
     bounds = dict.fromkeys(values, expected.bounds.element(expected.dtype))
-    return Side(layout, values, bounds | {"the norm": expected.bounds.norm})
+    return Side(layout, values, bounds | {"the norm": expected.bounds.norm}, tuple(norms.tolist()))
 
 
 def check_parity(side: Side, baseline: Side, dtype: str) -> Check:
     """Compare two sides. Two right results differ by no more than their two bounds together."""
     checks = [_compare(name, side, baseline, dtype) for name in side.values if name in baseline.values]
-    return max(checks, key=lambda check: check.severity, default=Check())
+    worst = max(checks, key=lambda check: check.severity, default=Check())
+    if worst.grade != BITWISE:
+        return worst
+    # Like any other check, it has an error of 0 only if the bits are equal before they are rounded.
+    errors = [relative_error(norm, baseline.norms[0]) for norm in side.norms if math.isfinite(norm)]
+    return replace(worst, error=max(errors, default=0.0))
 
 
 def _compare(name: str, side: Side, baseline: Side, dtype: str) -> Check:

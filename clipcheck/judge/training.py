@@ -11,6 +11,7 @@ from clipcheck.core import bounds, reference
 from clipcheck.core.expected import Expected, WholeGradient, expect
 from clipcheck.core.floats import FORMATS
 from clipcheck.core.observation import Observation, assemble
+from clipcheck.core.outcome import WholeFigures
 from clipcheck.core.param_layout import ParamLayout
 from clipcheck.core.shards import Shard
 from clipcheck.core.training import Arrays, ObservedStep, ReferenceRun
@@ -21,6 +22,7 @@ from clipcheck.judge.gradients import check_replicas
 from clipcheck.judge.norms import check_norms, compare
 from clipcheck.judge.skipping import Response
 from clipcheck.judge.tensors import allowance, compare_tensors, length, with_expected
+from clipcheck.judge.wholes import common_coefficient, summarise
 
 
 class Course(enum.StrEnum):
@@ -87,6 +89,11 @@ def judge_run(run: ReferenceRun, params: Sequence[ParamLayout], history: Sequenc
     return steps
 
 
+def whole_figures(run: ReferenceRun, params: Sequence[ParamLayout], history: Sequence[ObservedStep]) -> WholeFigures:
+    """Return the figures by which the first step is compared with that of other layouts."""
+    return _StepJudge(run, params, history, 0).whole_figures()
+
+
 def _flat(arrays: Arrays) -> np.ndarray:
     return np.concatenate([np.zeros(0), *(values.ravel() for values in arrays.values())])
 
@@ -138,6 +145,21 @@ class _StepJudge:
         shown = next((verdict for verdict in verdicts if verdict.wrong), verdicts[0])
         verdict = Verdict(checks, coefficients, shown.params, shown.wrong)
         return JudgedStep(self.number, verdict, observation, {**versus, **clipped.checks}, update, course)
+
+    def whole_figures(self) -> WholeFigures:
+        if not self.exact.gradients:
+            return WholeFigures()
+        call = assemble(self.expected, self.params, self.seen.captures, shows_copies=True)
+        before, after = [], []
+        if call.before is not None:
+            allowed = {name: self._allowed(name) for name in self.exact.gradients}
+            before = summarise(call.before, self.exact.gradients, allowed, self._synced(call.before))
+        is_shown = call.after is not None
+        if (shards := call.after if is_shown else self._read_off_update()) is not None:
+            wholes, allowed = self._expected_after(is_shown)
+            verdict = self._compare(CheckName.GRADS, shards, wholes, allowed)
+            after = summarise(shards, wholes, allowed, verdict, has_bits=is_shown)
+        return WholeFigures(before, after, common_coefficient(call))
 
     def _nonfinite(self, observation: Observation) -> JudgedStep:
         expected = dataclasses.replace(observation.expected, norm=self.exact.norm)
@@ -208,14 +230,18 @@ class _StepJudge:
         shards = update if after is None else after
         if shards is None:
             return Verdict({})
+        return self._compare(CheckName.GRADS, shards, *self._expected_after(is_shown=after is not None))
+
+    def _expected_after(self, is_shown: bool) -> tuple[Arrays, dict[str, float]]:
+        """Return one device's clipped gradients, and how far each may be from that in the 2-norm."""
         coefficient, dtype = self.exact.coefficient, self.run.weight_dtype
         slack = self._norm_bound() + self.expected.bounds.element(dtype) if coefficient < 1 else 0.0
         wholes = {name: coefficient * values for name, values in self.exact.gradients.items()}
         allowed = {name: coefficient * self._allowed(name) + slack * length(wholes[name]) for name in wholes}
-        if after is None and self.run.sgd_rate:  # the update was rounded into the weights
+        if not is_shown and self.run.sgd_rate:  # the update was rounded into the weights
             for name in allowed:
                 allowed[name] += 2 * FORMATS[dtype].roundoff * length(self.exact.weights[name]) / self.run.sgd_rate
-        return self._compare(CheckName.GRADS, shards, wholes, allowed)
+        return wholes, allowed
 
     def _read_off_update(self) -> list[Shard] | None:
         """Return the gradients that SGD was given, or None under another optimizer."""

@@ -8,8 +8,8 @@ import msgspec
 import numpy as np
 
 from clipcheck.core.norms import norm_label
-from clipcheck.core.outcome import Comparison, Judged
-from clipcheck.core.results import RECORDED, ImplRecord, ParamRecord, Result, Run
+from clipcheck.core.outcome import Comparison, Judged, WholeFigures
+from clipcheck.core.results import RECORDED, CallRecord, ImplRecord, ParamRecord, Result, Run
 from clipcheck.core.verdict import BITWISE, BOUNDED, OUTSIDE, CheckName, Verdict
 from clipcheck.core.version import __version__
 from clipcheck.recording.judging.bounds import MEASURED_MULTIPLE, Precision
@@ -17,9 +17,10 @@ from clipcheck.recording.judging.comparing import compare_values
 from clipcheck.recording.judging.gaps import how_it_ended
 from clipcheck.recording.judging.jobs import JudgedJob
 from clipcheck.recording.judging.pairs import Pair
+from clipcheck.recording.judging.whole_figures import whole_figures
 from clipcheck.recording.reading import Recording
 from clipcheck.reports.cause_text.phrases import listed, some
-from clipcheck.reports.from_outcome import CaseInfo, to_result
+from clipcheck.reports.from_outcome import CaseInfo, to_call, to_result
 
 IMPL = "job"
 _COMPARISONS = (CheckName.SYNCED, CheckName.PARITY)
@@ -61,13 +62,16 @@ def result_of(job: JudgedJob, bitwise: bool) -> Result:
         job.model.axes.grid if shown else (),
     )
     values = _values_alone(job) if pair is None else compare_values(pair)
-    outcome = Judged(job.verdict, clip.call if clip else None, job.diagnosis, first_step=values)
+    wholes = WholeFigures() if pair is None else whole_figures(pair, job.verdicts[pair.job.number])
+    outcome = Judged(job.verdict, clip.call if clip else None, job.diagnosis, first_step=values, wholes=wholes)
     seconds = max(ending.seconds if ending else 0.0 for ending in recording.endings)
     result = to_result(case, outcome, seconds, _COMPARISONS if bitwise else ())
     result = msgspec.structs.replace(
         result,
         norms=clip.clipping.norms if clip else (),
         logged=clip.clipping.logged if clip else (),
+        calls=_shown_call(job),
+        steps=list(job.steps.values()),
         collectives=None,
         params=_params(job, pair),
         reference=job.reference.recording.name if job.reference else "",
@@ -79,6 +83,13 @@ def result_of(job: JudgedJob, bitwise: bool) -> Result:
         notes = [*(" ".join(gap) for gap in others), *result.notes]
         return msgspec.structs.replace(result, status="skip", reason=first.reason, unlock=first.unlock, notes=notes)
     return msgspec.structs.replace(result, notes=[*(" ".join(gap) for gap in job.gaps), *result.notes])
+
+
+def _shown_call(job: JudgedJob) -> list[CallRecord]:
+    if job.shown is None or (clip := job.shown.shown) is None:
+        return []
+    call = to_call(job.shown.step.number, clip.call, job.shown.verdict)
+    return [msgspec.structs.replace(call, norms=clip.clipping.norms, logged=clip.clipping.logged)]
 
 
 def _values_alone(job: JudgedJob) -> dict[CheckName, Comparison]:

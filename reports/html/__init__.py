@@ -9,17 +9,19 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
-from clipcheck.reports import recorded, summary_text, tally
+from clipcheck.reports import recorded, summary_text, tally, terms
 from clipcheck.reports.advice import advice_of
-from clipcheck.reports.failures import DIAGNOSIS_FAILED, check_lines
+from clipcheck.reports.failures import DIAGNOSIS_FAILED
 from clipcheck.reports.findings import ranked_findings
-from clipcheck.reports.html.packing import pack
+from clipcheck.reports.html.packing import Summaries, pack, sentence_of
 from clipcheck.reports.not_judged import nothing_judged, withheld_from
 from clipcheck.reports.reading import Results
 
 _FOLDER = Path(__file__).parent
-_SCRIPTS = ("base.js", "plots.js", "case.js", "matrix.js", "parity.js", "main.js")
-_MOST_PARAMS = 5000
+_SCRIPTS = (
+    *("elements.js", "cases.js", "address.js", "figures.js", "plots.js", "steps.js", "case.js", "panel.js"),
+    *("summaries.js", "matrix.js", "heat.js", "parity.js", "main.js"),
+)
 GLYPHS = {
     "fail": "✗",
     "error": "!",
@@ -49,12 +51,15 @@ def render(results: Results) -> str:
     )
     environment.filters.update(
         prose=_prose,
-        check_lines=check_lines,
+        sentence=sentence_of,
+        terms=terms.used_in,
         plural=summary_text.plural,
         hardware=summary_text.hardware,
         nothing_judged=nothing_judged,
     )
-    packed = pack(groups, findings, GLYPHS)
+    withheld = [(group, each) for group in groups for each in withheld_from(group)]
+    summaries = Summaries(findings, advice_of(groups), sorted(withheld, key=lambda pair: -pair[1].cases))
+    packed = pack(groups, summaries, GLYPHS)
     return environment.get_template("report.html.jinja").render(
         verdict=summary_text.verdict(results, groups),
         is_red=any(map(tally.is_red, counts)),
@@ -62,12 +67,10 @@ def render(results: Results) -> str:
         notices=[*summary_text.notices(results, groups, repeats), *packed.notices],
         groups=list(zip(groups, counts, strict=True)),
         ranks=[(rank, list(own)) for rank, own in itertools.groupby(enumerate(findings), lambda pair: pair[1].rank)],
-        advice=advice_of(groups),
-        withheld=[(group, reasons) for group in groups if not group.has_jobs and (reasons := withheld_from(group))],
+        advice=summaries.advice,
+        withheld=summaries.withheld,
         jobs=[(group, recorded.table_of(group)) for group in groups if group.has_jobs],
         has_only_jobs=bool(groups) and all(group.has_jobs for group in groups),
-        most_params=_MOST_PARAMS,
-        legend=recorded.LEGEND,
         runs=[section.run for section in results.sections],
         glyphs=GLYPHS,
         diagnosis_failed=DIAGNOSIS_FAILED,

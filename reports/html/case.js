@@ -1,22 +1,6 @@
-// The panel: a list of cases, or one case with its values by rank and parameter.
+// One case in the panel, with its values by rank, check, parameter and step.
 
-const LISTED_AT_ONCE = 200;
-const MOST_DRAWN_RANKS = 512;
-
-function caseList(entries) {
-  const list = h("div");
-  const more = h("button", { type: "button" }, "Show more");
-  const row = (entry) => [opener({ of: index.groups[entry.group], case: entry.id }, {}, entry.id), statusBadge(entry)];
-  let listed = 0;
-  const extend = () => {
-    listed += LISTED_AT_ONCE;
-    list.replaceChildren(table(["case", "status"], entries.slice(0, listed).map(row)));
-    more.hidden = listed >= entries.length;
-  };
-  more.addEventListener("click", extend);
-  extend();
-  return [h("p", {}, badges(entries)), list, more];
-}
+const MOST_DRAWN_RANKS = 512, MOST_LISTED_PARAMS = 40;
 
 // The last axis runs across and the one before it down. Each value of the others gets a grid of its own.
 function meshPicture(mesh, atFault, order) {
@@ -44,46 +28,78 @@ function meshPicture(mesh, atFault, order) {
 
 const marked = (isWrong, text) => h("td", { class: isWrong && "wrong" }, isWrong ? `✗ ${text}` : text);
 
-function rankTable(details) {
-  const { norms = [], logged = [], coefficients = [], expected = {}, checks, failed } = details;
-  if (!norms.length) return null;
-  const cell = (values, rank, ...names) =>
-    marked(names.some((name) => failed.includes(name) && checks[name]?.ranks?.includes(rank)), shown(values[rank]));
-  const rows = norms.map((_, rank) => [
-    `rank ${rank}`, cell(norms, rank, "norm", "nonfinite"), cell(logged, rank, "logged"), cell(coefficients, rank, "coefficient"),
+// A value is marked only if it is wrong in this very call.
+function rankTable({ expected, norms = [], logged = [], coefficients = [], failed = {} }) {
+  const columns = [[norms, expected?.norm, "norm", "nonfinite"], [logged, expected?.norm, "logged"], [coefficients, expected?.coefficient, "coefficient"]];
+  const isWrong = (rank, [, , ...checks]) => checks.some((name) => failed[name]?.includes(rank));
+  const looksRight = (column) => column[0].some((value, rank) => isWrong(rank, column) && shown(value) === shown(column[1]));
+  const digits = columns.some(looksRight) ? 17 : 9;
+  const rows = norms.map((_, rank) => [`rank ${rank}`, ...columns.map((column) => marked(isWrong(rank, column), shown(column[0][rank], digits)))]);
+  const first = ["expected", ...columns.map(([, value]) => shown(value, digits))];
+  return table(["", "norm", "logged norm", "factor on its worst shard"], [first, ...rows], { class: "by-rank" });
+}
+
+function callViews({ calls, suite, steps }) {
+  const title = ({ number, failed = {} }) => {
+    const which = suite === "trained" ? `Step ${number} of ${steps?.length ?? number}` : `${suite === "recorded" ? "Step" : "Call"} ${number}`;
+    return Object.keys(failed).length ? `${which}, which fails ${Object.keys(failed).join(", ")}` : which;
+  };
+  const basis = ["trained", "recorded"].includes(suite) && "What is expected follows from the gradients that the clip was given, if it shows them. ";
+  return calls.map((call) => [
+    call.number > 0 && h("h4", {}, title(call)),
+    rankTable(call),
+    call.expected && h("p", { class: "hint" }, basis, `max_norm is ${shown(call.expected.max_norm ?? "None")}.`),
   ]);
-  const oneDevice = [details.suite === "recorded" ? "from its gradients" : "one device", shown(expected.norm), shown(expected.norm), shown(expected.coefficient)];
-  return table(["", "norm", "logged norm", "coefficient"], [oneDevice, ...rows], { class: "nowrap", id: "by-rank" });
 }
 
-function checkTable({ checks, failed }) {
+function checkTable({ checks, failed, suite, calls }) {
   const names = [...new Set([...failed, ...Object.keys(checks)])];
+  if (!names.length) return null;
   const row = (name, check = checks[name] ?? {}) => [
-    name,
-    marked(failed.includes(name), check.grade ?? "failed"),
-    shown(check.error, 3),
-    shown(check.bound, 3),
-    h("td", { class: check.message && "words" }, check.message),
+    [h("b", {}, name), h("span", { class: "meaning" }, index.terms.checks[name])],
+    h("td", { class: failed.includes(name) && "wrong" }, h("span", { class: "grade" }, failed.includes(name) && "✗ ", check.grade ?? "failed")),
+    check.error != null && shown(check.error, 3),
+    check.bound != null && shown(check.bound, 3),
+    h("td", { class: "words" }, check.message),
   ];
-  return names.length > 0 && table(["check", "grade", "relative error", "bound", "what was seen"], names.map((name) => row(name)), { class: "figures" });
+  const element = table(["check", "grade", "relative error", "bound", "what was seen"], names.map((name) => row(name)), { class: "cards checks" });
+  const scope = ["trained", "recorded"].includes(suite) ? "steps" : calls.some(({ number }) => number) && "calls";
+  return [scope && h("p", { class: "hint" }, `Each is the worst over all ${scope}.`), element, gradesIn(element)];
 }
 
-// A recorded job lists every parameter, with its gradient before the clip beside the reference's.
-function recordedTable({ params, reference }) {
-  const row = (param) => [
-    param.name, param.placement, marked(param.copies_differ, shown(param.norm, 6) + (param.copies_differ ? ", copies differ" : "")),
-    ...(reference ? [marked(param.reference_grade === "outside", param.reference_grade ?? "–"), shown(param.reference_error, 3),
-      shown(param.reference_bound, 3), shown(param.reference_factor, 6)] : []),
+// The very cells that the comparison of layouts has for this case, against its baseline and against the reference.
+async function comparisonOf(entry, view) {
+  const has = (column, number) => number > 0 && column.entry === entry && column.figures;
+  const set = entry.compared ? (await setsOf(entry.group)).find(({ columns }) => columns.some(has)) : null;
+  if (!set) return null;
+  const own = set.columns.find(has), chosen = baselineOf(set, set.title === view.set && view.baseline);
+  const others = [...new Set([chosen, set.columns[0]])].filter((column) => column !== own);
+  const row = ([i, quantity]) => [
+    quantity, own.figures[i].value != null && shown(own.figures[i].value), ...others.map((other) => figureCell(own.figures[i], other.figures[i], false)),
   ];
-  const heads = ["parameter", "placement", "norm", ...(reference ? [`against ${reference}`, "relative error", "bound", "ratio of norms"] : [])];
-  return params.length > 0 && table(heads, params.map(row), { class: "figures" });
+  const element = table(["", "value", ...others.map(({ label }) => `against ${label}`)], quantitiesOf([own]).map(row), { id: "compared", class: "cards" });
+  const address = { parity: index.groups[entry.group], set: set.title, baseline: set.shared && own.label, at: "parity" };
+  const link = opener(address, {}, set.shared ? "Set the other layouts against this one" : "Show every parameter");
+  return [h("p", { class: "hint" }, `${set.title} · `, link), element, gradesIn(element)];
 }
 
+// An audit and a recorded job list every parameter. The heat map has them all.
 function parameterTable({ params }) {
-  const row = (param) => [
-    param.name, param.placement, marked(param.ranks?.length > 0, shown(param.error, 3)), shown(param.factor, 9), param.ranks?.join(", ") ?? "–",
+  const isWrong = (param) => param.ranks?.length > 0 || Boolean(param.copies_differ) || param.reference_grade === "outside";
+  const listed = [...params].sort((a, b) => isWrong(b) - isWrong(a)).slice(0, MOST_LISTED_PARAMS);
+  const columns = [
+    ["placement", (param) => param.placement],
+    ["norm", (param) => param.norm != null && shown(param.norm, 6) + (param.copies_differ ? ", copies differ" : "")],
+    ["relative error", (param) => param.error != null && shown(param.error, 3)],
+    ["factor", (param) => param.factor != null && shown(param.factor)],
+    ["ranks at fault", (param) => param.ranks?.join(", ")],
+    ["error against the reference", (param) => param.reference_error != null && shown(param.reference_error, 3)],
+  ].filter(([, textOf]) => listed.some(textOf));
+  const row = (param) => [h("span", { class: isWrong(param) && "wrong" }, isWrong(param) && "✗ ", param.name), ...columns.map(([, textOf]) => textOf(param))];
+  return params.length > 0 && [
+    table(["parameter", ...columns.map(([title]) => title)], listed.map(row), { class: "cards" }),
+    params.length > listed.length && h("p", { class: "hint" }, `The heat map has all ${plural(params.length, "parameter")}.`),
   ];
-  return params.length > 0 && table(["parameter", "placement", "relative error", "factor", "ranks at fault"], params.map(row), { class: "figures" });
 }
 
 // Ranks that left the same text share one block.
@@ -97,27 +113,26 @@ function rankTexts({ ranks = [] }) {
     }
   }
   return [...blocks.values()].map(({ key, text, members }) =>
-    h("details", {}, h("summary", {}, `${key} of rank${members.length > 1 ? "s" : ""} ${members.join(", ")}`), h("pre", {}, text)));
+    h("details", { "data-fold": `${key}-${members[0]}`, open: isOpen(`${key}-${members[0]}`, false) && "" }, h("summary", {}, `${key} of rank${members.length > 1 ? "s" : ""} ${members.join(", ")}`), h("pre", {}, text)));
 }
 
-function caseView(entry, details, room) {
-  const label = index.groups[entry.group];
+async function caseView(entry, view, room) {
+  const label = index.groups[entry.group], details = await detailsOf(entry), compared = await comparisonOf(entry, view);
   const siblings = opener({ of: label, layout: entry.layout, p: entry.norm }, {}, `All cases on ${entry.layout}, ${normTitles.get(entry.norm)}`);
   const heading = h("p", {}, statusBadge(entry), ` ${label} · `, siblings);
-  if (!details) return [heading, h("p", {}, "This case's values are left out to keep the page small. The results file has them.")];
-  const isJob = details.suite === "recorded";
-  const part = (title, ...content) => content.flat().some(Boolean) && [h("h3", {}, title), content];
+  if (!details) return [heading, h("p", {}, "This case's values are left out to keep the page small. The results file has them."), compared];
+  const part = (title, ...content) => present(content).length > 0 && [h("h3", {}, title), content];
   const states = details.trouble && details.ranks &&
     table(["", "state"], details.ranks.map((rank) => [`rank ${rank.rank}`, `${rank.state ?? ""} ${rank.detail ?? ""}`]));
-  const steps = details.steps?.map((step) => [step.norm, step.due_norm]);
+  const series = details.steps && [{ label: entry.layout, steps: details.steps, isWrong: BAD.includes(entry.status) }];
   const facts = [
-    details.expected && `max_norm: ${shown(details.expected.max_norm ?? "None")}`,
     details.collectives != null && `collectives in the clip: ${details.collectives}`,
     details.features && `features: ${details.features.join(", ")}`,
   ];
   return [
     heading,
-    details.diagnosis && h("p", { id: "diagnosis" }, prose(details.diagnosis)),
+    details.diagnosis && [h("p", { id: "diagnosis" }, prose(details.diagnosis)), glossary(termsIn(details.diagnosis))],
+    !details.diagnosis && details.trouble && h("p", {}, details.trouble),
     details.unlike_known && h("p", {}, prose(details.unlike_known)),
     details.diagnosis_error &&
       h("details", { id: "diagnosis-error", open: "" }, h("summary", {}, index.diagnosisFailed), h("pre", {}, details.diagnosis_error)),
@@ -126,27 +141,11 @@ function caseView(entry, details, room) {
     details.notes?.map((note) => h("p", { class: "hint" }, prose(note))),
     details.advice?.map(({ sentence = "" }) => h("p", { class: "hint" }, "Advice: ", prose(sentence))),
     details.rerun && addCopyButton(h("div", { class: "command" }, h("pre", {}, details.rerun))),
-    part("By rank", meshPicture(details.mesh ?? [], new Set(details.at_fault), details.mesh_ranks), rankTable(details), states, rankTexts(details)),
+    part("By rank", meshPicture(details.mesh ?? [], new Set(details.at_fault), details.mesh_ranks), callViews(details), states, rankTexts(details)),
     part("Checks", checkTable(details)),
-    isJob ? part("By parameter, before the clip", recordedTable(details)) : part("By parameter, worst first", parameterTable(details)),
-    part("By step", steps && stepPlot([{ label: entry.layout, steps, differs: details.failed.includes("trajectory") }], room)),
-    h("p", { class: "hint" }, facts.filter(Boolean).join(" · ")),
+    part("Beside other layouts", compared),
+    part("By parameter, worst first", parameterTable(details)),
+    part("By step", series && stepsView(series, details.reference ?? "one device", room)),
+    h("p", { class: "hint" }, present(facts).join(" · ")),
   ];
-}
-
-// A title and content for what the address names, or null if it names nothing.
-async function panelFor(view, room) {
-  if (!view.case && !view.layout && !view.finding) return null;
-  const own = casesOf[index.groups.indexOf(view.of)] ?? new Map();
-  if (view.case) {
-    const entry = own.get(view.case);
-    return [view.case, entry ? caseView(entry, await detailsOf(entry), room) : [h("p", {}, "This report has no such case.")]];
-  }
-  const isNamed = view.finding
-    ? (entry) => entry.findings.includes(Number(view.finding))
-    : (entry) => entry.layout === view.layout && entry.norm === view.p;
-  const named = [...own.values()].filter(isNamed), entries = named.filter(matcher({ ...filters(), impl: "" }));
-  const hidden = named.length > entries.length && h("p", { class: "hint" }, `The filters hide ${named.length - entries.length} more.`);
-  const title = view.finding ? "the cases of one finding" : `${view.layout}, ${normTitles.get(view.p)}`;
-  return [`${view.of}: ${title}`, [caseList(entries), hidden]];
 }

@@ -3,15 +3,8 @@
 const MOST_OPEN = 3;
 
 function matrixOf(group, entries) {
-  const cells = new Map(), key = (layout, norm) => JSON.stringify([layout, norm]);
-  const layouts = new Set(), norms = new Set();
-  for (const entry of entries) {
-    const name = key(entry.layout, entry.norm);
-    if (!cells.has(name)) cells.set(name, []);
-    cells.get(name).push(entry);
-    layouts.add(entry.layout);
-    norms.add(entry.norm);
-  }
+  const key = (layout, norm) => `${norm} ${layout}`, cells = groupBy(entries, (entry) => key(entry.layout, entry.norm));
+  const layouts = new Set(entries.map((entry) => entry.layout)), norms = new Set(entries.map((entry) => entry.norm));
   const columns = index.norms.filter(([norm]) => norms.has(norm));
   const cell = (layout, [norm, title]) => {
     const counts = tally(cells.get(key(layout, norm)) ?? []);
@@ -29,11 +22,16 @@ function matrixOf(group, entries) {
 
 // A matrix is drawn when it is first opened, so that a report of many implementations stays quick.
 function drawMatrices(byGroup) {
-  const present = byGroup.map((entries, group) => [group, entries]).filter(([, entries]) => entries.length);
-  const blocks = present.map(([group, entries]) => {
+  const filled = byGroup.map((entries, group) => [group, entries]).filter(([, entries]) => entries.length);
+  const blocks = filled.map(([group, entries]) => {
     const summary = h("summary", {}, h("h3", {}, index.groups[group]), " ", h("span", { class: "badges" }, badges(entries)));
-    const block = h("details", { class: "group", open: present.length <= MOST_OPEN && "" }, summary);
-    const draw = () => block.open && block.children.length === 1 && block.append(matrixOf(group, entries));
+    const fold = `matrix-${index.groups[group]}`;
+    const block = h("details", { class: "group", "data-fold": fold, open: isOpen(fold, filled.length <= MOST_OPEN) && "" }, summary);
+    const draw = () => {
+      if (!block.open || block.children.length > 1) return;
+      block.append(matrixOf(group, entries));
+      if (block.isConnected) completeLinks();
+    };
     block.addEventListener("toggle", draw);
     draw();
     return block;

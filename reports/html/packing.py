@@ -5,16 +5,27 @@ import gzip
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import msgspec
+
 from clipcheck.core.results import BAD, Result, Run
-from clipcheck.reports import parity, tally
+from clipcheck.reports import tally, terms
+from clipcheck.reports.advice import Advice
 from clipcheck.reports.encoding import to_json, to_json_value
-from clipcheck.reports.failures import DIAGNOSIS_FAILED, ranks_at_fault
+from clipcheck.reports.failures import DIAGNOSIS_FAILED, check_lines, ranks_at_fault
 from clipcheck.reports.findings import Finding
+from clipcheck.reports.html.comparisons import VOCABULARY, comparisons_of, steps_of, three_digits
+from clipcheck.reports.not_judged import Withheld
+from clipcheck.reports.shown_calls import shown_calls
 from clipcheck.reports.summary_text import plural
 
 CASES_IN_A_BLOCK = 400
-DETAIL_BYTES = 7_000_000
+DETAIL_BYTES = 8_500_000
 """Past this, cases are listed without their values, so that the page stays under 10 MB."""
+_PLAIN_DETAILS = (
+    *("suite", "failed", "known", "diagnosis", "diagnosis_error", "reason", "unlock", "unlike_known", "advice"),
+    *("trouble", "features", "mesh", "mesh_ranks", "checks", "collectives", "params", "ranks", "reference", "notes"),
+    "step",
+)
 
 
 class Packed(NamedTuple):
@@ -24,88 +35,95 @@ class Packed(NamedTuple):
     notices: list[str]
 
 
+class Summaries(NamedTuple):
+    """The parts of the page that each stand for some cases, and are counted again under every filter."""
+
+    findings: Sequence[Finding]
+    advice: Sequence[Advice]
+    withheld: Sequence[tuple[tally.Group, Withheld]]
+
+
 def _block(value: Any) -> str:
     return base64.b64encode(gzip.compress(to_json(value).encode(), 6, mtime=0)).decode()
 
 
-def _details(run: Run, result: Result) -> dict[str, Any]:
-    details = to_json_value(result) | {"rerun": run.rerun_command(result.impl, result.id)}
-    for name in ("kind", "id", "seconds", "layout", "norm", "dtype", "first_step", "causes"):
-        details.pop(name, None)
-    details["checks"] = {name: _shortened(check) for name, check in details.get("checks", {}).items()}
+def sentence_of(result: Result) -> str:
+    """Return the diagnosis of a failure or, if it has none, what was seen."""
+    return result.diagnosis or "; ".join(check_lines(result))
+
+
+def _details(run: Run, result: Result, sentences: Mapping[int, str]) -> dict[str, Any]:
+    fields = to_json_value(msgspec.structs.replace(result, before=(), after=(), first_step={}, causes=()))
+    details = {name: fields[name] for name in _PLAIN_DETAILS if name in fields}
+    details |= {"rerun": run.rerun_command(result.impl, result.id), "calls": shown_calls(result)}
+    details["checks"] = {
+        name: _shortened(check) | {"grade": terms.grade_in_words(result.checks[name])}
+        for name, check in details.get("checks", {}).items()
+    }
     details["params"] = [_shortened(param) for param in details.get("params", ())]
+    if result.steps:
+        details["steps"] = steps_of(result)
     if result.status in BAD:
         details["at_fault"] = ranks_at_fault(result)
+        details["sentences"] = {number: text for number, text in sentences.items() if text != result.diagnosis}
     return details
 
 
 def _shortened(record: Mapping[str, Any]) -> dict[str, Any]:
-    """Round errors to the three digits that are shown, since the other fourteen would be most of the page."""
-    names = [
-        name
-        for name in ("error", "bound", "ulps", "reference_error", "reference_bound")
-        if isinstance(record.get(name), float)
-    ]
-    return {**record, **{name: float(f"{record[name]:.3g}") for name in names}}
+    names = [name for name in ("error", "bound", "reference_error", "reference_bound") if name in record]
+    rounded = {name: three_digits(record[name]) for name in names if isinstance(record[name], float)}
+    return {name: value for name, value in {**record, **rounded}.items() if name != "ulps"}
 
 
-def _finding_numbers(findings: Sequence[Finding]) -> dict[tuple[str, str], list[int]]:
-    """Return the findings that each failure counts under, by the label of its group and its case id."""
-    numbers: dict[tuple[str, str], list[int]] = {}
+def _sentences(findings: Sequence[Finding]) -> dict[tuple[str, str], dict[int, str]]:
+    """Return what each failure says under each of its findings, by the label of its group and its case id."""
+    sentences: dict[tuple[str, str], dict[int, str]] = {}
     for number, finding in enumerate(findings):
         for result in finding.results:
-            numbers.setdefault((finding.group.label, result.id), []).append(number)
-    return numbers
+            sentences.setdefault((finding.group.label, result.id), {})[number] = sentence_of(result)
+    return sentences
 
 
-def _parity(group: tally.Group) -> list[dict[str, Any]]:
-    def row(found: parity.Row) -> dict[str, Any]:
-        result = found.result
-        steps = [[step.norm, step.due_norm] for step in result.steps]
-        return {
-            "placement": found.placement,
-            "id": result.id,
-            "cells": found.cells,
-            "steps": steps,
-            "departs": "trajectory" in result.failed,
-        }
-
-    return [
-        {"title": table.title, "norm": table.norm, "coefficient": table.coefficient, "rows": list(map(row, table.rows))}
-        for table in parity.tables(group)
-    ]
+def _members(summaries: Summaries, numbers: Mapping[tuple[str, str], int]) -> dict[str, list[list[int]]]:
+    """Return the numbers of the cases of each summary, the most ordinary first."""
+    kinds = {
+        "finding": [(finding.group, finding.results) for finding in summaries.findings],
+        "advice": [(advice.group, advice.results) for advice in summaries.advice],
+        "reason": [(group, withheld.results) for group, withheld in summaries.withheld],
+    }
+    return {
+        kind: [[numbers[group.label, result.id] for result in results] for group, results in own]
+        for kind, own in kinds.items()
+    }
 
 
-def pack(groups: Sequence[tally.Group], findings: Sequence[Finding], glyphs: Mapping[str, str]) -> Packed:
+def pack(groups: Sequence[tally.Group], summaries: Summaries, glyphs: Mapping[str, str]) -> Packed:
     """Pack the cases for the page. Failures come first, so they are the last to lose their values."""
-    finding_numbers = _finding_numbers(findings)
     cases = [(number, run, result) for number, group in enumerate(groups) for run, result in group.cases.values()]
     cases.sort(key=lambda case: (case[2].outcome not in BAD, case[2].status not in BAD, case[0], case[2].id))
+    keys = [(groups[number].label, result.id) for number, _, result in cases]
+    comparisons = [comparisons_of(group) for group in groups]
+    blocks = {f"parity-{number}": _block(own) for number, own in enumerate(comparisons)}
+    compared = {
+        (group.label, column["id"])
+        for group, own in zip(groups, comparisons, strict=True)
+        for table in own
+        for column in table["columns"]
+    }
     results = [result for _, _, result in cases]
-    blocks = {f"parity-{number}": _block(_parity(group)) for number, group in enumerate(groups)}
-    size, notices = sum(map(len, blocks.values())), []
-    for start in range(0, len(cases), CASES_IN_A_BLOCK):
-        block = _block([_details(run, result) for _, run, result in cases[start : start + CASES_IN_A_BLOCK]])
-        size += len(block)
-        if size > DETAIL_BYTES:
-            notices.append(
-                f"To keep this page small, {plural(len(cases) - start, 'case')} are listed without their values. "
-                "The results file has them."
-            )
-            break
-        blocks[f"cases-{start // CASES_IN_A_BLOCK}"] = block
     norms = list(map(tally.norm_column, results))
     index = {
         "groups": [group.label for group in groups],
         "layouts": sorted({result.layout for result in results}, key=tally.layout_order),
         "norms": [[n, tally.norm_title(n)] for n in sorted(set(norms), key=tally.norm_order)],
         "glyphs": glyphs,
-        "columns": parity.COLUMNS,
+        "terms": {"grades": terms.GRADES, "checks": terms.CHECKS, "prose": terms.IN_PROSE},
         "diagnosisFailed": DIAGNOSIS_FAILED,
         "block": CASES_IN_A_BLOCK,
+        "members": _members(summaries, {key: number for number, key in enumerate(keys)}),
         "cases": {
             "group": [number for number, _, _ in cases],
-            "findings": [finding_numbers.get((groups[number].label, result.id), []) for number, _, result in cases],
+            "compared": [int(key in compared) for key in keys],
             "norm": norms,
             **{
                 name: [getattr(result, name) for result in results]
@@ -113,4 +131,14 @@ def pack(groups: Sequence[tally.Group], findings: Sequence[Finding], glyphs: Map
             },
         },
     }
-    return Packed({"index": _block(index), **blocks}, notices)
+    blocks["index"] = _block(index | VOCABULARY)
+    size, sentences = sum(map(len, blocks.values())), _sentences(summaries.findings)
+    for start in range(0, len(cases), CASES_IN_A_BLOCK):
+        own = range(start, min(start + CASES_IN_A_BLOCK, len(cases)))
+        block = _block([_details(*cases[number][1:], sentences.get(keys[number], {})) for number in own])
+        size += len(block)
+        if size > DETAIL_BYTES:
+            notice = f"To keep this page small, {plural(len(cases) - start, 'case')} are listed without their values."
+            return Packed(blocks, [f"{notice} The results file has them."])
+        blocks[f"cases-{start // CASES_IN_A_BLOCK}"] = block
+    return Packed(blocks, [])

@@ -7,6 +7,8 @@ import math
 import numpy as np
 
 from clipcheck.core.causes import Cause, Diagnosis
+from clipcheck.core.floats import furthest
+from clipcheck.core.results import StepRecord
 from clipcheck.core.verdict import Verdict
 from clipcheck.diagnosis import attempt
 from clipcheck.diagnosis.calls import CLIP_CHECKS
@@ -37,6 +39,8 @@ class JudgedJob:
         self.gaps: list[Gap] = list(gaps.recording_gaps(recording))
         self.verdicts: dict[int, Verdict] = {}
         self.true_norms: dict[int, float] = {}
+        self.steps: dict[int, StepRecord] = {}
+        """The norms of each step that made an update."""
         self.clipped_steps: list[int] = []
         """The steps in which a clip was judged."""
         self.comparer: Comparer | None = None
@@ -86,8 +90,10 @@ class JudgedJob:
         self.verdicts[number] = judged.verdict
         if not judged.step.skipping:
             self.true_norms[number] = math.hypot(*judged.step.consumed.wholes.norm)
+            outline = outline_of(judged)
+            self.steps[number] = self._step_record(outline)
             if len(self._outlines) < FIRST_STEPS:
-                self._outlines[number] = outline_of(judged)
+                self._outlines[number] = outline
         if judged.clippings:
             self.clipped_steps.append(number)
         if (failed or not judged.step.skipping) and (
@@ -98,6 +104,13 @@ class JudgedJob:
             self._other_failure = judged
         wrong = [each.clipping for each in judged.clippings if CLIP_CHECKS.intersection(each.verdict.failed())]
         self._clip_failures = [*self._clip_failures, *wrong[:1]][:FIRST_STEPS]
+
+    def _step_record(self, outline: Outline) -> StepRecord:
+        """A job that shows no norm gets that of its gradients."""
+        norm = next((norm for norm in outline.norms if norm is not None), outline.true_norm)
+        theirs = self.reference.steps.get(outline.number) if self.reference else None
+        logged = furthest(outline.logged, norm)
+        return StepRecord(number=outline.number, norm=norm, logged=logged, due_norm=theirs.norm if theirs else None)
 
     def show(self, number: int) -> None:
         """Show another step, unless the job fails. The reference shows the one at which another job does."""

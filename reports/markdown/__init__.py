@@ -1,57 +1,25 @@
 """`report.md`: the report in brief, small enough for a GitHub step summary."""
 
 import itertools
-import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
-from clipcheck.reports import parity, recorded, summary_text, tally
+from clipcheck.reports import recorded, summary_text, tally, terms
 from clipcheck.reports.advice import Advice, advice_of
 from clipcheck.reports.failures import DIAGNOSIS_FAILED, check_lines
 from clipcheck.reports.findings import Finding, ranked_findings
+from clipcheck.reports.markdown import comparisons
+from clipcheck.reports.markdown.syntax import fenced, folded, glossary, prose, table, text
 from clipcheck.reports.not_judged import Withheld, nothing_judged, withheld_from
 from clipcheck.reports.reading import Results
 
 MOST_BYTES = 1_000_000  # GitHub's limit is 1 MiB
-_MOST_PARAMS = 60
 _CUT = "\n\n*The rest is left out to keep this file small. The results file has everything.*\n"
-
-
-def text(value: object) -> str:
-    """Escape a user's text so that it stays text, in a paragraph or in a table."""
-    flat = " ".join(str(value).split())
-    flat = flat.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
-    return re.sub(r"([\\`*_\[\]|~$#!@]|(?<=:)/(?=/)|(?<=www)\.|^[-+=]|(?<=^\d)[.)])", r"\\\1", flat)
-
-
-def prose(value: str) -> str:
-    """Escape as `text` does, but keep a plain name in backticks as code."""
-    parts = re.split(r"`([\w.]+)`", value)
-    # The padding keeps the spaces beside a name, and keeps what follows a name from counting as the start of a line.
-    pieces = [text(f"{parts[0]}x")[:-1]]
-    for name, following in zip(parts[1::2], parts[2::2], strict=True):
-        pieces += [f"`{name}`", text(f"x{following}x")[1:-1]]
-    return "".join(pieces)
-
-
-def fenced(code: str) -> str:
-    """Return a code block whose fence is longer than any run of backticks in the code."""
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
-    return f"{fence}\n{code}\n{fence}"
-
-
-def table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """Return a Markdown table of cells that are already escaped."""
-    return "\n".join("| " + " | ".join(row) + " |" for row in [heads, ["---"] * len(heads), *rows])
 
 
 def _counts(counts: Counter[str]) -> str:
     words = tally.in_words(counts) or "-"
     return f"**{words}**" if tally.is_red(counts) else words
-
-
-def _number(value: float | None, digits: int = 9) -> str:
-    return "-" if value is None else f"{value:.{digits}g}"
 
 
 def _findings(findings: Sequence[Finding]) -> Iterator[str]:
@@ -62,11 +30,14 @@ def _findings(findings: Sequence[Finding]) -> Iterator[str]:
             yield f"#### {prose(finding.heading)}"
             sentences = (result.diagnosis, finding.remark, finding.unlike_known, result.reason)
             yield from (prose(words) for words in sentences if words)
-            yield prose(f"{finding.count}: {finding.extent}. {finding.other_placements}")
+            layouts = ", ".join(f"{layout} ({count:,})" for layout, count in finding.layouts.items())
+            yield prose(f"{finding.count}: {finding.norms} on {layouts}. {finding.other_placements}")
             yield fenced("\n".join([result.id, *check_lines(result), finding.rerun]))
+            if used := terms.used_in([finding.heading, *sentences, *check_lines(result)]):
+                yield glossary(used)
             if undiagnosed := finding.undiagnosed:
                 traceback = fenced(undiagnosed.diagnosis_error.rstrip())
-                yield _folded(f"On {undiagnosed.id}, {DIAGNOSIS_FAILED}", traceback)
+                yield folded(f"On {undiagnosed.id}, {DIAGNOSIS_FAILED}", traceback)
 
 
 def _advice(advice: Sequence[Advice]) -> Iterator[str]:
@@ -95,33 +66,15 @@ def _matrix(group: tally.Group) -> str:
     return table(["layout", *(text(tally.norm_title(norm)) for norm in norms)], rows)
 
 
-def _parity(found: parity.Table) -> str:
-    rows = [["one device", *(_number(value) for value in (found.norm, found.norm, found.coefficient)), "-"]]
-    for row in found.rows:
-        cells = [text(row.result.status)] * len(parity.COLUMNS)
-        for i, (name, cell) in enumerate(row.cells.items()):
-            shown = f"{_number(cell.value, 2 if name == 'grads' else 9)} ({cell.grade})"
-            cells[i] = f"**{shown}**" if cell.differs else shown
-        rows.append([text(row.placement), *cells])
-    return table(["layout", *parity.COLUMNS.values()], rows)
-
-
 def _jobs(group: tally.Group) -> Iterator[str]:
     def cell(own: recorded.Cell) -> str:
         return f"**{text(own.text)}**" if own.mood else text(own.text)
 
     found = recorded.table_of(group)
-    rows = ([text(row.label), *map(cell, row.cells)] for row in found.rows(_MOST_PARAMS))
-    yield "## Parameter × layout"
+    rows = ([text(row.label), *map(cell, row.cells)] for row in found.about_jobs)
+    yield "## Recorded jobs"
     yield table(["", *(text(result.layout) for result in found.results)], rows)
-    yield recorded.LEGEND
     yield from (prose(note) for note in [*found.notes, *found.gaps])
-
-
-def _folded(summary: str, body: str, is_open: bool = False) -> str:
-    plain = summary.replace("&", "&amp;").replace("<", "&lt;").replace("\n", " ")
-    tag = "<details open>" if is_open else "<details>"
-    return f"{tag}<summary>{plain}</summary>\n\n{body}\n\n</details>"
 
 
 def _blocks(results: Results) -> Iterator[str]:
@@ -146,21 +99,15 @@ def _blocks(results: Results) -> Iterator[str]:
     if withheld := [(group, reasons) for group in groups if (reasons := withheld_from(group))]:
         yield "## Not judged"
         for group, reasons in withheld:
-            yield _folded(group.label, _withheld(reasons), len(withheld) <= 2 or not group.is_judged)
+            yield folded(group.label, _withheld(reasons), len(withheld) <= 2 or not group.is_judged)
     if groups or not jobs:
         yield "## Conformance"
     for group in groups:
         if group.is_judged:
-            yield _folded(
+            yield folded(
                 group.label, _matrix(group), len(groups) <= 2 and group.has_failures and not group.is_generated
             )
-    if tables := [(group, found) for group in groups for found in parity.tables(group)]:
-        yield "## Cross-placement parity"
-        yield "The same logical gradients on every layout. Each cell shows the rank furthest from one device."
-        for group, found in tables:
-            different = sum(any(cell.differs for cell in row.cells.values()) for row in found.rows)
-            note = f": {different} different" if different else ""
-            yield _folded(f"{group.label}, {found.title}{note}", _parity(found))
+    yield from comparisons.blocks([*jobs, *groups])
 
 
 def render(results: Results) -> str:

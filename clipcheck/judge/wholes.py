@@ -1,0 +1,85 @@
+"""Sums up whole gradients in a few figures that do not depend on the layout, so that reports can compare layouts."""
+
+import hashlib
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from clipcheck.core.floats import round_to
+from clipcheck.core.observation import Observation
+from clipcheck.core.results import GradientRecord
+from clipcheck.core.shards import Shard
+from clipcheck.core.training import Arrays
+from clipcheck.core.verdict import BITWISE, BOUNDED, OUTSIDE, Verdict
+from clipcheck.judge.gradients import check_replicas
+from clipcheck.judge.tensors import length
+
+
+def summarise(
+    shards: Sequence[Shard], expected: Arrays, allowed: Mapping[str, float], verdict: Verdict, has_bits: bool = True
+) -> list[GradientRecord]:
+    """Set each gradient beside the expected one. `allowed` is how far apart they may be, in the 2-norm.
+
+    The verdict's word on a parameter stands. Clear `has_bits` if the values were worked out, and not seen.
+    """
+    records = []
+    for name, right in expected.items():
+        own = [shard for shard in shards if shard.param == name]
+        whole = _worst_copies(own, right)
+        factor, rest = _nearest_multiple(whole, right)
+        bound = allowed[name] / length(right) if right.any() else 0.0
+        copies_differ = has_bits and check_replicas((shard, shard.values) for shard in own).grade == OUTSIDE
+        is_wrong = name in verdict.wrong if name in verdict.params else not math.hypot(factor - 1, rest) <= bound
+        grade = OUTSIDE if is_wrong else BITWISE if has_bits and np.array_equal(whole, right) else BOUNDED
+        digest = hashlib.blake2b(whole.tobytes(), digest_size=8).hexdigest() if has_bits and not copies_differ else ""
+        records.append(
+            GradientRecord(
+                name=name,
+                grade=grade.value,
+                digest=digest,
+                factor=factor,
+                rest=rest,
+                bound=bound,
+                copies_differ=copies_differ,
+            )
+        )
+    return records
+
+
+def _worst_copies(shards: Iterable[Shard], right: np.ndarray) -> np.ndarray:
+    """Join shards into a whole. Of the copies of an element, the furthest from the right value is kept."""
+    whole, miss = np.zeros(right.shape), np.full(right.shape, -1.0)
+    for shard in shards:
+        if shard.values.size:
+            values = shard.values.reshape(shard.within(right).shape)
+            distance = np.nan_to_num(np.abs(values - shard.within(right)), nan=math.inf, posinf=math.inf)
+            is_worse = distance > shard.within(miss)
+            shard.within(whole)[...] = np.where(is_worse, values, shard.within(whole))
+            shard.within(miss)[...] = np.where(is_worse, distance, shard.within(miss))
+    return whole
+
+
+def _nearest_multiple(whole: np.ndarray, right: np.ndarray) -> tuple[float, float]:
+    """Return the multiple of the right gradient that is nearest, and the length of the rest as a share of it."""
+    if not np.isfinite(whole).all():
+        return math.nan, math.inf
+    if not right.any():
+        return 1.0, math.inf if whole.any() else 0.0
+    direction, difference = right / length(right), (whole - right) / length(right)
+    along = float((difference * direction).sum())
+    return 1 + along, length(difference - along * direction)
+
+
+def common_coefficient(call: Observation) -> float | None:
+    """Return the median of the factors on all the elements, in the gradients' dtype.
+
+    One element shows the factor only to within its own rounding, and which elements a rank holds depends on the layout.
+    """
+    shards = {(shard.param, shard.part.replica): shard for shard in call.clipped}.values()
+    before = np.concatenate([np.zeros(0), *(shard.before for shard in shards)])
+    after = np.concatenate([np.zeros(0), *(shard.after for shard in shards)])
+    shows = np.isfinite(before) & (before != 0)
+    if not shows.any():
+        return None
+    return float(round_to(np.median(after[shows] / before[shows]), call.expected.dtype))
