@@ -202,6 +202,13 @@ def test_the_brief_form_of_a_thousand_parameters_is_a_few_lines():
     assert "The other 750 parameters do not differ" in text and len(text) < 5000
 
 
+def test_the_brief_form_starts_with_the_implementations_that_differ():
+    results = [compared(layout, impl=impl) for impl in ("control", "mine") for layout in ("fsdp2", "fsdp4")]
+    text = markdown.render(Results([Section(Run(), [*results, compared("tp2", norm=2.0)])]))
+    section = text.partition("## Cross-placement parity")[2]
+    assert section.index("### mine") < section.index("### control")
+
+
 def test_older_results_mark_only_what_is_wrong_in_the_call_that_they_show():
     checks = {
         "logged": CheckRecord(grade="outside", message="call 1: got 2.0", ranks=[0]),

@@ -20,6 +20,7 @@ def blocks(groups: Sequence[tally.Group]) -> Iterator[str]:
     found = [(group, tables) for group in groups if (tables := list(filter(_is_telling, parity.tables(group))))]
     if not found:
         return
+    found.sort(key=lambda pair: not any(each.wrong for each in pair[1]))
     yield "## Cross-placement parity"
     yield "The same logical gradients on different layouts. A ratio is a layout's value over the baseline's."
     body = list(_implementations(found, names_them=len(groups) > 1))
