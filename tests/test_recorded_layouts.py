@@ -29,22 +29,39 @@ PLAIN = [
     ("--moe", 2, "--ep 2 --bug experts-not-divided", ["gradient-factor dp"]),
 ]
 
+ON_EVERY_CHANGE = {
+    "--ddp 2 --bug sum-not-mean",
+    "--fsdp1 2 --orig-params --bug shard-norm",
+    "--fsdp 2 --two-optimizers --checkpoint",
+    "--fsdp 2 --tp 2 --bug norm-not-in-plan --bug sum-not-mean",
+    "--pp 2 --accumulate 2 --bug stage-norm",
+    "--precision scaler --bug no-unscale",
+}
 
-@pytest.mark.parametrize(
-    ("common", "ranks", "own", "causes"), PLAIN, ids=[f"{row[0]} {row[2]}".strip() for row in PLAIN]
-)
+
+def plain_job(common, ranks, own, causes):
+    name = f"{common} {own}".strip()
+    return pytest.param(common, ranks, own, causes, id=name, marks=[] if name in ON_EVERY_CHANGE else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("common", "ranks", "own", "causes"), [plain_job(*row) for row in PLAIN])
 def test_plain_torch(recorder, common, ranks, own, causes):
     recorder.check(job("plain.py", 0, common), job("plain.py", ranks, f"{common} {own}"), causes)
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("accelerate"), reason="needs requirements/example.txt")
 @pytest.mark.parametrize(
-    ("own", "causes"), [("--batch 2 --accumulate 2", []), ("--batch 4 --per-rank-mean", ["token-weighting"])]
+    ("own", "causes"),
+    [
+        pytest.param("--batch 2 --accumulate 2", [], marks=pytest.mark.slow),
+        ("--batch 4 --per-rank-mean", ["token-weighting"]),
+    ],
 )
 def test_the_trainer_of_transformers(recorder, own, causes):
     recorder.check(job("hf_trainer.py"), job("hf_trainer.py", 2, own), causes)
 
 
+@pytest.mark.slow
 def test_declared_shards_are_compared_in_full(recorder, tmp_path):
     shards = [("*.gate.weight", 0), ("*.up.weight", 0), ("*.down.weight", 1)]
     text = "".join(f'[[shard]]\nnames = "{names}"\ndim = {dim}\naxis = "tp"\n' for names, dim in shards)
@@ -52,6 +69,7 @@ def test_declared_shards_are_compared_in_full(recorder, tmp_path):
     recorder.check(job("plain.py"), job("plain.py", 2, "--plain-tp 2"), [], "--declare", tmp_path / "layout.toml")
 
 
+@pytest.mark.slow
 def test_a_named_clip_has_its_norm_judged(recorder):
     command = job("plain.py", 2, "--tp 2 --clip by-hand --bug replicas-counted")
     assert (
@@ -59,6 +77,7 @@ def test_a_named_clip_has_its_norm_judged(recorder):
     )
 
 
+@pytest.mark.slow
 def test_start_from_makes_other_weights_comparable(recorder):
     reference, command = job("plain.py"), job("plain.py", 2, "--fsdp 2 --meta-init")
     code, result = recorder.compare(recorder.record(reference), recorder.record(command))
@@ -67,6 +86,7 @@ def test_start_from_makes_other_weights_comparable(recorder):
     recorder.check(reference, command, [], "--start-from", recorder.record(reference))
 
 
+@pytest.mark.slow
 def test_dropout_is_not_comparable(recorder):
     folders = (recorder.record(job("plain.py", 0, f"--dropout 0.1 {own}")) for own in ("", "--accumulate 2"))
     code, result = recorder.compare(*folders)
@@ -83,6 +103,7 @@ def test_a_clip_after_the_update_fails_by_itself(recorder):
     assert result["diagnosis"].startswith("It clips only after the optimizer's step")
 
 
+@pytest.mark.slow
 def test_ddp_and_fsdp_give_the_same_bits_before_the_clip(recorder):
     _, result = recorder.compare(*(recorder.record(job("plain.py", 2, own)) for own in ("--ddp 2", "--fsdp 2")))
     assert (result["status"], {param["reference_grade"] for param in result["params"]}) == ("pass", {"bitwise"})

@@ -96,6 +96,7 @@ def test_a_recorder_that_cannot_write_leaves_the_job_alone(recorder, tmp_path):
     assert (done.returncode, "step 4 norm" in done.stdout, "The recorder gave up" in done.stdout) == (5, True, True)
 
 
+@pytest.mark.slow
 def test_nodes_write_to_folders_that_are_joined_later(recorder, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -125,6 +126,7 @@ def test_nodes_write_to_folders_that_are_joined_later(recorder, tmp_path):
     assert recorder.compare(recorder.record(job("plain.py")), tmp_path / "0")[0] == 0
 
 
+@pytest.mark.slow
 def test_parity_can_start_from_the_first_job_and_measure_the_bound(recorder, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     runs = {"one": small("--unseeded"), "two": small("--unseeded --accumulate 2")}

@@ -1,0 +1,28 @@
+name: Nightly
+
+on:
+  workflow_dispatch:
+  schedule:
+    - cron: "13 1 * * *"
+
+permissions:
+  contents: read
+
+jobs:
+  slow:
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    env:
+      PIP_EXTRA_INDEX_URL: ${{ vars.TORCH_CPU_INDEX }} # optional: without it, pip takes torch's CUDA build
+    steps:
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+          cache: pip
+          cache-dependency-path: requirements/*.txt
+      - run: make test ARGS="-m slow"
+      - if: ${{ !cancelled() }}
+        run: make check ARGS=-q
+      - if: always()
+        uses: ./.github/actions/publish
