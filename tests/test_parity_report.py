@@ -178,6 +178,14 @@ def test_each_audit_is_set_against_its_own_true_values():
     assert "| h.10 | w | **× 0.5** |" in markdown.render(Results([Section(Run(), [audit])]))
 
 
+@pytest.mark.parametrize("suite", ["parity", "audit"])
+def test_a_number_on_which_ranks_differ_has_its_ratio(suite):
+    result = compared("fsdp2", logged=0.5)
+    (table,) = tables_of([replace(result, suite=suite, logged=[result.norms[0], result.logged[1]])])
+    own, baseline = (column.figures[Quantity.LOGGED] for column in (*table.columns, table.baseline))
+    assert words.cell(own, baseline).endswith("(different, ranks differ, ratio 0.5)")
+
+
 @pytest.mark.parametrize(
     ("name", "layer"),
     [("model.layers.12.experts.3.w", "model.layers.12"), ("0.weight", "0"), ("fc1.weight", "fc1"), ("scale", "scale")],

@@ -66,7 +66,9 @@ class Figure:
 
     @property
     def is_multiple(self) -> bool:
-        """Whether a factor explains nearly all of its difference from the reference."""
+        """Whether a factor explains nearly all of its difference from the reference. It does for a number."""
+        if self.value is not None:
+            return True
         explained = self.rest <= max(self.bound, abs(self.factor - 1) / 20)
         return not self.copies_differ and (self.versus != Agreement.DIFFERENT or explained)
 
