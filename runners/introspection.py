@@ -30,6 +30,12 @@ _PLUMBING = (
 _NOT_A_NAME = {"wrapper", "wait", "wait_tensor", "trigger_wait", "unwrap", "forward", "dispatch"}
 
 
+def backend_name() -> str:
+    """Return the default group's backend. Where the job has left that to torch, return what torch chose."""
+    backend = str(dist.get_backend())
+    return dist.get_backend_config() if backend == dist.Backend.UNDEFINED else backend
+
+
 def groups() -> dict[str, Any]:
     """Return this rank's process groups of two or more ranks, under names that all their members share."""
     return {f"{name} {ranks}": group for group, name, ranks in torch_private.named_groups() if len(ranks) > 1}

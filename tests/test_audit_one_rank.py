@@ -10,6 +10,7 @@ import sys
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.utils import clip_grad_norm_, get_total_norm
 
@@ -365,6 +366,17 @@ def test_every_parameter_has_its_figures(tmp_path):
     assert [(each.name, each.norm) for each in saved.params] == [
         (name, each.norm) for name, each in result.params.items()
     ]
+
+
+def test_a_saved_audit_names_the_backend_that_torch_chose(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        clipcheck.audit(trained(), clip_grad_norm_, 0.1).save(tmp_path)
+    finally:
+        dist.destroy_process_group()
+    ((run, _),) = reading.read([tmp_path])
+    assert "gloo" in run.backend or "nccl" in run.backend
 
 
 def test_saving_an_audit_again_replaces_it_and_keeps_the_others(tmp_path):

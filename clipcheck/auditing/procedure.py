@@ -28,6 +28,7 @@ from clipcheck.core.norms import norm_label
 from clipcheck.core.results import ImplRecord, Run
 from clipcheck.core.version import __version__
 from clipcheck.reports.from_outcome import CaseInfo, to_result
+from clipcheck.runners.introspection import backend_name
 
 
 def run_audit(request: Request) -> AuditResult:
@@ -107,7 +108,7 @@ def _describe_run(resolved: Resolved, device: str) -> Run:
     return Run(
         versions={"clipcheck": __version__, "torch": str(torch.__version__), "python": platform.python_version()},
         device=device,
-        backend=str(dist.get_backend()) if dist.is_initialized() else "no backend",
+        backend=backend_name() if dist.is_initialized() else "no backend",
         command=job_command(),
         started=datetime.now(UTC).isoformat(timespec="seconds"),
         impls={resolved.clip_name: declared},

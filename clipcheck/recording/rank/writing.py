@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from clipcheck.recording.records import Line, Piece, Process, to_json
+from clipcheck.runners.introspection import backend_name
 
 
 class Writer:
@@ -28,9 +29,7 @@ class Writer:
         if self._stem is None:
             rank, size, backend = 0, 1, ""
             if dist.is_available() and dist.is_initialized():
-                rank, size, backend = dist.get_rank(), dist.get_world_size(), str(dist.get_backend())
-                if backend == dist.Backend.UNDEFINED:  # the job has left the choice to torch
-                    backend = dist.get_backend_config()
+                rank, size, backend = dist.get_rank(), dist.get_world_size(), backend_name()
             self._stem = self._folder / f"rank-{rank}-{socket.gethostname()}-{os.getpid()}"
             versions = {"torch": str(torch.__version__), "python": platform.python_version()}
             self._append(".jsonl", [to_json(Line(Process(rank, size, time.time(), versions, backend))).encode()])
