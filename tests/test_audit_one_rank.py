@@ -18,6 +18,7 @@ import clipcheck
 from clipcheck.auditing.command import job_command
 from clipcheck.capture import precision
 from clipcheck.reports import reading
+from tests.recorded_jobs import VARIABLES
 from tests.subjects.audited import state, summary
 
 
@@ -369,7 +370,7 @@ def test_every_parameter_has_its_figures(tmp_path):
 
 
 def test_a_saved_audit_names_the_backend_that_torch_chose(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", VARIABLES["GLOO_SOCKET_IFNAME"])
     dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
     try:
         clipcheck.audit(trained(), clip_grad_norm_, 0.1).save(tmp_path)
