@@ -93,8 +93,8 @@ def _words(options: Mapping[str, Any]) -> Iterator[str]:
         name = keyword.replace("_", "-")
         if value is True:
             yield f"--{name}"
-        elif value is False and name == "measure":
-            yield "--no-measure"
+        elif value is False and name in ("measure", "align"):
+            yield f"--no-{name}"
         elif isinstance(value, list | tuple):
             yield from (f"--{name}={each}" for each in value)
         elif value is not None and value is not False:

@@ -11,14 +11,14 @@ from typing import NoReturn
 import pytest
 
 from clipcheck import diff, fuzzing, listing, repro
+from clipcheck.commands import compare, parity, record
+from clipcheck.commands import options as job_options
 from clipcheck.core.errors import NO_ROOM, InputError, cannot_write
 from clipcheck.core.exit_codes import INTERRUPTED, NOT_JUDGED, USAGE_ERROR
 from clipcheck.core.version import __version__
 from clipcheck.fixtures.plugin.options import add_options, add_selection_options
 from clipcheck.fixtures.plugin.paths import SUITES, Invocation
 from clipcheck.known.writing import known_file
-from clipcheck.recording import commands as recording
-from clipcheck.recording import options as recording_options
 from clipcheck.reports import reading, terminal, views
 
 _WITH_A_VERDICT = ("run", "fuzz", "diff", "record", "compare", "parity")
@@ -96,16 +96,16 @@ def _parser() -> _Parser:
     command.set_defaults(action=fuzzing.fuzz)
 
     command = commands.add_parser("parity", help="record your own jobs, and compare each with the first")
-    recording_options.add_parity_options(command.add_argument)
-    command.set_defaults(action=recording.parity)
+    job_options.add_parity_options(command.add_argument)
+    command.set_defaults(action=parity.parity)
 
     command = commands.add_parser("record", help="record the first steps of your own job, and judge its clip")
-    recording_options.add_record_options(command.add_argument)
-    command.set_defaults(action=recording.record)
+    job_options.add_record_options(command.add_argument)
+    command.set_defaults(action=record.record)
 
     command = commands.add_parser("compare", help="compare recordings with the first")
-    recording_options.add_compare_options(command.add_argument)
-    command.set_defaults(action=recording.compare)
+    job_options.add_compare_options(command.add_argument)
+    command.set_defaults(action=compare.compare)
 
     command = commands.add_parser("list", help="list implementations, layouts, cases or features")
     command.add_argument("topic", nargs="?", choices=listing.TOPICS, help="default: implementations and layouts")

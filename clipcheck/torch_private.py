@@ -9,6 +9,7 @@ import copy
 import functools
 import importlib
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from types import ModuleType
@@ -259,6 +260,18 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
     return _pytree.tree_map_only(Tensor, function, tree)
 
 
+def map_trees(function: Callable[..., Any], *trees: Any) -> Any:
+    """Return a tree like the given ones, in which each leaf is the function of their leaves at that place."""
+    return _pytree.tree_map(function, *trees)
+
+
+@functools.cache
+def aten_operator(name: str) -> Operator:
+    """Return the operator of a name such as "add.Tensor"."""
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.aten, packet), overload or "default")
+
+
 def schema(operator: Operator) -> Any:
     """Return the operator's schema, which lists its `arguments` and `returns`."""
     return operator._schema
@@ -269,9 +282,19 @@ def takes_numbers_as_tensors(operator: Operator) -> bool:
     return torch._C._should_allow_numbers_as_tensors(operator.overloadpacket.__name__)
 
 
-def operators_with_cpu_kernels() -> list[str]:
-    """Return the qualified name of each operator that has a kernel of its own for the CPU."""
-    return torch._C._dispatch_get_registrations_for_dispatch_key("CPU")
+def operators_with_kernels(key: str) -> list[str]:
+    """Return the qualified name of each operator that has a kernel of its own under a dispatch key."""
+    return torch._C._dispatch_get_registrations_for_dispatch_key(key)
+
+
+def without_dispatch_key(key: str) -> contextlib.AbstractContextManager:
+    """Return a context in which operators skip their kernels under that key."""
+    return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key)))
+
+
+def composite_kernel(operator: Operator, *args: Any, **kwargs: Any) -> Any:
+    """Run torch's own definition of an operator in terms of others."""
+    return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
 def dispatch_key(device_type: str) -> str:
@@ -279,9 +302,26 @@ def dispatch_key(device_type: str) -> str:
     return torch._C._dispatch_key_for_device(device_type)
 
 
-def cpu_dispatch_keys() -> Any:
-    """Return the key set with which `Operator.redispatch` goes straight to the CPU kernel."""
-    return torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+def dispatch_keys_of(device: torch.device) -> Any:
+    """Return the key set with which `Operator.redispatch` goes straight to a device's kernel."""
+    return torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, dispatch_key(device.type)))
+
+
+@contextlib.contextmanager
+def overriding(kernels: dict[str, Callable[..., Any]], key: str) -> Iterator[None]:
+    """Return a context in which some of aten's operators have other kernels under a dispatch key."""
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        with warnings.catch_warnings(action="ignore"):  # torch warns of each kernel that is replaced
+            for name, kernel in kernels.items():
+                library.impl(name, kernel, key, allow_override=True)
+        yield
+
+
+def plain_flex_attention(*args: Any) -> tuple[Tensor, ...]:
+    """Return the results of flex attention's operator, computed by ordinary ones."""
+    from torch._higher_order_ops.flex_attention import math_attention
+
+    return math_attention(*args)
 
 
 def without_torch_function() -> contextlib.AbstractContextManager:
@@ -468,3 +508,76 @@ def has_communication_hook(ddp: Any) -> bool:
 def loss_scale(scaler: Any) -> float:
     """Return the scale. Unlike `get_scale`, which the recorder watches, this is no call of the job's."""
     return float(scaler._get_scale_async())
+
+
+# Hooks in a user's job
+
+
+def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As `torch.compiler.disable`, which would import the compiler at once."""
+    return torch._disable_dynamo(lambda *args, **kwargs: function(*args, **kwargs))  # it sets attributes
+
+
+def wrap_backward(wrapper: Callable[..., Any]) -> None:
+    """Have every backward pass go through `wrapper(run, outputs, gradients, ...)`, which is to call `run`."""
+    autograd: Any = torch.autograd
+    autograd._engine_run_backward = functools.partial(wrapper, autograd._engine_run_backward)
+
+
+def is_in_backward() -> bool:
+    """Return whether this thread is running a backward pass."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def next_sequence_number() -> int:
+    """Return the number that this thread's next autograd node will get."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def sequence_number_of(node: Any) -> int:
+    """Return the number of an autograd node. That of a leaf is the highest there is."""
+    return node._sequence_nr()
+
+
+def wrap_loader_next(wrapper: Callable[[Any, Any], Any]) -> None:
+    """Have `wrapper(fetch, iterator)` give each batch of every DataLoader, where `fetch(iterator)` gives its own."""
+    kind: Any = torch.utils.data.dataloader._BaseDataLoaderIter
+    fetch = kind.__next__
+    kind.__next__ = lambda iterator: wrapper(fetch, iterator)
+
+
+def dataset_of(iterator: Any) -> Any:
+    """Return the dataset that a DataLoader's iterator reads."""
+    return iterator._dataset
+
+
+def place_function_mode(mode: Any, is_wanted: bool) -> None:
+    """Put a `TorchFunctionMode` under those that are active, or take it out, so that their blocks end as usual."""
+    from torch.utils._device import DeviceContext
+
+    modes = [torch._C._pop_torch_function_stack() for _ in range(function_mode_count())][::-1]
+    modes = [other for other in modes if other is not mode]
+    if is_wanted:  # a default device insists on being the lowest
+        modes.insert(int(bool(modes) and isinstance(modes[0], DeviceContext)), mode)
+    for other in modes:
+        torch._C._push_on_torch_function_stack(other)
+
+
+_libraries: list[torch.library.Library] = []
+
+
+def wrap_kernel(name: str, key: str, wrapper: Callable[..., Any]) -> None:
+    """Have one of aten's operators go through `wrapper(kernel, ...)` under a dispatch key, for good."""
+    kernel = torch.library.get_kernel(aten_operator(name), key)
+
+    def wrapped(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(functools.partial(kernel.call_boxed, keys), *args, **kwargs)
+
+    _libraries.append(torch.library.Library("aten", "IMPL"))
+    with warnings.catch_warnings(action="ignore"):  # torch warns of each kernel that is replaced
+        _libraries[-1].impl(name, wrapped, key, with_keyset=True, allow_override=True)
+
+
+def is_persistent(module: Any, buffer: str) -> bool:
+    """Return whether a module's buffer is part of its `state_dict`."""
+    return buffer not in module._non_persistent_buffers_set

@@ -11,6 +11,7 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
 from clipcheck import torch_private
 from clipcheck.core.floats import FORMATS, NAMES
+from clipcheck.core.simulated import is_simulated
 from clipcheck.judge.tensors import MULTIPLE
 
 WIDEST = 0.25
@@ -27,12 +28,17 @@ def declared_dtypes(modules: Iterable[nn.Module]) -> set[str]:
     return {NAMES[name] for name in names & NAMES.keys()}
 
 
+def is_real_gpu(device: torch.device) -> bool:
+    """Return whether CUDA's kernels compute on this device."""
+    return device.type == "cuda" and not is_simulated(device)
+
+
 def matmul_dtype(device: torch.device) -> str:
     """Return "fp32", "tf32" or "bf16": what a product of fp32 matrices rounds its inputs to.
 
-    Many scripts ask for less precision, and few CPUs grant it, so there it is tried.
+    Many scripts ask for less precision, and few CPUs grant it, so there it is tried. They compute for simulated GPUs.
     """
-    if device.type == "cuda":
+    if is_real_gpu(device):
         return "tf32" if torch_private.uses_tf32(is_convolution=False) else "fp32"
     with torch_private.without_autocast(), torch_private.without_torch_function():
         values = torch.full((64, 64), 1 + 2.0**-9 + 2.0**-20, dtype=torch.float32, device="cpu")

@@ -43,6 +43,7 @@ class CauseKind(enum.StrEnum):
     GRADIENT_FACTOR = "gradient-factor"
     NEVER_SUMMED = "never-summed"
     WEIGHTS_DIFFER = "weights-differ"
+    DROPOUT_DIFFERS = "dropout-differs"
     SHARDS_MIXED = "shards-mixed"
     STRAY_GRADIENT = "stray-gradient"
     LOST_GRADIENT = "lost-gradient"

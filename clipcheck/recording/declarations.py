@@ -31,8 +31,9 @@ def read_declarations(path: Path) -> Declarations:
     if declared == Declarations():
         raise InputError(f"{path} declares nothing. Give it a [mesh], a [[shard]] or a [[rename]]. {_HELP}")
     sizes = [*declared.mesh.values(), *(each.length for each in declared.shard if each.length is not None)]
+    sizes += [each.fused for each in declared.shard]
     if min(sizes, default=1) < 1:
-        raise InputError(f"{path} has a size of {min(sizes)}. Give each axis and each length a size of at least 1.")
+        raise InputError(f"{path} has a size of {min(sizes)}. Give each axis, `length` and `fused` at least 1.")
     for rule in declared.rename:
         try:
             re.sub(rule.pattern, rule.to, "")

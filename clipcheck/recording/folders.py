@@ -13,12 +13,18 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from clipcheck.core.errors import cannot_write
-from clipcheck.recording.records import ENDING_FILE, LAUNCH_FILE, Launch, to_json
+from clipcheck.recording.records import ALIGNMENT_FILE, ENDING_FILE, LAUNCH_FILE, Launch, to_json
 
 WEIGHTS = "initial-weights"
 """The folder of the whole initial weights, which exists once another run has started from them."""
 NUDGED = "nudged-run"
 """The recording of the same job from weights that were moved by one rounding, if `parity` made one."""
+FOLLOWING = "reference-run"
+"""The recording of the reference with this job's weights and batches, if `parity` made one."""
+WITH_DROPOUT = "dropout-run"
+"""The recording of the same job with its dropout left on, if `parity` made one."""
+SUGGESTED_DECLARATIONS = "declare.toml"
+_DERIVED = (WEIGHTS, NUDGED, FOLLOWING, WITH_DROPOUT)
 _HEARTBEAT_SECONDS = 60
 
 
@@ -51,8 +57,9 @@ def new_launch(recording: Path, launch: Launch) -> Iterator[Path]:
             recording.mkdir(parents=True, exist_ok=True)
             for earlier in launches(recording):
                 if not is_running(earlier):
-                    for outdated in (earlier, recording / WEIGHTS, recording / NUDGED):
+                    for outdated in (earlier, *(recording / name for name in _DERIVED)):
                         shutil.rmtree(outdated, ignore_errors=True)
+                    (recording / ALIGNMENT_FILE).unlink(missing_ok=True)
             folder = Path(tempfile.mkdtemp(prefix=f"launch-{launch.host}-", dir=recording)).absolute()
             shutil.copymode(recording, folder)
             file = stack.enter_context((folder / "launch.tmp").open("w", encoding="utf-8"))

@@ -18,9 +18,19 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from clipcheck.core.errors import InputError, cannot_write
+from clipcheck.core.simulated import what_is_lacking
 from clipcheck.core.version import __version__
 from clipcheck.recording import folders
-from clipcheck.recording.records import ENDING_FILE, FORMAT, LAUNCH_VARIABLE, Ending, Launch, Settings, to_json
+from clipcheck.recording.records import (
+    ENDING_FILE,
+    FORMAT,
+    LAUNCH_VARIABLE,
+    REFUSED_FILE,
+    Ending,
+    Launch,
+    Settings,
+    to_json,
+)
 
 _HERE = Path(__file__).resolve().parent
 _TAIL_LINES = 60
@@ -46,8 +56,12 @@ def launch(
     timeout: float | None = None,
     shows_output: bool = False,
     directory: str | None = None,
+    keep_open: Sequence[int] = (),
 ) -> Launched:
-    """Record a command into a folder. No process of the job outlives this call, unless the job succeeded."""
+    """Record a command into a folder. No process of the job outlives this call, unless the job succeeded.
+
+    The descriptors in `keep_open` stay open until the job has ended, even if this process is killed first.
+    """
     if directory is None and shutil.which(command[0]) is None:
         raise InputError(
             f"there is no command {command[0]!r}. After `--`, give the words that start the job, as in "
@@ -58,11 +72,13 @@ def launch(
         FORMAT, __version__, tuple(command), directory or str(Path.cwd()), socket.gethostname(), started, settings
     )
     with folders.new_launch(recording, record) as folder:
-        launched = _Job(folder, record, shows_output).run(timeout)
+        launched = _Job(folder, record, shows_output, keep_open).run(timeout)
         try:
             (folder / ENDING_FILE).write_text(to_json(launched.ending), encoding="utf-8")
         except OSError as error:
             raise cannot_write(folder, error) from error
+    if (folder / REFUSED_FILE).exists():
+        raise InputError((folder / REFUSED_FILE).read_text(encoding="utf-8"))
     deadline = time.monotonic() + _STRAGGLER_SECONDS
     while launched.ending.is_orderly and time.monotonic() < deadline:
         if not any(map(folders.is_running, folders.launches(recording))):
@@ -93,12 +109,14 @@ def _sigterm_interrupts() -> Iterator[None]:
 class _Job:
     """One running command, under its guardian."""
 
-    def __init__(self, folder: Path, record: Launch, shows_output: bool) -> None:
+    def __init__(self, folder: Path, record: Launch, shows_output: bool, keep_open: Sequence[int]) -> None:
         self._folder, self._settings, self._shows_output = folder, record.settings, shows_output
         self._chunks: collections.deque[bytes] = collections.deque(maxlen=_TAIL_CHUNKS)
         self._is_listening = True
         self._first_parked: float | None = None
         words, environment = _with_recorder(record.command)
+        if record.settings.device == "cpu":
+            environment["CUDA_VISIBLE_DEVICES"] = ""
         lifeline, self._lifeline = os.pipe()
         self._guardian = subprocess.Popen(
             [sys.executable, "-P", str(_HERE / "guardian.py"), str(lifeline), *words],
@@ -106,7 +124,7 @@ class _Job:
             env=environment | {LAUNCH_VARIABLE: str(folder)},
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            pass_fds=[lifeline],
+            pass_fds=[lifeline, *keep_open],
             start_new_session=True,
         )
         os.close(lifeline)
@@ -141,9 +159,10 @@ class _Job:
         self._guardian.wait()
         for copier in self._copiers:
             copier.join(1)
-        lines = b"".join(list(self._chunks)).decode(errors="replace").splitlines()
-        ending = Ending(ending.how, ending.code, round(time.monotonic() - started, 2))
-        return Launched(ending, "\n".join(lines[-_TAIL_LINES:]))
+        output = b"".join(list(self._chunks)).decode(errors="replace")
+        lacking = what_is_lacking(output) if self._settings.device == "sim" and ending.how == "failed" else ""
+        ending = Ending(ending.how, ending.code, round(time.monotonic() - started, 2), lacking)
+        return Launched(ending, "\n".join(output.splitlines()[-_TAIL_LINES:]))
 
     def _wait(self, deadline: float | None) -> Ending:
         beaten = time.monotonic()

@@ -10,13 +10,16 @@ import msgspec
 import numpy as np
 
 from clipcheck.core.errors import InputError
+from clipcheck.core.simulated import is_simulated
 from clipcheck.core.text_files import MIB, read_text
 from clipcheck.recording import folders
 from clipcheck.recording.records import (
+    ALIGNMENT_FILE,
     ENDING_FILE,
     FORMAT,
     LAUNCH_FILE,
     NOT_LOADED_FILE,
+    Alignment,
     Block,
     Ending,
     Kept,
@@ -86,6 +89,9 @@ class Recording:
     notes: list[str]
     not_loaded: str
     """Why some process could not load the recorder."""
+    alignment: Alignment | None
+    has_stray_processes: bool
+    """Whether more processes trained than the job has ranks."""
 
     @property
     def world_size(self) -> int:
@@ -96,6 +102,17 @@ class Recording:
     def missing_ranks(self) -> list[int]:
         """The ranks that left no step."""
         return sorted(set(range(self.world_size)) - {rank.process.rank for rank in self.ranks if rank.updates})
+
+    @property
+    def devices(self) -> list[str]:
+        """The types of device on which its first rank trained. That of simulated GPUs is "sim"."""
+        types = [update.device for rank in self.ranks[:1] for own in rank.updates.values() for update in own]
+        return list(dict.fromkeys("sim" if is_simulated(name) else name for name in types if name))
+
+    @property
+    def is_simulated(self) -> bool:
+        """Whether the job was given simulated GPUs. It may have kept its weights on the CPU all the same."""
+        return self.launches[0].settings.device == "sim" or "sim" in self.devices
 
     @property
     def is_orderly(self) -> bool:
@@ -126,8 +143,11 @@ def read_recording(folder: Path, name: str | None = None) -> Recording:
     processes = [rank for each in own for path in sorted(each.glob("rank-*.jsonl")) if (rank := _read_rank(path))]
     ranks, notes = _one_job(processes)
     failures = [read_text(each / NOT_LOADED_FILE) for each in own if (each / NOT_LOADED_FILE).exists()]
+    has_stray_processes = bool(notes)
     notes += dict.fromkeys(note for rank in ranks for note in rank.notes)
-    return Recording(name or folder.resolve().name, folder, launches, endings, ranks, notes, "".join(failures[:1]))
+    alignment = _decode(folder / ALIGNMENT_FILE, Alignment) if (folder / ALIGNMENT_FILE).exists() else None
+    name, not_loaded = name or folder.resolve().name, "".join(failures[:1])
+    return Recording(name, folder, launches, endings, ranks, notes, not_loaded, alignment, has_stray_processes)
 
 
 def _decode(path: Path, kind: Any) -> Any:

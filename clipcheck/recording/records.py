@@ -8,7 +8,7 @@ import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -17,11 +17,16 @@ SIDE = 16
 """A sketch is a square of this many numbers a side."""
 
 LAUNCH_FILE, ENDING_FILE, NOT_LOADED_FILE = "launch.json", "ending.json", "not-loaded.txt"
+REFUSED_FILE = "refused.txt"
+"""A process that cannot do what it was asked says why in this file, and ends. That is an error of the command."""
+LOOKED_FOR_GPUS_FILE, COUNTED_GPUS_FILE = "looked-for-gpus", "counted-gpus"
+ALIGNMENT_FILE = "alignment.json"
 NAMES_FILE = "names.json"
 """In a folder of whole weights, this gives the file of each name."""
 LAUNCH_VARIABLE = "CLIPCHECK_RECORDING"
 """This variable tells a job's processes the folder of their launch."""
 FIRST_STEPS = 3
+CPU_UNLESS_NEEDED = "cpu unless needed"
 
 Runs = tuple[tuple[int, int], ...]
 """Some indices along one dim, as the start and the stop of each consecutive run."""
@@ -36,6 +41,8 @@ class DeclaredShard:
     axis: str
     length: int | None = None
     """The whole length of the dim. It is needed only if the shards are of unequal sizes."""
+    fused: int = 1
+    """How many tensors lie side by side along the dim, each split by itself, as in a fused query, key and value."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +77,12 @@ class Settings:
     """A folder of whole weights, which are loaded before the first forward pass."""
     nudge: float = 0.0
     """Every weight is then moved by this share of itself."""
+    device: str = ""
+    """One of "sim", "cpu", "cuda", CPU_UNLESS_NEEDED or, to leave the job as it is, nothing."""
+    gpus: int = 0
+    """How many simulated GPUs a process sees, unless its node has more ranks."""
+    trial: str = ""
+    """The private folder that holds the instructions for a run that `parity` changes."""
 
 
 @dataclass(frozen=True)
@@ -92,6 +105,8 @@ class Ending:
     how: Literal["finished", "stopped", "failed", "timed out", "interrupted"]
     code: int = 0
     seconds: float = 0.0
+    not_simulated: str = ""
+    """What the job failed for, if that was something that simulated GPUs cannot do."""
 
     @property
     def is_orderly(self) -> bool:
@@ -197,6 +212,8 @@ class Passes:
     backwards: int = 0
     rows: list[int] = field(default_factory=list)
     """A hash of each row of the input."""
+    trimmed_rows: list[tuple[int, int, int]] = field(default_factory=list)
+    """For each row of ids: its hash, and those without what could be padding at its end, and at its start."""
     bags: list[int] = field(default_factory=list)
     """For each input, a sum of hashes of its elements, in which their order plays no part."""
     token_weights: list[tuple[float, float]] = field(default_factory=list)
@@ -272,6 +289,32 @@ class Line:
     note: str = ""
     error: str = ""
     """Why the recorder gave up on this rank."""
+
+
+class Gap(NamedTuple):
+    """Why a recording was not judged in full, and what would get it judged."""
+
+    reason: str
+    unlock: str
+
+
+@dataclass(frozen=True)
+class Alignment:
+    """What `parity` did to make a reference follow this job."""
+
+    reference: tuple[str, ...]
+    """The reference's command."""
+    is_followed: bool = False
+    """Whether the job is compared with a run of the reference that was made for it."""
+    note: str = ""
+    gap: Gap | None = None
+    """Why the runs could not be made comparable."""
+    doubt_of_direction: Gap | None = None
+    """Why gradients that point elsewhere than the reference's would not show a fault of the job."""
+    doubt_of_scale: Gap | None = None
+    """Why one factor on all of them would not."""
+    doubted_factor: float | None = None
+    """The only factor that is in doubt, or None for any."""
 
 
 def to_json(record: Any) -> str:

@@ -8,6 +8,8 @@ import numpy as np
 from clipcheck.core.geometry import Place, cut
 from clipcheck.recording.records import Piece, Runs
 
+_CHUNK = 1 << 20
+
 
 def whole(shape: Sequence[int]) -> tuple[Runs, ...]:
     """Return the runs of a whole tensor."""
@@ -82,3 +84,19 @@ def selector(piece: Piece, start: int, stop: int) -> slice | np.ndarray:
     """Return the index that selects some of a piece's elements from the flattened whole."""
     positions = flat_positions(piece.shape, piece.runs, piece.span[0] + start, piece.span[0] + stop)
     return slice(positions.start, positions.stop) if isinstance(positions, range) else positions
+
+
+def fill(whole: np.ndarray, piece: Piece, values: np.ndarray) -> None:
+    """Write a piece's values into their places in the whole tensor."""
+    flat, values = whole.reshape(-1), values.reshape(-1)
+    for start in range(0, piece.size, _CHUNK):
+        stop = min(start + _CHUNK, piece.size)
+        flat[selector(piece, start, stop)] = values[start:stop]
+
+
+def assemble(pieces: Sequence[tuple[Piece, np.ndarray]]) -> np.ndarray:
+    """Return the whole tensor, from pieces and their values. Where two overlap, the later counts."""
+    whole = np.zeros(pieces[0][0].shape, np.result_type(*(values for _, values in pieces)))
+    for piece, values in pieces:
+        fill(whole, piece, values)
+    return whole

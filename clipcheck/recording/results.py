@@ -19,7 +19,7 @@ from clipcheck.recording.judging.jobs import JudgedJob
 from clipcheck.recording.judging.pairs import Pair
 from clipcheck.recording.judging.whole_figures import whole_figures
 from clipcheck.recording.reading import Recording
-from clipcheck.reports.cause_text.phrases import listed, some
+from clipcheck.reports.cause_text.phrases import some, steps_in_words
 from clipcheck.reports.from_outcome import CaseInfo, to_call, to_result
 
 IMPL = "job"
@@ -34,9 +34,10 @@ def describe_run(recordings: Sequence[Recording], command: Sequence[str], bitwis
         return " and ".join(dict.fromkeys(filter(None, values)))
 
     versions = {name: all_of(rank.process.versions.get(name, "") for rank in ranks) for name in ("torch", "python")}
+    unknown = "sim" if all(each.is_simulated for each in recordings) else "an unknown device"
     return Run(
         versions={"clipcheck": __version__} | {name: version for name, version in versions.items() if version},
-        device=all_of(own[0].device for rank in ranks for own in rank.updates.values()) or "an unknown device",
+        device=all_of(device for each in recordings for device in each.devices) or unknown,
         backend=all_of(rank.process.backend for rank in ranks) or "no backend",
         nodes=max(len({launch.host for launch in each.launches}) for each in recordings),
         command=shlex.join(command),
@@ -149,21 +150,17 @@ def _with_reference(record: ParamRecord, pair: Pair, number: int) -> ParamRecord
     )
 
 
-def _steps(numbers: Sequence[int]) -> str:
-    if len(numbers) == 1:
-        return f"step {numbers[0]}"
-    if len(numbers) > 2 and numbers[-1] - numbers[0] == len(numbers) - 1:
-        return f"steps {numbers[0]} to {numbers[-1]}"
-    return f"steps {listed(list(map(str, numbers)), 5)}"
-
-
 def _notes(job: JudgedJob, pair: Pair | None) -> Iterator[str]:
     """Yield what was judged, and by which bound, and then what was not."""
     if job.shown is not None:
         yield _what_was_judged(job, pair)
         yield from _about_the_clip(job)
+    if job.alignment.note:
+        yield job.alignment.note
     if job.comparer is not None:
         yield from job.comparer.notes
+    if job.recording.is_simulated:
+        yield "It ran on simulated GPUs. No GPU was used."
     if not job.gaps and not job.recording.is_orderly:
         ending = next(each for each in job.recording.endings if each is None or not each.is_orderly)
         yield f"After the recorded steps, the job {how_it_ended(ending)}."
@@ -171,11 +168,11 @@ def _notes(job: JudgedJob, pair: Pair | None) -> Iterator[str]:
 
 
 def _what_was_judged(job: JudgedJob, pair: Pair | None) -> str:
-    text = f"Judged by itself in {_steps(list(job.verdicts))}"
+    text = f"Judged by itself in {steps_in_words(list(job.verdicts))}"
     if pair is None or job.comparer is None:
         return f"{text}."
     name = pair.reference.model.recording.name
-    return f"{text}, and against {name} in {_steps(list(job.comparer.verdicts))}. {_bound(pair)}"
+    return f"{text}, and against {name} in {steps_in_words(list(job.comparer.verdicts))}. {_bound(pair)}"
 
 
 def _bound(pair: Pair) -> str:

@@ -17,7 +17,6 @@ from clipcheck.recording.launching import launch
 from clipcheck.recording.reading import Rank, Recording, read_recording
 from clipcheck.recording.records import NAMES_FILE, Kept, Piece
 
-_CHUNK = 1 << 20
 _KEEP = "Record it again with --keep-weights."
 
 
@@ -46,7 +45,7 @@ def _run_again(recording: Recording, folder: Path, timeout: float | None) -> Rec
     if len(launches) > 1 or not folders.was_run_by_this_user(launches[0]) or not Path(first.directory).is_dir():
         raise InputError(f"{where}: it holds no weights, and was not made by one command of yours here. {_KEEP}")
     print(f"{recording.name} kept no weights, so its command is run again for one step.", file=sys.stderr)
-    settings = dataclasses.replace(first.settings, steps=1, every=None, keep_weights=True)
+    settings = dataclasses.replace(first.settings, steps=1, every=None, keep_weights=True, trial="")
     launched = launch(folder, first.command, settings, timeout, directory=first.directory)
     again = read_recording(folder)
     if not launched.ending.is_orderly or not again.steps:
@@ -79,10 +78,8 @@ def _join(recording: Recording, folder: Path) -> None:
         if len({piece.shape for piece, _ in pieces}) > 1 or len({each[:3] for each in digests}) < len(digests):
             continue
         first, dtype = pieces[0][0], np.result_type(*(values.dtype for _, values in pieces))
-        whole = np.lib.format.open_memmap(folder / f"{number}.npy", "w+", dtype, first.shape).reshape(-1)
+        whole = np.lib.format.open_memmap(folder / f"{number}.npy", "w+", dtype, first.shape)
         for piece, values in sorted(pieces, key=lambda each: each[0].dtype not in ("bf16", "fp16")):  # masters last
-            for start in range(0, piece.size, _CHUNK):
-                stop = min(start + _CHUNK, piece.size)
-                whole[regions.selector(piece, start, stop)] = values[start:stop]
+            regions.fill(whole, piece, values)
         files |= dict.fromkeys((first.name, *first.aliases), f"{number}.npy")
     (folder / NAMES_FILE).write_text(json.dumps(files), encoding="utf-8")

@@ -1,16 +1,22 @@
 """Simulates GPUs under NCCL's rules. docs/sim.md says what they show, and what they cannot.
 
-    device       a second torch device, whose memory and arithmetic are the host's
-    cuda         makes "cuda" and `torch.cuda` mean that device
-    groups       makes "nccl" name a backend that exists
-    collectives  NCCL's operations and refusals
-    wire         carries them over gloo
+    device           a second torch device, whose memory and arithmetic are the host's
+    storages         its memory
+    random           its random numbers
+    autocast         its casts
+    attention        its flash and flex attention
+    recurrent        its LSTM and GRU cells
+    cuda             makes "cuda" mean that device
+    cuda_module      stands in for `torch.cuda`
+    wrappers         what DataLoader, DDP and DataParallel need of it
+    missing_kernels  imports of Triton and the like
+    groups           makes "nccl" name a backend that exists
+    collectives      NCCL's operations and refusals
+    wire             carries them over gloo
 
 Once `install` has run, the harness and the code under test take the paths that they take on real GPUs.
 Importing this package does not import torch.
 """
-
-import os
 
 OLDEST_TORCH = "2.10"
 
@@ -20,18 +26,34 @@ class Unavailable(Exception):
 
 
 def install(gpus: int) -> None:
-    """Give this process, and those forked from it, that many GPUs. It cannot be undone."""
+    """Give this process, and those forked from it, that many GPUs, or those that CUDA_VISIBLE_DEVICES lists.
+
+    It cannot be undone.
+    """
     import torch
 
     from clipcheck import torch_private
 
     if not torch_private.supports_python_devices():
         raise Unavailable(f"it needs torch {OLDEST_TORCH} or later, and this is {torch.__version__}")
-    # CUDA knows no device by these names, so they also hide any real GPU.
-    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(f"sim{index}" for index in range(gpus))
 
-    from clipcheck.sim import cuda, device, groups
+    from clipcheck.sim import (
+        attention,
+        autocast,
+        cuda,
+        cuda_module,
+        device,
+        groups,
+        missing_kernels,
+        random,
+        recurrent,
+        storages,
+        wrappers,
+    )
 
-    device.install(cuda.device_module())
+    module = cuda_module.device_module(gpus)
+    device.install(module)
+    cuda_module.install(module)
     cuda.install()
-    groups.install()
+    for part in (storages, random, autocast, attention, recurrent, wrappers, missing_kernels, groups):
+        part.install()

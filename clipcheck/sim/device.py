@@ -18,13 +18,15 @@ from torch import Tensor
 
 from clipcheck import torch_private
 from clipcheck.core.rank_states import NotSimulated
-from clipcheck.torch_private import Operator
+from clipcheck.core.simulated import DEVICE_TYPE
+from clipcheck.sim.random import GENERATOR
+from clipcheck.torch_private import Operator, aten_operator
 
-NAME = "cuda_sim"
+NAME = DEVICE_TYPE
 KEY = "PrivateUse1"
 
 _CPU = torch.device("cpu")
-_CPU_KERNEL = torch_private.cpu_dispatch_keys()
+_CPU_KERNEL = torch_private.dispatch_keys_of(_CPU)
 _DLPACK_CPU, _DLPACK_EXTENSION = 1, 12
 _DLPACK_DEVICE_OFFSET = 8
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -35,6 +37,11 @@ _MAY_BE_ON_THE_CPU = {"indices"}
 _METADATA_ONLY = ("set_.source_Storage_storage_offset", "set_.source_Storage", "set_.source_Tensor", "is_set_to")
 _CHOOSE_BY_DEVICE = ("aten::convolution", "aten::convolution_backward")
 """These composite kernels know only the devices that torch ships with."""
+_ACCUMULATE_IN_FP32 = {
+    *("mm", "bmm", "addmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "convolution", "convolution_backward"),
+    *("native_layer_norm_backward", "embedding_dense_backward"),
+}
+"""A GPU adds up their 16-bit terms in fp32. The CPU's own 16-bit kernels are far slower, or round each partial sum."""
 _libraries: list[torch.library.Library] = []
 _set_aside: list[BaseException] = []
 
@@ -72,6 +79,8 @@ class _Signature(NamedTuple):
     written: set[str]
     strictly_tensors: set[str]
     """torch hands a kernel Python numbers for these, as in `x % 2`, but takes none back."""
+    is_random: bool
+    accumulates_in_fp32: bool
 
 
 @functools.cache
@@ -82,6 +91,8 @@ def _signature(operator: Operator) -> _Signature:
         [each.name for each in arguments],
         {each.name for each in arguments if each.is_write},
         set() if takes_numbers else {each.name for each in arguments if str(each.type) == "Tensor"},
+        torch.Tag.nondeterministic_seeded in operator.tags,
+        operator.name().removeprefix("aten::") in _ACCUMULATE_IN_FP32,
     )
 
 
@@ -93,6 +104,33 @@ def _check_device(operator: Operator, name: str, tensor: Tensor) -> None:
             f"Expected all tensors to be on the same device, but found at least two devices, {NAME}:0 and cpu! "
             f"(when checking argument {name} of {operator.name()})"
         )
+
+
+def _in_fp32(operator: Operator, *args: Any, **kwargs: Any) -> Any:
+    """Run an operator on 16-bit tensors as if they were fp32, and round only its results."""
+    dtype = args[0].dtype
+    if dtype not in (torch.float16, torch.bfloat16):
+        return operator(*args, **kwargs)
+
+    def widen(value: Any) -> Any:
+        return value.float() if isinstance(value, Tensor) and value.dtype == dtype else value
+
+    result = operator(*map(widen, args), **{name: widen(value) for name, value in kwargs.items()})
+    return torch_private.map_tensors(lambda tensor: tensor.to(dtype), result)
+
+
+def _has_one_float_dtype(args: list[Any]) -> bool:
+    return len({arg.dtype for arg in args if isinstance(arg, Tensor) and arg.is_floating_point()}) == 1
+
+
+def _run_on_host(operator: Operator, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    signature = _signature(operator)
+    if signature.is_random and kwargs.get("generator") is None:
+        with GENERATOR.drawing():
+            return operator(*args, **kwargs)
+    if signature.accumulates_in_fp32 and _has_one_float_dtype(args):
+        return _in_fp32(operator, *args, **kwargs)
+    return operator(*args, **kwargs)
 
 
 def _compute(operator: Operator, *args: Any, **kwargs: Any) -> Any:
@@ -121,8 +159,9 @@ def _compute(operator: Operator, *args: Any, **kwargs: Any) -> Any:
             return originals[id(value)][0] if id(value) in originals else _on_device(value)
         return type(value)(map(lift, value)) if isinstance(value, list | tuple) else value
 
+    host_args = list(map(lower, signature.names, args))
     try:
-        result = operator(*map(lower, signature.names, args), **{name: lower(name, v) for name, v in kwargs.items()})
+        result = _run_on_host(operator, host_args, {name: lower(name, value) for name, value in kwargs.items()})
     except NotImplementedError as error:
         if "'CPU' backend" in str(error):
             raise NotSimulated(f"{operator.name()} has no CPU kernel") from error
@@ -173,10 +212,12 @@ def _as_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     return kernel
 
 
-@functools.cache
-def _operator(name: str) -> Operator:
-    packet, _, overload = name.partition(".")
-    return getattr(getattr(aten, packet), overload or "default")
+def register(name: str, kernel: Callable[..., Any], key: str = KEY) -> None:
+    """Give the device a kernel for one of aten's operators, in place of any that it has."""
+    library = torch.library.Library("aten", "IMPL")
+    _libraries.append(library)
+    with warnings.catch_warnings(action="ignore"):  # torch warns of each kernel that is replaced
+        library.impl(name, _as_kernel(kernel) if key == KEY else kernel, key, allow_override=True)
 
 
 def _register_kernels() -> None:
@@ -188,16 +229,15 @@ def _register_kernels() -> None:
         "record_stream": lambda tensor, stream: None,
     }
     for name in _METADATA_ONLY:
-        kernels[name] = functools.partial(_operator(name).redispatch, _CPU_KERNEL)
+        kernels[name] = functools.partial(aten_operator(name).redispatch, _CPU_KERNEL)
     # Left to the fallback, many of these would first be taken apart by a composite kernel, which is slower.
-    for qualified in (*torch_private.operators_with_cpu_kernels(), *_CHOOSE_BY_DEVICE):
+    for qualified in (*torch_private.operators_with_kernels("CPU"), *_CHOOSE_BY_DEVICE):
         namespace, _, name = qualified.partition("::")
         if namespace == "aten" and name not in kernels:
-            kernels[name] = lambda *args, _name=name, **kwargs: _compute(_operator(_name), *args, **kwargs)
+            kernels[name] = lambda *args, _name=name, **kwargs: _compute(aten_operator(_name), *args, **kwargs)
     everything, library = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     _libraries.extend([everything, library])
     everything.fallback(_as_kernel(_compute), KEY)
-    everything.fallback(torch.library.fallthrough_kernel, f"Autocast{KEY}")  # autocast casts nothing here
     with warnings.catch_warnings(action="ignore"):  # torch warns of each kernel that is replaced
         for name, kernel in kernels.items():
             library.impl(name, _as_kernel(kernel), KEY)
@@ -208,23 +248,6 @@ def _register_kernels() -> None:
 
 def _are_both_dense(one: Tensor, other: Tensor) -> bool:
     return all(tensor.layout == torch.strided and not tensor.is_meta for tensor in (one, other))
-
-
-def _let_storages_be_freed() -> None:
-    """FSDP resizes storages to nothing and back. Borrowed memory cannot be resized, so only its size changes."""
-    storage: Any = torch.UntypedStorage
-    real_resize, real_size = storage.resize_, storage.nbytes
-
-    def resize(self: Any, size: int) -> Any:
-        if self.device.type != NAME:
-            return real_resize(self, size)
-        if size > real_size(self):
-            raise NotSimulated("a GPU storage cannot grow past its first size")
-        self.simulated_size = size
-        return self
-
-    storage.resize_ = resize
-    storage.nbytes = storage.size = lambda self: getattr(self, "simulated_size", real_size(self))
 
 
 def _set_exception_aside() -> None:
@@ -252,4 +275,3 @@ def install(module: ModuleType) -> None:
     torch.autograd.set_multithreading_enabled(False)  # a device that is written in Python has no thread to offer
     torch.compiler.set_stance("force_eager")  # no compiler knows this device
     _register_kernels()
-    _let_storages_be_freed()

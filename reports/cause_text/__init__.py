@@ -135,6 +135,11 @@ def _quoting(kind: CauseKind, evidence: ev.Quoted) -> str:
             return f"It clips only after the optimizer's step: {message}."
         case CauseKind.WEIGHTS_DIFFER:
             return f"Ranks start from different weights: {message}. Seed them alike, or broadcast the weights."
+        case CauseKind.DROPOUT_DIFFERS:
+            return (
+                f"Ranks that share a batch draw different dropout masks: {message}. With dropout off they are equal. "
+                "Seed those ranks alike wherever they hold the same activations."
+            )
         case CauseKind.NEVER_SUMMED:
             return f"A gradient is never summed over the ranks: {message}."
         case CauseKind.OVERFLOW_DISAGREEMENT:

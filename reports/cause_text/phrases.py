@@ -43,6 +43,15 @@ def listed(words: Sequence[str], most: int = 3) -> str:
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
+def steps_in_words(numbers: Sequence[int]) -> str:
+    """Return words such as 'step 1', 'steps 1 to 3' or 'steps 1, 2 and 5'."""
+    if len(numbers) == 1:
+        return f"step {numbers[0]}"
+    if len(numbers) > 2 and numbers[-1] - numbers[0] == len(numbers) - 1:
+        return f"steps {numbers[0]} to {numbers[-1]}"
+    return f"steps {listed(list(map(str, numbers)), 5)}"
+
+
 def some(names: Sequence[str], most: int = 2) -> str:
     """Return words such as '`a`, `b` and 3 more'."""
     return listed([f"`{name}`" for name in names], most)

@@ -35,6 +35,7 @@ TITLES: dict[str, str] = {
     CauseKind.TRIGGER: "Wrong on one kind of input",
     CauseKind.GRADIENT_FACTOR: "Gradients off by a factor",
     CauseKind.NEVER_SUMMED: "Gradients never summed",
+    CauseKind.DROPOUT_DIFFERS: "Ranks draw different dropout masks",
     CauseKind.WEIGHTS_DIFFER: "Copies of a weight differ",
     CauseKind.SHARDS_MIXED: "Different shards reduced as copies",
     CauseKind.STRAY_GRADIENT: "Gradients for frozen or unused parameters",

@@ -21,7 +21,7 @@ def _load(spec: "importlib.machinery.ModuleSpec | None") -> None:
 def _start_recording(folder: Path) -> None:
     try:
         _load(importlib.machinery.PathFinder.find_spec("clipcheck", [str(_HERE.parents[2])]))
-        importlib.import_module("clipcheck.recording.rank.importing").install(folder)
+        importlib.import_module("clipcheck.in_job").install(folder)
     except Exception as error:  # the job goes on without a recording, and the report says why
         sys.modules.pop("clipcheck", None)
         (folder / "not-loaded.txt").write_text(f"{sys.executable} (Python {sys.version.split()[0]}): {error!r}")

@@ -1,7 +1,6 @@
 """Decides whether two runs had the same model, weights and data. Without that, a difference accuses nobody."""
 
 import shlex
-from typing import NamedTuple
 
 import numpy as np
 
@@ -9,16 +8,10 @@ from clipcheck.core.floats import FORMATS
 from clipcheck.recording.judging.bounds import SKETCH_ROUNDINGS
 from clipcheck.recording.judging.outlines import Outline
 from clipcheck.recording.judging.pairs import Pair
+from clipcheck.recording.records import Gap
 from clipcheck.reports.cause_text.phrases import some
 
 _MOST_SLACK = 0.1
-
-
-class Gap(NamedTuple):
-    """Why a recording was not judged in full, and what would get it judged."""
-
-    reason: str
-    unlock: str
 
 
 OTHER_OVERFLOWS = Gap(
@@ -93,20 +86,41 @@ def _bag(outline: Outline) -> int:
     return sum({bag for passes in outline.passes for bag in passes.bags}) % 2**48
 
 
+def _differ_only_in_padding(job: Outline, reference: Outline) -> bool:
+    """Return whether each row of ids has its like in the other run, once a run of one id is gone from an end."""
+    own, theirs = ([row for passes in each.passes for row in passes.trimmed_rows] for each in (job, reference))
+    own_forms, their_forms = ({form for row in rows for form in row} for rows in (own, theirs))
+    covers_all = all(len(each.trimmed_rows) == len(each.rows) for each in (*job.passes, *reference.passes))
+    return covers_all and not any(map(their_forms.isdisjoint, own)) and not any(map(own_forms.isdisjoint, theirs))
+
+
+def shows_data(pair: Pair) -> bool:
+    """Return whether the inputs of both runs were seen."""
+    return bool(_rows(pair.job) and _rows(pair.reference))
+
+
+def other_data(pair: Pair) -> Gap | None:
+    """Return the gap, if the runs are seen to train on different samples."""
+    job, reference = pair.job, pair.reference
+    own, theirs = _rows(job), _rows(reference)
+    if not shows_data(pair) or own == theirs or _bag(job) == _bag(reference) or _differ_only_in_padding(job, reference):
+        return None
+    why = (
+        f"step {job.number} has other data, with {len(own)} different rows where the reference has {len(theirs)}, "
+        f"and {len(own & theirs)} in common"
+    )
+    unlock = (
+        "Give both runs the same global batches: the same order of samples, and the same product of "
+        "data-parallel ranks, batch size and accumulation."
+    )
+    return _not_comparable(pair, why, unlock)
+
+
 def other_inputs(pair: Pair) -> Gap | None:
     """Return the gap, if something other than the gradients' way through the ranks can explain a difference."""
     job, reference = pair.job, pair.reference
-    own, theirs = _rows(job), _rows(reference)
-    if own and theirs and own != theirs and _bag(job) != _bag(reference):
-        why = (
-            f"step {job.number} has other data, with {len(own)} different rows where the reference has {len(theirs)}, "
-            f"and {len(own & theirs)} in common"
-        )
-        unlock = (
-            "Give both runs the same global batches: the same order of samples, and the same product of "
-            "data-parallel ranks, batch size and accumulation."
-        )
-        return _not_comparable(pair, why, unlock)
+    if gap := other_data(pair):
+        return gap
     passes = [*job.passes, *reference.passes]
     if any(each.is_random for each in passes):
         why = "the gradients differ, and the forward pass draws random numbers, as dropout does"

@@ -16,21 +16,22 @@ from clipcheck.recording.judging import comparable
 from clipcheck.recording.judging.alone import JudgedStep
 from clipcheck.recording.judging.bounds import WIDEST, Graded
 from clipcheck.recording.judging.clip_causes import infer
-from clipcheck.recording.judging.comparable import Gap
-from clipcheck.recording.judging.gradient_causes import CERTAIN, gradient_causes
+from clipcheck.recording.judging.gradient_causes import gradient_causes, is_certain, is_common_factor
 from clipcheck.recording.judging.layouts import param_layouts
 from clipcheck.recording.judging.outlines import Outline, outline_of
 from clipcheck.recording.judging.pairs import Measured, Pair
 from clipcheck.recording.judging.snapshots import NORMS
-from clipcheck.recording.records import FIRST_STEPS
+from clipcheck.recording.records import FIRST_STEPS, Alignment, Gap
 from clipcheck.reports.cause_text.phrases import some
 
 
 class Comparer:
     """Takes the job's steps in order. `reference` gives the outline of a step, or None if it was not recorded."""
 
-    def __init__(self, reference: Callable[[int], Outline | None], measured: Measured | None) -> None:
-        self._reference, self._measured = reference, measured
+    def __init__(
+        self, reference: Callable[[int], Outline | None], measured: Measured | None, alignment: Alignment
+    ) -> None:
+        self._reference, self._measured, self._alignment = reference, measured, alignment
         self.verdicts: dict[int, Verdict] = {}
         self.gaps: list[Gap] = []
         self.notes: list[str] = []
@@ -51,16 +52,19 @@ class Comparer:
         self._has_skipped_alone |= bool(judged.step.skipping) != (reference is None)
         if judged.step.skipping or reference is None or not math.isfinite(reference.true_norm):
             return
-        pair = Pair(outline_of(judged), reference, self._measured, is_later=self._last is not None)
-        if self._last is None:
+        starts_alike = self._last is None or self._alignment.is_followed
+        pair = Pair(outline_of(judged), reference, self._measured, is_later=not starts_alike)
+        if starts_alike:
             if gap := comparable.other_model(pair) or comparable.other_weights(pair):
                 return self._close(comparable.OTHER_OVERFLOWS if self._has_skipped_alone else gap)
         elif drift := comparable.drift(pair):
             self._is_open = False
-            self.notes.append(f"Steps from {pair.job.number} on are not compared: by then the weight {drift}.")
+            if not self.causes:
+                self.notes.append(f"Steps from {pair.job.number} on are not compared: by then the weight {drift}.")
             return
         self._compare(judged, pair)
         self._last = pair
+        self._is_open &= not (pair.job.apart.size or pair.reference.apart.size)  # all that follows is its consequence
 
     def _close(self, gap: Gap) -> None:
         self._is_open = False
@@ -86,23 +90,46 @@ class Comparer:
         self.verdicts[pair.job.number] = verdict if verdict.failed() or not pair.drift_slack else Verdict({})
 
     def _explain_gradients(self, judged: JudgedStep, pair: Pair) -> bool:
-        """Find the causes, and return whether the job is to blame. Later steps would only repeat them."""
-        self._is_open = False
+        """Find the causes, and return whether the job is to blame."""
         layouts = list(param_layouts(judged.step.before, judged.step.dtypes).values())
         diagnosis = attempt(lambda: gradient_causes(pair, self._last, layouts))
-        is_certain = all(cause.kind in CERTAIN for cause in diagnosis.causes) and pair.is_placed.all()
-        gap = None if is_certain else comparable.other_inputs(pair)
+        is_sure = all(map(is_certain, diagnosis.causes)) and pair.is_placed.all()
+        gap = self._doubt(diagnosis.causes) or (None if is_sure else comparable.other_inputs(pair))
         if not diagnosis.causes and not pair.job.apart.size:
             gap = Gap("The reference's own copies differ, so it is no guide.", "Mend the reference first.")
         if gap is not None:
-            self.gaps.append(gap)
+            self._close(gap)
             return False
-        self.causes, self.diagnosis_error = list(diagnosis.causes), diagnosis.error
+        self.causes += [cause for cause in diagnosis.causes if _is_new(cause, self.causes)]
+        self.diagnosis_error = self.diagnosis_error or diagnosis.error
         return True
+
+    def _doubt(self, causes: Sequence[Cause]) -> Gap | None:
+        """Return the gap, if aligning could have brought about one of these causes."""
+        alignment = self._alignment
+        for cause in causes:
+            if not is_certain(cause) and alignment.doubt_of_direction:
+                return _doubting(alignment.doubt_of_direction)
+            is_doubted = math.isclose(cause.factor or 0, alignment.doubted_factor or cause.factor or 0, rel_tol=0.1)
+            if is_common_factor(cause) and is_doubted and alignment.doubt_of_scale:
+                return _doubting(alignment.doubt_of_scale)
+        return None
 
     def clip_causes(self) -> list[Cause]:
         """Return why the reference's gradients were clipped otherwise, where the job alone shows nothing wrong."""
         return _other_clip(self._unexplained_clips) if self._unexplained_clips else []
+
+
+def _doubting(doubt: Gap) -> Gap:
+    return Gap(
+        f"Its gradients differ from the reference's, but that need not be its fault. {doubt.reason}", doubt.unlock
+    )
+
+
+def _is_new(cause: Cause, earlier: Sequence[Cause]) -> bool:
+    """Return whether a later step's cause is another fault than those of earlier steps."""
+    alike = [other for other in earlier if cause.kind in (other.kind, CauseKind.UNEXPLAINED)]
+    return all(other.parameters and set(other.parameters).isdisjoint(cause.parameters) for other in alike)
 
 
 def _unseen_clip(pair: Pair) -> Gap:

@@ -2,18 +2,24 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from clipcheck.core.text import name_ranks
-from clipcheck.recording.judging.comparable import Gap
 from clipcheck.recording.judging.model import Model
+from clipcheck.recording.judging.snapshots import Wholes
 from clipcheck.recording.reading import Recording
-from clipcheck.recording.records import FIRST_STEPS, Ending
+from clipcheck.recording.records import FIRST_STEPS, Ending, Gap
 from clipcheck.reports.cause_text.phrases import some
+
+_LARGEST_WEIGHT = 1e6
 
 
 def how_it_ended(ending: Ending | None) -> str:
     """Return words such as 'failed with exit code 1'."""
     if ending is None:
         return "is still running, or its `record` was killed"
+    if ending.not_simulated:
+        return f"cannot run on simulated GPUs: {ending.not_simulated}"
     if ending.how == "failed":
         return f"failed with exit code {ending.code}"
     return {"timed out": "ran past --timeout", "interrupted": "was interrupted"}.get(ending.how, "ended")
@@ -29,7 +35,10 @@ def recording_gaps(recording: Recording) -> Iterator[Gap]:
     elif not recording.is_orderly and (not steps or steps[-1] < wanted):
         ending = next(each for each in recording.endings if each is None or not each.is_orderly)
         when = f"Steps up to {steps[-1]} were" if steps else "No step was"
-        yield Gap(f"The job {how_it_ended(ending)}. {when} recorded on every rank.", "Mend the job, and run it again.")
+        unlock = "Mend the job, and run it again."
+        if ending is not None and ending.not_simulated:
+            unlock = "Turn that off in the job's own options, or run it on a GPU."
+        yield Gap(f"The job {how_it_ended(ending)}. {when} recorded on every rank.", unlock)
     elif not steps and recording.not_loaded:
         reason = f"The recorder could not be loaded into {recording.not_loaded}."
         yield Gap(reason, "The job needs Python 3.11 or later, torch 2.9 or later, and NumPy.")
@@ -42,6 +51,18 @@ def recording_gaps(recording: Recording) -> Iterator[Gap]:
     elif not steps:
         reason = f"There is no step of {name_ranks(recording.missing_ranks or [0])} of {recording.world_size}."
         yield Gap(reason, "If other nodes recorded them, copy their launch-* folders into this one, and compare it.")
+
+
+def uninitialised(weights: Wholes, model: Model) -> Gap | None:
+    """Return the gap, if the first step's weights hold what no initialisation gives."""
+    is_garbage = weights.exists & ~(weights.norm <= _LARGEST_WEIGHT * np.sqrt(model.sizes))
+    if not is_garbage.any():
+        return None
+    reason = (
+        f"Its gradients are not finite, since the weights of {some(model.names(is_garbage))} were never initialised: "
+        "before the first step, they hold NaN or whatever the memory held."
+    )
+    return Gap(reason, "Initialise or load every parameter after `to_empty` or `torch.empty`.")
 
 
 def training_gaps(model: Model, has_gradients: bool) -> Iterator[Gap]:

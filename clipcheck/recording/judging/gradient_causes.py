@@ -16,8 +16,17 @@ from clipcheck.recording.judging.pairs import Pair, token_weights
 from clipcheck.recording.judging.snapshots import lengths
 from clipcheck.reports.cause_text.phrases import some
 
-CERTAIN = frozenset({CauseKind.GRADIENT_FACTOR, CauseKind.LOST_GRADIENT, CauseKind.STRAY_GRADIENT, CauseKind.STALE})
-"""Other data or dropout cannot give these, where every gradient that is wrong has one of them."""
+_CERTAIN = frozenset({CauseKind.GRADIENT_FACTOR, CauseKind.LOST_GRADIENT, CauseKind.STRAY_GRADIENT, CauseKind.STALE})
+
+
+def is_certain(cause: Cause) -> bool:
+    """Return whether other data or dropout cannot give this cause, where every wrong gradient has such a one."""
+    return cause.kind in _CERTAIN
+
+
+def is_common_factor(cause: Cause) -> bool:
+    """Return whether the cause is one factor on every gradient."""
+    return isinstance(cause.evidence, OffBy) and cause.evidence.is_every_parameter
 
 
 def gradient_causes(pair: Pair, earlier: Pair | None, layouts: list[ParamLayout]) -> list[Cause]:

@@ -6,10 +6,11 @@ import math
 
 import numpy as np
 
-from clipcheck.core.causes import Cause, Diagnosis
+from clipcheck.core.causes import Cause, CauseKind, Diagnosis
+from clipcheck.core.evidence import Quoted
 from clipcheck.core.floats import furthest
 from clipcheck.core.results import StepRecord
-from clipcheck.core.verdict import Verdict
+from clipcheck.core.verdict import OUTSIDE, Check, CheckName, Verdict
 from clipcheck.diagnosis import attempt
 from clipcheck.diagnosis.calls import CLIP_CHECKS
 from clipcheck.judge.calls import merge
@@ -18,14 +19,14 @@ from clipcheck.recording.judging import comparable, gaps
 from clipcheck.recording.judging.alone import JudgedStep
 from clipcheck.recording.judging.clip_causes import clip_causes
 from clipcheck.recording.judging.clippings import Clipping
-from clipcheck.recording.judging.comparable import Gap
 from clipcheck.recording.judging.comparing import Comparer
 from clipcheck.recording.judging.model import Model
 from clipcheck.recording.judging.outlines import Outline, outline_of
 from clipcheck.recording.judging.pairs import Measured, Pair
 from clipcheck.recording.judging.steps import Step
 from clipcheck.recording.reading import Recording, read_recording
-from clipcheck.recording.records import FIRST_STEPS
+from clipcheck.recording.records import FIRST_STEPS, Alignment, Gap
+from clipcheck.reports.cause_text.phrases import steps_in_words
 
 
 class JudgedJob:
@@ -34,8 +35,15 @@ class JudgedJob:
     A reference says which parameters are meant to be clipped, so it is free to leave some out.
     """
 
-    def __init__(self, recording: Recording, reference: "JudgedJob | None" = None, is_reference: bool = False) -> None:
+    def __init__(
+        self,
+        recording: Recording,
+        reference: "JudgedJob | None" = None,
+        is_reference: bool = False,
+        alignment: Alignment | None = None,
+    ) -> None:
         self.recording, self.reference, self._is_reference = recording, reference, is_reference
+        self.alignment = alignment or Alignment(())
         self.gaps: list[Gap] = list(gaps.recording_gaps(recording))
         self.verdicts: dict[int, Verdict] = {}
         self.true_norms: dict[int, float] = {}
@@ -61,14 +69,19 @@ class JudgedJob:
     def _judge(self) -> None:
         reference = self.reference
         if reference is not None and reference.verdicts:
-            self.comparer = Comparer(reference.outline, reference.measured)
+            self.comparer = Comparer(reference.outline, reference.measured, self.alignment)
         for number in self._steps:
             judged = self._judged_step(number)
             self._keep(judged)
             if self.comparer is not None:
                 self.comparer.add(judged)
         has_gradients = any(0 < norm < math.inf for norm in self.true_norms.values())
+        if self._uninitialised is not None:
+            self.gaps.append(self._uninitialised)
+            return
         self.gaps += gaps.training_gaps(self.model, has_gradients)
+        if self.alignment.gap is not None:
+            self.gaps.append(self.alignment.gap)
         if self.comparer is not None:
             self.gaps += self.comparer.gaps
         if reference is not None and self.comparer is None:
@@ -77,6 +90,43 @@ class JudgedJob:
         elif reference is not None and self.comparer is not None and not (self.gaps or self.comparer.verdicts):
             reason = f"It has no step in common with {reference.recording.name} in which both made an update."
             self.gaps.append(Gap(reason, "Record both again, for more steps."))
+        elif self.comparer is not None and self.alignment.is_followed and not self.gaps:
+            left_out = [number for number in self.steps if number not in self.comparer.verdicts]
+            if left_out and not self.verdict.failed():
+                reason = f"The reference made no update in {steps_in_words(left_out)}, or one that is not finite."
+                self.gaps.append(
+                    Gap(reason, "Let it train for as many steps, from a loss scale that does not overflow.")
+                )
+
+    @functools.cached_property
+    def _uninitialised(self) -> Gap | None:
+        first = self.first_outline
+        if first is None or math.isfinite(first.true_norm):
+            return None
+        return gaps.uninitialised(first.weights, self.model)
+
+    @property
+    def has_unusable_weights(self) -> bool:
+        """Whether it starts from weights that no reference could follow: NaN, or copies that differ."""
+        return self._uninitialised is not None or any(c.kind is CauseKind.WEIGHTS_DIFFER for c in self.diagnosis.causes)
+
+    def pairs(self) -> list[Pair]:
+        """Return each step in which both it and its reference made an update."""
+        found: list[Pair] = []
+        for number in self.steps:
+            own, theirs = self.outline(number), self.reference.outline(number) if self.reference else None
+            if own is not None and theirs is not None:
+                found.append(Pair(own, theirs, is_later=bool(found)))
+        return found
+
+    @functools.cached_property
+    def _with_dropout(self) -> Check:
+        """The check on its copies in the run with dropout on, if it has one."""
+        folder = self.recording.folder / folders.WITH_DROPOUT
+        if not folders.launches(folder):
+            return Check()
+        check = JudgedJob(read_recording(folder), self.reference).verdict.checks.get(CheckName.REPLICAS_AGREE, Check())
+        return dataclasses.replace(check, message=f"with dropout on, {check.message}")
 
     def _judged_step(self, number: int) -> JudgedStep:
         unclipped: frozenset[int] | None = None if self._is_reference else frozenset()
@@ -159,12 +209,20 @@ class JudgedJob:
             dataclasses.replace(own, checks={**own.checks, **compared.get(number, Verdict({})).checks})
             for number, own in self.verdicts.items()
         ]
-        return merge(verdicts, "step", list(self.verdicts))[0] if verdicts else Verdict({})
+        merged = merge(verdicts, "step", list(self.verdicts))[0] if verdicts else Verdict({})
+        if self._with_dropout.grade == OUTSIDE:
+            return dataclasses.replace(merged, checks={**merged.checks, CheckName.REPLICAS_AGREE: self._with_dropout})
+        return merged
 
     @functools.cached_property
     def diagnosis(self) -> Diagnosis:
         """Every cause, in the order in which a step works."""
         found = []
+        if self._with_dropout.grade == OUTSIDE:
+            quoted = Quoted(CheckName.REPLICAS_AGREE, self._with_dropout.message)
+            found.append(
+                Diagnosis((Cause(CauseKind.DROPOUT_DIFFERS, ranks=self._with_dropout.ranks, evidence=quoted),))
+            )
         if self._other_failure is not None:
             found.append(attempt(self._other_failure.causes_outside_the_clip))
         if self.comparer is not None:

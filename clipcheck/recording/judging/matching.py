@@ -9,7 +9,7 @@ Matches = dict[Copies, Copies]
 
 
 def match(job: Sequence[Copies], reference: Sequence[Copies]) -> Matches:
-    """Match by equal weights, then by the place in the model, and then by name. Some may be left without a match."""
+    """Match by equal weights, then by neighbours, by name, and last by order. Some may be left without a match."""
     by_name: dict[str, list[Copies]] = {}
     by_weights: dict[tuple, list[Copies]] = {}
     for each in reference:
@@ -24,7 +24,24 @@ def match(job: Sequence[Copies], reference: Sequence[Copies]) -> Matches:
         named = [other for name in each.names for other in by_name.get(name, ())]
         if named and each not in matches:
             matches[each] = min(named, key=lambda other: (_weights(other) != _weights(each), _is_apart(each, other)))
-    return matches
+    is_whole = len(matches) == len(job) and len(set(matches.values())) == len(reference)
+    return matches if is_whole else _match_in_order(job, reference) or matches
+
+
+def _match_in_order(job: Sequence[Copies], reference: Sequence[Copies]) -> Matches:
+    """Stages that draw their own weights are matched if together they list the reference's shapes in order."""
+    own, theirs = (sorted(copies, key=_place) for copies in (job, reference))
+    if [_kind(each) for each in own] != [_kind(each) for each in theirs]:
+        return {}
+    return dict(zip(own, theirs, strict=True))
+
+
+def _place(copies: Copies) -> tuple:
+    return copies.first.stage, copies.first.ranks[0], copies.first.piece.order
+
+
+def _kind(copies: Copies) -> tuple:
+    return copies.first.piece.shape, _path(copies)[-1]
 
 
 def _weights(copies: Copies) -> tuple:

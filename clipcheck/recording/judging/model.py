@@ -138,7 +138,8 @@ def _by_counterpart(found: Sequence[Copies], reference: Model) -> list[Param]:
         if reference.params[number].is_placed
         and all(part.first.piece.shape == reference.params[number].shape for part in parts)
     }
-    if any(len({part.first.weight_bits for part in matched[number]}) > 1 for number in wholes):
+    differ = any(len({part.first.weight_bits for part in matched[number]}) > 1 for number in wholes)
+    if differ and len(matched) < len(reference.params):
         return _by_name(found)  # ranks use one name for different tensors, and no weights show which is which
     params = []
     for number, parts in sorted(matched.items()):

@@ -42,6 +42,14 @@ class Pair:
         """Return the names of some parameters."""
         return tuple(self.params[number].name for number in np.flatnonzero(mask))
 
+    def matched_by_place(self) -> tuple[str, ...]:
+        """Return the names of the parameters that share neither a name nor their weights with their counterparts."""
+        has_other_name = [
+            set(param.parts[0].names).isdisjoint(self.reference.model.params[number].parts[0].names)
+            for param, number in zip(self.params, self.theirs, strict=True)
+        ]
+        return self.names(np.array(has_other_name, bool) & (self.weights.error > 2 * self.precision.roundoff))
+
     def differences(self, own: Wholes, theirs: Wholes) -> Differences:
         """Return how some of the job's tensors differ from some of the reference's."""
         return bounds.differences(own.at(self.own), theirs.at(self.theirs), self.is_placed)
@@ -156,3 +164,12 @@ def token_weights(outline: Outline) -> tuple[float, float] | None:
         return None
     mean = totals.sum() / (totals / weights).sum()
     return float(weights.min() / mean), float(weights.max() / mean)
+
+
+def total_token_weight(outline: Outline | None) -> float | None:
+    """Return what the weights of a rank's tokens add up to in a step, on average, if they were seen."""
+    totals = []
+    for passes in outline.passes if outline else ():
+        if passes.token_weights:
+            totals.append(sum(total for _, total in passes.token_weights) / passes.loss_scale)
+    return float(np.mean(totals)) if totals else None

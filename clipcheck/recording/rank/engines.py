@@ -13,7 +13,6 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 
 from clipcheck.capture import flat_params
 from clipcheck.capture.tensors import axis_names
-from clipcheck.core.geometry import Place
 from clipcheck.recording.rank import positions
 from clipcheck.recording.rank.heap import Heap, is_a
 from clipcheck.recording.rank.holders import Holder, Slot
@@ -102,8 +101,7 @@ def megatron_piece(piece: Piece, parameter: Any) -> Piece:
         return dataclasses.replace(piece, mesh=mesh)
     stride = getattr(parameter, "partition_stride", 1)
     shape = tuple(length * size if own == dim else length for own, length in enumerate(piece.shape))
-    place = Place("_StridedShard", dim, stride) if stride > 1 else Place("Shard", dim)
-    return positions.split(piece, shape, [(axis, place, size, index)], mesh)
+    return positions.split(piece, shape, [(axis, positions.fused_shard(dim, stride), size, index)], mesh)
 
 
 def megatron_prefixes(model: nn.Module) -> dict[str, str]:

@@ -15,9 +15,11 @@ import torch
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from clipcheck import torch_private
+from clipcheck.core.importing import after_import
 from clipcheck.recording.rank import clips
 from clipcheck.recording.rank.writing import Writer
-from clipcheck.recording.records import Line, settings_of
+from clipcheck.recording.records import Line, Settings
 
 if TYPE_CHECKING:
     from clipcheck.recording.rank.recorder import Recorder
@@ -44,11 +46,13 @@ def _replace(module: ModuleType, name: str, wrap: Callable[[Function], Function]
 class Hooks:
     """Passes each event of the job on to the recorder, and keeps any error of the recorder's from the job."""
 
-    def __init__(self, folder: Path, launch: dict[str, Any]) -> None:
-        self._folder, self._settings = folder, settings_of(launch)
+    def __init__(self, folder: Path, settings: Settings) -> None:
+        self._folder, self._settings = folder, settings
+        self._notes: list[str] = []
         self._module_hooks: list[Any] = []
         self._has_named_clip = False
-        self._tell: Function = torch._disable_dynamo(lambda *event: self._tell_recorder(*event))  # it sets attributes
+        self.tell: Function = torch_private.never_compiled(self._tell_recorder)
+        """Calls a method of the recorder by its name, and returns None once the recorder has given up."""
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
 
@@ -57,13 +61,13 @@ class Hooks:
         self._recorder: Recorder | None = None
         self._has_failed = False
 
-    def install(self, after_import: Callable[[str, Callable[[ModuleType], Any]], None]) -> None:
+    def install(self) -> None:
         """Hook into torch, which has just been imported, and into the other modules as they come."""
         warnings.filterwarnings("ignore", r"Using `torch\.compile\(module\)` when there are global hooks")
         self._watch_modules(True)
-        register_optimizer_step_pre_hook(lambda *given: self._tell("before_update", *given))
-        register_optimizer_step_post_hook(lambda optimizer, *_: self._tell("after_update", optimizer))
-        _replace(torch.autograd, "_engine_run_backward", self._backward)
+        register_optimizer_step_pre_hook(lambda *given: self.tell("before_update", *given))
+        register_optimizer_step_post_hook(lambda optimizer, *_: self.tell("after_update", optimizer, self._notes))
+        torch_private.wrap_backward(self._backward)
         wrappers = [(clip.module, clip.name, functools.partial(self._clip, clip)) for clip in clips.KNOWN]
         wrappers += [(module, name, functools.partial(self._norm)) for module, name in clips.NORM_FUNCTIONS]
         for module, scaler in _SCALERS.items():
@@ -75,6 +79,11 @@ class Hooks:
         if self._settings.clip:
             after_import(self._settings.clip.rpartition(":")[0], self._wrap_named_clip)
 
+    def say(self, note: str) -> None:
+        """Have the report say something. It is written with the next update, by when the process knows its rank."""
+        if note not in self._notes:
+            self._notes.append(note)
+
     def _tell_recorder(self, event: str, *details: Any) -> Any:
         if self._has_failed:
             return None
@@ -82,7 +91,7 @@ class Hooks:
             if self._recorder is None:
                 from clipcheck.recording.rank.recorder import Recorder
 
-                self._recorder = Recorder(self._settings, self._writer, self._watch_modules, self._tell)
+                self._recorder = Recorder(self._settings, self._writer, self._watch_modules, self.tell)
             return getattr(self._recorder, event)(*details)
         except Exception:
             self._has_failed = True
@@ -104,23 +113,20 @@ class Hooks:
 
     def _before_module(self, module: Any, args: Any) -> None:
         if not torch.compiler.is_compiling():
-            self._tell("before_module", module, args)
+            self.tell("before_module", module, args)
 
     def _after_module(self, module: Any, args: Any, *rest: Any) -> None:
         if not torch.compiler.is_compiling():
-            self._tell("after_module", module, args, rest[0] if len(rest) > 1 else {})  # after an error there are none
+            self.tell("after_module", module, args, rest[0] if len(rest) > 1 else {})  # after an error there are none
 
-    def _backward(self, run: Function) -> Function:
-        def backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
-            if self._settings.clip and not self._has_named_clip:
-                self._find_named_clip()
-            self._tell("before_backward", outputs, kwargs.get("accumulate_grad", False))
-            try:
-                return run(outputs, *args, **kwargs)
-            finally:
-                self._tell("after_backward", kwargs.get("accumulate_grad", False))
-
-        return backward
+    def _backward(self, run: Function, outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._settings.clip and not self._has_named_clip:
+            self._find_named_clip()
+        self.tell("before_backward", outputs, kwargs.get("accumulate_grad", False))
+        try:
+            return run(outputs, *args, **kwargs)
+        finally:
+            self.tell("after_backward", kwargs.get("accumulate_grad", False))
 
     def _is_watching(self) -> bool:
         if torch.compiler.is_compiling() or self._has_failed:
@@ -132,19 +138,19 @@ class Hooks:
             if not self._is_watching():
                 return function(*args, **kwargs)
             call, result = clips.Call(function, args, kwargs), None
-            self._tell("before_clip", clip, call.arguments)
+            self.tell("before_clip", clip, call.arguments)
             try:
                 result = function(*call.args, **call.kwargs)
                 return result
             finally:
-                self._tell("after_clip", result)
+                self.tell("after_clip", result)
 
         return watched
 
     def _norm(self, function: Function) -> Function:
         def watched(*args: Any, **kwargs: Any) -> Any:
             if self._is_watching():
-                self._tell("note_norm_type", args[1] if len(args) > 1 else kwargs.get("norm_type", 2.0))
+                self.tell("note_norm_type", args[1] if len(args) > 1 else kwargs.get("norm_type", 2.0))
             return function(*args, **kwargs)
 
         return watched
@@ -154,7 +160,7 @@ class Hooks:
             if torch.compiler.is_compiling() or not scaler.is_enabled():
                 return function(scaler, *args, **kwargs)
             result = function(scaler, *args, **kwargs)
-            self._tell("after_scaler", method, scaler, next(iter([*args, *kwargs.values()]), None))
+            self.tell("after_scaler", method, scaler, next(iter([*args, *kwargs.values()]), None))
             return result
 
         return watched

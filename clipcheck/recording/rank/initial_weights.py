@@ -1,7 +1,7 @@
-"""Keeps, loads or nudges the weights before the first forward pass. This alone writes to the job's tensors."""
+"""Keeps, loads or nudges the weights before the first forward pass."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +10,10 @@ from torch import Tensor
 
 from clipcheck.capture.chunks import chunks
 from clipcheck.recording import regions
-from clipcheck.recording.rank.holders import Held
+from clipcheck.recording.rank.holders import Held, Holder
 from clipcheck.recording.rank.parameters import Parameters
 from clipcheck.recording.rank.writing import Writer
-from clipcheck.recording.records import NAMES_FILE, Kept, Line
+from clipcheck.recording.records import NAMES_FILE, Kept, Line, Piece
 
 _CPU = torch.device("cpu")
 
@@ -26,30 +26,43 @@ def keep(parameters: Parameters, writer: Writer) -> None:
     """Write this rank's weights whole. Master weights come last, so that a reader prefers them."""
     kept = []
     for piece, values, _ in _weights(parameters):
-        dtype = torch.promote_types(values.dtype, torch.float32)
-        kept.append(Kept(writer.number(piece), writer.store(_arrays(values, dtype)), dtype == torch.float64))
+        kept.append(Kept(writer.number(piece), writer.store(on_host(values)), values.dtype == torch.float64))
     writer.write(Line(kept=kept))
 
 
-def _arrays(values: Tensor, dtype: torch.dtype) -> Iterator[np.ndarray]:
+def on_host(values: Tensor) -> Iterator[np.ndarray]:
+    """Yield a weight a chunk at a time, in fp32 unless it is in fp64."""
+    dtype = torch.float64 if values.dtype == torch.float64 else torch.float32
     for chunk in chunks(values.shape, _CPU):
         yield values[chunk.key].to(_CPU, dtype).numpy()
 
 
-def load(parameters: Parameters, folder: Path) -> list[str]:
-    """Copy each piece out of the whole weights in a folder, and return the names that it lacks in that shape."""
+def start_from(parameters: Parameters, folder: Path) -> list[str]:
+    """Load the whole weights in a folder, and return the names that it lacks in that shape."""
     files = json.loads((folder / NAMES_FILE).read_text(encoding="utf-8"))
-    missing = []
-    for piece, values, _ in _weights(parameters):
+
+    def whole_of(piece: Piece) -> np.ndarray | None:
         file = next((files[name] for name in (piece.name, *piece.aliases) if name in files), None)
-        whole = None if file is None else np.load(folder / file, mmap_mode="r")
-        if whole is None or whole.shape != piece.shape:
-            missing.append(piece.name)
-            continue
-        for chunk in chunks(values.shape, _CPU):
-            source = np.array(whole.reshape(-1)[regions.selector(piece, chunk.start, chunk.stop)])
-            target = values.data[chunk.key]
-            target.copy_(torch.from_numpy(source).view(target.shape))
+        return None if file is None else np.load(folder / file, mmap_mode="r")
+
+    return load(parameters, whole_of)
+
+
+def load(holders: Iterable[Holder], whole_of: Callable[[Piece], np.ndarray | None]) -> list[str]:
+    """Copy each piece out of its whole weight, and return the names of those that have none of their shape."""
+    missing = []
+    for holder in holders:
+        for piece, values, _ in holder.weights():
+            whole = whole_of(piece)
+            if whole is None or whole.shape != piece.shape:
+                missing.append(piece.name)
+                continue
+            for chunk in chunks(values.shape, _CPU):
+                source = np.array(whole.reshape(-1)[regions.selector(piece, chunk.start, chunk.stop)])
+                target = values.data[chunk.key]
+                target.copy_(torch.from_numpy(source).view(target.shape))
+            if holder.stored is not None and holder.tensor.shape == piece.shape:  # ZeRO 3 keeps small ones whole too
+                holder.tensor.data.copy_(torch.from_numpy(np.array(whole)))
     return list(dict.fromkeys(missing))
 
 

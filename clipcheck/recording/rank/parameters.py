@@ -58,6 +58,8 @@ class Parameters:
             self._holders.setdefault(id(tensor), Holder(tensor, is_master=True)).slots.append(slot)
         self._add_others(optimized)
         self._keep_trained(optimized)
+        self.has_optimizer = bool(optimized)
+        self.trained_models = [model for model in models if any(id(each) in self._holders for _, each in _named(model))]
 
     def __iter__(self) -> Iterator[Holder]:
         return iter(self._holders.values())
@@ -140,8 +142,10 @@ class Parameters:
 
 def _models(heap: Heap) -> list[nn.Module]:
     """Return the outermost modules. The largest come first, since a parameter is named by the first that has it."""
-    sizes = {id(model): len(_named(model)) for model in heap.instances(nn.Module)}
-    models = [model for model in heap.instances(nn.Module) if sizes.get(id(model))]
+    known = heap.instances(nn.Module)
+    inner = {id(module) for model in known for module in nn.Module.modules(model) if module is not model}
+    sizes = {id(model): len(_named(model)) for model in known if id(model) not in inner}
+    models = [model for model in known if sizes.get(id(model))]
     return sorted(models, key=lambda model: (-sizes[id(model)], len(unwrapped_name(_named(model)[0][0]))))
 
 

@@ -18,6 +18,7 @@ _KINKS = ("Relu", "LeakyRelu", "Threshold", "Hardtanh", "MaxPool", "AdaptiveMaxP
 _ROUTING = ("Topk", "MaxBackward0", "Sort")
 """The gradients of these operations jump, so that one rounding in the forward pass can change a term altogether."""
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+_FEWEST_IDS = 4
 _INPUT_NAMES = ("input_ids", "tokens", "input", "inputs", "x", "pixel_values")
 
 
@@ -28,7 +29,21 @@ def _random_state() -> bytes:
     return b"".join(state.numpy().tobytes() for state in states)
 
 
-def _graph(outputs: Iterable[Any]) -> Iterator[Any]:
+def _hash(row: np.ndarray) -> int:
+    return int.from_bytes(hashlib.blake2b(row.tobytes(), digest_size=6).digest())
+
+
+def _trimmed_hashes(ids: np.ndarray) -> tuple[int, int, int]:
+    """Return the hash of a row, of the row without the run of its last id, and without the run of its first."""
+    changes = np.flatnonzero(np.diff(ids)) + 1
+    trimmed = (ids[: changes[-1]], ids[changes[0] :]) if changes.size else (ids, ids)
+    # What is left of a short row could be that of another sample, unless a whole run has gone.
+    end, start = (row if len(row) >= _FEWEST_IDS or len(ids) - len(row) > 1 else ids for row in trimmed)
+    return _hash(ids), _hash(end), _hash(start)
+
+
+def graph_nodes(outputs: Iterable[Any]) -> Iterator[Any]:
+    """Yield each node of the autograd graph that leads to some outputs."""
     pending = [each.grad_fn for each in outputs if isinstance(each, Tensor) and each.grad_fn is not None]
     seen = set(pending)
     while pending:
@@ -92,7 +107,9 @@ class PassWatcher:
         for row in (each.numpy().astype(np.int64) for each in rows):
             kept = row[(row != 0) & (row != (padding or 0))]
             if kept.size:
-                self.passes.rows.append(int.from_bytes(hashlib.blake2b(kept.tobytes(), digest_size=6).digest()))
+                self.passes.rows.append(_hash(kept))
+                if not values.is_floating_point():
+                    self.passes.trimmed_rows.append(_trimmed_hashes(kept))
                 bag += int(mix(kept.view(np.uint64)).sum())
         self.passes.bags.append(bag % 2**48)
 
@@ -101,13 +118,14 @@ class PassWatcher:
         self.passes.backwards += 1
         dtypes: set[str] = set()
         softmaxes, names = [], set()
-        for node in _graph(outputs):
+        for node in graph_nodes(outputs):
             names.add(name := node.name())
             results = torch_private.forward_results(node)
             dtypes.update(str(each.dtype) for each in results)
             if name.startswith("LogSoftmax"):
                 softmaxes.append((np.prod(results[0].shape), node))
-            if results and results[0].device.type == "cuda" and torch_private.uses_tf32(name.startswith("Conv")):
+            is_on_gpu = bool(results) and precision.is_real_gpu(results[0].device)
+            if is_on_gpu and torch_private.uses_tf32(name.startswith("Conv")):
                 dtypes.add("tf32")
         if "torch.float32" in dtypes:
             dtypes.add(precision.matmul_dtype(torch.device("cpu")))

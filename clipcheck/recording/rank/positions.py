@@ -46,6 +46,11 @@ def fragment(piece: Piece, start: int, count: int, axis: str, mesh: str) -> Piec
     return dataclasses.replace(piece, span=(start, start + count), mesh=mesh, axes=axes, places=places)
 
 
+def fused_shard(dim: int, tensors: int) -> Place:
+    """Return the placement of several tensors that lie side by side along a dim, and are each split by themselves."""
+    return Place("_StridedShard", dim, tensors) if tensors > 1 else shard(dim)
+
+
 def of_dtensor(piece: Piece, tensor: DTensor) -> Piece:
     """Return where a DTensor lies. If its placements do not account for its local shape, that is left unknown."""
     mesh, placement, shape = tensor.device_mesh, placement_of(tensor), tuple(local(tensor).shape)
@@ -112,7 +117,7 @@ class Declared:
                 return piece
             index, size = self.axes[each.axis]
             shape[each.dim] = each.length or shape[each.dim] * size
-            cuts.append((each.axis, shard(each.dim % len(shape)), size, index))
+            cuts.append((each.axis, fused_shard(each.dim % len(shape), each.fused), size, index))
         if not cuts:
             return piece
         found = split(piece, tuple(shape), cuts, STAGE)

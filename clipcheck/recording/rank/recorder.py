@@ -57,6 +57,9 @@ class Recorder:
         self._step: Step | None = Step(1, writer, self._find)
         self._thread = threading.get_ident()
         self._module_depth = self._backward_depth = self._clip_depth = 0
+        self._before_consuming: Callable[[int, Parameters], None] = lambda step, parameters: None
+        self._updates = self._most_updates = 0
+        """How many optimizers have stepped in the current step, and in any earlier one."""
 
     @property
     def is_watching(self) -> bool:
@@ -68,6 +71,27 @@ class Recorder:
         if self._step is not None:
             self._step.close()
         self._step = self._parameters = None
+
+    # What a trial asks
+
+    def listen(self, before_consuming: Callable[[int, Parameters], None]) -> None:
+        """Have a function told of the step and the parameters, whenever an optimizer is about to use the gradients."""
+        self._before_consuming = before_consuming
+
+    def step_ahead(self) -> int | None:
+        """Return the number of the step that the next pass belongs to, or None if the job is to be stopped first."""
+        return None if self._has_ended and self._is_done() else self._number + self._has_ended
+
+    def parameters(self, seen: Sequence[Any] = ()) -> Parameters:
+        """Return the parameters as they are now. `seen` are models or optimizers that a scan of the heap could miss."""
+        wanted = [tensor for thing in seen for tensor in tensors_of(thing)]
+        for thing in seen:
+            self._heap.add(thing)
+        self._parameters = None
+        parameters = self._find(wanted)
+        self._parameters = None  # wrappers may yet replace them
+        self._has_scanned &= self._has_run_backward
+        return parameters
 
     # Steps
 
@@ -97,6 +121,7 @@ class Recorder:
         self.stand_aside()
         self._number += 1
         self._has_ended = False
+        self._updates, self._most_updates = 0, max(self._updates, self._most_updates)
         if self._is_wanted(self._number):
             self._step = Step(self._number, self._writer, self._find)
 
@@ -133,16 +158,15 @@ class Recorder:
         self._has_begun, settings = True, self._settings
         if not (settings.keep_weights or settings.start_from or settings.nudge):
             return
-        parameters = self._find(())
+        parameters = self.parameters()
         with snapshots.reading():
-            if settings.start_from and (missing := initial_weights.load(parameters, Path(settings.start_from))):
+            if settings.start_from and (missing := initial_weights.start_from(parameters, Path(settings.start_from))):
                 more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
                 self._say(f"--start-from has no weights of the name and shape of `{missing[0]}`{more}.")
             if settings.nudge:
                 initial_weights.nudge(parameters, settings.nudge)
             if settings.keep_weights:
                 initial_weights.keep(parameters, self._writer)
-        self._parameters, self._has_scanned = None, False  # wrappers may yet replace the parameters
 
     # Forward and backward passes
 
@@ -267,15 +291,21 @@ class Recorder:
             if self._heap.add(optimizer):
                 self._parameters = None
             self._step.before_update(tensors_of(optimizer))
+            self._before_consuming(self._number, self._find(()))
 
-    def after_update(self, optimizer: Any) -> None:
-        """An optimizer's step has returned."""
+    def after_update(self, optimizer: Any, notes: Sequence[str]) -> None:
+        """An optimizer's step has returned. A trial is stopped here, before the script can save what it has trained."""
         if self._is_dummy:
             return
+        for note in notes:
+            self._say(note)
         if self._step is not None:
             is_first = self._number - self._skipped == 1
             self._has_trained = self._step.after_update(tensors_of(optimizer), self._has_trained, is_first)
         self._end_step()
+        self._updates += 1
+        if self._settings.trial and self._is_done() and self._updates == self._most_updates:
+            self._park()
 
 
 def _has_gradients(optimizer: Any) -> bool:

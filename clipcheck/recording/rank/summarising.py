@@ -21,6 +21,7 @@ from torch import Tensor
 
 from clipcheck.capture.chunks import ROW, Workspace, chunks
 from clipcheck.capture.precision import matmul_dtype
+from clipcheck.core.simulated import is_simulated
 from clipcheck.recording import regions
 from clipcheck.recording.records import SIDE, Piece, Runs
 
@@ -126,7 +127,8 @@ class Summariser:
     """Works a chunk at a time, on the tensor's own device. Its buffers live as long as it does."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = torch.device("cpu") if device.type == "mps" else device  # which has no float64
+        # MPS has no float64, and a simulated GPU is only a slower way to the CPU.
+        self._device = torch.device("cpu") if device.type == "mps" or is_simulated(device) else device
         self._workspace = Workspace(self._device)
         self._has_exact_products = matmul_dtype(self._device) == "fp32"
         self._tables = [_numbers(side, np.arange(_PERIOD), self._device) for side in (0, 1)]

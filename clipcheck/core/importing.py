@@ -1,15 +1,14 @@
-"""Patches modules just after the job imports them. Nothing is imported that the job does not import itself."""
+"""Patches modules just after a program imports them. Nothing is imported that it does not import itself."""
 
+import functools
 import importlib.abc
 import importlib.machinery
-import json
 import sys
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-Patch = Callable[[ModuleType], None]
+Patch = Callable[[ModuleType], object]
 
 
 class _PatchingLoader(importlib.abc.Loader):
@@ -32,46 +31,37 @@ class _PatchingLoader(importlib.abc.Loader):
             patch(module)
 
 
-class AfterImport(importlib.abc.MetaPathFinder):
+class _PatchingFinder(importlib.abc.MetaPathFinder):
     """Runs patches on a module once it is imported, whichever finder finds it."""
 
     def __init__(self) -> None:
-        self._patches: dict[str, list[Patch]] = {}
-
-    def add(self, name: str, patch: Patch) -> None:
-        """Patch a module now if it is loaded, and otherwise when it is."""
-        if name in sys.modules:
-            patch(sys.modules[name])
-        else:
-            self._patches.setdefault(name, []).append(patch)
+        self.patches: dict[str, list[Patch]] = {}
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
         """Return what the other finders find, with a loader that patches."""
-        patches = self._patches.pop(name, None)  # another finder may ask all of them in turn, as this one does
+        patches = self.patches.pop(name, None)  # another finder may ask all of them in turn, as this one does
         if patches is None:
             return None
         try:
             finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
             spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
         finally:
-            self._patches[name] = patches
+            self.patches[name] = patches
         if spec is not None and spec.loader is not None:
             spec.loader = _PatchingLoader(spec.loader, patches)
         return spec
 
 
-def install(folder: Path) -> None:
-    """Have this process recorded into the folder of a launch, if it ever imports torch."""
-    finder = AfterImport()
-    launch = json.loads((folder / "launch.json").read_text(encoding="utf-8"))
-
-    def hook_into(torch: ModuleType) -> None:
-        try:
-            from clipcheck.recording.rank.hooks import Hooks
-
-            Hooks(folder, launch).install(finder.add)
-        except Exception as error:  # the job goes on without a recording, and the report says why
-            (folder / "not-loaded.txt").write_text(f"{sys.executable} (torch {torch.__version__}): {error!r}")
-
-    finder.add("torch", hook_into)
+@functools.cache
+def _finder() -> _PatchingFinder:
+    finder = _PatchingFinder()
     sys.meta_path.insert(0, finder)
+    return finder
+
+
+def after_import(name: str, patch: Patch) -> None:
+    """Patch a module now if it is loaded, and otherwise when it is."""
+    if name in sys.modules:
+        patch(sys.modules[name])
+    else:
+        _finder().patches.setdefault(name, []).append(patch)

@@ -38,6 +38,7 @@ def _clip(text: str) -> str:
 
 def _add_for_jobs(add: Any) -> None:
     add("--clip", type=_clip, metavar="FUNCTION", help="a clip that is written by hand: pkg.mod:name or file.py:name")
+    add("--device", choices=("sim", "cpu", "cuda"), help="sim gives the job simulated GPUs, and cpu hides real ones")
     add("--timeout", type=_seconds, metavar="S", help="end a job that runs longer than this")
 
 
@@ -78,6 +79,12 @@ def add_parity_options(add: Any) -> None:
     _add_for_jobs(add)
     add("--declare", action="append", default=[], metavar="[NAME=]FILE", help="as for record, for one job or for all")
     add("--start-from", metavar="NAME|DIR", help="load the initial weights of the first job, or of a recording")
+    add(
+        "--align",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="turn dropout off, and give the reference each job's weights and batches. --no-align runs jobs as typed.",
+    )
     add(
         "--measure",
         action=argparse.BooleanOptionalAction,

@@ -1,0 +1,170 @@
+"""Plans which of a job's samples each microbatch of the reference gets."""
+
+import contextlib
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from clipcheck.aligning.records import CALL, MODEL, Array, Batch, Feed, store_array
+from clipcheck.aligning.regrouping import Leaves, Samples
+from clipcheck.aligning.streams import LOADER, CannotFeed, Microbatch, Stream, find_streams
+from clipcheck.aligning.trials import Run
+
+
+def streams_of(run: Run, source: str) -> list[Stream]:
+    """Return the streams of a run's recorded steps."""
+    batches = [[event for event in log if isinstance(event, Batch)] for log in run.logs]
+    return find_streams(batches, source, run.recording.steps)
+
+
+def batch_keys(run: Run) -> list[int]:
+    """Return a number for each rank, which is equal between ranks that share their batches."""
+    keys = list(range(len(run.logs)))
+    for source in (LOADER, MODEL):
+        with contextlib.suppress(CannotFeed):
+            for stream in streams_of(run, source):
+                shared = {keys[rank] for rank in stream.ranks}
+                keys = [min(shared) if key in shared else key for key in keys]
+    return keys
+
+
+def _read(leaves: Leaves) -> Leaves:
+    return {key: leaf.read() if isinstance(leaf, Array) else leaf for key, leaf in leaves.items()}
+
+
+def _reference_keys(theirs: Leaves, own: Leaves) -> dict[str, str]:
+    """Return the reference's key for each of the job's. Those that only one has are paired in order, by their dtype."""
+    keys = {key: key for key in theirs if key in own}
+    unpaired = [key for key, leaf in own.items() if key not in keys and isinstance(leaf, Array)]
+    for key, leaf in theirs.items():
+        if key not in keys and isinstance(leaf, Array):
+            alike = [other for other in unpaired if own[other].dtype == leaf.dtype]
+            if alike:
+                keys[key] = alike[0]
+                unpaired.remove(alike[0])
+    return keys
+
+
+class Feeder:
+    """Making one finds both runs' microbatches, or raises `CannotFeed`.
+
+    Args:
+        job: The job's streams.
+        reference: The reference's, from the same kind of source.
+        source: That kind.
+        cp_indices: Each of the job's ranks' index along its `cp` axis, or 0 if it names none.
+    """
+
+    def __init__(
+        self, job: Sequence[Stream], reference: Sequence[Stream], source: str, cp_indices: Sequence[int]
+    ) -> None:
+        self.source, self._reference = source, reference
+        self.steps = sorted(set.intersection(*(set(stream.steps) for stream in job)))
+        if not self.steps or not all(stream.steps for stream in reference):
+            raise CannotFeed("no step has a batch on every rank")
+        first = self._own_microbatches(self.steps[0])[0]
+        keys = _reference_keys(job[0].steps[self.steps[0]][0].leaves, first.leaves)
+        self._streams: list[dict[int, list[Leaves]]] = []
+        for stream in job:
+            self._streams.append({step: [_renamed(each, keys) for each in stream.steps[step]] for step in self.steps})
+        self._own = [_read(each.leaves) for step in self.steps for each in self._own_microbatches(step)]
+        self._samples = Samples(self._all_batches(), self._own)
+        self.has_guessed_order = False
+        """Whether ranks hold parts of each sequence, and nothing says in which order."""
+        self._join_sequences([cp_indices[stream.ranks[0]] for stream in job])
+        self.has_one_stream = len(job) == 1
+        self.may_mislead = False
+        """Whether a count or a weight that the reference takes from its own batch would not fit the one it is fed."""
+        self.growth: dict[int, float] = {}
+        """By step, how many times as many samples the reference is fed as it would have had."""
+        self._dealt = {step: self._deal(step, step) for step in self.steps}
+        for step, batches in self._dealt.items():
+            self._compare_with_own(step, batches)
+
+    def _own_microbatches(self, step: int) -> list[Microbatch]:
+        return [microbatch for stream in self._reference for microbatch in stream.microbatches(step)]
+
+    def _all_batches(self) -> list[Leaves]:
+        return [batch for stream in self._streams for batches in stream.values() for batch in batches]
+
+    def _join_sequences(self, cp_indices: list[int]) -> None:
+        """Ranks split the sequence if all of the reference's batches are the same multiple of the job's in length."""
+        main = self._samples.main
+        lengths = [{batch[main].shape[1:2] for batch in each} for each in (self._own, self._all_batches())]
+        if any(len(each) > 1 or each == {()} for each in lengths):
+            return
+        ((own_length,),), ((length,),) = lengths
+        count, rest = divmod(own_length, length)
+        if count < 2 or rest or len(self._streams) % count:
+            return
+        if len(set(cp_indices)) != count:
+            cp_indices = [number % count for number in range(len(self._streams))]
+        by_index: list[list[dict[int, list[Leaves]]]] = [[] for _ in range(count)]
+        for index, stream in zip(cp_indices, self._streams, strict=True):
+            by_index[index].append(stream)
+        self._streams = []
+        for peers in zip(*by_index, strict=True):
+            joined: dict[int, list[Leaves]] = {step: [] for step in self.steps}
+            for step in self.steps:
+                for parts in zip(*(peer[step] for peer in peers), strict=True):
+                    whole, is_sure = self._samples.join_sequences(parts)
+                    joined[step].append(whole)
+                    self.has_guessed_order |= not is_sure
+            self._streams.append(joined)
+        self._samples = Samples(self._all_batches(), self._own)
+
+    def _own_sizes(self, step: int) -> list[int]:
+        return [self._samples.count(_read(microbatch.leaves)) for microbatch in self._own_microbatches(step)]
+
+    def _deal(self, job_step: int, own_step: int) -> list[Leaves]:
+        batches = [batch for stream in self._streams for batch in stream[job_step]]
+        return self._samples.regroup(batches, self._own_sizes(own_step))
+
+    def _compare_with_own(self, step: int, batches: Sequence[Leaves]) -> None:
+        self.growth[step] = sum(map(self._samples.count, batches)) / sum(self._own_sizes(step))
+        if self.source != MODEL:
+            return
+        for microbatch, batch in zip(self._own_microbatches(step), batches, strict=True):
+            own = _read(microbatch.leaves)
+            weighs_the_loss = any(not key.startswith(CALL) and leaf.dtype.kind == "f" for key, leaf in batch.items())
+            self.may_mislead |= weighs_the_loss or self._samples.fill(own) != self._samples.fill(own | batch)
+
+    @property
+    def is_resized(self) -> bool:
+        """Whether the reference is fed more or fewer samples than it would have had."""
+        return any(not math.isclose(growth, 1) for growth in self.growth.values())
+
+    def feed(self, store: Path) -> Feed:
+        """Return the feed that gives the reference the job's global batch in each step."""
+        feed: Feed = {}
+        for step, batches in self._dealt.items():
+            self._add(feed, store, step, batches)
+        return feed
+
+    def repeating_feed(self, store: Path, job_step: int, last_step: int, padded: int, doubled: int | None) -> Feed:
+        """Return a feed that repeats one global batch. One step gets it with more padding, and one gets it twice."""
+        feed: Feed = {}
+        for step in range(1, last_step + 1):
+            batches = self._deal(job_step, step)
+            if step == padded and self._samples.has_padded:
+                batches = list(map(self._samples.padded_further, batches))
+            if step == doubled:
+                batches = list(map(self._samples.doubled, batches))
+            self._add(feed, store, step, batches)
+        return feed
+
+    def _add(self, feed: Feed, store: Path, step: int, batches: Sequence[Leaves]) -> None:
+        for microbatch, batch in zip(self._own_microbatches(step), batches, strict=True):
+            stored: dict[str, Any] = {}
+            for key, leaf in batch.items():
+                stored[key] = store_array(store, leaf) if isinstance(leaf, np.ndarray) else leaf
+            for key, (rank, source, index, path) in microbatch.addresses:
+                if key in stored:
+                    feed.setdefault((rank, source, index), {})[path] = stored[key]
+
+
+def _renamed(microbatch: Microbatch, keys: dict[str, str]) -> Leaves:
+    return {keys[key]: leaf for key, leaf in _read(microbatch.leaves).items() if key in keys}

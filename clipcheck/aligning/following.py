@@ -1,0 +1,225 @@
+"""Makes the reference follow one job: runs it again with that job's weights and global batches, as far as needed."""
+
+import dataclasses
+import math
+import sys
+from pathlib import Path
+from typing import Any
+
+from clipcheck.aligning import control, weights
+from clipcheck.aligning.control import Loss
+from clipcheck.aligning.feeding import Feeder, streams_of
+from clipcheck.aligning.records import MODEL, Instructions, LoadedLate, Trouble
+from clipcheck.aligning.streams import LOADER, CannotFeed
+from clipcheck.aligning.trials import Run, Trials
+from clipcheck.recording import folders
+from clipcheck.recording.judging import comparable
+from clipcheck.recording.judging.gaps import how_it_ended
+from clipcheck.recording.judging.gradient_causes import is_certain, is_common_factor
+from clipcheck.recording.judging.jobs import JudgedJob
+from clipcheck.recording.judging.pairs import Pair, total_token_weight
+from clipcheck.recording.records import Alignment, Gap
+from clipcheck.reports.cause_text.phrases import some, steps_in_words
+
+_TOLERATED_DRIFT = 0.25
+"""Weights agree while their drift adds no more than this share to the bound."""
+_SAME_BATCHES = "Give both runs the same global batches, or take the data from a DataLoader."
+_SAME_SIZE = "Give the reference the job's global batch size."
+
+
+class Follower:
+    """Call `follow` once. The run that it makes is recorded inside the job's folder, where the judge looks for it."""
+
+    def __init__(self, trials: Trials, store: Path, job: Run, reference: Run, doubt: Gap | None) -> None:
+        self._trials, self._store, self._job, self._reference = trials, store, job, reference
+        self._name = reference.recording.name
+        self._as_typed = JudgedJob(reference.recording, is_reference=True)
+        self._as_ran = JudgedJob(job.recording, self._as_typed)
+        self._alignment = Alignment(tuple(reference.command), doubt_of_direction=doubt)
+        self.instructions = Instructions(turns_dropout_off=True)
+        """Those of the run that the job is compared with."""
+        self.run: Run | None = None
+        """That run, if one was made, even if it failed."""
+
+    def follow(self) -> Alignment:
+        """Make the runs comparable, and return what the judge must know of that."""
+        pairs = self._as_ran.pairs()
+        if not pairs or comparable.other_model(pairs[0]) or self._as_ran.has_unusable_weights:
+            return self._alignment
+        if trouble := _trouble(self._job) or _trouble(self._reference):
+            return self._with(gap=self._gap(trouble, "Please report it, and meanwhile add --no-align."))
+        needs_data = any(comparable.other_data(pair) or not comparable.shows_data(pair) for pair in pairs)
+        is_apart = [pair.job.number for pair in pairs if not _agree_on_weights(pair)]
+        if not needs_data and not is_apart and len(pairs) == len(self._as_ran.steps):
+            return self._with(
+                note=f"It has the weights and batches of {self._name}, so both were compared as they ran."
+            )
+        self._plan_weights(pairs[0])
+        feeder = None
+        if needs_data:
+            feeder = self._run_with_batches()
+        elif why := self._follow_with("weights"):
+            self._with(gap=self._gap(why, "Add --no-align to compare the first step."))
+        if self._alignment.gap is not None:
+            return self._alignment
+        self._with(note=self._note(is_apart, feeder), is_followed=True)
+        assert self.run is not None
+        if is_apart[:1] == [pairs[0].job.number] and any(self.run.events(LoadedLate)):
+            why = f"{self._name} computes something from its weights before it calls a module, and so from its own."
+            self._doubt(Gap(why, "Seed both runs alike."))
+        if feeder is not None:
+            self._check_feeding(feeder)
+        return self._alignment
+
+    def _with(self, **changes: Any) -> Alignment:
+        self._alignment = dataclasses.replace(self._alignment, **changes)
+        return self._alignment
+
+    def _gap(self, why: str, remedy: str) -> Gap:
+        return Gap(f"{self._name} could not be made to follow it: {why}.", remedy)
+
+    def _doubt(self, doubt: Gap) -> None:
+        self._with(doubt_of_direction=self._alignment.doubt_of_direction or doubt)
+
+    def _plan_weights(self, first: Pair) -> None:
+        other_state = weights.other_state(self._job, self._reference)
+        if other_state:
+            why = f"The runs start with other values in {some(other_state)}, which no optimizer trains."
+            self._doubt(Gap(why, "Initialise those alike, also after `to_empty`."))
+        if renamed := first.matched_by_place():
+            why = f"Only their order matches {some(renamed)} with parameters of {self._name}."
+            self._doubt(Gap(why, "Seed both runs alike, or map the names with [[rename]] in a file for --declare."))
+        self.instructions = dataclasses.replace(
+            self.instructions,
+            weights=weights.plan_weights(self._job, self._as_ran.model, self._as_typed.model),
+            buffers=weights.plan_buffers(self._job, other_state),
+        )
+
+    def _run(self, folder: Path, instructions: Instructions, steps: int, how: str) -> Run:
+        print(f"recording {self._name} again, {how}", file=sys.stderr, flush=True)
+        settings = dataclasses.replace(self._reference.settings, steps=steps, keep_weights=False)
+        return self._trials.run(folder, self._name, self._reference.command, settings, instructions)
+
+    def _follow_with(self, what: str) -> str:
+        """Run the reference by the instructions, and return what went wrong, if anything."""
+        recording = self._job.recording
+        how = f"with the {what} of {recording.name}"
+        self.run = self._run(recording.folder / folders.FOLLOWING, self.instructions, recording.steps[-1], how)
+        if not self.run.launched.ending.is_orderly:
+            return f"with its {what}, it {how_it_ended(self.run.launched.ending)}"
+        return _trouble(self.run)
+
+    def _judged(self) -> JudgedJob:
+        assert self.run is not None
+        following = JudgedJob(self.run.recording, is_reference=True)
+        return JudgedJob(self._job.recording, following, alignment=Alignment((), is_followed=True))
+
+    def _run_with_batches(self) -> Feeder | None:
+        """Feeding a DataLoader's batches misleads no script, so that is tried first."""
+        why = ""
+        for source in (LOADER, MODEL):
+            try:
+                cp_indices = [rank.axes.get("cp", (0, 1))[0] for rank in self._job.recording.ranks]
+                feeder = Feeder(streams_of(self._job, source), streams_of(self._reference, source), source, cp_indices)
+            except CannotFeed as error:
+                why = why if self.run else str(error)
+                continue
+            self.instructions = dataclasses.replace(self.instructions, feed=feeder.feed(self._store))
+            why = self._follow_with("weights and batches")
+            if not why and any(map(comparable.other_data, self._judged().pairs())):
+                why = "with its batches, other samples still reach the model"
+            if not why:
+                return feeder
+        self._with(gap=self._gap(why, _SAME_BATCHES))
+        return None
+
+    def _note(self, is_apart: list[int], feeder: Feeder | None) -> str:
+        steps = list(self._as_ran.steps)
+        if feeder is None:
+            later = [step for step in steps if step >= min(is_apart, default=steps[-1])]
+            return f"Aligned: {self._name} was given this job's weights for {steps_in_words(later)}. The batches agree."
+        where = "through its DataLoader" if feeder.source == LOADER else "as they enter the model and the loss"
+        note = f"Aligned: {self._name} was given this job's weights and batches for {steps_in_words(steps)}, {where}."
+        if feeder.is_resized:
+            note += f" Those have {max(feeder.growth.values()):.3g} times as many samples as its own."
+        if feeder.has_one_stream and len(self._job.recording.ranks) > 1:
+            note += " All ranks train on the same samples, which count once."
+        return note
+
+    def _check_feeding(self, feeder: Feeder) -> None:
+        """Run the control where the reference's loss may have been misled, or may have grown with its batch."""
+        if feeder.has_guessed_order:
+            why = "Its ranks hold parts of each sequence, which were joined in the order of the ranks."
+            self._doubt(Gap(why, "Give both runs the same global batches."))
+        judged = self._judged()
+        causes = judged.comparer.causes if judged.comparer else []
+        is_accused = any(is_common_factor(cause) or not is_certain(cause) for cause in causes)
+        may_have_grown = feeder.is_resized and not self._keeps_its_token_weight(judged)
+        if not (is_accused or may_have_grown):
+            return
+        loss = self._control(feeder, judged, is_doubled=may_have_grown or feeder.may_mislead)
+        if loss is Loss.MISLED or (loss is Loss.SUM and feeder.may_mislead and is_accused):
+            why = (
+                f"{self._name} takes something from its own batch, or from elsewhere, that was not replaced with the "
+                "batch, such as a count of tokens."
+            )
+            doubt = Gap(why, _SAME_SIZE if may_have_grown and feeder.source == LOADER else _SAME_BATCHES)
+            self._with(doubt_of_direction=doubt, doubt_of_scale=doubt, gap=doubt if may_have_grown else None)
+        if loss is Loss.SUM and may_have_grown:
+            self._scale_the_sum(feeder)
+
+    def _keeps_its_token_weight(self, judged: JudgedJob) -> bool:
+        """Return whether the weights of the reference's tokens add up to what they did in its own, other batch."""
+        assert judged.reference is not None
+        totals = [total_token_weight(each.first_outline) for each in (self._as_typed, judged.reference)]
+        return totals[0] is not None and totals[1] is not None and math.isclose(totals[0], totals[1], rel_tol=0.02)
+
+    def _control(self, feeder: Feeder, judged: JudgedJob, is_doubled: bool) -> Loss:
+        assert judged.reference is not None and judged.comparer is not None
+        repeated = judged.comparer.shown.job.number if judged.comparer.shown else feeder.steps[-1]
+        first = min(judged.reference.steps, default=1)
+        steps = [first, first + 1, first + 2]
+        last = steps[2] if is_doubled else steps[1]
+        try:
+            feed = feeder.repeating_feed(self._store, repeated, last, steps[1], steps[2] if is_doubled else None)
+        except CannotFeed:
+            return Loss.MISLED
+        numbers = range(1, last + 1)
+        instructions = dataclasses.replace(
+            self.instructions,
+            weights=dict.fromkeys(numbers, self.instructions.weights.get(repeated, {})),
+            buffers=dict.fromkeys(numbers, self.instructions.buffers.get(repeated, {})),
+            feed=feed,
+            clears_gradients=True,
+        )
+        run = self._run(self._trials.new_folder(), instructions, last, "to see that nothing else moves its gradients")
+        return control.read_control(JudgedJob(run.recording, judged.reference), steps, is_doubled)
+
+    def _scale_the_sum(self, feeder: Feeder) -> None:
+        """Data parallelism averages over the ranks, so a sum is compared for each batch of the reference's own size."""
+        factors = {step: 1 / growth for step, growth in feeder.growth.items()}
+        self.instructions = dataclasses.replace(self.instructions, loss_factors=factors)
+        if why := self._follow_with("weights and batches"):
+            self._with(gap=self._gap(why, _SAME_SIZE))
+        note = f"{self._alignment.note} Its loss grows with their number, so it was divided by that."
+        self._with(note=note)
+        own_total = total_token_weight(self._as_typed.first_outline)
+        is_a_mean_by_itself = own_total is not None and math.isclose(own_total, 1, rel_tol=0.02)
+        if not is_a_mean_by_itself and self._alignment.doubt_of_scale is None:
+            why = f"The loss of {self._name} is a sum over its samples, so its ranks may be meant to sum too."
+            self._with(doubt_of_scale=Gap(why, _SAME_SIZE), doubted_factor=max(feeder.growth.values()))
+
+
+def _agree_on_weights(pair: Pair) -> bool:
+    if comparable.other_weights(pair) and not pair.is_later:
+        return False
+    return not pair.drift_slack or (
+        pair.drift_slack <= _TOLERATED_DRIFT * pair.precision.distance and not pair.precision.has_kinks
+    )
+
+
+def _trouble(run: Run) -> str:
+    """Return why a run did not do as it was told, if it did not."""
+    for rank, trouble in run.events(Trouble):
+        return f"rank {rank} of {run.recording.name} raised {trouble.error.strip().splitlines()[-1]}"
+    return ""

@@ -1,0 +1,1 @@
+"""The changes that a trial makes inside each process of a job."""

@@ -1,0 +1,190 @@
+"""Deals the samples of some microbatches into others, of other sizes.
+
+Samples lie along the first dim. An array whose first dim is a multiple of theirs, as that of flattened labels is, has
+that many entries for each.
+"""
+
+import collections
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from clipcheck.aligning.streams import CannotFeed
+
+Leaves = dict[str, Any]
+"""Arrays, lists and numbers, by their keys."""
+
+_IGNORED_LABEL = -100
+_LABEL_WORDS = ("label", "target", "cross_entropy", "nll_loss")
+_PADDED_SHARE = 0.25
+"""An id is the padding if this share of the rows ends in a run of it."""
+
+
+def _arrays(batches: Sequence[Leaves], key: str) -> list[np.ndarray]:
+    return [batch[key] for batch in batches if isinstance(batch.get(key), np.ndarray) and batch[key].ndim]
+
+
+def _is_constant(arrays: Sequence[np.ndarray]) -> bool:
+    return all(np.array_equal(array, arrays[0]) for array in arrays)
+
+
+def _is_mask(arrays: Sequence[np.ndarray]) -> bool:
+    return all(((array == 0) | (array == 1)).all() for array in arrays)
+
+
+class Samples:
+    """Knows, from all the batches of both runs, which leaves belong to samples, and how they are padded."""
+
+    def __init__(self, theirs: Sequence[Leaves], own: Sequence[Leaves]) -> None:
+        self._batches = [*theirs, *own]
+        keys = [key for key in theirs[0] if len(_arrays(theirs, key)) == len(theirs) and _arrays(own, key)]
+        if not keys:
+            raise CannotFeed("its batches and the reference's have no tensor in common")
+        varying = [key for key in keys if not (_is_constant(_arrays(theirs, key)) and _is_constant(_arrays(own, key)))]
+        self.main = min(varying or keys, key=lambda key: theirs[0][key].ndim < 2)
+        """The key of the input, whose first dim counts the samples."""
+        self._keys = []
+        for key in keys:
+            divides = all(len(batch[key]) % self.count(batch) == 0 for batch in self._batches if key in batch)
+            has_equal_rows = _is_constant(list(theirs[0][key]))
+            if divides and (key in varying or key == self.main or has_equal_rows):
+                self._keys.append(key)
+        self._strays = [key for key in varying if key not in self._keys]
+        self._flat = {key for key in self._keys if any(len(each[key]) != self.count(each) for each in theirs)}
+        self._lists = [key for key in theirs[0] if all(self._has_one_for_each(each, key) for each in theirs)]
+        self._counters = self._find_counters(theirs)
+        self.has_padded = False
+
+    def count(self, batch: Leaves) -> int:
+        """Return the number of samples in a batch."""
+        if not _arrays([batch], self.main) or not len(batch[self.main]):
+            raise CannotFeed("some of its batches are empty, or unlike the others")
+        return len(batch[self.main])
+
+    def _has_one_for_each(self, batch: Leaves, key: str) -> bool:
+        return isinstance(batch.get(key), list | tuple) and len(batch[key]) == self.count(batch)
+
+    def _find_counters(self, batches: Sequence[Leaves]) -> dict[str, str]:
+        """Return, for each number that counts the labels of its batch, the key of those labels."""
+        counters = {}
+        for key, labels in itertools.product(batches[0], self._keys):
+            numbers = [batch.get(key) for batch in batches]
+            is_number = all(type(each) is int or (isinstance(each, np.ndarray) and not each.ndim) for each in numbers)
+            if is_number and numbers == [(batch[labels] >= 0).sum() for batch in batches]:
+                counters[key] = labels
+        return counters
+
+    def _by_sample(self, batch: Leaves, key: str) -> np.ndarray:
+        array = batch[key]
+        return array.reshape(self.count(batch), -1, *array.shape[1:]) if key in self._flat else array
+
+    def _as_given(self, by_sample: np.ndarray, key: str) -> np.ndarray:
+        return by_sample.reshape(-1, *by_sample.shape[2:]) if key in self._flat else by_sample
+
+    def _padding(self, key: str) -> Any:
+        arrays = _arrays(self._batches, key)
+        if _is_mask(arrays):
+            return int("pad" in key)  # a mask of the padding, and not of the tokens
+        if arrays[0].dtype.kind == "f":
+            return 0
+        if (lowest := min(array.min() for array in arrays)) < 0:
+            return lowest
+        rows = [row for array in arrays if array.ndim == 2 and array.shape[1] > 1 for row in array]
+        for value, count in collections.Counter(row[-1] for row in rows if row[-1] == row[-2]).most_common(1):
+            if count >= _PADDED_SHARE * len(rows):
+                return value
+        return _IGNORED_LABEL if any(word in key.lower() for word in _LABEL_WORDS) else 0
+
+    def _padded(self, array: np.ndarray, shape: Sequence[int], key: str) -> np.ndarray:
+        widths = [(0, 0), *((0, wanted - size) for size, wanted in zip(array.shape[1:], shape, strict=True))]
+        if not any(after for _, after in widths):
+            return array
+        self.has_padded = True
+        return np.pad(array, widths, constant_values=self._padding(key))
+
+    def _gather(self, parts: Sequence[tuple[Leaves, slice]]) -> Leaves:
+        gathered: Leaves = {}
+        for key in self._keys:
+            arrays = [self._by_sample(batch, key)[rows] for batch, rows in parts]
+            shape = [max(sizes) for sizes in zip(*(array.shape[1:] for array in arrays), strict=True)]
+            gathered[key] = self._as_given(np.concatenate([self._padded(each, shape, key) for each in arrays]), key)
+        for key in self._lists:
+            gathered[key] = [item for batch, rows in parts for item in batch[key][rows]]
+        for key, labels in self._counters.items():
+            count = (gathered[labels] >= 0).sum()
+            gathered[key] = int(count) if type(parts[0][0][key]) is int else np.asarray(count)
+        return gathered
+
+    def regroup(self, batches: Sequence[Leaves], own_sizes: Sequence[int]) -> list[Leaves]:
+        """Return the samples in one batch for each of the reference's, whose sizes they keep if they can."""
+        if len(batches) == len(own_sizes):
+            return list(batches)
+        if self._strays:
+            raise CannotFeed(f"`{self._strays[0]}` of its batches is not one entry for each sample")
+        left = collections.deque((batch, 0) for batch in batches)
+        total = sum(map(self.count, batches))
+        if total != sum(own_sizes) and total % len(own_sizes):
+            raise CannotFeed(f"its {total} samples cannot be dealt evenly into {len(own_sizes)} microbatches")
+        regrouped = []
+        for size in own_sizes if total == sum(own_sizes) else [total // len(own_sizes)] * len(own_sizes):
+            parts = []
+            while size:
+                batch, start = left.popleft()
+                stop = min(start + size, self.count(batch))
+                parts.append((batch, slice(start, stop)))
+                size -= stop - start
+                if stop < self.count(batch):
+                    left.appendleft((batch, stop))
+            regrouped.append(self._gather(parts))
+        return regrouped
+
+    def doubled(self, batch: Leaves) -> Leaves:
+        """Return a batch that has each sample twice."""
+        return batch | self._gather([(batch, slice(None))] * 2)
+
+    def padded_further(self, batch: Leaves) -> Leaves:
+        """Return a batch with more padding: as long as the longest that was seen, and at least one longer."""
+        length = batch[self.main].shape[1]
+        longer = max(length + 1, *(array.shape[1] for array in _arrays(self._batches, self.main)))
+        padded = dict(batch)
+        for key in self._keys:
+            array = self._by_sample(batch, key)
+            if len({each.shape[1:] for each in self._all_by_sample(key)}) > 1:
+                shape = [longer if size == length else size for size in array.shape[1:]]
+                padded[key] = self._as_given(self._padded(array, shape, key), key)
+        return padded
+
+    def _all_by_sample(self, key: str) -> list[np.ndarray]:
+        return [self._by_sample(batch, key) for batch in self._batches if key in batch]
+
+    def fill(self, batch: Leaves) -> list[float]:
+        """Return figures that differ between two batches if a count of their tokens, for each sample, could."""
+        figures = [math.prod(batch[self.main].shape[1:]) * 1.0]
+        for key in self._keys:
+            arrays = _arrays(self._batches, key)
+            if _is_mask(arrays):
+                figures.append(float(np.mean(batch[key])))
+            elif arrays[0].dtype.kind == "i" and (self._padding(key) or self.has_padded):
+                figures.append(float(np.mean(batch[key] == self._padding(key))))
+        return figures
+
+    def join_sequences(self, parts: Sequence[Leaves]) -> tuple[Leaves, bool]:
+        """Return the batch that ranks have split along its second dim, and whether its positions showed the order."""
+        length = parts[0][self.main].shape[1]
+        whole, by_sample = dict(parts[0]), {}
+        for key in parts[0]:
+            arrays = [self._by_sample(part, key) for part in parts if _arrays([part], key)]
+            if arrays and arrays[0].shape[1:2] == (length,):
+                by_sample[key] = np.concatenate(arrays, axis=1)
+            elif arrays and arrays[0].shape == (length,) and key not in self._keys:
+                by_sample[key] = np.concatenate(arrays)[None]
+        in_order = np.arange(length * len(parts))
+        positions = [array[0] for array in by_sample.values() if np.array_equal(np.sort(array[0], axis=0), in_order)]
+        order = np.argsort(positions[0]) if positions else in_order
+        for key, array in by_sample.items():
+            is_one_row = parts[0][key].ndim == 1 and key not in self._keys
+            whole[key] = array[0, order] if is_one_row else self._as_given(array[:, order], key)
+        return whole, bool(positions)

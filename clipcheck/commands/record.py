@@ -1,0 +1,51 @@
+"""`clipcheck record`: watches one run of a job, and judges it by itself."""
+
+import argparse
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from clipcheck import known
+from clipcheck.commands import devices, reporting
+from clipcheck.core.errors import InputError
+from clipcheck.recording.declarations import read_declarations
+from clipcheck.recording.judging.together import judge
+from clipcheck.recording.launching import Launched, launch
+from clipcheck.recording.reading import Recording, read_recording
+from clipcheck.recording.records import Declarations, Settings
+from clipcheck.recording.starting import initial_weights
+
+
+class _Recorded(NamedTuple):
+    launched: Launched
+    recording: Recording
+
+
+def record(options: argparse.Namespace) -> int:
+    """Record one job, and return the exit code."""
+    command = options.job[1:] if options.job[:1] == ["--"] else options.job
+    if not command:
+        raise InputError("give the job's command after `--`, as in `clipcheck record --out run -- python train.py`.")
+    entries = known.read_entries(options.known)
+    declared = read_declarations(options.declare) if options.declare else Declarations()
+    device = devices.chosen_device(options.device, may_simulate=False)
+    settings = Settings(options.steps, options.every, options.clip, declared, options.keep_weights)
+    settings = dataclasses.replace(settings, device=device, gpus=devices.USUAL_GPUS)
+    if options.start_from:
+        settings = starting_from(settings, options.start_from, [options.out], options.timeout)
+
+    def start(settings: Settings) -> _Recorded:
+        launched = launch(options.out, command, settings, options.timeout, shows_output=True)
+        return _Recorded(launched, read_recording(options.out))
+
+    launched, recording = devices.with_enough_gpus(start, settings)
+    code = reporting.report(judge([recording]), options.out, entries, options.words, bitwise=False)
+    return reporting.with_endings(code, {} if launched.ending.is_orderly else {"The job": launched})
+
+
+def starting_from(settings: Settings, source: Path, replaced: Sequence[Path], timeout: float | None) -> Settings:
+    """Return the settings of a job that loads the initial weights of a recording, which must outlast it."""
+    if source.resolve() in (path.resolve() for path in replaced):
+        raise InputError(f"--start-from {source} is about to be replaced. Record into another folder.")
+    return dataclasses.replace(settings, start_from=str(initial_weights(source, timeout)))

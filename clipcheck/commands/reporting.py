@@ -1,0 +1,61 @@
+"""Reports on judged jobs, and gives the exit code."""
+
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from clipcheck import known
+from clipcheck.core import exit_codes
+from clipcheck.core.results import BAD, End, Line
+from clipcheck.recording.judging.gaps import how_it_ended
+from clipcheck.recording.judging.jobs import JudgedJob
+from clipcheck.recording.launching import Launched
+from clipcheck.recording.results import describe_run, result_of
+from clipcheck.reports import reading, terminal, views, writing
+
+
+def show_ending(name: str, launched: Launched) -> None:
+    """Print how a job ended, and the end of its output."""
+    sys.stdout.flush()
+    ending = f"The end of its output:\n{launched.tail}" if launched.tail else "It printed nothing."
+    print(f"\n{name} {how_it_ended(launched.ending)}. {ending}", file=sys.stderr)
+
+
+def with_endings(code: int, unfinished: Mapping[str, Launched]) -> int:
+    """Show the jobs that ended too soon, and return the exit code. What the simulator lacks is no failure of a job."""
+    for name, launched in unfinished.items():
+        show_ending(name, launched)
+    has_failed = any(not (each.ending.is_orderly or each.ending.not_simulated) for each in unfinished.values())
+    return exit_codes.INTERRUPTED if has_failed else code
+
+
+def report(
+    jobs: Sequence[JudgedJob], folder: Path, entries: Sequence[known.Entry], words: Sequence[str], bitwise: bool
+) -> int:
+    """Write the results and the views, print the summary, and return the exit code."""
+    started = time.monotonic()
+    run = describe_run([job.recording for job in jobs], words, bitwise)
+    matcher = known.Matcher(entries, run)
+    with np.errstate(all="ignore"):
+        results = [matcher.mark(result_of(job, bitwise)) for job in jobs]
+    for result in results:
+        matcher.observe(result)
+    seconds = round(sum(result.seconds for result in results) + time.monotonic() - started, 2)
+    passing = matcher.now_passing(lambda _: [result.id for result in results])
+    end = End(seconds=seconds, now_passing=passing, loose_known=matcher.loose())
+    writer = writing.Writer(folder)
+    try:
+        lines: list[Line] = [run, *results, end]
+        for line in lines:
+            writer.write(writing.to_line(line))
+        written = reading.read([writer.path])
+        paths = [writer.path, *views.write_views(written, writer.folder)]
+    finally:
+        writer.close()
+    print("\n".join([*(line for line, _ in terminal.summary(written)), views.wrote(paths)]))
+    if any(result.outcome in BAD for result in results):
+        return exit_codes.FAILED
+    return exit_codes.NOT_JUDGED if any(job.gaps for job in jobs) else exit_codes.PASSED
