@@ -307,13 +307,49 @@ def dispatch_keys_of(device: torch.device) -> Any:
     return torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, dispatch_key(device.type)))
 
 
+_libraries: list[torch.library.Library] = []
+"""A library's kernels last only as long as it does."""
+_python_kernels: dict[tuple[str, str], Callable[..., Any]] = {}
+
+
+def _register(library: torch.library.Library, name: str, kernel: Callable[..., Any], key: str, **options: bool) -> None:
+    with warnings.catch_warnings(action="ignore"):  # torch warns of each kernel that is replaced
+        library.impl(name, kernel, key, allow_override=True, **options)
+
+
+def set_kernel(name: str, key: str, kernel: Callable[..., Any]) -> None:
+    """Give one of aten's operators a kernel under a dispatch key, for good, in place of any that it has."""
+    _python_kernels[name, key] = kernel
+    _libraries.append(torch.library.Library("aten", "IMPL"))
+    _register(_libraries[-1], name, kernel, key)
+
+
+def set_fallback(key: str, kernel: Callable[..., Any]) -> None:
+    """Give every operator that has no kernel under a dispatch key this one."""
+    _libraries.append(torch.library.Library("_", "IMPL"))
+    _libraries[-1].fallback(kernel, key)
+
+
+def wrap_kernel(name: str, key: str, wrapper: Callable[..., Any]) -> None:
+    """Have one of aten's operators go through `wrapper(kernel, ...)` under a dispatch key, for good."""
+    if (name, key) in _python_kernels:  # for a tensor subclass, torch would take the newer kernel for the older
+        set_kernel(name, key, functools.partial(wrapper, _python_kernels[name, key]))
+        return
+    kernel = torch.library.get_kernel(aten_operator(name), key)
+
+    def wrapped(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(functools.partial(kernel.call_boxed, keys), *args, **kwargs)
+
+    _libraries.append(torch.library.Library("aten", "IMPL"))
+    _register(_libraries[-1], name, wrapped, key, with_keyset=True)
+
+
 @contextlib.contextmanager
 def overriding(kernels: dict[str, Callable[..., Any]], key: str) -> Iterator[None]:
     """Return a context in which some of aten's operators have other kernels under a dispatch key."""
     with torch.library._scoped_library("aten", "IMPL") as library:
-        with warnings.catch_warnings(action="ignore"):  # torch warns of each kernel that is replaced
-            for name, kernel in kernels.items():
-                library.impl(name, kernel, key, allow_override=True)
+        for name, kernel in kernels.items():
+            _register(library, name, kernel, key)
         yield
 
 
@@ -561,21 +597,6 @@ def place_function_mode(mode: Any, is_wanted: bool) -> None:
         modes.insert(int(bool(modes) and isinstance(modes[0], DeviceContext)), mode)
     for other in modes:
         torch._C._push_on_torch_function_stack(other)
-
-
-_libraries: list[torch.library.Library] = []
-
-
-def wrap_kernel(name: str, key: str, wrapper: Callable[..., Any]) -> None:
-    """Have one of aten's operators go through `wrapper(kernel, ...)` under a dispatch key, for good."""
-    kernel = torch.library.get_kernel(aten_operator(name), key)
-
-    def wrapped(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        return wrapper(functools.partial(kernel.call_boxed, keys), *args, **kwargs)
-
-    _libraries.append(torch.library.Library("aten", "IMPL"))
-    with warnings.catch_warnings(action="ignore"):  # torch warns of each kernel that is replaced
-        _libraries[-1].impl(name, wrapped, key, with_keyset=True, allow_override=True)
 
 
 def is_persistent(module: Any, buffer: str) -> bool:

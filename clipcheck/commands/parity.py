@@ -6,6 +6,8 @@ import dataclasses
 import sys
 from pathlib import Path
 
+import numpy as np
+
 from clipcheck import known
 from clipcheck.aligning.comparison import Aligned, align
 from clipcheck.aligning.records import Instructions
@@ -33,7 +35,7 @@ def parity(options: argparse.Namespace) -> int:
     """Record the jobs, compare them with the first, and return the exit code."""
     entries = known.read_entries(options.known)
     device = devices.chosen_device(options.device, may_simulate=True)
-    with contextlib.closing(Trials(options.timeout)) as trials:
+    with contextlib.closing(Trials(options.timeout)) as trials, np.errstate(all="ignore"):
         try:
             runs = _Runs(options, trials, device)
             runs.make()

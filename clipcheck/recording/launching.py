@@ -35,6 +35,9 @@ from clipcheck.recording.records import (
 _HERE = Path(__file__).resolve().parent
 _TAIL_LINES = 60
 _TAIL_CHUNKS = 512
+_TORCHRUN_TRACEBACK = re.compile(r"^Traceback .*\n(?:  .*\n)+\S+\.ChildFailedError: \n", re.MULTILINE)
+"""This says only that a rank failed, and would crowd out that rank's own error."""
+_ERROR = re.compile(r"(\[rank\d+\]: )?[\w.]*(Error|Exception): ")
 _QUIET_SECONDS = 3
 """Once this node's ranks have all made their last step, they get this long to log it."""
 _STRAGGLER_SECONDS = 60
@@ -85,6 +88,14 @@ def launch(
             break
         time.sleep(0.2)
     return launched
+
+
+def _tail(output: str) -> str:
+    """Return the last lines, after the line that starts the last error if its message is longer than they are."""
+    lines = _TORCHRUN_TRACEBACK.sub("", output).splitlines()
+    errors = [number for number, line in enumerate(lines) if _ERROR.match(line)]
+    is_cut_off = bool(errors) and errors[-1] < len(lines) - _TAIL_LINES
+    return "\n".join([*([lines[errors[-1]], "..."] if is_cut_off else []), *lines[-_TAIL_LINES:]])
 
 
 def _with_recorder(command: Sequence[str]) -> tuple[list[str], dict[str, str]]:
@@ -162,7 +173,7 @@ class _Job:
         output = b"".join(list(self._chunks)).decode(errors="replace")
         lacking = what_is_lacking(output) if self._settings.device == "sim" and ending.how == "failed" else ""
         ending = Ending(ending.how, ending.code, round(time.monotonic() - started, 2), lacking)
-        return Launched(ending, "\n".join(output.splitlines()[-_TAIL_LINES:]))
+        return Launched(ending, _tail(output))
 
     def _wait(self, deadline: float | None) -> Ending:
         beaten = time.monotonic()

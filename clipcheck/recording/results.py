@@ -10,6 +10,7 @@ import numpy as np
 from clipcheck.core.norms import norm_label
 from clipcheck.core.outcome import Comparison, Judged, WholeFigures
 from clipcheck.core.results import RECORDED, CallRecord, ImplRecord, ParamRecord, Result, Run
+from clipcheck.core.simulated import DEVICE_TYPE
 from clipcheck.core.verdict import BITWISE, BOUNDED, OUTSIDE, CheckName, Verdict
 from clipcheck.core.version import __version__
 from clipcheck.recording.judging.bounds import MEASURED_MULTIPLE, Precision
@@ -38,7 +39,7 @@ def describe_run(recordings: Sequence[Recording], command: Sequence[str], bitwis
     return Run(
         versions={"clipcheck": __version__} | {name: version for name, version in versions.items() if version},
         device=all_of(device for each in recordings for device in each.devices) or unknown,
-        backend=all_of(rank.process.backend for rank in ranks) or "no backend",
+        backend=all_of(rank.process.backend.replace(f"{DEVICE_TYPE}:", "") for rank in ranks) or "no backend",
         nodes=max(len({launch.host for launch in each.launches}) for each in recordings),
         command=shlex.join(command),
         started=min(launch.started for each in recordings for launch in each.launches),

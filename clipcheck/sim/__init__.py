@@ -5,7 +5,7 @@
     random           its random numbers
     autocast         its casts
     attention        its flash and flex attention
-    recurrent        its LSTM and GRU cells
+    gpu_operators    other operators that only GPUs have
     cuda             makes "cuda" mean that device
     cuda_module      stands in for `torch.cuda`
     wrappers         what DataLoader, DDP and DataParallel need of it
@@ -43,10 +43,10 @@ def install(gpus: int) -> None:
         cuda,
         cuda_module,
         device,
+        gpu_operators,
         groups,
         missing_kernels,
         random,
-        recurrent,
         storages,
         wrappers,
     )
@@ -55,5 +55,5 @@ def install(gpus: int) -> None:
     device.install(module)
     cuda_module.install(module)
     cuda.install()
-    for part in (storages, random, autocast, attention, recurrent, wrappers, missing_kernels, groups):
+    for part in (storages, random, autocast, attention, gpu_operators, wrappers, missing_kernels, groups):
         part.install()

@@ -40,8 +40,9 @@ def _refuse_dropout(dropout_p: float) -> None:
         raise NotSimulated("dropout inside a direct call of flash attention is not simulated")
 
 
-def _unused() -> Tensor:
-    return torch.zeros(0, dtype=torch.int64, device=NAME)
+def _unused_results(query: Tensor) -> tuple[Tensor, ...]:
+    """Return the state of dropout, in two parts, and the mask for debugging. DTensor insists on their shapes."""
+    return query.new_zeros(2, dtype=torch.uint64), query.new_zeros((), dtype=torch.uint64), query.new_zeros(0)
 
 
 def _flash(
@@ -49,7 +50,7 @@ def _flash(
 ) -> tuple[Any, ...]:
     _refuse_dropout(dropout_p)
     output, logsumexp = _forward(query, key, value, is_causal, **options)
-    return output, logsumexp, _unused(), _unused(), query.size(2), key.size(2), _unused(), _unused(), _unused()
+    return output, logsumexp, None, None, query.size(2), key.size(2), *_unused_results(query)
 
 
 def _flash_backward(*args: Any, **options: Any) -> tuple[Tensor, ...]:
@@ -114,7 +115,7 @@ def _packed(query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: An
         inputs = [_by_head(tensor, heads) for tensor in (query[queries], key[keys], value[keys])]
         attended, sums = _forward(inputs[0], inputs[1], inputs[2], False, attn_mask=mask, scale=options.get("scale"))
         output[queries], logsumexp[:, queries] = attended[0].transpose(0, 1), sums[0]
-    return output, logsumexp, _unused(), _unused(), _unused()
+    return output, logsumexp, *_unused_results(query)
 
 
 def _packed_backward(*args: Any, **options: Any) -> tuple[Tensor, ...]:

@@ -28,7 +28,6 @@ _IN_THE_WIDEST_DTYPE = {
     *("scatter_add", "tensordot"),
 }
 _TAKE_A_DEVICE_TYPE = ("is_autocast_enabled", "set_autocast_enabled", "get_autocast_dtype", "set_autocast_dtype")
-_libraries: list[torch.library.Library] = []
 
 
 def _is_eligible(value: Any) -> bool:
@@ -77,8 +76,7 @@ def _for_the_simulated_device(function: Callable[..., Any]) -> Callable[..., Any
 
 def install() -> None:
     """Give the device CUDA's casts, and let "cuda" switch them on and off."""
-    _libraries.append(torch.library.Library("_", "IMPL"))
-    _libraries[-1].fallback(torch.library.fallthrough_kernel, _KEY)
+    torch_private.set_fallback(_KEY, torch.library.fallthrough_kernel)
     for qualified in torch_private.operators_with_kernels("AutocastCUDA"):
         namespace, _, overload = qualified.partition("::")
         if namespace == "aten":

@@ -8,7 +8,6 @@ relabels the results.
 import contextlib
 import ctypes
 import functools
-import warnings
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -42,7 +41,6 @@ _ACCUMULATE_IN_FP32 = {
     *("native_layer_norm_backward", "embedding_dense_backward"),
 }
 """A GPU adds up their 16-bit terms in fp32. The CPU's own 16-bit kernels are far slower, or round each partial sum."""
-_libraries: list[torch.library.Library] = []
 _set_aside: list[BaseException] = []
 
 aten = torch.ops.aten
@@ -214,10 +212,7 @@ def _as_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def register(name: str, kernel: Callable[..., Any], key: str = KEY) -> None:
     """Give the device a kernel for one of aten's operators, in place of any that it has."""
-    library = torch.library.Library("aten", "IMPL")
-    _libraries.append(library)
-    with warnings.catch_warnings(action="ignore"):  # torch warns of each kernel that is replaced
-        library.impl(name, _as_kernel(kernel) if key == KEY else kernel, key, allow_override=True)
+    torch_private.set_kernel(name, key, _as_kernel(kernel) if key == KEY else kernel)
 
 
 def _register_kernels() -> None:
@@ -235,15 +230,11 @@ def _register_kernels() -> None:
         namespace, _, name = qualified.partition("::")
         if namespace == "aten" and name not in kernels:
             kernels[name] = lambda *args, _name=name, **kwargs: _compute(aten_operator(_name), *args, **kwargs)
-    everything, library = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
-    _libraries.extend([everything, library])
-    everything.fallback(_as_kernel(_compute), KEY)
-    with warnings.catch_warnings(action="ignore"):  # torch warns of each kernel that is replaced
-        for name, kernel in kernels.items():
-            library.impl(name, _as_kernel(kernel), KEY)
-        # This lets `cpu_weight.data = gpu_tensor` through, as CUDA does.
-        library.impl("_has_compatible_shallow_copy_type", _are_both_dense, f"Autograd{KEY}")
-        library.impl("_has_compatible_shallow_copy_type", _are_both_dense, KEY)
+    torch_private.set_fallback(KEY, _as_kernel(_compute))
+    for name, kernel in kernels.items():
+        register(name, kernel)
+    for key in (KEY, f"Autograd{KEY}"):  # this lets `cpu_weight.data = gpu_tensor` through, as CUDA does
+        register("_has_compatible_shallow_copy_type", _are_both_dense, key)
 
 
 def _are_both_dense(one: Tensor, other: Tensor) -> bool:

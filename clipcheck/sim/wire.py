@@ -1,6 +1,7 @@
 """Carries the simulated collectives over gloo. Every message says what it is, so that ranks can compare."""
 
 import json
+import struct
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from torch import Tensor
 
 _FIRST_PART = 512
 """Most messages fit in this many bytes, and then take one round."""
-_LENGTH = 8
+_LENGTHS = struct.Struct("<QQ")
 
 
 class Message(NamedTuple):
@@ -22,31 +23,37 @@ class Message(NamedTuple):
     """These are flat, and on the CPU."""
 
 
-def _encode(message: Message) -> bytes:
+def _bytes_of(data: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+def _encode(message: Message) -> Tensor:
+    """Return the bytes of the whole length, of the header's length, of the header, and of each tensor."""
     kinds = [(str(tensor.dtype).removeprefix("torch."), tensor.numel()) for tensor in message.tensors]
-    values = (tensor.clone().view(torch.uint8).numpy().tobytes() for tensor in message.tensors if tensor.numel())
-    body = b"".join([json.dumps([message.call, kinds]).encode(), b"\n", *values])
-    return (_LENGTH + len(body)).to_bytes(_LENGTH) + body
+    header = json.dumps([message.call, kinds]).encode()
+    values = [tensor.clone().view(torch.uint8) for tensor in message.tensors if tensor.numel()]
+    length = _LENGTHS.size + len(header) + sum(map(len, values))
+    return torch.cat([_bytes_of(_LENGTHS.pack(length, len(header)) + header), *values])
 
 
-def _length(data: bytes) -> int:
-    return int.from_bytes(data[:_LENGTH])
+def _lengths(data: Tensor) -> tuple[int, ...]:
+    return _LENGTHS.unpack(data[: _LENGTHS.size].numpy().tobytes())
 
 
-def _decode(data: bytes) -> Message:
-    header, _, values = data[_LENGTH:].partition(b"\n")
-    call, kinds = json.loads(header)
-    tensors, start = [], 0
+def _decode(data: Tensor) -> Message:
+    start = _LENGTHS.size + _lengths(data)[1]
+    call, kinds = json.loads(data[_LENGTHS.size : start].numpy().tobytes())
+    tensors = []
     for name, count in kinds:
         dtype = getattr(torch, name)
         size = count * dtype.itemsize
-        tensors.append(_padded(values[start:], size).view(dtype) if size else torch.empty(0, dtype=dtype))
+        tensors.append(data[start : start + size].clone().view(dtype) if size else torch.empty(0, dtype=dtype))
         start += size
     return Message(call, tensors)
 
 
-def _padded(data: bytes, size: int) -> Tensor:
-    return torch.frombuffer(bytearray(data[:size].ljust(size)), dtype=torch.uint8)
+def _padded(data: Tensor, size: int) -> Tensor:
+    return data[:size] if len(data) >= size else torch.cat([data, data.new_zeros(size - len(data))])
 
 
 class Wire:
@@ -63,25 +70,26 @@ class Wire:
     def exchange(self, message: Message) -> list[Message]:
         """Return every rank's message. This blocks, so ranks that take two groups in opposite orders deadlock."""
         self.collectives += 1
+        if self.size == 1:
+            return [Message(message.call, [tensor.clone() for tensor in message.tensors])]
         own = _encode(message)
         received = self._gather(own, _FIRST_PART)
-        if (longest := max(map(_length, received))) > _FIRST_PART:
+        if (longest := max(_lengths(data)[0] for data in received)) > _FIRST_PART:
             received = self._gather(own, longest)
         return list(map(_decode, received))
 
-    def _gather(self, data: bytes, size: int) -> Sequence[bytes]:
+    def _gather(self, data: Tensor, size: int) -> Sequence[Tensor]:
         own = _padded(data, size)
-        parts = [torch.empty_like(own) for _ in range(self.size)] if self.size > 1 else [own]
-        if self.size > 1:
-            self._gloo.allgather([parts], [own]).wait()
-        return [part.numpy().tobytes() for part in parts]
+        parts = [torch.empty_like(own) for _ in range(self.size)]
+        self._gloo.allgather([parts], [own]).wait()
+        return parts
 
     def send(self, message: Message, peer: int) -> Callable[[], object]:
         """Post a send, and return a function that waits for the peer's receive. As in NCCL, they match in order."""
         self._sends += 1
         data = _encode(message)
         notice = self._gloo.send([torch.tensor([len(data), self._sends])], peer, 0)
-        body = self._gloo.send([_padded(data, len(data))], peer, self._sends)
+        body = self._gloo.send([data], peer, self._sends)
         threading.Thread(target=body.wait, daemon=True).start()  # keeps the buffer until the peer has read it
         return notice.wait
 
@@ -95,6 +103,6 @@ class Wire:
             size, tag = notice.tolist()
             body = torch.empty(size, dtype=torch.uint8)
             self._gloo.recv([body], peer, tag).wait()
-            return _decode(body.numpy().tobytes())
+            return _decode(body)
 
         return wait

@@ -18,6 +18,8 @@ def match(job: Sequence[Copies], reference: Sequence[Copies]) -> Matches:
             by_name.setdefault(name, []).append(each)
     alike = {each: by_weights.get(_weights(each), []) for each in job if not each.first.is_constant}
     matches = {each: others[0] for each, others in alike.items() if len(others) == 1}
+    if _have_the_same_names(job, reference):
+        matches = {}  # from one seed, a shard can draw the very weights of another parameter
     if any(set(each.names).isdisjoint(other.names) for each, other in matches.items()):
         _match_neighbours(job, reference, matches)
     for each in job:
@@ -26,6 +28,10 @@ def match(job: Sequence[Copies], reference: Sequence[Copies]) -> Matches:
             matches[each] = min(named, key=lambda other: (_weights(other) != _weights(each), _is_apart(each, other)))
     is_whole = len(matches) == len(job) and len(set(matches.values())) == len(reference)
     return matches if is_whole else _match_in_order(job, reference) or matches
+
+
+def _have_the_same_names(job: Sequence[Copies], reference: Sequence[Copies]) -> bool:
+    return {each.first.piece.name for each in job} == {each.first.piece.name for each in reference}
 
 
 def _match_in_order(job: Sequence[Copies], reference: Sequence[Copies]) -> Matches:
