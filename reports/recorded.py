@@ -146,6 +146,17 @@ def _outcome(result: Result) -> Cell:
     return Cell(text, "wrong" if result.outcome == "fail" else "unjudged" if result.outcome == "skip" else "")
 
 
+def _own_references(results: Sequence[Result]) -> list[Row]:
+    """Return a row for the jobs that the reference followed, if its norm was then not the one in its own column."""
+    norms = [result.first_step.get(CheckName.NORM, CheckRecord()) for result in results]
+    shown = norms[0].values[0] if norms and norms[0].values else None
+    cells = []
+    for result, norm in zip(results, norms, strict=True):
+        is_other = _is_compared(result) and norm.due is not None and f"{norm.due:.6g}" != f"{shown or 0:.6g}"
+        cells.append(Cell(f"{norm.due:.9g}" if is_other else ""))
+    return [Row("norm of the reference", cells)]
+
+
 def table_of(group: tally.Group) -> Table:
     """Return the table of a group's recorded jobs."""
     results = [result for result in group.results if result.suite == RECORDED]
@@ -156,7 +167,7 @@ def table_of(group: tally.Group) -> Table:
     pairs = zip(values[CheckName.LOGGED].cells, values[CheckName.NORM].cells, strict=True)
     if all(logged == norm or not logged.text for logged, norm in pairs):
         del values[CheckName.LOGGED]
-    summary += [*values.values(), Row("clipped gradients", list(map(_clipped, results)))]
+    summary += [*_own_references(results), *values.values(), Row("clipped gradients", list(map(_clipped, results)))]
     summary = [
         Row("verdict", list(map(_outcome, results))),
         *(row for row in summary if any(map(_has_text, row.cells))),

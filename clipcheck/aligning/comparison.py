@@ -14,6 +14,7 @@ from clipcheck.aligning.trials import Run, Trials
 from clipcheck.core.errors import cannot_write
 from clipcheck.core.verdict import CheckName
 from clipcheck.recording import folders
+from clipcheck.recording.judging.gaps import repeats_one_device
 from clipcheck.recording.judging.jobs import JudgedJob
 from clipcheck.recording.judging.model import Model
 from clipcheck.recording.records import ALIGNMENT_FILE, Alignment, Gap, Settings, to_json
@@ -42,6 +43,11 @@ def align(trials: Trials, store: Path, job: Run, reference: Run, record_again: C
         if inferred.guessed:
             why = f"The shards of {some(inferred.guessed)} were taken to lie in the order of the ranks, and none fused."
             doubt = _ask_for_positions(job, inferred, why)
+
+    has_no_group = job.recording.has_stray_processes and job.recording.world_size == 1
+    if inferred is None and (has_no_group or repeats_one_device(job.recording)):
+        why = "Its processes each train as one device would, so nothing shows whether gradients are summed over them."
+        gap = Gap(why, "Check that it joins them in a process group, wraps the model, and gives each its own data.")
 
     follower = Follower(trials, store, job, reference, doubt)
     can_follow = gap is None and job.launched.ending.is_orderly

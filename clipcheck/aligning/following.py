@@ -116,7 +116,7 @@ class Follower:
 
     def _run_with_batches(self) -> Feeder | None:
         """Feeding a DataLoader's batches misleads no script, so that is tried first."""
-        why = ""
+        why, remedy = "", _SAME_BATCHES
         for source in (LOADER, MODEL):
             try:
                 cp_indices = [rank.axes.get("cp", (0, 1))[0] for rank in self._job.recording.ranks]
@@ -126,11 +126,13 @@ class Follower:
                 continue
             self.instructions = dataclasses.replace(self.instructions, feed=feeder.feed(self._store))
             why = self._follow_with("weights and batches")
+            if why and feeder.is_resized:
+                why, remedy = f"{why}. They have {max(feeder.growth.values()):.3g} times its own samples", _SAME_SIZE
             if not why and any(map(comparable.other_data, self._judged().pairs())):
                 why = "with its batches, other samples still reach the model"
             if not why:
                 return feeder
-        self._with(gap=self._gap(why, _SAME_BATCHES))
+        self._with(gap=self._gap(why, remedy))
         return None
 
     def _note(self, is_apart: list[int], feeder: Feeder | None) -> str:

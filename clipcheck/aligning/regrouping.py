@@ -7,7 +7,7 @@ that many entries for each.
 import collections
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,14 @@ from clipcheck.aligning.streams import CannotFeed
 
 Leaves = dict[str, Any]
 """Arrays, lists and numbers, by their keys."""
+Count = Callable[[np.ndarray], int]
 
+_COUNTS: tuple[Count, ...] = (
+    lambda mask: int((mask == 0).sum()),
+    lambda mask: int((mask != 0).sum()),
+    lambda labels: int((labels >= 0).sum()),
+)
+_COUNTER_WORDS = ("count", "num", "tokens")
 _IGNORED_LABEL = -100
 _LABEL_WORDS = ("label", "target", "cross_entropy", "nll_loss")
 _PADDED_SHARE = 0.25
@@ -52,10 +59,10 @@ class Samples:
             has_equal_rows = _is_constant(list(theirs[0][key]))
             if divides and (key in varying or key == self.main or has_equal_rows):
                 self._keys.append(key)
-        self._strays = [key for key in varying if key not in self._keys]
         self._flat = {key for key in self._keys if any(len(each[key]) != self.count(each) for each in theirs)}
         self._lists = [key for key in theirs[0] if all(self._has_one_for_each(each, key) for each in theirs)]
         self._counters = self._find_counters(theirs)
+        self._strays = [key for key in varying if key not in self._keys and key not in self._counters]
         self.has_padded = False
 
     def count(self, batch: Leaves) -> int:
@@ -67,14 +74,17 @@ class Samples:
     def _has_one_for_each(self, batch: Leaves, key: str) -> bool:
         return isinstance(batch.get(key), list | tuple) and len(batch[key]) == self.count(batch)
 
-    def _find_counters(self, batches: Sequence[Leaves]) -> dict[str, str]:
-        """Return, for each number that counts the labels of its batch, the key of those labels."""
+    def _find_counters(self, batches: Sequence[Leaves]) -> dict[str, tuple[str, Count]]:
+        """Return, for each number that counts the labels or the padding of its batch, their key and how it counts."""
         counters = {}
-        for key, labels in itertools.product(batches[0], self._keys):
-            numbers = [batch.get(key) for batch in batches]
-            is_number = all(type(each) is int or (isinstance(each, np.ndarray) and not each.ndim) for each in numbers)
-            if is_number and numbers == [(batch[labels] >= 0).sum() for batch in batches]:
-                counters[key] = labels
+        for key in batches[0]:
+            numbers = [np.asarray(batch.get(key)) for batch in batches]
+            is_integer = all(number.dtype.kind == "i" and number.size == 1 for number in numbers)
+            if not is_integer or key in self._keys or not any(word in key for word in _COUNTER_WORDS):
+                continue
+            for counted, count in itertools.product(self._keys, _COUNTS):
+                if [number.item() for number in numbers] == [count(batch[counted]) for batch in batches]:
+                    counters[key] = counted, count
         return counters
 
     def _by_sample(self, batch: Leaves, key: str) -> np.ndarray:
@@ -113,9 +123,9 @@ class Samples:
             gathered[key] = self._as_given(np.concatenate([self._padded(each, shape, key) for each in arrays]), key)
         for key in self._lists:
             gathered[key] = [item for batch, rows in parts for item in batch[key][rows]]
-        for key, labels in self._counters.items():
-            count = (gathered[labels] >= 0).sum()
-            gathered[key] = int(count) if type(parts[0][0][key]) is int else np.asarray(count)
+        for key, (counted, count) in self._counters.items():
+            given, total = parts[0][0][key], count(gathered[counted])
+            gathered[key] = np.full_like(given, total) if isinstance(given, np.ndarray) else total
         return gathered
 
     def regroup(self, batches: Sequence[Leaves], own_sizes: Sequence[int]) -> list[Leaves]:
@@ -123,7 +133,10 @@ class Samples:
         if len(batches) == len(own_sizes):
             return list(batches)
         if self._strays:
-            raise CannotFeed(f"`{self._strays[0]}` of its batches is not one entry for each sample")
+            raise CannotFeed(
+                f"it has {len(batches)} microbatches in a step and the reference {len(own_sizes)}, and they cannot be "
+                f"regrouped, since `{self._strays[0]}` has no entry for each sample"
+            )
         left = collections.deque((batch, 0) for batch in batches)
         total = sum(map(self.count, batches))
         if total != sum(own_sizes) and total % len(own_sizes):

@@ -10,6 +10,7 @@ from typing import Protocol, TypeVar
 
 from clipcheck.core.errors import InputError
 from clipcheck.recording import folders
+from clipcheck.recording.judging.gaps import repeats_one_device
 from clipcheck.recording.launching import Launched
 from clipcheck.recording.reading import Recording
 from clipcheck.recording.records import COUNTED_GPUS_FILE, CPU_UNLESS_NEEDED, LOOKED_FOR_GPUS_FILE, Settings
@@ -67,7 +68,7 @@ def needs_gpus(run: Ran) -> bool:
         return has_looked or bool(_NEEDS_GPUS.search(run.launched.tail))
     if run.launched.ending.how == "failed":  # in a later step, as when it logs the GPU's memory
         return bool(re.search(r"Error.*(cuda|nvidia)", run.launched.tail, re.IGNORECASE))
-    return has_looked and run.recording.has_stray_processes
+    return has_looked and (run.recording.has_stray_processes or repeats_one_device(run.recording))
 
 
 def may_want_more_ranks(run: Ran) -> bool:

@@ -61,9 +61,9 @@ class Batches:
         """The size of each batch that each pass has yielded since the model last trained."""
         self.backwards = 0
 
-    def from_loader(self, iterator: Any, batch: Any, is_end: bool = False) -> Any:
-        """A DataLoader's iterator has yielded a batch, or has no more."""
-        dataset = torch_private.dataset_of(iterator)
+    def from_loader(self, dataset: Any, iterator: Any, batch: Any) -> Any:
+        """A loader's iterator has yielded a batch or, if that is None, has no more."""
+        is_end = batch is None
         if not any(dataset is known for known in self._datasets):
             self._datasets.append(dataset)
         source = f"loader {next(number for number, known in enumerate(self._datasets) if known is dataset)}"

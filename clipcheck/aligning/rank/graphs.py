@@ -7,23 +7,28 @@ from typing import Any
 
 from clipcheck.core.importing import after_import
 
-_WRAPPERS = {
-    "torch.cuda": ("make_graphed_callables",),
-    "torchtitan.distributed.cudagraph": ("wrap_with_cuda_graph",),
-    "torchtitan.distributed.cuda_graph": ("wrap_with_cuda_graph", "wrap_fwd_bwd_with_cuda_graph"),
-}
-"""Each takes a function first, and returns one that computes the same through a graph."""
+
+def _unwrapped(*args: Any, **kwargs: Any) -> Any:
+    """Stand in for a function that takes a callable first, and returns one that computes the same through a graph."""
+    return next(iter([*args, *kwargs.values()]))
+
+
+_SWITCHES: tuple[tuple[str, str, Callable[..., Any]], ...] = (
+    ("torch.cuda", "make_graphed_callables", _unwrapped),
+    ("torchtitan.distributed.cudagraph", "wrap_with_cuda_graph", _unwrapped),
+    ("torchtitan.distributed.cuda_graph", "cuda_graphs_supported", lambda: False),
+)
 
 
 def turn_off(say: Callable[[str], None]) -> None:
-    """Make those wrappers return the function as it is."""
+    """Replace each of those functions. `say` gets a note if the job calls one."""
 
-    def unwrapped(*args: Any, **kwargs: Any) -> Any:
-        say("Its CUDA graphs were turned off.")
-        return next(iter([*args, *kwargs.values()]))
+    def replace(name: str, stand_in: Callable[..., Any], module: ModuleType) -> None:
+        def without_graphs(*args: Any, **kwargs: Any) -> Any:
+            say("Its CUDA graphs were turned off.")
+            return stand_in(*args, **kwargs)
 
-    def replace(names: tuple[str, ...], module: ModuleType) -> None:
-        vars(module).update({name: unwrapped for name in names if hasattr(module, name)})
+        setattr(module, name, without_graphs)
 
-    for module, names in _WRAPPERS.items():
-        after_import(module, functools.partial(replace, names))
+    for module, name, stand_in in _SWITCHES:
+        after_import(module, functools.partial(replace, name, stand_in))

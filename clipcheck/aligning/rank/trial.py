@@ -15,7 +15,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from clipcheck import torch_private
-from clipcheck.aligning.rank import dropout, graphs, weights, writes
+from clipcheck.aligning.rank import dropout, graphs, loaders, weights, writes
 from clipcheck.aligning.rank.batches import Batches, LossWatch
 from clipcheck.aligning.records import INSTRUCTIONS_FILE, LOG_SUFFIX, Event, Instructions, LoadedLate, Trouble
 from clipcheck.core.errors import NO_ROOM
@@ -50,7 +50,7 @@ class Trial:
             graphs.turn_off(self._hooks.say)
         self._watch_outermost_modules()
         torch_private.wrap_backward(self._backward)
-        torch_private.wrap_loader_next(self._next_batch)
+        loaders.watch(functools.partial(self._exchange, self._batches.from_loader))
         register_optimizer_step_pre_hook(torch_private.never_compiled(self._before_update))
         register_optimizer_step_post_hook(torch_private.never_compiled(self._after_update))
 
@@ -86,21 +86,12 @@ class Trial:
         finally:
             os._exit(1)
 
-    def _exchange(self, exchange: Function, where: Any, tree: Any) -> Any:
-        replaced = self._attempt(exchange, where, tree)
-        return tree if replaced is None else replaced
+    def _exchange(self, exchange: Function, *args: Any) -> Any:
+        """Return what is to replace the last argument, which is some data."""
+        replaced = self._attempt(exchange, *args)
+        return args[-1] if replaced is None else replaced
 
     # Data
-
-    def _next_batch(self, fetch: Function, iterator: Any) -> Any:
-        if torch.utils.data.get_worker_info() is not None:
-            return fetch(iterator)
-        try:
-            batch = fetch(iterator)
-        except StopIteration:
-            self._attempt(self._batches.from_loader, iterator, None, True)
-            raise
-        return self._exchange(self._batches.from_loader, iterator, batch)
 
     def _watch_outermost_modules(self) -> None:
         """While a module runs, `__call__` is torch's own again, so inner modules and the compiler meet nothing new."""

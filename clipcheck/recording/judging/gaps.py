@@ -53,6 +53,20 @@ def recording_gaps(recording: Recording) -> Iterator[Gap]:
         yield Gap(reason, "If other nodes recorded them, copy their launch-* folders into this one, and compare it.")
 
 
+def repeats_one_device(recording: Recording) -> bool:
+    """Return whether several ranks, on no mesh and under no wrapper, have the same weights and the same data."""
+    if recording.world_size < 2 or not recording.steps:
+        return False
+    firsts = [(rank, rank.updates[recording.steps[0]][0]) for rank in recording.ranks]
+    if any(update.weights is None or not update.passes.rows or rank.axes for rank, update in firsts):
+        return False
+    contents = set()
+    for rank, update in firsts:
+        assert update.weights is not None
+        contents.add((tuple(update.passes.rows), rank.rows(update.weights)["checksum"].tobytes()))
+    return len(contents) == 1
+
+
 def uninitialised(weights: Wholes, model: Model) -> Gap | None:
     """Return the gap, if the first step's weights hold what no initialisation gives."""
     is_garbage = weights.exists & ~(weights.norm <= _LARGEST_WEIGHT * np.sqrt(model.sizes))

@@ -82,7 +82,7 @@ class JudgedJob:
         self.gaps += gaps.training_gaps(self.model, has_gradients)
         if self.alignment.gap is not None:
             self.gaps.append(self.alignment.gap)
-        if self.comparer is not None:
+        elif self.comparer is not None:
             self.gaps += self.comparer.gaps
         if reference is not None and self.comparer is None:
             reason = f"Its reference, {reference.recording.name}, has no step to compare it with."
