@@ -312,6 +312,11 @@ _libraries: list[torch.library.Library] = []
 _python_kernels: dict[tuple[str, str], Callable[..., Any]] = {}
 
 
+@functools.cache
+def _aten_library() -> torch.library.Library:
+    return torch.library.Library("aten", "IMPL")
+
+
 def _register(library: torch.library.Library, name: str, kernel: Callable[..., Any], key: str, **options: bool) -> None:
     with warnings.catch_warnings(action="ignore"):  # torch warns of each kernel that is replaced
         library.impl(name, kernel, key, allow_override=True, **options)
@@ -320,8 +325,7 @@ def _register(library: torch.library.Library, name: str, kernel: Callable[..., A
 def set_kernel(name: str, key: str, kernel: Callable[..., Any]) -> None:
     """Give one of aten's operators a kernel under a dispatch key, for good, in place of any that it has."""
     _python_kernels[name, key] = kernel
-    _libraries.append(torch.library.Library("aten", "IMPL"))
-    _register(_libraries[-1], name, kernel, key)
+    _register(_aten_library(), name, kernel, key)
 
 
 def set_fallback(key: str, kernel: Callable[..., Any]) -> None:
@@ -340,8 +344,7 @@ def wrap_kernel(name: str, key: str, wrapper: Callable[..., Any]) -> None:
     def wrapped(keys: Any, *args: Any, **kwargs: Any) -> Any:
         return wrapper(functools.partial(kernel.call_boxed, keys), *args, **kwargs)
 
-    _libraries.append(torch.library.Library("aten", "IMPL"))
-    _register(_libraries[-1], name, wrapped, key, with_keyset=True)
+    _register(_aten_library(), name, wrapped, key, with_keyset=True)
 
 
 @contextlib.contextmanager

@@ -57,7 +57,9 @@ def align(trials: Trials, store: Path, job: Run, reference: Run, record_again: C
         note = f"{alignment.note} Its plain shards were found to lie along {axes}."
         alignment = dataclasses.replace(alignment, note=note.strip())
     _write(job.recording.folder / ALIGNMENT_FILE, to_json(alignment))
-    _run_with_dropout(trials, job, reference)
+    _run_with_dropout(trials, job, JudgedJob(reference.recording, is_reference=True))
+    if not folders.launches(reference.recording.folder / folders.WITH_DROPOUT):
+        _run_with_dropout(trials, reference, None)
 
     if alignment.is_followed and follower.run is not None:
         return Aligned(follower.run, follower.instructions)
@@ -87,13 +89,12 @@ def _ask_for_positions(job: Run, inferred: shards.Inferred, why: str) -> Gap:
     return Gap(why, f"Check the marked entries of {path}, and add --declare {job.recording.name}=THAT_FILE.")
 
 
-def _run_with_dropout(trials: Trials, job: Run, reference: Run) -> None:
+def _run_with_dropout(trials: Trials, job: Run, reference: JudgedJob | None) -> None:
     """Ranks that share a batch must draw the same masks for what they both compute. That shows only with dropout on."""
     keys = batch_keys(job)
     if DROPOUT_NOTE not in job.recording.notes or len(set(keys)) == len(keys):
         return
-    judged = JudgedJob(job.recording, JudgedJob(reference.recording, is_reference=True))
-    if CheckName.REPLICAS_AGREE not in judged.verdict.failed():
+    if CheckName.REPLICAS_AGREE not in JudgedJob(job.recording, reference).verdict.failed():
         name = job.recording.name
         print(f"recording {name} again, for one step with its dropout on", file=sys.stderr, flush=True)
         settings = dataclasses.replace(job.settings, steps=1)

@@ -15,6 +15,7 @@ from clipcheck.recording.judging.jobs import JudgedJob
 from clipcheck.recording.judging.outlines import Outline
 from clipcheck.recording.judging.pairs import Pair
 
+PADDED_STEP, DOUBLED_STEP = 2, 3
 _SMALLEST_TOLERANCE = 1e-4
 
 
@@ -40,9 +41,9 @@ def _is_multiple(outline: Outline | None, first: Outline, factor: float) -> bool
     return bool(is_scaled and np.median(found.turn[telling]) <= pair.precision.distance / 2)
 
 
-def read_control(control: JudgedJob, steps: list[int], is_doubled: bool) -> Loss:
-    """Return what a control run shows. `steps` are the numbers of its three steps, of which it may lack the last."""
-    first, padded, doubled = map(control.outline, steps)
+def read_control(control: JudgedJob, is_doubled: bool) -> Loss:
+    """Return what a control run shows."""
+    first, padded, doubled = map(control.outline, (1, PADDED_STEP, DOUBLED_STEP))
     if first is None or not _is_multiple(padded, first, 1):
         return Loss.MISLED
     if not is_doubled or _is_multiple(doubled, first, 1):

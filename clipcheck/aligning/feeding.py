@@ -1,6 +1,7 @@
 """Plans which of a job's samples each microbatch of the reference gets."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from clipcheck.aligning.records import CALL, MODEL, Array, Batch, Feed, store_array
+from clipcheck.aligning.control import DOUBLED_STEP, PADDED_STEP
+from clipcheck.aligning.records import CALL, MODEL, Array, Feed, store_array
 from clipcheck.aligning.regrouping import Leaves, Samples
 from clipcheck.aligning.streams import LOADER, CannotFeed, Microbatch, Stream, find_streams
 from clipcheck.aligning.trials import Run
@@ -16,8 +18,7 @@ from clipcheck.aligning.trials import Run
 
 def streams_of(run: Run, source: str) -> list[Stream]:
     """Return the streams of a run's recorded steps."""
-    batches = [[event for event in log if isinstance(event, Batch)] for log in run.logs]
-    return find_streams(batches, source, run.recording.steps)
+    return find_streams(run.logs, source, run.recording.steps)
 
 
 def batch_keys(run: Run) -> list[int]:
@@ -120,7 +121,9 @@ class Feeder:
         return [self._samples.count(_read(microbatch.leaves)) for microbatch in self._own_microbatches(step)]
 
     def _deal(self, job_step: int, own_step: int) -> list[Leaves]:
-        batches = [batch for stream in self._streams for batch in stream[job_step]]
+        """Each rank's first microbatch comes before any rank's second, as they do in time."""
+        turns = itertools.zip_longest(*(stream[job_step] for stream in self._streams))
+        batches = [batch for turn in turns for batch in turn if batch is not None]
         return self._samples.regroup(batches, self._own_sizes(own_step))
 
     def _compare_with_own(self, step: int, batches: Sequence[Leaves]) -> None:
@@ -144,14 +147,14 @@ class Feeder:
             self._add(feed, store, step, batches)
         return feed
 
-    def repeating_feed(self, store: Path, job_step: int, last_step: int, padded: int, doubled: int | None) -> Feed:
-        """Return a feed that repeats one global batch. One step gets it with more padding, and one gets it twice."""
+    def repeating_feed(self, store: Path, job_step: int, last_step: int) -> Feed:
+        """Return the feed of a control run, which repeats one global batch."""
         feed: Feed = {}
         for step in range(1, last_step + 1):
             batches = self._deal(job_step, step)
-            if step == padded and self._samples.has_padded:
+            if step == PADDED_STEP and self._samples.has_padded:
                 batches = list(map(self._samples.padded_further, batches))
-            if step == doubled:
+            if step == DOUBLED_STEP:
                 batches = list(map(self._samples.doubled, batches))
             self._add(feed, store, step, batches)
         return feed

@@ -23,6 +23,7 @@ from clipcheck.reports.cause_text.phrases import some, steps_in_words
 
 _TOLERATED_DRIFT = 0.25
 """Weights agree while their drift adds no more than this share to the bound."""
+_SCALE_MARGIN = 4
 _SAME_BATCHES = "Give both runs the same global batches, or take the data from a DataLoader."
 _SAME_SIZE = "Give the reference the job's global batch size."
 
@@ -93,7 +94,16 @@ class Follower:
             self.instructions,
             weights=weights.plan_weights(self._job, self._as_ran.model, self._as_typed.model),
             buffers=weights.plan_buffers(self._job, other_state),
+            loss_scales=self._loss_scales(),
         )
+
+    def _loss_scales(self) -> dict[int, float]:
+        """Return scales a little below the job's, so that the reference skips no step in which the job updates."""
+        scales = {}
+        for step, updates in self._job.recording.ranks[0].updates.items():
+            if (scale := updates[-1].passes.loss_scale) != 1:
+                scales[step] = scale / _SCALE_MARGIN
+        return scales
 
     def _run(self, folder: Path, instructions: Instructions, steps: int, how: str) -> Run:
         print(f"recording {self._name} again, {how}", file=sys.stderr, flush=True)
@@ -179,23 +189,25 @@ class Follower:
     def _control(self, feeder: Feeder, judged: JudgedJob, is_doubled: bool) -> Loss:
         assert judged.reference is not None and judged.comparer is not None
         repeated = judged.comparer.shown.job.number if judged.comparer.shown else feeder.steps[-1]
-        first = min(judged.reference.steps, default=1)
-        steps = [first, first + 1, first + 2]
-        last = steps[2] if is_doubled else steps[1]
+        last = control.DOUBLED_STEP if is_doubled else control.PADDED_STEP
         try:
-            feed = feeder.repeating_feed(self._store, repeated, last, steps[1], steps[2] if is_doubled else None)
+            feed = feeder.repeating_feed(self._store, repeated, last)
         except CannotFeed:
             return Loss.MISLED
-        numbers = range(1, last + 1)
+
+        def repeating(by_step: dict[int, Any]) -> dict[int, Any]:
+            return dict.fromkeys(range(1, last + 1), by_step[repeated]) if repeated in by_step else {}
+
         instructions = dataclasses.replace(
             self.instructions,
-            weights=dict.fromkeys(numbers, self.instructions.weights.get(repeated, {})),
-            buffers=dict.fromkeys(numbers, self.instructions.buffers.get(repeated, {})),
+            weights=repeating(self.instructions.weights),
+            buffers=repeating(self.instructions.buffers),
+            loss_scales=repeating(self.instructions.loss_scales),
             feed=feed,
             clears_gradients=True,
         )
         run = self._run(self._trials.new_folder(), instructions, last, "to see that nothing else moves its gradients")
-        return control.read_control(JudgedJob(run.recording, judged.reference), steps, is_doubled)
+        return control.read_control(JudgedJob(run.recording, judged.reference), is_doubled)
 
     def _scale_the_sum(self, feeder: Feeder) -> None:
         """Data parallelism averages over the ranks, so a sum is compared for each batch of the reference's own size."""

@@ -117,6 +117,14 @@ class Batch:
 
 
 @dataclass(frozen=True)
+class Trained:
+    """A backward pass has gone through the output of a model's call. None does after a dry run."""
+
+    index: int
+    """That of the call's batch."""
+
+
+@dataclass(frozen=True)
 class LoadedLate:
     """The first step had already computed something from the weights when they were replaced."""
 
@@ -128,7 +136,7 @@ class Trouble:
     error: str
 
 
-Event = KeptWeights | KeptBuffers | OtherState | Batch | LoadedLate | Trouble
+Event = KeptWeights | KeptBuffers | OtherState | Batch | Trained | LoadedLate | Trouble
 Feed = dict[tuple[int, str, int], dict[str, Any]]
 """The leaves that replace those of a batch, by its rank, source and index."""
 Weights = dict[int, dict[tuple[int, str], list[KeptPiece]]]
@@ -149,6 +157,8 @@ class Instructions:
     buffers: dict[int, dict[str, Array]] = field(default_factory=dict)
     feed: Feed = field(default_factory=dict)
     loss_factors: dict[int, float] = field(default_factory=dict)
+    loss_scales: dict[int, float] = field(default_factory=dict)
+    """By step, the scale that a GradScaler is given."""
     clears_gradients: bool = False
     """Whether each step starts from no gradients, even if the script forgets that."""
 

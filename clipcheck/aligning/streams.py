@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from clipcheck.aligning.records import CALL, MODEL, Array, Batch
+from clipcheck.aligning.records import CALL, MODEL, Array, Batch, Event, Trained
 
 LOADER = "loader"
 
@@ -95,11 +95,13 @@ class Stream:
         return tuple(found)
 
 
-def find_streams(batches: Sequence[Sequence[Batch]], source: str, steps: Sequence[int]) -> list[Stream]:
-    """Return a run's streams, from each rank's batches. `source` is LOADER or MODEL."""
+def find_streams(logs: Sequence[Sequence[Event]], source: str, steps: Sequence[int]) -> list[Stream]:
+    """Return a run's streams, from each rank's log. `source` is LOADER or MODEL."""
     by_keys: dict[frozenset[str], dict[tuple, Stream]] = {}
-    for rank, logged in enumerate(batches):
-        stream = _from_loader(rank, logged) if source == LOADER else _from_model(rank, logged)
+    for rank, log in enumerate(logs):
+        logged = [event for event in log if isinstance(event, Batch)]
+        trained = {event.index for event in log if isinstance(event, Trained)}
+        stream = _from_loader(rank, logged) if source == LOADER else _from_model(rank, logged, trained)
         stream.steps = {step: stream.steps[step] for step in steps if step in stream.steps}
         if stream.keys:
             alike = by_keys.setdefault(stream.keys, {})
@@ -168,17 +170,26 @@ def _batches_read_ahead(fetches: Sequence[Batch]) -> int:
     return max(counts[0] - counts[1], 0) if len(counts) > 1 else 0
 
 
-def _from_model(rank: int, logged: Sequence[Batch]) -> Stream:
+def _from_model(rank: int, logged: Sequence[Batch], trained: set[int]) -> Stream:
     """A microbatch starts whenever a step's first module is called or, if it takes several calls, after a backward."""
     batches = [batch for batch in logged if batch.source == MODEL]
     steps: dict[int, list[Microbatch]] = {}
     for step in dict.fromkeys(batch.step for batch in batches):
-        of_step = [batch for batch in batches if batch.step == step]
+        of_step = _without_dry_runs([batch for batch in batches if batch.step == step], trained)
         microbatches = _microbatches(rank, of_step, waits_for_backward=False)
         if len({tuple(microbatch.leaves) for microbatch in microbatches}) > 1:
             microbatches = _microbatches(rank, of_step, waits_for_backward=True)
         steps[step] = microbatches
     return _stream(rank, steps, batches)
+
+
+def _without_dry_runs(batches: list[Batch], trained: set[int]) -> list[Batch]:
+    """Leave out the calls of a module that come before the first which trains it, as a pipeline's to find shapes do."""
+    for position, batch in enumerate(batches):
+        if batch.index in trained:
+            is_repeat = any(earlier.owner == batch.owner for earlier in batches[:position])
+            return batches[position:] if is_repeat else batches
+    return batches
 
 
 def _microbatches(rank: int, batches: Sequence[Batch], waits_for_backward: bool) -> list[Microbatch]:

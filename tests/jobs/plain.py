@@ -282,7 +282,9 @@ def main():
     ranks = Ranks(args)
     training = Training()
     # Ranks that hold the same activations need the same dropout masks.
-    torch.manual_seed(args.seed + 2 + ranks.rank // args.plain_tp)
+    torch.manual_seed(args.seed + 2 + ranks.rank // (1 if "dropout-differs" in args.bug else args.plain_tp))
+    if "unseeded-norm" in args.bug:
+        training.weights["norm.weight"].data.add_(ranks.rank / 10)
     for step, (inputs, labels) in enumerate(batches()):
         if ranks.rank == ranks.world - 1:
             if step == args.crash_at:

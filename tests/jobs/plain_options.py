@@ -44,6 +44,8 @@ BUGS = {
     "no-unscale": "the clip sees gradients that still carry the loss scale",
     "aux-loss": "each microbatch adds a load-balancing loss over its own tokens",
     "other-data": "every rank reads the first rank's rows",
+    "dropout-differs": "the ranks of --plain-tp draw different dropout masks",
+    "unseeded-norm": "each rank starts from its own weight in the last norm",
     "frozen": "the learning rate is 0",
 }
 

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from clipcheck import torch_private
 from clipcheck.aligning.rank import trees
-from clipcheck.aligning.records import CALL, MODEL, Array, Batch, Event, Instructions, store_array
+from clipcheck.aligning.records import CALL, MODEL, Array, Batch, Event, Instructions, Trained, store_array
 from clipcheck.capture.tensors import own_rank
 
 _MOST_BATCHES_AHEAD, _MOST_BYTES_AHEAD = 1024, 1 << 30
@@ -48,7 +48,7 @@ def _holds_data(value: Any) -> bool:
 
 
 class Batches:
-    """Each public method takes some data, and returns what the job is to use in its place."""
+    """The methods that take data return what the job is to use in its place."""
 
     def __init__(
         self, instructions: Instructions, log: Callable[[Event], None], step_ahead: Callable[[], int | None]
@@ -59,7 +59,10 @@ class Batches:
         self._passes: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._bytes_ahead: dict[int, list[int]] = {}
         """The size of each batch that each pass has yielded since the model last trained."""
+        self._last_call = 0
         self.backwards = 0
+        self.is_accumulating = False
+        """Whether a backward pass is under way that adds to the gradients."""
 
     def from_loader(self, dataset: Any, iterator: Any, batch: Any) -> Any:
         """A loader's iterator has yielded a batch or, if that is None, has no more."""
@@ -78,7 +81,18 @@ class Batches:
     def into_model(self, module: nn.Module, arguments: tuple[tuple, dict[str, Any]]) -> Any:
         """An outermost module is about to train on these arguments."""
         self._bytes_ahead.clear()
+        self._last_call = self._counts[MODEL]
         return self._exchange(MODEL, arguments, place=CALL, owner=id(module))
+
+    def out_of_model(self, output: Any) -> None:
+        """That module has returned."""
+
+        def note(index: int, _: Any) -> None:
+            if self.is_accumulating:
+                self._log(Trained(index))
+
+        for tensor in trees.activations(output) if self._instructions.store else ():
+            tensor.grad_fn.register_prehook(functools.partial(note, self._last_call))  # type: ignore[union-attr]
 
     def into_loss(self, function: str, arguments: tuple[tuple, dict[str, Any]]) -> Any:
         """A function is about to combine the model's output with data."""

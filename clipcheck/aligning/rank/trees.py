@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -64,6 +64,14 @@ def map_leaves(function: Callable[[str, Any], Any], tree: Any, with_plain: bool,
         if (mapped := map_leaves(function, child, with_plain, f"{path}[{key}]")) is not child:
             changed[key] = mapped
     return _with_children(tree, changed) if changed else tree
+
+
+def activations(tree: Any) -> Iterator[Tensor]:
+    """Yield the tensors in a tree that autograd has a graph for."""
+    if isinstance(tree, Tensor) and tree.grad_fn is not None:
+        yield tree
+    for _, child in _children(tree):
+        yield from activations(child)
 
 
 def to_numpy(values: Tensor | np.ndarray) -> np.ndarray:

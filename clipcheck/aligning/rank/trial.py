@@ -48,6 +48,8 @@ class Trial:
             dropout.turn_off(self._hooks.say)
         if self._instructions.turns_dropout_off or self._instructions.store:
             graphs.turn_off(self._hooks.say)
+        if self._instructions.loss_scales:
+            self._set_loss_scales()
         self._watch_outermost_modules()
         torch_private.wrap_backward(self._backward)
         loaders.watch(functools.partial(self._exchange, self._batches.from_loader))
@@ -99,7 +101,9 @@ class Trial:
         real_call = module_type.__call__
 
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or torch_private.is_in_backward() or not _has_parameters(module):
+            if torch.compiler.is_compiling() or module_type.__call__ is not call:  # torch.compile keeps this function
+                return real_call(module, *args, **kwargs)
+            if torch_private.is_in_backward() or not _has_parameters(module):
                 return real_call(module, *args, **kwargs)
             self._called.add(module)
             self._loss_watch.switch(False)
@@ -109,10 +113,13 @@ class Trial:
                 args, kwargs = self._exchange(self._batches.into_model, module, (args, kwargs))
             module_type.__call__ = real_call
             try:
-                return real_call(module, *args, **kwargs)
+                output = real_call(module, *args, **kwargs)
             finally:
                 module_type.__call__ = call
-                self._loss_watch.switch(self._is_in_step and self._touches_data)
+            if is_training:
+                self._attempt(self._batches.out_of_model, output)
+            self._loss_watch.switch(self._is_in_step and self._touches_data)
+            return output
 
         module_type.__call__ = call
 
@@ -161,14 +168,31 @@ class Trial:
     def _backward(
         self, run: Function, outputs: Sequence[Any], gradients: Sequence[Any], *args: Any, **kwargs: Any
     ) -> Any:
-        if not torch_private.is_in_backward() and kwargs.get("accumulate_grad"):
-            self._begin_pass(None)
-            self._batches.backwards += 1
-            self._attempt(self._check_load_came_first, outputs)
-            factor = self._instructions.loss_factors.get(self._begun_step, 1.0)
-            if factor != 1 and all(gradient is not None and gradient.numel() == 1 for gradient in gradients):
-                gradients = tuple(gradient * factor for gradient in gradients)
-        return run(outputs, gradients, *args, **kwargs)
+        if torch_private.is_in_backward() or not kwargs.get("accumulate_grad"):
+            return run(outputs, gradients, *args, **kwargs)
+        self._begin_pass(None)
+        self._attempt(self._check_load_came_first, outputs)
+        factor = self._instructions.loss_factors.get(self._begun_step, 1.0)
+        if factor != 1 and all(gradient is not None and gradient.numel() == 1 for gradient in gradients):
+            gradients = tuple(gradient * factor for gradient in gradients)
+        self._batches.backwards += 1
+        self._batches.is_accumulating = True
+        try:
+            return run(outputs, gradients, *args, **kwargs)
+        finally:
+            self._batches.is_accumulating = False
+
+    def _set_loss_scales(self) -> None:
+        scaler_type: Any = torch.amp.GradScaler
+        real_scale = scaler_type.scale
+
+        def scale(scaler: Any, outputs: Any) -> Any:
+            wanted = self._instructions.loss_scales.get(self._begun_step)
+            if wanted is not None and scaler.is_enabled():
+                scaler.load_state_dict(scaler.state_dict() | {"scale": wanted})
+            return real_scale(scaler, outputs)
+
+        scaler_type.scale = scale
 
     def _check_load_came_first(self, outputs: Sequence[Any]) -> None:
         first, self._first_node = self._first_node, None

@@ -73,6 +73,11 @@ class JudgedStep:
         return max(checks, key=lambda check: check.severity[0])
 
     @property
+    def starts_apart(self) -> bool:
+        """Whether copies of a weight differ before the first update."""
+        return self._weights.grade == OUTSIDE
+
+    @property
     def fails_outside_the_clip(self) -> bool:
         """Whether copies differ, ranks disagree on skipping the step, or the clip comes too late."""
         failed = self.verdict.failed()
@@ -86,17 +91,22 @@ class JudgedStep:
             return [Cause(CauseKind.OVERFLOW_DISAGREEMENT, ranks=tuple(step.skipping), evidence=quoted)]
         if self._is_summed_later:
             causes.append(Cause(CauseKind.CLIPPED_EARLY, tuple(step.model.names(self.copies.params))))
-        elif self.copies.is_apart.any():
+        elif self.copies.is_apart.any() and not (self.starts_apart and _share_one_batch(step)):
             causes += _never_summed(self.copies, step)
         if self._after.grade == OUTSIDE and not any(each.verdict.failed() for each in self.clippings):
             causes.append(_quoting(CauseKind.RANK_ROUNDING, self._after))
         if self._missing.grade == OUTSIDE:
             causes.append(_quoting(CauseKind.NEVER_SUMMED, self._missing))
-        if self._weights.grade == OUTSIDE:
+        if self.starts_apart:
             causes.append(_quoting(CauseKind.WEIGHTS_DIFFER, self._weights))
         if self._late.grade == OUTSIDE:
             causes.append(Cause(CauseKind.NOT_SCALED, evidence=Quoted(CheckName.GRADS, self._late.message)))
         return causes
+
+
+def _share_one_batch(step: Step) -> bool:
+    """Such ranks need not sum the gradients of their copies, which differ as soon as any of their weights do."""
+    return len({tuple(passes.rows) for passes in step.passes}) == 1
 
 
 def _quoting(kind: CauseKind, check: Check) -> Cause:

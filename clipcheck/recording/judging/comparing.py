@@ -46,6 +46,7 @@ class Comparer:
 
     def add(self, judged: JudgedStep) -> None:
         """Compare one more step, if that is still possible."""
+        self._is_open &= not judged.starts_apart  # one device cannot have two values for a weight
         if not self._is_open:
             return
         reference = self._reference(judged.step.number)

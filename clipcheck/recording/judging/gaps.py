@@ -44,8 +44,9 @@ def recording_gaps(recording: Recording) -> Iterator[Gap]:
         yield Gap(reason, "The job needs Python 3.11 or later, torch 2.9 or later, and NumPy.")
     elif not any(rank.updates for rank in recording.ranks):
         unlock = (
-            "The job must call `step` on a torch.optim.Optimizer, in a Python process that inherits PYTHONPATH and "
-            "CLIPCHECK_RECORDING. With ssh, a container or a cluster's queue, run `clipcheck record` on the far side."
+            "If its output does not say why: the job must call `step` on a torch.optim.Optimizer, in a Python process "
+            "that inherits PYTHONPATH and CLIPCHECK_RECORDING. With ssh, a container or a cluster's queue, run "
+            "`clipcheck record` on the far side."
         )
         yield Gap("No optimizer step was seen.", unlock)
     elif not steps:

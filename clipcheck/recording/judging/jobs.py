@@ -80,23 +80,24 @@ class JudgedJob:
             self.gaps.append(self._uninitialised)
             return
         self.gaps += gaps.training_gaps(self.model, has_gradients)
+        if reference is not None:
+            self.gaps += self._comparison_gaps(reference.recording.name)
+
+    def _comparison_gaps(self, name: str) -> list[Gap]:
+        if self.comparer is None:
+            return [Gap(f"Its reference, {name}, has no step to compare it with.", "Mend the reference.")]
         if self.alignment.gap is not None:
-            self.gaps.append(self.alignment.gap)
-        elif self.comparer is not None:
-            self.gaps += self.comparer.gaps
-        if reference is not None and self.comparer is None:
-            reason = f"Its reference, {reference.recording.name}, has no step to compare it with."
-            self.gaps.append(Gap(reason, "Mend the reference."))
-        elif reference is not None and self.comparer is not None and not (self.gaps or self.comparer.verdicts):
-            reason = f"It has no step in common with {reference.recording.name} in which both made an update."
-            self.gaps.append(Gap(reason, "Record both again, for more steps."))
-        elif self.comparer is not None and self.alignment.is_followed and not self.gaps:
-            left_out = [number for number in self.steps if number not in self.comparer.verdicts]
-            if left_out and not self.verdict.failed():
-                reason = f"The reference made no update in {steps_in_words(left_out)}, or one that is not finite."
-                self.gaps.append(
-                    Gap(reason, "Let it train for as many steps, from a loss scale that does not overflow.")
-                )
+            return [self.alignment.gap]
+        if self.gaps or self.comparer.gaps or self.verdict.failed():
+            return self.comparer.gaps
+        if not self.comparer.verdicts:
+            reason = f"It has no step in common with {name} in which both made an update."
+            return [Gap(reason, "Record both again, for more steps.")]
+        left_out = [number for number in self.steps if number not in self.comparer.verdicts]
+        if left_out and self.alignment.is_followed:
+            reason = f"{name} made no update in {steps_in_words(left_out)}, or one that is not finite."
+            return [Gap(reason, "Let it train for as many steps, from a loss scale that does not overflow.")]
+        return []
 
     @functools.cached_property
     def _uninitialised(self) -> Gap | None:
@@ -108,7 +109,7 @@ class JudgedJob:
     @property
     def has_unusable_weights(self) -> bool:
         """Whether it starts from weights that no reference could follow: NaN, or copies that differ."""
-        return self._uninitialised is not None or any(c.kind is CauseKind.WEIGHTS_DIFFER for c in self.diagnosis.causes)
+        return self._uninitialised is not None or (self.shown is not None and self.shown.starts_apart)
 
     def pairs(self) -> list[Pair]:
         """Return each step in which both it and its reference made an update."""
