@@ -28,12 +28,19 @@ PAIRS = {
 """Each is a reference and a job."""
 
 
-def seconds(command: str) -> float:
-    """Return how long a command takes. It must succeed."""
-    variables = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-    start = time.perf_counter()
-    subprocess.run(command, shell=True, cwd=ROOT, env=variables, check=True, capture_output=True)
-    return time.perf_counter() - start
+def seconds(command: str, last_word: str) -> float:
+    """Return how long a command takes to print the last line that has this word. It must succeed."""
+    variables = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONUNBUFFERED": "1"}
+    start, times = time.perf_counter(), []
+    with subprocess.Popen(
+        command, shell=True, cwd=ROOT, env=variables, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    ) as process:
+        for line in process.stdout or ():
+            if last_word in line:
+                times.append(time.perf_counter() - start)
+    if process.returncode:
+        raise SystemExit(f"{command} exited {process.returncode}")
+    return times[-1]
 
 
 def bare(command: str) -> str:
@@ -50,10 +57,10 @@ def main() -> None:
     for name, (reference, job) in PAIRS.items():
         alone, compared = [], []
         for _ in range(repeats):
-            alone.append(seconds(bare(reference)) + seconds(bare(job)))
+            alone.append(seconds(bare(reference), " loss ") + seconds(bare(job), " loss "))
             with tempfile.TemporaryDirectory() as folder:
                 words = ["parity", f"--run=one={reference}", f"--run=two={job}", f"--report-dir={folder}"]
-                compared.append(seconds(f"{PYTHON} -m clipcheck {shlex.join(words)}"))
+                compared.append(seconds(f"{PYTHON} -m clipcheck {shlex.join(words)}", "wrote "))
         ratio = statistics.median(own / other for own, other in zip(compared, alone, strict=True))
         print(f"| {name} | {statistics.median(alone):.1f} s | {statistics.median(compared):.1f} s | {ratio:.2f} |")
 

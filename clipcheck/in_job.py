@@ -3,38 +3,24 @@
 `recording/inject/sitecustomize.py` calls this as Python starts. Nothing more happens until the process imports torch.
 """
 
-import contextlib
 import functools
 import json
 import os
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 from clipcheck import sim
 from clipcheck.aligning.rank import graphs, writes
 from clipcheck.core.importing import after_import
-from clipcheck.recording.records import (
-    COUNTED_GPUS_FILE,
-    CPU_UNLESS_NEEDED,
-    LAUNCH_FILE,
-    LOOKED_FOR_GPUS_FILE,
-    NOT_LOADED_FILE,
-    REFUSED_FILE,
-    Settings,
-    settings_of,
-)
 
 
 def install(folder: Path) -> None:
     """Have this process recorded into the folder of a launch, if it ever imports torch."""
-    settings = settings_of(json.loads((folder / LAUNCH_FILE).read_text(encoding="utf-8")))
-    if writes.VARIABLE in os.environ:  # a rank has started this process, perhaps to save a checkpoint
+    if writes.VARIABLE in os.environ:  # a rank of a trial has started this process, perhaps to save a checkpoint
         writes.divert(Path(os.environ[writes.VARIABLE]), folder)
     if not _only_starts_ranks():
-        after_import("torch", functools.partial(_hook_into, folder, settings))
+        after_import("torch", functools.partial(_hook_into, folder))
 
 
 def _only_starts_ranks() -> bool:
@@ -43,7 +29,18 @@ def _only_starts_ranks() -> bool:
     return is_torchrun and not any(word.rpartition("=")[2] in ("gpu", "auto") for word in sys.orig_argv)
 
 
-def _hook_into(folder: Path, settings: Settings, torch: ModuleType) -> None:
+def _hook_into(folder: Path, torch: ModuleType) -> None:
+    try:
+        _set_up(folder, torch)
+    except Exception as error:  # the job goes on without a recording, and the report says why
+        (folder / "not-loaded.txt").write_text(f"{sys.executable} (torch {torch.__version__}): {error!r}")
+
+
+def _set_up(folder: Path, torch: ModuleType) -> None:
+    """What needs NumPy is imported only now, since a script may first set the variables that NumPy reads."""
+    from clipcheck.recording import records
+
+    settings = records.settings_of(json.loads((folder / records.LAUNCH_FILE).read_text(encoding="utf-8")))
     where = f"{sys.executable} (torch {torch.__version__})"
     if settings.device == "sim":
         try:
@@ -51,37 +48,17 @@ def _hook_into(folder: Path, settings: Settings, torch: ModuleType) -> None:
         except Exception as error:
             why = str(error) if isinstance(error, sim.Unavailable) else repr(error)
             message = f"simulated GPUs cannot work in {where}: {why}. Use another torch, or a machine with GPUs."
-            (folder / REFUSED_FILE).write_text(message, encoding="utf-8")
+            (folder / records.REFUSED_FILE).write_text(message, encoding="utf-8")
             raise SystemExit(f"clipcheck: {message}") from error
-    try:
-        from clipcheck.aligning.rank.trial import Trial
-        from clipcheck.recording.rank.hooks import Hooks
+    from clipcheck.aligning.rank.trial import Trial
+    from clipcheck.recording.rank import gpu_questions
+    from clipcheck.recording.rank.hooks import Hooks
 
-        hooks = Hooks(folder, settings)
-        hooks.install()
-        if settings.device == "sim":
-            graphs.turn_off(hooks.say)
-        if settings.device == CPU_UNLESS_NEEDED:
-            _watch_for_questions_about_gpus(torch, folder)
-        if settings.trial:
-            Trial(Path(settings.trial), folder, hooks).install()
-    except Exception as error:  # the job goes on without a recording, and the report says why
-        (folder / NOT_LOADED_FILE).write_text(f"{where}: {error!r}", encoding="utf-8")
-
-
-def _watch_for_questions_about_gpus(torch: ModuleType, folder: Path) -> None:
-    """Leave a mark when the job itself, and not torch, asks whether there are GPUs, or how many."""
-
-    def marking(function: Callable[[], Any], mark: Path) -> Callable[[], Any]:
-        @functools.wraps(function)
-        def asked() -> Any:
-            if not sys._getframe(1).f_globals.get("__name__", "").startswith(("torch.", "clipcheck.")):
-                with contextlib.suppress(OSError):
-                    mark.touch()
-            return function()
-
-        return asked
-
-    for module in (torch.cuda, torch.accelerator):
-        module.is_available = marking(module.is_available, folder / LOOKED_FOR_GPUS_FILE)
-        module.device_count = marking(module.device_count, folder / COUNTED_GPUS_FILE)
+    hooks = Hooks(folder, settings)
+    hooks.install()
+    if settings.device == "sim":
+        graphs.turn_off(hooks.say)
+    if settings.device == records.CPU_UNLESS_NEEDED:
+        gpu_questions.watch(folder)
+    if settings.trial:
+        Trial(Path(settings.trial), folder, hooks).install()

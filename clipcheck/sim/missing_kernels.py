@@ -143,7 +143,9 @@ def install() -> None:
         try:
             return real_import(name, globals, locals, fromlist, level)
         except ModuleNotFoundError as error:
-            if level or library not in _LIBRARIES or error.name != library or _would_be_caught(sys._getframe()):
+            is_missing = not level and library in _LIBRARIES and error.name == library
+            is_for_torch = (globals or {}).get("__name__", "").startswith("torch.")  # which always has a fallback
+            if not is_missing or is_for_torch or _would_be_caught(sys._getframe()):
                 raise
         return _Placeholder(name if fromlist else library)
 
