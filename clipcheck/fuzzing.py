@@ -78,7 +78,7 @@ def fuzz(given: argparse.Namespace) -> int:
         most_ranks = max((layout.ranks for layout in selection.layouts), default=MOST_GENERATED_RANKS)
         root = stack.enter_context(contextlib.closing(start_launcher(ranks=most_ranks)))
         torch_version, gpus = survey(root)
-        target = starting.choose_target(root, given, gpus, most_ranks)
+        target = starting.choose_target(root, given, gpus, most_ranks, wanted)
         impls = [load_implementation(root, subject, target) for subject in wanted]
         impls = _without_trainers(impls, were_named="all" not in given.impl)
         command, program = shlex.join(given.words), ("clipcheck", "run")

@@ -23,7 +23,7 @@ jobs:
           - { environment: torch-2.13.0, impl: control, device: sim }
           - { environment: torch-2.16.0, impl: torch, device: cpu }
           - { environment: torchtitan-0.3.0, impl: torchtitan, device: cpu }
-          - { environment: d9d-0.24.0, impl: d9d, device: cpu }
+          - { environment: d9d-0.24.0, impl: d9d, device: sim }
           - { environment: torchrec-1.9.2, impl: torchrec, device: cpu }
           - { environment: nemo-automodel-0.7.0, impl: automodel, device: cpu }
     env:

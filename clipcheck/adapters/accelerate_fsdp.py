@@ -1,17 +1,14 @@
 """Adapts an `Accelerator` with an FSDP plugin: `prepare`, `accumulate`, `backward` and `clip_grad_norm_`."""
 
-import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 from accelerate import Accelerator, FullyShardedDataParallelPlugin, ParallelismConfig
 from accelerate.data_loader import prepare_data_loader
-from accelerate.state import AcceleratorState, GradientState, PartialState
-from accelerate.utils import DistributedType, GradScalerKwargs
+from accelerate.state import AcceleratorState, GradientState
+from accelerate.utils import GradScalerKwargs
 from torch import Tensor, nn
-from torch.distributed import device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecision, MixedPrecisionPolicy
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.utils.data import DataLoader
@@ -19,27 +16,6 @@ from torch.utils.data import DataLoader
 from clipcheck.api import Batch, Case, Job, Trainer
 
 _PRECISIONS = {None: "no", torch.bfloat16: "bf16", torch.float16: "fp16"}
-
-
-@contextlib.contextmanager
-def _cpu_ranks_as_gpus() -> Iterator[None]:
-    """Let an Accelerator that is made here believe in GPUs, without which it ignores its FSDP plugin and fp16."""
-    state = PartialState(cpu=True)
-    state.distributed_type, state.device = DistributedType.MULTI_GPU, torch.device("cuda")
-    make_scaler, make_mesh = torch.amp.GradScaler.__init__, device_mesh.init_device_mesh
-
-    def scaler_on_cpu(scaler: Any, device: str = "cuda", *args: Any, **kwargs: Any) -> None:
-        make_scaler(scaler, "cpu", *args, **kwargs)
-
-    def mesh_on_cpu(device_type: str, *args: Any, **kwargs: Any) -> Any:
-        return make_mesh("cpu", *args, **kwargs)
-
-    with (
-        mock.patch.object(torch.amp.GradScaler, "__init__", scaler_on_cpu),
-        mock.patch.object(device_mesh, "init_device_mesh", mesh_on_cpu),
-    ):
-        yield
-    state.device = AcceleratorState().device = torch.device("cpu")
 
 
 def _unwrapped_names(model: nn.Module) -> dict[str, Tensor]:
@@ -50,7 +26,6 @@ class _Accelerated(Trainer):
     """Takes the step that accelerate's guides give for gradient accumulation with a mean over tokens."""
 
     package = "accelerate"
-    shim = 'without a GPU, the Accelerator is told of GPUs while it is made, and its "cuda" means the CPU'
     handles = frozenset(
         {
             "ddp",
@@ -84,20 +59,19 @@ class _Accelerated(Trainer):
         self.job = job
         AcceleratorState._reset_state(reset_partial_state=True)  # its state is global, and a rank runs many jobs
         GradientState._reset_state()
-        with _cpu_ranks_as_gpus() if job.context.device == "cpu" else contextlib.nullcontext():
-            plugin = FullyShardedDataParallelPlugin(
-                auto_wrap_policy="transformer_based_wrap",
-                transformer_cls_names_to_wrap=sorted({type(block).__name__ for block in job.model.blocks.values()}),
-                activation_checkpointing=job.checkpointing,
-                **self.plugin_options(),
-            )
-            self.accelerator = Accelerator(
-                mixed_precision=_PRECISIONS[job.compute_dtype],
-                gradient_accumulation_steps=job.microbatches,
-                fsdp_plugin=plugin,
-                parallelism_config=self.parallelism(),
-                kwargs_handlers=[GradScalerKwargs(enabled=bool(job.loss_scaling), **job.loss_scaling)],
-            )
+        plugin = FullyShardedDataParallelPlugin(
+            auto_wrap_policy="transformer_based_wrap",
+            transformer_cls_names_to_wrap=sorted({type(block).__name__ for block in job.model.blocks.values()}),
+            activation_checkpointing=job.checkpointing,
+            **self.plugin_options(),
+        )
+        self.accelerator = Accelerator(
+            mixed_precision=_PRECISIONS[job.compute_dtype],
+            gradient_accumulation_steps=job.microbatches,
+            fsdp_plugin=plugin,
+            parallelism_config=self.parallelism(),
+            kwargs_handlers=[GradScalerKwargs(enabled=bool(job.loss_scaling), **job.loss_scaling)],
+        )
         self.model, self.optimizer = self.accelerator.prepare(job.model, job.make_optimizer(job.model.parameters()))
 
     def step(self, batches: Sequence[Batch]) -> Any:

@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.distributed.tensor import Shard
 
 from clipcheck import torch_private
-from clipcheck.adapters.cuda_on_cpu import cuda_on_cpu
 from clipcheck.api import Clipper, Context
 
 # d9d counts the placements that are instances of Shard. A strided shard is one only in older releases of torch.
@@ -21,7 +20,6 @@ class D9d(Clipper):
 
     package = "d9d"
     measures = True
-    shim = 'without a GPU, the zero that an empty stage makes on "cuda" is made on the CPU'
     limits = {
         "plain-shards": "it reads sharding from DTensor placements, and cannot be told that a plain tensor is a shard",
         _REJECTED_SHARDS: "it rejects, on purpose, a tensor with Shard on more than one mesh axis",
@@ -35,5 +33,4 @@ class D9d(Clipper):
     def clip(self, parameters: Iterable[Tensor], max_norm: Any, norm_type: Any, context: Context) -> Any:
         """Group the parameters as d9d does, clip them, and return the norm."""
         groups = group_parameters_for_norm(parameters)
-        with cuda_on_cpu(context.device):
-            return clip_grad_norm_distributed_(groups, max_norm, norm_type, context.pp_mesh)
+        return clip_grad_norm_distributed_(groups, max_norm, norm_type, context.pp_mesh)

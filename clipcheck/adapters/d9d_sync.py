@@ -1,10 +1,8 @@
 """Adapts d9d's own step: its parallel styles, its `GradientSynchronizer` with accumulation, and its clip."""
 
-import contextlib
 import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 from d9d.internals.grad_sync import GradientSynchronizer
@@ -14,19 +12,10 @@ from clipcheck.adapters.d9d import D9d
 from clipcheck.api import Batch, Job, Trainer
 
 
-def _without_streams(device: str) -> contextlib.AbstractContextManager:
-    if device != "cpu":
-        return contextlib.nullcontext()
-    return mock.patch.multiple(
-        torch.cuda, Stream=torch.cpu.Stream, current_stream=torch.cpu.current_stream, stream=torch.cpu.stream
-    )
-
-
 class Synchronizer(Trainer):
     """Trains with d9d's `GradientSynchronizer`."""
 
     package = "d9d"
-    shim = "without a GPU, CUDA streams are torch.cpu's, which do nothing"
 
     def setup(self, job: Job) -> None:
         """Apply the parallel style that fits the layout, and bind a synchronizer to the parameters."""
@@ -51,16 +40,14 @@ class Synchronizer(Trainer):
         else:
             self.synchronizer = GradientSynchronizer(groups, 1)
             self.synchronizer.set_required_accumulations(job.microbatches)
-        with _without_streams(job.context.device):
-            self.synchronizer.bind()
+        self.synchronizer.bind()
 
     def step(self, batches: Sequence[Batch]) -> Any:
         """Take one training step, and return the norm."""
         job = self.job
-        with _without_streams(job.context.device):
-            for batch in batches:
-                (batch.loss(job.model(batch.inputs)) / batch.step_tokens).backward()  # d9d sums over ranks
-            self.synchronizer.wait()
+        for batch in batches:
+            (batch.loss(job.model(batch.inputs)) / batch.step_tokens).backward()  # d9d sums over ranks
+        self.synchronizer.wait()
         job.before_clip({name: parameter.grad for name, parameter in self.parameters.items()})
         norm = D9d().clip(self.parameters.values(), job.max_norm, job.norm_type, job.context)
         job.after_clip({name: parameter.grad for name, parameter in self.parameters.items()})

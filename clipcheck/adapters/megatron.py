@@ -20,10 +20,8 @@ from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32, get
 from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
-from torch.overrides import TorchFunctionMode
 
 from clipcheck.adapters.control import gradient_or_weight, local
-from clipcheck.adapters.cuda_on_cpu import cuda_on_cpu
 from clipcheck.adapters.split_axes import FIXED_GROUPS, axes_of, coordinates_on, split_axes
 from clipcheck.api import Case, Clipper, Context
 
@@ -32,19 +30,6 @@ _FLAGS = ("tensor_model_parallel", "shared", "allreduce")
 _DENSE_AXES = frozenset({"tp"})
 _EXPERT_AXES = frozenset({"ep", "etp", "tp"})
 _DATA_AXES = ("fsdp_cp", "fsdp", "cp")
-
-
-class CudaTypeNames(TorchFunctionMode):
-    """The clip asserts that `grad.type()` is "torch.cuda.FloatTensor", so this gives CPU tensors the CUDA names."""
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **(kwargs or {}))
-        if function is Tensor.type and isinstance(result, str) and args[0].is_cpu:
-            return "torch.cuda." + result.rpartition(".")[2]
-        return result
-
-
-_CudaTypeNames = CudaTypeNames  # scripts import it by this name
 
 
 @functools.cache
@@ -129,7 +114,6 @@ class Megatron(Clipper):
     """Clips with Megatron Core."""
 
     package = "megatron-core"
-    shim = 'without a GPU, "cuda" means the CPU, and Tensor.type() gives the CUDA name of a CPU tensor\'s type'
     limits = {
         "partial": "it cannot be told that a gradient is a term of a sum: finalize_model_grads adds those first",
         "complex": "the clip asserts fp32",
@@ -150,16 +134,15 @@ class Megatron(Clipper):
     @torch.no_grad()
     def clip(self, parameters: Iterable[Tensor], max_norm: Any, norm_type: Any, context: Context) -> Any:
         """Step optimizers whose learning rate is zero, so that they only clip, and return the norm."""
-        with cuda_on_cpu(context.device), CudaTypeNames():
-            optimizers = _optimizers(parameters, OptimizerConfig(clip_grad=max_norm), context)
-            if norm_type == 2:
-                return ChainedOptimizer(optimizers).step()[1]
-            # The step has no norm_type. These are the calls that it makes. Copies do not change a maximum, so the
-            # inf norm can be taken over the whole world, as the distributed optimizer's is.
-            group = dist.group.WORLD if float(norm_type) == math.inf else optimizers[0].get_grad_stats_parallel_group()
-            grads = [grad for optimizer in optimizers for grad in optimizer.get_main_grads_for_grad_norm()]
-            norm = get_grad_norm_fp32(grads, norm_type, group)
-            for optimizer in optimizers:
-                if held := optimizer.get_parameters():
-                    clip_grad_by_total_norm_fp32(held, max_norm, norm)
-            return norm
+        optimizers = _optimizers(parameters, OptimizerConfig(clip_grad=max_norm), context)
+        if norm_type == 2:
+            return ChainedOptimizer(optimizers).step()[1]
+        # The step has no norm_type. These are the calls that it makes. Copies do not change a maximum, so the
+        # inf norm can be taken over the whole world, as the distributed optimizer's is.
+        group = dist.group.WORLD if float(norm_type) == math.inf else optimizers[0].get_grad_stats_parallel_group()
+        grads = [grad for optimizer in optimizers for grad in optimizer.get_main_grads_for_grad_norm()]
+        norm = get_grad_norm_fp32(grads, norm_type, group)
+        for optimizer in optimizers:
+            if held := optimizer.get_parameters():
+                clip_grad_by_total_norm_fp32(held, max_norm, norm)
+        return norm

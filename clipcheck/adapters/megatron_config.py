@@ -110,8 +110,7 @@ def optimizer_config(job: Job, buffers: DistributedDataParallelConfig) -> Optimi
         scaling = job.loss_scaling
         options |= {"initial_loss_scale": scaling["init_scale"], "loss_scale_window": scaling["growth_interval"]}
     if job.cpu_offload:
-        pins = job.context.device != "cpu"
-        options |= {"optimizer_cpu_offload": True, "optimizer_offload_fraction": 1.0, "pin_cpu_grads": pins}
+        options |= {"optimizer_cpu_offload": True, "optimizer_offload_fraction": 1.0, "pin_cpu_grads": True}
     return OptimizerConfig(
         clip_grad=job.max_norm,
         weight_decay=0.0,

@@ -1,6 +1,5 @@
 """Adapts Megatron's whole step: its layers, gradient buffers, schedules, `finalize_model_grads` and optimizers."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -17,7 +16,7 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module
 from torch import Tensor, nn
 
-from clipcheck.adapters import megatron_config, megatron_cuda
+from clipcheck.adapters import megatron_apex, megatron_config
 from clipcheck.adapters.megatron_reading import Reader, Snapshot
 from clipcheck.adapters.megatron_stage import Stage
 from clipcheck.api import Batch, Case, Job, Trainer
@@ -50,7 +49,7 @@ class Step(Trainer):
     """Sums the token losses, which `finalize_model_grads` divides by their number. Nothing overlaps."""
 
     package = "megatron-core"
-    shim = megatron_cuda.SHIM
+    shim = megatron_apex.SHIM
     handles = frozenset(
         {"ddp", "fsdp", "tp", "pp", "cp", "ep", "mixed-precision", "loss-scale", "cpu-offload", "checkpointing"}
         | {"short-window", "unused-on-steps", "unused-on-ranks"}
@@ -89,7 +88,7 @@ class Step(Trainer):
     def setup(self, job: Job) -> None:
         """Rebuild the model, wrap it, and make its optimizers, as Megatron's training script does."""
         self.job, device = job, job.context.device
-        with megatron_cuda.stand_ins(device):
+        with megatron_apex.stand_in():
             config, buffers = TransformerConfig(**self.model_options(job)), self.buffer_config(job)
             megatron_config.make_groups(job, config)
             stage = self.make_stage(config, job).to(device)
@@ -99,10 +98,7 @@ class Step(Trainer):
             overrides: Any = (
                 {} if job.optimizer.groups == 1 else None
             )  # by default, biases and norms are a second group
-            with megatron_cuda.offloadable(device) if job.cpu_offload else contextlib.nullcontext():
-                self.optimizer = get_megatron_optimizer(
-                    settings, [self.model], overrides, use_gloo_process_groups=False
-                )
+            self.optimizer = get_megatron_optimizer(settings, [self.model], overrides, use_gloo_process_groups=False)
             config.grad_scale_func = self.optimizer.scale_loss
             if buffers.overlap_grad_reduce:
                 config.no_sync_func = self.model.no_sync
@@ -120,7 +116,7 @@ class Step(Trainer):
     def step(self, batches: Sequence[Batch]) -> Any:
         """Take one training step, and return the norm that the optimizer reports."""
         rows, length = batches[0].inputs.shape
-        with megatron_cuda.stand_ins(self.job.context.device):
+        with megatron_apex.stand_in():
             self.model.zero_grad_buffer()
             self.optimizer.zero_grad()
             get_forward_backward_func()(

@@ -17,7 +17,6 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
 from clipcheck.adapters.control import gradient_or_weight, local
-from clipcheck.adapters.cuda_on_cpu import cuda_on_cpu
 from clipcheck.adapters.split_axes import FIXED_GROUPS, axes_of, coordinates_on, split_axes
 from clipcheck.api import Clipper, Context
 
@@ -62,7 +61,6 @@ class Nanotron(Clipper):
     """Clips with nanotron."""
 
     package = "nanotron"
-    shim = 'without a GPU, "cuda" means the CPU'
     limits = {
         "partial": "it cannot be told that a gradient is a term of a sum: sync_tied_weights_gradients adds those first",
         "frozen-with-gradient": "it asserts that every parameter requires a gradient",
@@ -75,5 +73,4 @@ class Nanotron(Clipper):
         group = _own_group(_replicas(context))
         replica = dist.get_process_group_ranks(group)
         named = [(context.facts[p].name, _marked_shard(p, replica, context)) for p in parameters if p.requires_grad]
-        with cuda_on_cpu(context.device):
-            return clip_grad_norm(group, named, max_norm, grad_accumulator=None, norm_type=norm_type)
+        return clip_grad_norm(group, named, max_norm, grad_accumulator=None, norm_type=norm_type)

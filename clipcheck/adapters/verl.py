@@ -1,9 +1,7 @@
 """Adapts verl's `fsdp2_clip_grad_norm_`."""
 
-import contextlib
 from collections.abc import Iterable
 from typing import Any
-from unittest import mock
 
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -18,7 +16,6 @@ class Verl(Clipper):
     """Clips with verl."""
 
     package = "verl"
-    shim = 'on the CPU, get_device_id returns "cpu" in place of a CUDA index'
     limits = TorchUtils.limits
 
     def clip(
@@ -31,8 +28,7 @@ class Verl(Clipper):
         foreach: bool | None = None,
     ) -> Any:
         """Call `fsdp2_clip_grad_norm_`, and return its norm."""
-        on_cpu = mock.patch.object(fsdp_utils, "get_device_id", lambda: "cpu")
-        with on_cpu if context.device == "cpu" else contextlib.nullcontext(), stateless():
+        with stateless():
             return fsdp_utils.fsdp2_clip_grad_norm_(parameters, max_norm, norm_type, error_if_nonfinite, foreach)
 
     def logged(self, norm: Any) -> float:

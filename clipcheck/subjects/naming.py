@@ -25,6 +25,7 @@ class Subject:
     """For a built-in adapter, this is the top-level module of the framework that it calls."""
     is_local: bool = False
     """The user named the module or file, so the current folder comes before what is installed."""
+    needs_cuda: bool = False
 
 
 def _target(point: importlib.metadata.EntryPoint) -> str:
@@ -74,7 +75,8 @@ def _resolve(name: str, adapters: dict[str, Adapter]) -> Subject:
     if adapter := adapters.get(name):
         if not is_installed(adapter):
             raise InputError(f"--impl {name}: {adapter.module} is not installed. Run: {adapter.install}")
-        return Subject(name, adapter.target, adapter.install, adapter.module if name in ADAPTERS else "")
+        framework = adapter.module if name in ADAPTERS else ""
+        return Subject(name, adapter.target, adapter.install, framework, needs_cuda=adapter.needs_cuda)
     source, _, attribute = name.rpartition(":")
     if source == "fault" and attribute:
         return Subject(name, f"clipcheck.faults:by_name.{attribute}")

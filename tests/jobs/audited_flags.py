@@ -32,11 +32,11 @@ def megatron_layer(is_expert, **sizes):
 
     parallel_state.initialize_model_parallel(**sizes)
     config = ModelParallelConfig(use_cpu_initialization=True, **sizes)
-    return ColumnParallelLinear(2, 2, config=config, init_method=nn.init.ones_, bias=False, is_expert=is_expert)
+    return ColumnParallelLinear(2, 2, config=config, init_method=nn.init.ones_, bias=False, is_expert=is_expert).cuda()
 
 
 def megatron_tp():
-    mesh = init_device_mesh("cpu", (2,), mesh_dim_names=("tp",))
+    mesh = init_device_mesh("cuda", (2,), mesh_dim_names=("tp",))
     model = with_gradients(megatron_layer(False, tensor_model_parallel_size=2))
     facts = {"weight": clipcheck.Facts(split_over=mesh)}
     show("flagged", model, "megatron", facts=facts)
@@ -45,7 +45,7 @@ def megatron_tp():
 
 
 def megatron_ep():
-    mesh = init_device_mesh("cpu", (2,), mesh_dim_names=("ep",))
+    mesh = init_device_mesh("cuda", (2,), mesh_dim_names=("ep",))
     model = with_gradients(megatron_layer(True, expert_model_parallel_size=2))
     facts = {"weight": clipcheck.Facts(split_over=mesh, expert=True)}
     show("flagged", model, "megatron", facts=facts)
@@ -54,9 +54,9 @@ def megatron_ep():
 
 
 def megatron_tied():
-    mesh = init_device_mesh("cpu", (2,), mesh_dim_names=("pp",))
-    model = nn.Linear(2, 2, bias=False)
-    model.weight.grad = torch.ones(2, 2)
+    mesh = init_device_mesh("cuda", (2,), mesh_dim_names=("pp",))
+    model = nn.Linear(2, 2, bias=False).cuda()
+    model.weight.grad = torch.ones(2, 2).cuda()
     options = {"pp_mesh": mesh, "facts": {"weight": clipcheck.Facts(tied=(0, 1))}}
     model.weight.shared = dist.get_rank() == 1
     show("flagged", model, "megatron", **options)
@@ -100,7 +100,7 @@ def veomni():
 
 
 if __name__ == "__main__":
-    dist.init_process_group("gloo")
+    dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
     globals()[sys.argv[1]]()
     dist.barrier()  # a rank that exits straight after a collective can abort in gloo's thread
     dist.destroy_process_group()

@@ -6,8 +6,7 @@ import subprocess
 import pytest
 
 from tests.conftest import ROOT, read_lines
-from tests.jobs.frameworks import python_of
-from tests.recorded_jobs import VARIABLES, job
+from tests.recorded_jobs import VARIABLES, job, python_of
 
 MEGATRON = "megatron-core-0.16.1"
 
@@ -29,7 +28,8 @@ def run(words):
     ],
 )
 def test_an_audit_keeps_the_jobs_flags(environment, audit, cause):
-    done = run(job("audited_flags.py", 2, audit, python_of(environment)))
+    *launcher, script, _ = job("audited_flags.py", 2, audit, python_of(environment))
+    done = run([*launcher, *(["-m", "clipcheck.sim"] if environment == MEGATRON else []), script, audit])
     lines = [line for line in done.stdout.splitlines() if line.startswith("audit:")]
     assert (done.returncode, lines) == (0, ["audit: flagged pass", f"audit: unflagged fail {cause}"]), done.stderr
 

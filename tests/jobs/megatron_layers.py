@@ -1,11 +1,11 @@
-"""Trains a tiny GPTModel with Megatron Core's schedules, DistributedDataParallel and optimizer, on the CPU.
+"""Trains a tiny GPTModel with Megatron Core's schedules, DistributedDataParallel and optimizer.
 
 Start it with torchrun, on one rank too. The ranks that `--tp` and `--pp` leave over are data-parallel.
-`stand_in_for_cuda` and `CudaMeansCpu` hold everything that stands in for CUDA.
 """
 
 import argparse
 import functools
+import os
 
 import torch
 import torch.distributed as dist
@@ -15,39 +15,18 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
-from megatron.core.tensor_parallel.random import initialize_rng_tracker
+from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from megatron.core.transformer.transformer_layer import TransformerLayer, get_transformer_layer_offset
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 VOCABULARY, WIDTH, LENGTH, LAYERS, GLOBAL_BATCH = 48, 16, 12, 2, 8
 BUGS = {
     "norm-not-summed": "the norms lack the sequence_parallel flag, so their gradients are never summed over tp",
     "replica-flagged-split": "the row-parallel biases are flagged tensor_model_parallel, so the norm counts each copy",
 }
-
-
-class CudaMeansCpu(TorchFunctionMode):
-    """Stands in for device="cuda", for `Tensor.cuda`, and for the CUDA type names that the optimizers insist on."""
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        kwargs = dict(kwargs or {})
-        if function is torch.Tensor.cuda:
-            return args[0]
-        if function is torch.Tensor.type and len(args) == 1 and not kwargs:
-            return "torch.cuda." + function(*args).removeprefix("torch.")
-        if kwargs.get("device") == "cuda":
-            kwargs["device"] = "cpu"
-        return function(*args, **kwargs)
-
-
-def stand_in_for_cuda():
-    """Replace `torch.cuda.current_device` and `torch.cuda.synchronize`."""
-    torch.cuda.current_device = lambda: "cpu"
-    torch.cuda.synchronize = lambda device=None: None
 
 
 class Norm(nn.LayerNorm):
@@ -97,16 +76,16 @@ def mean_loss(token_losses):
 
 
 def forward_step(texts, model):
-    text = next(texts)
+    text = next(texts).cuda()
     tokens, labels = text[:, :-1].contiguous(), text[:, 1:].contiguous()
-    positions = torch.arange(LENGTH).expand_as(tokens)
-    future = torch.ones(1, 1, LENGTH, LENGTH, dtype=torch.bool).triu(1)
+    positions = torch.arange(LENGTH, device="cuda").expand_as(tokens)
+    future = torch.ones(1, 1, LENGTH, LENGTH, dtype=torch.bool, device="cuda").triu(1)
     return model(tokens, positions, future, labels=labels), mean_loss
 
 
 def train(options):
     parallel_state.initialize_model_parallel(options.tp, options.pp)
-    initialize_rng_tracker(inference_rng_tracker=True)  # it tracks no CUDA generator, and there is no dropout
+    model_parallel_cuda_manual_seed(options.seed)
     rank, ranks = parallel_state.get_data_parallel_rank(), parallel_state.get_data_parallel_world_size()
     microbatch, rest = divmod(GLOBAL_BATCH, ranks * options.accumulate)
     if rest:
@@ -130,7 +109,7 @@ def train(options):
         pipeline_dtype=dtype,
         finalize_model_grads_func=finalize_model_grads,
     )
-    model = build_model(config, options.seed)
+    model = build_model(config, options.seed).cuda()
     plant(options.bug, model)
     if options.bf16:
         model = Float16Module(config, model)
@@ -172,11 +151,9 @@ def main():
     parser.add_argument("--bug", choices=BUGS, help="; ".join(f"{name}: {text}" for name, text in BUGS.items()))
     options = parser.parse_args()
 
-    dist.init_process_group("gloo")
-    stand_in_for_cuda()
-    with CudaMeansCpu():
-        train(options)
-    dist.barrier()  # a rank that exits straight after a collective can abort in gloo's thread
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl")
+    train(options)
     dist.destroy_process_group()
 
 

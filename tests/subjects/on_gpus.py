@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from clipcheck.adapters.control import Control
 from clipcheck.fixtures.trained.trainer import TorchTrainer
 from clipcheck.sim import collectives
+from tests.subjects import like_scripts
 
 DEVICE_AT_IMPORT = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
@@ -67,6 +68,12 @@ def sums_of_ones():
         dist.all_reduce(total)
         sums[way] = total.item()
     return sums
+
+
+def check(name):
+    """Make one of the checks in like_scripts.py, and return its name."""
+    getattr(like_scripts, name)()
+    return name
 
 
 def outcome(expression):
@@ -140,9 +147,9 @@ class SwallowsAMismatch(Control):
         return power
 
 
-class NeedsACudaGenerator(Control):
+class NeedsACudaGraph(Control):
     def across_stages(self, power):
-        torch.cuda.initial_seed()
+        torch.cuda.graph(None)
         return power
 
 
