@@ -1,11 +1,14 @@
 """Records the training scripts in tests/jobs with the real commands."""
 
+import functools
 import itertools
 import os
 import shlex
 import subprocess
 import sys
+import tomllib
 
+from matrix.run import Environment, build, read
 from tests.conftest import ROOT, read_lines
 
 LOOPBACK = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
@@ -19,9 +22,21 @@ VARIABLES = {
 
 
 def job(script, ranks=0, arguments="", python=sys.executable):
-    """Return the words that start a script, under torchrun unless `ranks` is 0."""
+    """Return the words that start a script, or "-m" and a module, under torchrun unless `ranks` is 0."""
     launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *LOOPBACK] if ranks else []
-    return [str(python), *launcher, str(ROOT / "tests/jobs" / script), *shlex.split(arguments)]
+    target = script.split() if str(script).startswith("-m ") else [str(ROOT / "tests/jobs" / script)]
+    return [str(python), *launcher, *target, *shlex.split(arguments)]
+
+
+def causes_of(result):
+    return [" ".join([cause["kind"], *cause.get("axes", ())]) for cause in result.get("causes", ())]
+
+
+@functools.cache
+def python_of(environment):
+    """Return the Python of a pinned environment, from matrix/environments or tests/jobs/environments."""
+    own = ROOT / f"tests/jobs/environments/{environment}.toml"
+    return build(Environment(environment, **tomllib.loads(own.read_text())) if own.exists() else read(environment))
 
 
 class JobRecorder:
@@ -34,9 +49,10 @@ class JobRecorder:
     def words(self, *arguments):
         return [sys.executable, "-m", "clipcheck", *map(str, arguments)]
 
-    def clipcheck(self, *arguments, **variables):
+    def clipcheck(self, *arguments, cwd=None, **variables):
         environment = self.environment | variables
-        return subprocess.run(self.words(*arguments), env=environment, capture_output=True, text=True, timeout=500)
+        words = self.words(*arguments)
+        return subprocess.run(words, cwd=cwd, env=environment, capture_output=True, text=True, timeout=500)
 
     def record(self, command, *options):
         """Return the folder of the job's first three steps."""
@@ -47,6 +63,16 @@ class JobRecorder:
             assert done.returncode in (0, 1, 5), done.stdout + done.stderr
             self._recorded[key] = folder
         return self._recorded[key]
+
+    def parity(self, reference, command, *options, **arguments):
+        """Return the finished command, with `result` for the job's result and `causes` as `check` takes them."""
+        report = self.folder / f"report{next(self._numbers)}"
+        runs = [f"--run={name}={shlex.join(words)}" for name, words in (("one", reference), ("job", command))]
+        done = self.clipcheck("parity", *runs, "--report-dir", report, *options, **arguments)
+        done.output, done.report = done.stdout + done.stderr, report
+        done.result = read_lines(report)[-2] if (report / "results.jsonl").exists() else {}
+        done.causes = causes_of(done.result)
+        return done
 
     def compare(self, *folders):
         """Return the exit code, and the result of the last recording. The first must be right."""
@@ -59,7 +85,6 @@ class JobRecorder:
     def check(self, reference, command, causes, *options):
         """Assert that a job has just these causes, each given as its kind and its axes, or passes if there are none."""
         code, result = self.compare(self.record(reference), self.record(command, *options))
-        found = [" ".join([cause["kind"], *cause.get("axes", ())]) for cause in result.get("causes", ())]
-        assert (code, found) == (int(bool(causes)), causes), result
+        assert (code, causes_of(result)) == (int(bool(causes)), causes), result
         assert {"norm", "synced", "parity"} <= result["checks"].keys() or "by-hand" in command
         return result

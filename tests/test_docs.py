@@ -9,8 +9,8 @@ import pytest
 import clipcheck
 from clipcheck import fuzzing
 from clipcheck.adapters import ADAPTERS
+from clipcheck.commands import options
 from clipcheck.fixtures.plugin.options import add_options
-from clipcheck.recording import options
 from tests.conftest import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -15,13 +15,13 @@ FOLDERS = ("benchmarks", "clipcheck", "fixtures", "matrix", "reports", "runners"
 HOME = "clipcheck/torch_private.py"
 
 OF_PYTHON = {"_replace", "_asdict", "_fields", "_make", "_exit", "_current_frames", "_Py_DumpTraceback"}
+OF_PYTHON |= {"_bootstrap_inner", "_getframe"}
 PLACEMENT_NAME = "_StridedShard"
 """Results and messages call the placement by this name, so it may appear as text."""
 
 OF_FRAMEWORKS = {
     "clipcheck/adapters/accelerate_fsdp.py": {"_reset_state"},
     "clipcheck/adapters/automodel.py": {"_nemo_ep_local_expert_params"},
-    "clipcheck/adapters/megatron_cuda.py": {"_get_cuda_rng_state", "_set_cuda_rng_state"},
     "clipcheck/adapters/megatron_reading.py": {"_get_model_param_range_map"},
     "clipcheck/adapters/olmo_core.py": {"_clip_grad_norm"},
     "clipcheck/adapters/transformers.py": {"_clip_grad_norm", "_get_grad_norm"},
@@ -29,7 +29,29 @@ OF_FRAMEWORKS = {
     "clipcheck/recording/rank/holders.py": {"_hp_grad"},
 }
 PATCHED_BY_SIM = {
-    "clipcheck/sim/cuda.py": {"_engine_run_backward", "_is_in_bad_fork", "_lazy_init"},
+    "clipcheck/sim/attention.py": {
+        "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG",
+        "_flash_attention_backward",
+        "_flash_attention_forward",
+        "_scaled_dot_product_flash_attention",
+        "_scaled_dot_product_flash_attention_backward",
+        "_scaled_dot_product_flash_attention_for_cpu",
+        "_scaled_dot_product_flash_attention_for_cpu_backward",
+    },
+    "clipcheck/sim/autocast.py": {
+        "_convolution",
+        "_scaled_dot_product_flash_attention",
+        "_thnn_fused_gru_cell",
+        "_thnn_fused_lstm_cell",
+    },
+    "clipcheck/sim/cuda_module.py": {
+        "_is_in_bad_fork",
+        "_lazy_call",
+        "_lazy_init",
+        "_record_memory_history",
+        "_set_allocator_settings",
+    },
+    "clipcheck/sim/gpu_operators.py": {"_thnn_fused_gru_cell", "_thnn_fused_lstm_cell"},
     "clipcheck/sim/device.py": {"_has_compatible_shallow_copy_type", "_to_copy"},
     "clipcheck/sim/groups.py": {
         "_end_coalescing",
@@ -49,10 +71,20 @@ HOOKED_BY_THE_RECORDER = {
         "_z3_optimizer",
     },
     "clipcheck/recording/rank/heap.py": {"_PipelineStageBase", "_modules"},
-    "clipcheck/recording/rank/hooks.py": {"_disable_dynamo", "_engine_run_backward"},
 }
 """The recorder finds these by name, since it must import nothing into a job that the job does not use."""
-ALLOWED = OF_FRAMEWORKS | PATCHED_BY_SIM | HOOKED_BY_THE_RECORDER
+CHANGED_IN_A_TRIAL = {
+    "clipcheck/aligning/rank/dropout.py": {
+        "_efficient_attention_forward",
+        "_flash_attention_forward",
+        "_scaled_dot_product_attention_math",
+        "_scaled_dot_product_cudnn_attention",
+        "_scaled_dot_product_efficient_attention",
+        "_scaled_dot_product_flash_attention",
+    },
+    "clipcheck/aligning/rank/writes.py": {"_C"},
+}
+ALLOWED = OF_FRAMEWORKS | PATCHED_BY_SIM | HOOKED_BY_THE_RECORDER | CHANGED_IN_A_TRIAL
 
 
 def is_self(node):

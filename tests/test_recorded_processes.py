@@ -153,13 +153,13 @@ def test_start_from_runs_no_command_of_someone_elses(recorder, tmp_path):
     assert (done.returncode, "draws other weights each time" in done.stderr) == (4, True)
 
 
-def test_the_readmes_example_prints_what_it_shows(recorder, tmp_path, monkeypatch):
+def test_the_manuals_example_prints_what_it_shows(recorder, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     script = ROOT / "examples/train.py"
     result = clipcheck.parity({"one": job(script), "tp2": job(script, 4, "--fsdp 2 --tp 2 --forget-norm")})
     (finding,) = result.findings
     assert (result.ok, result.exit_code, finding.cause) == (False, 1, "never-summed")
-    assert finding.diagnosis in " ".join((ROOT / "README.md").read_text().split())
+    assert finding.diagnosis in " ".join((ROOT / "docs/recording.md").read_text().split())
 
 
 def halves_the_norm(parameters, max_norm, norm_type):

@@ -329,13 +329,28 @@ class Renamed(Job):
         return f"model.{name}"
 
 
+class RenamedAndCut(Job):
+    def name(self, name, where):
+        return None if name == "embed.weight" else f"model.{name}"
+
+
+class Uninitialised(Job):
+    def weight(self, name, step, where):
+        return super().weight(name, step, where) * (math.nan if name == "embed.weight" else 1)
+
+    def gradient(self, name, step, where):
+        return super().gradient(name, step, where) * math.nan
+
+
 NOT_JUDGED = {
     "weights": (Job(**ON_FSDP, seed=1), "other weights in `embed.weight`", "--start-from"),
     "data": (Job(**ON_FSDP, data_seed=1), "other data", "same global batches"),
     "dropout": (Job(**ON_FSDP, noise=0.3, passes={"is_random": True}), "as dropout does", "Turn dropout"),
     "batch norm": (Job(**ON_DDP, noise=0.3, passes={"has_batch_norm": True, "bags": [0, 0]}), "BatchNorm", "eval mode"),
-    "names": (Renamed(seed=1), "no parameter can be matched", "[[rename]]"),
-    "stages from other weights": (Stages({"pp": 2}, seed=1), "no parameter can be matched", "seed both runs alike"),
+    "names": (RenamedAndCut(seed=1), "no parameter can be matched", "[[rename]]"),
+    "names in the same order": (Renamed(seed=1), "other weights in `embed.weight`", "Seed both runs alike"),
+    "stages from other weights": (Stages({"pp": 2}, seed=1), "other weights in `embed.weight`", "Seed both runs alike"),
+    "uninitialised": (Uninitialised(), "`embed.weight` were never initialised", "after `to_empty`"),
     "positions": (Job(**ON_PLAIN_TP), "only norms were compared", "[[shard]]"),
     "no training": (Job(has_trained=False), "Nothing was trained", "learning rate"),
     "crash": (Job(ending="failed", steps=0), "failed with exit code 1", "Mend the job"),
@@ -378,3 +393,37 @@ def test_a_right_job_is_not_accused_of_the_references_fault(tmp_path):
     assert (code, result["status"], result["failed"]) == (1, "skip", [])
     code, result = compare(tmp_path / "copies", NeverSummed(**ON_FSDP_TP), Job())
     assert (code, result["status"], result["failed"]) == (1, "skip", [])
+
+
+def test_a_wrong_step_does_not_hide_the_next(tmp_path):
+    class TwoFaults(Job):
+        def gradient(self, name, step, where):
+            factors = {("embed.weight", 1): -1, ("embed.weight", 2): -1, ("layers.1.up.weight", 3): 5}
+            return super().gradient(name, step, where) * factors.get((name, step), 1)
+
+    _, result = compare(tmp_path, Job(), TwoFaults())
+    assert causes(result, "parameters", "factor") == [
+        ("gradient-factor", ["embed.weight"], -1),
+        ("gradient-factor", ["layers.1.up.weight"], 5),
+    ]
+
+
+def test_weights_that_differ_between_ranks_of_one_batch_are_the_only_cause(tmp_path):
+    class Unseeded(Job):
+        def weight(self, name, step, where):
+            return super().weight(name, step, where) + (name == "embed.weight") * where["tp"]
+
+        def gradient(self, name, step, where):
+            return draw(SHAPES[name], name, step, where)
+
+    assert causes(compare(tmp_path, Job(), Unseeded({"tp": 2}))[1]) == [("weights-differ",)]
+
+
+def test_a_shard_that_draws_another_parameters_weights_keeps_its_name(tmp_path):
+    class SameStream(Job):
+        def weight(self, name, step, where):
+            swapped = name.replace("layers.0", "layers.1") if name == "layers.0.up.weight" else name
+            return super().weight(swapped, step, where) * (2 if name == "layers.1.up.weight" else 1)
+
+    _, result = compare(tmp_path, Job(), SameStream())
+    assert "other weights in `layers.0.up.weight` and `layers.1.up.weight`" in result["reason"]

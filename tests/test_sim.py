@@ -3,21 +3,26 @@
 Where there is a GPU, the same tables run on it, with ranks that share it under real NCCL.
 """
 
+import argparse
 import dataclasses
 import re
+import subprocess
+import sys
 
 import pytest
 
 from clipcheck import cli, sim
 from clipcheck.fixtures.case_runner import load_implementation, survey
+from clipcheck.fixtures.plugin import starting
 from clipcheck.runners.devices import Target
 from clipcheck.runners.pool import Pool
 from clipcheck.runners.pools import Pools
 from clipcheck.subjects import resolve
-from tests.conftest import CPU, SHARED_GPU, SIM, read_lines
+from tests.conftest import CPU, ROOT, SHARED_GPU, SIM, read_lines
 
 RANKS = 3
 SUBJECTS = "tests.subjects.on_gpus"
+CHECKS = re.findall(r"(?m)^def ([a-z]\w+)", (ROOT / "tests/subjects/like_scripts.py").read_text())
 
 
 def _in_rank(name, *args):
@@ -76,6 +81,8 @@ class TestJobs:
             ("init_device_mesh(gpu(1.0).device.type, (3,)).device_type == 'cuda'", True),
             ("torch.cuda.default_generators[0].get_state().equal(torch.cuda.get_rng_state(0))", True),
             ("torch.autocast(gpu(1.0).device.type, torch.float16)(lambda: gpu(1.0, 2.0)[1:] * 2)()", [4.0]),
+            ("{'cuda': 1}[gpu(1.0).device.type]", 1),
+            ("torch.mm(gpu([256.0, 1.0]).bfloat16(), gpu([1.0], [1.0]).bfloat16(), torch.float32)", [[257.0]]),
             ("after(dist.all_reduce, gpu(nan if rank == 0 else 1.0 * rank), dist.ReduceOp.MAX)", [2.0]),
             ("after(dist.all_reduce, gpu(nan if rank == 1 else 1.0 * rank), dist.ReduceOp.MIN)", [0.0]),
             ("after(dist.all_reduce, gpu(nan if rank == 2 else 1.0), dist.ReduceOp.SUM).isnan()", [True]),
@@ -111,6 +118,10 @@ class TestJobs:
         told = ranks(gpus, "outcome", expression)
         assert all(re.search(words, str(each)) for each in told), told
 
+    @pytest.mark.parametrize("check", CHECKS)
+    def test_what_scripts_call(self, ranks, gpus, check):
+        assert ranks(gpus, "check", check) == [check] * RANKS
+
     def test_a_cpu_list_that_torch_would_hand_to_nccl_unchecked_is_refused(self, ranks):
         """This never runs on a real GPU, whose kernel would be given host memory."""
         told = ranks(SIM, "outcome", "dist.all_gather([torch.ones(1)] * 3, gpu(1.0))")
@@ -143,7 +154,7 @@ def test_a_mismatch_is_named_and_cannot_be_caught(lab):
 
 
 def test_what_is_not_simulated_is_not_held_against_the_code(lab):
-    result = lab.run(f"{SUBJECTS}:NeedsACudaGenerator", "planted/fsdp2/L2/fp32/basic", SIM)
+    result = lab.run(f"{SUBJECTS}:NeedsACudaGraph", "planted/fsdp2/L2/fp32/basic", SIM)
     assert (result.status, "simulated GPUs" in result.reason) == ("skip", True)
 
 
@@ -181,3 +192,42 @@ def test_a_torch_without_python_devices_is_refused(monkeypatch):
     monkeypatch.delattr(torch._C, "_acc")
     with pytest.raises(sim.Unavailable, match=r"needs torch 2\.10 or later"):
         sim.install(2)
+
+
+def test_a_framework_for_cuda_alone_gets_simulated_gpus(launcher):
+    def device_for(asked, needs_cuda):
+        given = argparse.Namespace(device=asked, backend=None, nnodes=1, share_gpus=False, sim_gpus=None)
+        subject = dataclasses.replace(resolve(["control"])[0], needs_cuda=needs_cuda)
+        return starting.choose_target(launcher, given, 0, 2, [subject]).device
+
+    assert [device_for(None, False), device_for(None, True), device_for("cpu", True)] == ["cpu", "sim", "sim"]
+
+
+@pytest.mark.ranks
+def test_only_an_import_that_would_end_the_script_gets_a_placeholder(tmp_path):
+    (tmp_path / "layers.py").write_text(
+        "from flash_attn.modules.mlp import Mlp\nfrom flash_attn import flash_attn_func\nclass Mine(Mlp): pass\n"
+    )
+    script = """
+import importlib.util, sys
+from clipcheck.sim import missing_kernels
+missing_kernels.install()
+def load():
+    import flash_attn.ops
+try:
+    load()
+except ImportError:
+    print("fallback")
+def main():
+    import layers
+    print(importlib.util.find_spec("flash_attn"), "flash_attn" in sys.modules)
+    layers.flash_attn_func(1, 2, 3)
+try:
+    main()
+except Exception as error:
+    print(repr(error))
+"""
+    (tmp_path / "script.py").write_text(script)
+    printed = subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True).stdout
+    kernel = "NotSimulated('the GPU kernel `flash_attn.flash_attn_func` cannot run')"
+    assert printed.splitlines() == ["fallback", "None False", kernel]

@@ -61,7 +61,7 @@ class Samples:
                 self._keys.append(key)
         self._flat = {key for key in self._keys if any(len(each[key]) != self.count(each) for each in theirs)}
         self._lists = [key for key in theirs[0] if all(self._has_one_for_each(each, key) for each in theirs)]
-        self._counters = self._find_counters(theirs)
+        self._counters = self._find_counters()
         self._strays = [key for key in varying if key not in self._keys and key not in self._counters]
         self.has_padded = False
 
@@ -74,16 +74,20 @@ class Samples:
     def _has_one_for_each(self, batch: Leaves, key: str) -> bool:
         return isinstance(batch.get(key), list | tuple) and len(batch[key]) == self.count(batch)
 
-    def _find_counters(self, batches: Sequence[Leaves]) -> dict[str, tuple[str, Count]]:
+    def _find_counters(self) -> dict[str, tuple[str, Count]]:
         """Return, for each number that counts the labels or the padding of its batch, their key and how it counts."""
         counters = {}
-        for key in batches[0]:
-            numbers = [np.asarray(batch.get(key)) for batch in batches]
+        for key in self._batches[0]:
+            batches = [batch for batch in self._batches if key in batch]
+            numbers = [np.asarray(batch[key]) for batch in batches]
             is_integer = all(number.dtype.kind == "i" and number.size == 1 for number in numbers)
             if not is_integer or key in self._keys or not any(word in key for word in _COUNTER_WORDS):
                 continue
             for counted, count in itertools.product(self._keys, _COUNTS):
-                if [number.item() for number in numbers] == [count(batch[counted]) for batch in batches]:
+                if [number.item() for number in numbers] != [count(batch[counted]) for batch in batches]:
+                    continue
+                # Without padding several counts fit. One that leaves padding out is then the likely one.
+                if key not in counters or not count(np.array(self._padding(counted))):
                     counters[key] = counted, count
         return counters
 

@@ -36,12 +36,12 @@ class _Placeholder:
     def __init__(self, name: str, is_kernel: bool = False) -> None:
         self.__name__, self._is_kernel = name, is_kernel
 
-    def __getattr__(self, name: str) -> "_Placeholder":
+    def __getattr__(self, name: str) -> Any:
         if name.startswith("__") and name != "__version__":
             raise AttributeError(name)
         return _Placeholder(f"{self.__name__}.{name}")
 
-    def __getitem__(self, grid: Any) -> "_Placeholder":
+    def __getitem__(self, grid: Any) -> Any:
         return self
 
     __or__ = __ror__ = __getitem__
