@@ -23,7 +23,7 @@ matrix: $(READY)  ## Run each framework in an environment of its own. Name some 
 findings: $(READY)  ## Run the scripts that confirm each finding, and the replays of public bugs. Name some in ONLY.
 	$(BIN)/python -m matrix.findings $(ONLY)
 
-jobs: $(READY)  ## Record the training scripts of Lightning, DeepSpeed, torchtitan and Megatron, and check real flags.
+jobs: $(READY)  ## Run `parity` on Lightning, DeepSpeed and Megatron, and check real flags.
 	$(BIN)/pytest tests/jobs/frameworks.py tests/jobs/flags.py $(ARGS)
 
 example: $(WITH_TRANSFORMERS)  ## Audit distilgpt2, which is downloaded from Hugging Face.

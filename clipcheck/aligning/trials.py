@@ -1,4 +1,4 @@
-"""Runs the jobs of one `parity`, with a private folder for what they keep and for what they would write."""
+"""Runs the jobs of one command, with a private folder for what they keep and for what they would write."""
 
 import dataclasses
 import itertools
@@ -52,8 +52,8 @@ class Run:
 class Trials:
     """Only this user can read the folder. A process of its own removes it once this one and every job have ended."""
 
-    def __init__(self, timeout: float | None) -> None:
-        self._timeout, self._numbers = timeout, itertools.count()
+    def __init__(self, timeout: float | None, shows_output: bool = False) -> None:
+        self._timeout, self._shows_output, self._numbers = timeout, shows_output, itertools.count()
         try:
             self._folder = Path(tempfile.mkdtemp(prefix="clipcheck-trials-")).resolve()
         except OSError as error:
@@ -94,7 +94,7 @@ class Trials:
             except OSError as error:
                 raise cannot_write(folder, error) from error
         settings = dataclasses.replace(settings, trial="" if instructions is None else str(folder))
-        launched = launch(recording, command, settings, self._timeout, keep_open=[self._lifeline])
+        launched = launch(recording, command, settings, self._timeout, self._shows_output, keep_open=[self._lifeline])
         recorded = read_recording(recording, name)
         paths = [folder / f"{rank.path.stem.split('-', 2)[2]}{LOG_SUFFIX}" for rank in recorded.ranks]
         logs = [list(read_log(path)) if path.exists() else [] for path in paths]

@@ -6,12 +6,11 @@ import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Protocol, TypeVar
 
+from clipcheck.aligning.trials import Run
 from clipcheck.core.errors import InputError
 from clipcheck.recording import folders
 from clipcheck.recording.judging.gaps import repeats_one_device
-from clipcheck.recording.launching import Launched
 from clipcheck.recording.reading import Recording
 from clipcheck.recording.records import COUNTED_GPUS_FILE, CPU_UNLESS_NEEDED, LOOKED_FOR_GPUS_FILE, Settings
 
@@ -22,21 +21,6 @@ _DEVICE_FILES = ("nvidia[0-9]*", "kfd", "dxg")
 """Those of NVIDIA's driver, of AMD's, and of Windows's under WSL."""
 _NEEDS_GPUS = re.compile(r"cuda|nccl|gpu|accelerator|triton|flash_attn|bf16", re.IGNORECASE)
 _NEEDS_MORE_GPUS = re.compile(r"gpus|devices|device.count", re.IGNORECASE)
-
-
-class Ran(Protocol):
-    """A run of a job."""
-
-    @property
-    def launched(self) -> Launched:
-        """What became of it."""
-
-    @property
-    def recording(self) -> Recording:
-        """What it recorded."""
-
-
-AnyRun = TypeVar("AnyRun", bound=Ran)
 
 
 def has_gpus() -> bool:
@@ -56,12 +40,12 @@ def _has_mark(recording: Recording, *names: str) -> bool:
     return any((launch / name).exists() for launch in folders.launches(recording.folder) for name in names)
 
 
-def _gave_up(run: Ran) -> bool:
+def _gave_up(run: Run) -> bool:
     ending = run.launched.ending
     return ending.how in ("failed", "finished") and not run.recording.steps and not ending.not_simulated
 
 
-def needs_gpus(run: Ran) -> bool:
+def needs_gpus(run: Run) -> bool:
     """Return whether a job that ran on the CPU gave up for want of GPUs, or its processes each trained alone."""
     has_looked = _has_mark(run.recording, LOOKED_FOR_GPUS_FILE, COUNTED_GPUS_FILE)
     if _gave_up(run):
@@ -71,12 +55,12 @@ def needs_gpus(run: Ran) -> bool:
     return has_looked and (run.recording.has_stray_processes or repeats_one_device(run.recording))
 
 
-def may_want_more_ranks(run: Ran) -> bool:
+def may_want_more_ranks(run: Run) -> bool:
     """Return whether a job that ran in one process on the CPU had counted the GPUs, perhaps to start a rank on each."""
     return run.recording.world_size == 1 and _has_mark(run.recording, COUNTED_GPUS_FILE)
 
 
-def with_enough_gpus(start: Callable[[Settings], AnyRun], settings: Settings) -> AnyRun:
+def with_enough_gpus(start: Callable[[Settings], Run], settings: Settings) -> Run:
     """Start a job, and once more with more simulated GPUs if it finds too few."""
     run = start(settings)
     is_counted_by_us = settings.device == "sim" and not os.environ.get("CUDA_VISIBLE_DEVICES")

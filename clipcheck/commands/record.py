@@ -1,25 +1,21 @@
 """`clipcheck record`: watches one run of a job, and judges it by itself."""
 
 import argparse
+import contextlib
 import dataclasses
+import functools
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from clipcheck import known
+from clipcheck.aligning.records import Instructions
+from clipcheck.aligning.trials import Trials
 from clipcheck.commands import devices, reporting
 from clipcheck.core.errors import InputError
 from clipcheck.recording.declarations import read_declarations
 from clipcheck.recording.judging.together import judge
-from clipcheck.recording.launching import Launched, launch
-from clipcheck.recording.reading import Recording, read_recording
 from clipcheck.recording.records import Declarations, Settings
 from clipcheck.recording.starting import initial_weights
-
-
-class _Recorded(NamedTuple):
-    launched: Launched
-    recording: Recording
 
 
 def record(options: argparse.Namespace) -> int:
@@ -35,13 +31,15 @@ def record(options: argparse.Namespace) -> int:
     if options.start_from:
         settings = starting_from(settings, options.start_from, [options.out], options.timeout)
 
-    def start(settings: Settings) -> _Recorded:
-        launched = launch(options.out, command, settings, options.timeout, shows_output=True)
-        return _Recorded(launched, read_recording(options.out))
-
-    launched, recording = devices.with_enough_gpus(start, settings)
-    code = reporting.report(judge([recording]), options.out, entries, options.words, bitwise=False)
-    return reporting.with_endings(code, {} if launched.ending.is_orderly else {"The job": launched})
+    # A job that runs to its end keeps its checkpoints, whatever it was given.
+    instructions = Instructions() if options.steps and (device == "sim" or options.start_from) else None
+    with contextlib.closing(Trials(options.timeout, shows_output=True)) as trials:
+        start = functools.partial(
+            trials.run, options.out, "", command, instructions=instructions
+        )
+        run = devices.with_enough_gpus(start, settings)
+    code = reporting.report(judge([run.recording]), options.out, entries, options.words, bitwise=False)
+    return reporting.with_endings(code, {} if run.launched.ending.is_orderly else {"The job": run.launched})
 
 
 def starting_from(settings: Settings, source: Path, replaced: Sequence[Path], timeout: float | None) -> Settings:

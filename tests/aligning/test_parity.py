@@ -77,8 +77,10 @@ def test_spawned_ranks_get_simulated_gpus(recorder, tmp_path):
 
 
 @slow
-def test_record_takes_simulated_gpus(recorder):
-    run, result, _ = read_lines(recorder.record(job("cuda_only.py", 2), "--device=sim"))
+def test_record_takes_simulated_gpus_and_keeps_no_checkpoint_of_a_job_that_it_stops(recorder, tmp_path):
+    words = job("cuda_only.py", 2, f"--save {tmp_path}")
+    run, result, _ = read_lines(recorder.record(words, "--device=sim"))
+    assert not (tmp_path / "last.pt").exists()
     assert (run["device"], run["backend"], result["status"]) == ("sim", "nccl", "pass")
 
 
