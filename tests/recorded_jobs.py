@@ -32,6 +32,11 @@ def causes_of(result):
     return [" ".join([cause["kind"], *cause.get("axes", ())]) for cause in result.get("causes", ())]
 
 
+def planted(bug, command):
+    """Return the command with a bug of tests/jobs/planted/ in its ranks."""
+    return ["env", f"PLANTED={bug}", f"PYTHONPATH={ROOT / 'tests/jobs/planted'}", *command] if bug else command
+
+
 @functools.cache
 def python_of(environment):
     """Return the Python of a pinned environment, from matrix/environments or tests/jobs/environments."""

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from clipcheck.aligning import shards, weights
+from clipcheck.aligning import shards, unsummed, weights
 from clipcheck.aligning.feeding import batch_keys
 from clipcheck.aligning.following import Follower
 from clipcheck.aligning.records import DROPOUT_NOTE, Instructions
@@ -17,6 +17,8 @@ from clipcheck.recording import folders
 from clipcheck.recording.judging.gaps import repeats_one_device
 from clipcheck.recording.judging.jobs import JudgedJob
 from clipcheck.recording.judging.model import Model
+from clipcheck.recording.judging.together import judge
+from clipcheck.recording.reading import read_recording
 from clipcheck.recording.records import ALIGNMENT_FILE, Alignment, Gap, Settings, to_json
 from clipcheck.reports.cause_text.phrases import some
 
@@ -57,6 +59,8 @@ def align(trials: Trials, store: Path, job: Run, reference: Run, record_again: C
         note = f"{alignment.note} Its plain shards were found to lie along {axes}."
         alignment = dataclasses.replace(alignment, note=note.strip())
     _write(job.recording.folder / ALIGNMENT_FILE, to_json(alignment))
+    if names := unsummed.find(trials, job, judge([reference.recording, read_recording(job.recording.folder)])[1]):
+        _write(job.recording.folder / ALIGNMENT_FILE, to_json(dataclasses.replace(alignment, unsummed=names)))
     _run_with_dropout(trials, job, JudgedJob(reference.recording, is_reference=True))
     if not folders.launches(reference.recording.folder / folders.WITH_DROPOUT):
         _run_with_dropout(trials, reference, None)

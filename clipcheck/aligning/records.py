@@ -157,6 +157,8 @@ class Instructions:
     buffers: dict[int, dict[str, Array]] = field(default_factory=dict)
     feed: Feed = field(default_factory=dict)
     loss_factors: dict[int, float] = field(default_factory=dict)
+    factor_ranks: tuple[int, ...] = ()
+    """The ranks whose loss gets those factors, unless all do."""
     loss_scales: dict[int, float] = field(default_factory=dict)
     """By step, the scale that a GradScaler is given."""
     clears_gradients: bool = False

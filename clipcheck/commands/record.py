@@ -34,9 +34,7 @@ def record(options: argparse.Namespace) -> int:
     # A job that runs to its end keeps its checkpoints, whatever it was given.
     instructions = Instructions() if options.steps and (device == "sim" or options.start_from) else None
     with contextlib.closing(Trials(options.timeout, shows_output=True)) as trials:
-        start = functools.partial(
-            trials.run, options.out, "", command, instructions=instructions
-        )
+        start = functools.partial(trials.run, options.out, "", command, instructions=instructions)
         run = devices.with_enough_gpus(start, settings)
     code = reporting.report(judge([run.recording]), options.out, entries, options.words, bitwise=False)
     return reporting.with_endings(code, {} if run.launched.ending.is_orderly else {"The job": run.launched})

@@ -315,6 +315,8 @@ class Alignment:
     """Why one factor on all of them would not."""
     doubted_factor: float | None = None
     """The only factor that is in doubt, or None for any."""
+    unsummed: tuple[str, ...] = ()
+    """The parameters whose shards on rank 0 kept their gradients when the loss of other ranks' samples was halved."""
 
 
 def to_json(record: Any) -> str:

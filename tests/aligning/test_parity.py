@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from tests.conftest import eventually, read_lines
-from tests.recorded_jobs import job
+from tests.recorded_jobs import job, planted
 
 slow = pytest.mark.slow
 
@@ -106,6 +106,17 @@ def test_a_job_with_other_weights_and_data(recorder, common, ranks, own, causes)
     done = recorder.parity(job("plain.py", 0, common), job("plain.py", ranks, f"{common} {own} --seed 1"))
     assert (done.returncode, done.causes) == (int(bool(causes)), causes), done.output
     assert "simulated" not in done.output
+
+
+def test_shards_that_are_never_summed_are_named(recorder):
+    done = recorder.parity(job("plain.py"), planted("shards-not-summed", job("plain.py", 2, "--fsdp 2")))
+    assert (done.returncode, done.causes) == (1, ["never-summed dp"]), done.output
+
+
+@slow
+def test_shards_that_differ_for_another_reason_are_not_called_unsummed(recorder):
+    done = recorder.parity(job("plain.py", 0, "--moe"), job("plain.py", 2, "--moe --fsdp 2 --bug aux-loss"))
+    assert ("samples reach its shards" in done.stderr, "never summed" in done.stdout) == (True, False), done.output
 
 
 @slow

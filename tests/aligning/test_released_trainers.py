@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from tests.conftest import ROOT
-from tests.recorded_jobs import job, python_of
+from tests.recorded_jobs import job, planted, python_of
 
 slow = pytest.mark.slow
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_MODE": "disabled"}
@@ -34,9 +34,7 @@ def parity(recorder, tmp_path_factory):
 
     def run(environment, module, ranks, common, own, bug):
         python, folder = python_of(environment), folder_for(environment)
-        command = job(f"-m {module}", 2, f"{common} {own}", python)
-        if bug:
-            command = ["env", f"PLANTED={bug}", f"PYTHONPATH={ROOT / 'tests/jobs/planted'}", *command]
+        command = planted(bug, job(f"-m {module}", 2, f"{common} {own}", python))
         reference = job(f"-m {module}", ranks, common, python)
         done = recorder.parity(reference, command, cwd=folder, HF_HOME=str(folder / "cache"), **OFFLINE)
         assert (done.result["dtype"], "no GPU was used" in done.stdout) == ("bf16", True), done.output
@@ -71,6 +69,7 @@ def test_trl(parity, bug, causes):
         pytest.param("0.2.2", "--parallelism.tensor_parallel_degree 2", "", [], marks=slow),
         pytest.param("0.2.2", "--parallelism.context_parallel_degree 2", "", [], marks=slow),
         pytest.param("0.2.2", "", "divided-twice", ["gradient-factor fsdp"], marks=slow),
+        pytest.param("0.2.2", "", "shards-not-summed", ["never-summed fsdp"], marks=slow),
         pytest.param("0.3.0", "", "", [], marks=slow),
     ],
 )

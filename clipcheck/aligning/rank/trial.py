@@ -18,6 +18,7 @@ from clipcheck import torch_private
 from clipcheck.aligning.rank import dropout, graphs, loaders, weights, writes
 from clipcheck.aligning.rank.batches import Batches, LossWatch
 from clipcheck.aligning.records import INSTRUCTIONS_FILE, LOG_SUFFIX, Event, Instructions, LoadedLate, Trouble
+from clipcheck.capture.tensors import own_rank
 from clipcheck.core.errors import NO_ROOM
 from clipcheck.recording.rank import snapshots
 from clipcheck.recording.rank.hooks import Hooks
@@ -134,7 +135,8 @@ class Trial:
         writes.divert(self._folder / "writes", self._launch)
         self._is_in_step = True
         step = self._step_ahead()
-        if step is not None and step != self._begun_step and (self._instructions.store or self._instructions.weights):
+        goes_by_step = self._instructions.store or self._instructions.weights or self._instructions.loss_factors
+        if step is not None and step != self._begun_step and goes_by_step:
             self._attempt(self._begin_step, step, module)
 
     def _begin_step(self, step: int, module: nn.Module | None) -> None:
@@ -173,6 +175,8 @@ class Trial:
         self._begin_pass(None)
         self._attempt(self._check_load_came_first, outputs)
         factor = self._instructions.loss_factors.get(self._begun_step, 1.0)
+        if self._instructions.factor_ranks and own_rank() not in self._instructions.factor_ranks:
+            factor = 1.0
         if factor != 1 and all(gradient is not None and gradient.numel() == 1 for gradient in gradients):
             gradients = tuple(gradient * factor for gradient in gradients)
         self._batches.backwards += 1

@@ -93,7 +93,7 @@ class Comparer:
     def _explain_gradients(self, judged: JudgedStep, pair: Pair) -> bool:
         """Find the causes, and return whether the job is to blame."""
         layouts = list(param_layouts(judged.step.before, judged.step.dtypes).values())
-        diagnosis = attempt(lambda: gradient_causes(pair, self._last, layouts))
+        diagnosis = attempt(lambda: gradient_causes(pair, self._last, layouts, self._alignment.unsummed))
         is_sure = all(map(is_certain, diagnosis.causes)) and pair.is_placed.all()
         gap = self._doubt(diagnosis.causes) or (None if is_sure else comparable.other_inputs(pair))
         if not diagnosis.causes and not pair.job.apart.size:

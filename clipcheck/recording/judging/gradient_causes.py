@@ -2,12 +2,14 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from clipcheck.core.causes import Basis, Cause, CauseKind
-from clipcheck.core.evidence import Divisor, NotCleared, OffBy, RunsDiffer, TokenWeights
+from clipcheck.core.evidence import Divisor, NotCleared, OffBy, Quoted, RunsDiffer, TokenWeights
 from clipcheck.core.param_layout import ParamLayout
+from clipcheck.core.verdict import CheckName
 from clipcheck.diagnosis import syncing
 from clipcheck.diagnosis.fields import based_on, located
 from clipcheck.recording.judging.axes import OTHER_RANKS
@@ -29,7 +31,9 @@ def is_common_factor(cause: Cause) -> bool:
     return isinstance(cause.evidence, OffBy) and cause.evidence.is_every_parameter
 
 
-def gradient_causes(pair: Pair, earlier: Pair | None, layouts: list[ParamLayout]) -> list[Cause]:
+def gradient_causes(
+    pair: Pair, earlier: Pair | None, layouts: list[ParamLayout], unsummed: Sequence[str]
+) -> list[Cause]:
     """Return the causes, apart from copies that differ, which one recording shows by itself."""
     found = pair.before.differences
     left = pair.before.is_wrong & ~np.isin(pair.own, pair.job.apart) & ~np.isin(pair.theirs, pair.reference.apart)
@@ -43,6 +47,11 @@ def gradient_causes(pair: Pair, earlier: Pair | None, layouts: list[ParamLayout]
         if mask.any():
             causes.append(Cause(kind, pair.names(mask)))
             left &= ~mask
+    if (is_unsummed := left & np.isin(pair.names(np.ones_like(left)), unsummed)).any():
+        # Of the others, rank 0 may hold no element, or one without a gradient.
+        is_unsummed = left if np.mean(is_unsummed[left]) > 0.75 else is_unsummed
+        causes.append(_unsummed_shards(pair, is_unsummed))
+        left = left & ~is_unsummed
     is_turned = (found.turn > pair.distance) & ~pair.before.is_noise
     if (left & is_turned).any() and pair.weighs_tokens_otherwise:
         return [*causes, _token_weighting(pair), *_factors_beside_turns(pair, left, layouts)]
@@ -97,6 +106,13 @@ def _factors(pair: Pair, mask: np.ndarray, tolerances: np.ndarray, layouts: list
         causes.append(cause)
         left &= ~own
     return causes
+
+
+def _unsummed_shards(pair: Pair, mask: np.ndarray) -> Cause:
+    names, piece = pair.names(mask), pair.params[int(np.argmax(mask))].piece
+    axes = [axis for axis, place in zip(piece.axes, piece.places, strict=True) if place[0].endswith("Shard")]
+    message = f"the shards of {some(names)} hold only their own rank's samples, as if a reduce-scatter were missing"
+    return Cause(CauseKind.NEVER_SUMMED, names, axes=tuple(axes[:1]), evidence=Quoted(CheckName.SYNCED, message))
 
 
 def _token_weighting(pair: Pair) -> Cause:

@@ -21,6 +21,15 @@ def never_summed(module):
     real, module.DistributedDataParallel.__init__ = module.DistributedDataParallel.__init__, init
 
 
+def shards_not_summed(module):
+    """FSDP2's reduce-scatter only cuts out the rank's own part."""
+
+    def cut(self, output_tensor, input_tensor, group, op, async_op=False):
+        output_tensor.copy_(input_tensor.chunk(group.size())[group.rank()])
+
+    module.DefaultReduceScatter.__call__ = cut
+
+
 def divided_twice(module):
     """The loss is divided by the number of ranks once more."""
     backward = module.Tensor.backward
@@ -39,6 +48,7 @@ def lora_negated(module):
 
 PLANTED = {
     "never-summed": ("torch.nn.parallel.distributed", never_summed),
+    "shards-not-summed": ("torch.distributed.fsdp._fully_shard._fsdp_collectives", shards_not_summed),
     "divided-twice": ("torch", divided_twice),
     "lora-negated": ("torch.nn.parallel.distributed", lora_negated),
 }
