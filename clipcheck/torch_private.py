@@ -8,11 +8,12 @@ import contextlib
 import copy
 import functools
 import importlib
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -561,6 +562,29 @@ def wrap_backward(wrapper: Callable[..., Any]) -> None:
     """Have every backward pass go through `wrapper(run, outputs, gradients, ...)`, which is to call `run`."""
     autograd: Any = torch.autograd
     autograd._engine_run_backward = functools.partial(wrapper, autograd._engine_run_backward)
+
+
+def without_the_jobs_wrapper(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return what a torch function mode, which calls this directly, is to run in place of the function that it got.
+
+    torch's Python functions hand themselves to a mode by name. If the job has put a wrapper under that name, the mode
+    gets the wrapper, which has already run.
+    """
+    if type(function) is not FunctionType or _is_ours_or_torchs(function.__globals__):
+        return function
+    dispatcher = sys._getframe(2)
+    caller = dispatcher.f_back
+    if dispatcher.f_code is not torch.overrides.handle_torch_function.__code__ or caller is None:
+        return function
+    code = caller.f_code
+    if code.co_freevars or code.co_kwonlyargcount or not _is_ours_or_torchs(caller.f_globals):
+        return function
+    given = tuple(caller.f_locals[name] for name in code.co_varnames[: code.co_argcount])
+    return FunctionType(code, caller.f_globals, argdefs=given)
+
+
+def _is_ours_or_torchs(module_globals: dict[str, Any]) -> bool:
+    return module_globals.get("__name__", "").partition(".")[0] in ("torch", "clipcheck")
 
 
 def is_in_backward() -> bool:

@@ -117,6 +117,7 @@ class Megatron(Clipper):
     limits = {
         "partial": "it cannot be told that a gradient is a term of a sum: finalize_model_grads adds those first",
         "complex": "the clip asserts fp32",
+        "cpu-offload": "the clip asserts that the gradients are on the GPU",
         "frozen-with-gradient": "its optimizers are built only from the parameters that require a gradient",
         **FIXED_GROUPS,
     }

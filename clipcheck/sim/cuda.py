@@ -59,6 +59,7 @@ class _CudaArguments(TorchFunctionMode):
             return _make_device(*args, **(kwargs or {}))
         if function is Tensor.to or torch_private.parses_to_arguments(function):
             args = tuple(map(_translate, args))
+        function = torch_private.without_the_jobs_wrapper(function)
         if not kwargs:
             return function(*args)
         if "device" in kwargs:

@@ -131,6 +131,13 @@ def test_jobs_that_agree_are_compared_as_they_ran(recorder):
     assert (done.returncode, done.stderr.count("recording "), "as they ran" in done.stdout) == (0, 2, True), done.output
 
 
+@pytest.mark.parametrize(("factor", "causes"), [pytest.param(1, [], marks=slow), (0.5, ["gradient-factor"])])
+def test_a_clip_by_value_hides_no_factor(recorder, factor, causes):
+    by_value = "--clip by-value"
+    done = recorder.parity(job("small.py", 0, by_value), job("small.py", 0, f"{by_value} --loss-factor {factor}"))
+    assert (done.returncode, done.causes) == (len(causes), causes), done.output
+
+
 @slow
 def test_no_align_runs_the_jobs_as_typed(recorder):
     done = recorder.parity(job("small.py"), job("small.py", 0, "--unseeded"), "--no-align")

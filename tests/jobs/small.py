@@ -14,7 +14,8 @@ parser.add_argument("--steps", type=int, default=4)
 parser.add_argument("--unseeded", action="store_true")
 parser.add_argument("--accumulate", type=int, default=1)
 parser.add_argument("--warm-up", action="store_true", help="make the optimizer's state with a step of zeros")
-parser.add_argument("--clip", choices=["torch", "by-hand", "late"], default="torch")
+parser.add_argument("--clip", choices=["torch", "by-hand", "by-value", "late"], default="torch")
+parser.add_argument("--loss-factor", type=float, default=1.0)
 parser.add_argument("--crash-at", type=int)
 parser.add_argument("--hang-at", type=int)
 parser.add_argument("--pids", type=Path, help="start a child that outlives it, and write both ids here as it hangs")
@@ -41,7 +42,7 @@ batches = torch.randn(args.steps, 8, 6, generator=torch.Generator().manual_seed(
 for step, batch in enumerate(batches, 1):
     optimizer.zero_grad()
     for rows in batch.chunk(args.accumulate):
-        model(rows).square().mean().backward()
+        (model(rows).square().mean() * args.loss_factor).backward()
     if args.clip == "by-hand":
         print(f"norms of the weights and of the sum: {norm_of(model.parameters())}, {norm_of(gradients())}")
     for gradient in gradients():
@@ -62,6 +63,9 @@ for step, batch in enumerate(batches, 1):
         for gradient in gradients():
             gradient.data.mul_((0.1 / (norm + 1e-6)).clamp(max=1))
         print(f"norm after the clip: {norm_of(gradients())}")
+    elif args.clip == "by-value":
+        torch.nn.utils.clip_grad_value_(model.parameters(), 0.01)
+        norm = norm_of(gradients())
     else:
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
     if args.clip != "late":

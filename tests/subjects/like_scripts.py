@@ -36,6 +36,16 @@ def autocast_casts():
     assert layer.weight.grad.dtype == torch.float32
 
 
+def a_wrapper_around_a_function_of_torch_runs_once():
+    backward, weight = torch.Tensor.backward, torch.ones((), device="cuda", requires_grad=True)
+    torch.Tensor.backward = lambda loss, **options: backward(loss / 2, **options)
+    try:
+        weight.backward()
+    finally:
+        torch.Tensor.backward = backward
+    assert weight.grad.item() == 0.5
+
+
 def a_scaler_skips_the_overflows_of_a_fused_optimizer():
     layer = nn.Linear(4, 4).cuda()
     optimizer = torch.optim.AdamW(layer.parameters(), fused=True)

@@ -29,7 +29,10 @@ class _LossInputs(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        if torch.compiler.is_compiling():
+            return function(*args, **kwargs)
+        function = torch_private.without_the_jobs_wrapper(function)
+        if not torch.is_grad_enabled():
             return function(*args, **kwargs)
         given = [*args, *kwargs.values()]
         name = getattr(function, "__name__", "")

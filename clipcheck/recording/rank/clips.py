@@ -118,6 +118,7 @@ KNOWN = (
 )
 NORM_FUNCTIONS = (("torch.nn.utils", "get_total_norm"), ("torch.nn.utils.clip_grad", "_get_total_norm"))
 """A job that calls one of these shows the type of the norm that it later gives to a clip."""
+BY_VALUE = (("torch.nn.utils", "clip_grad_value_"), ("torch.nn.utils.clip_grad", "clip_grad_value_"))
 
 
 class Call:

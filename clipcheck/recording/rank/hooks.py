@@ -70,6 +70,7 @@ class Hooks:
         torch_private.wrap_backward(self._backward)
         wrappers = [(clip.module, clip.name, functools.partial(self._clip, clip)) for clip in clips.KNOWN]
         wrappers += [(module, name, functools.partial(self._norm)) for module, name in clips.NORM_FUNCTIONS]
+        wrappers += [(module, name, functools.partial(self._clip_by_value)) for module, name in clips.BY_VALUE]
         for module, scaler in _SCALERS.items():
             wrappers += [
                 (module, f"{scaler}.{each}", functools.partial(self._scaler, each)) for each in _SCALER_METHODS
@@ -151,6 +152,14 @@ class Hooks:
         def watched(*args: Any, **kwargs: Any) -> Any:
             if self._is_watching():
                 self.tell("note_norm_type", args[1] if len(args) > 1 else kwargs.get("norm_type", 2.0))
+            return function(*args, **kwargs)
+
+        return watched
+
+    def _clip_by_value(self, function: Function) -> Function:
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            if self._is_watching():
+                self.tell("before_clip_by_value")
             return function(*args, **kwargs)
 
         return watched

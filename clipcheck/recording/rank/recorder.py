@@ -230,6 +230,11 @@ class Recorder:
         if self._step is not None:
             self._step.norm_type = as_number(norm_type)
 
+    def before_clip_by_value(self) -> None:
+        """The job calls torch's `clip_grad_value_`."""
+        if self._step is not None and not self._clip_depth and not self._has_ended:
+            self._step.before_clip_by_value()
+
     def before_clip(self, clip: Clip, arguments: Arguments) -> None:
         """A clip is called, perhaps by another."""
         self._clip_depth += 1

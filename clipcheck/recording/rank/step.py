@@ -106,6 +106,14 @@ class Step:
         if by_hand is not None and self._found_by == "backward" and (before := by_hand.before_the_clip()) is not None:
             self._before, self._found_by, self._norms = before, "norm", _USUAL_NORMS
 
+    def before_clip_by_value(self) -> None:
+        """Take the gradients, unless a clip already has. Like one that is written by hand, it shows no norm."""
+        if self._found_by in ("", "backward"):
+            self.stop_listening()
+            holders = self._find(()).with_gradients()
+            self._before = snapshots.of_gradients(holders, self._loss_scale, _USUAL_NORMS, measured_norm=2.0)
+            self._found_by, self._norms = "norm", _USUAL_NORMS
+
     def before_clip(self, request: Request) -> None:
         """Take the gradients that an outermost clip is given, unless an earlier call has clipped them."""
         self.stop_listening()
