@@ -316,7 +316,7 @@ class Alignment:
     doubted_factor: float | None = None
     """The only factor that is in doubt, or None for any."""
     unsummed: tuple[str, ...] = ()
-    """The parameters whose shards on rank 0 kept their gradients when the loss of other ranks' samples was halved."""
+    """The parameters whose shards on rank 0 got no gradient from the samples of other ranks."""
 
 
 def to_json(record: Any) -> str:

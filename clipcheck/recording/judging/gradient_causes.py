@@ -47,11 +47,8 @@ def gradient_causes(
         if mask.any():
             causes.append(Cause(kind, pair.names(mask)))
             left &= ~mask
-    if (is_unsummed := left & np.isin(pair.names(np.ones_like(left)), unsummed)).any():
-        # Of the others, rank 0 may hold no element, or one without a gradient.
-        is_unsummed = left if np.mean(is_unsummed[left]) > 0.75 else is_unsummed
-        causes.append(_unsummed_shards(pair, is_unsummed))
-        left = left & ~is_unsummed
+    if (left & np.isin(pair.names(np.ones_like(left)), unsummed)).any():
+        return [*causes, located(_unsummed_shards(pair, left), layouts)]
     is_turned = (found.turn > pair.distance) & ~pair.before.is_noise
     if (left & is_turned).any() and pair.weighs_tokens_otherwise:
         return [*causes, _token_weighting(pair), *_factors_beside_turns(pair, left, layouts)]
