@@ -25,6 +25,7 @@ _TOLERATED_DRIFT = 0.25
 """Weights agree while their drift adds no more than this share to the bound."""
 _SCALE_MARGIN = 4
 _SAME_BATCHES = "Give both runs the same global batches, or take the data from a DataLoader."
+_REPORT_IT = "Please report it, and meanwhile add --no-align."
 _SAME_SIZE = "Give the reference the job's global batch size."
 
 
@@ -48,14 +49,19 @@ class Follower:
         if not pairs or comparable.other_model(pairs[0]) or self._as_ran.has_unusable_weights:
             return self._alignment
         if trouble := _trouble(self._job) or _trouble(self._reference):
-            return self._with(gap=self._gap(trouble, "Please report it, and meanwhile add --no-align."))
+            return self._with(gap=self._gap(trouble, _REPORT_IT))
         needs_data = any(comparable.other_data(pair) or not comparable.shows_data(pair) for pair in pairs)
         is_apart = [pair.job.number for pair in pairs if not _agree_on_weights(pair)]
         if not needs_data and not is_apart and len(pairs) == len(self._as_ran.steps):
             return self._with(
                 note=f"It has the weights and batches of {self._name}, so both were compared as they ran."
             )
+        if not needs_data and pairs[0].job.number not in is_apart and pairs[0].job.apart.size:
+            return self._alignment  # its copies differ from then on, and one device cannot have both
         self._plan_weights(pairs[0])
+        if unseen := [step for step in self._as_ran.steps if step not in self.instructions.weights]:
+            why = f"its weights were not found in {steps_in_words(unseen)}"
+            return self._with(gap=self._gap(why, _REPORT_IT))
         feeder = None
         if needs_data:
             feeder = self._run_with_batches()

@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.amp import GradScaler
 from torch.distributed.device_mesh import DeviceMesh
@@ -152,7 +153,13 @@ def _check_meshes(request: Request) -> None:
 def _load_clipper(clip: Any) -> tuple[str, Clipper]:
     try:
         if isinstance(clip, str):
-            loaded = subjects.load(subjects.resolve([clip])[0])
+            (subject,) = subjects.resolve([clip])
+            if subject.needs_cuda and not torch.cuda.is_available():
+                raise InputError(
+                    f"{clip} is written for CUDA, and this job has no GPU. "
+                    "Put its model on simulated GPUs, with `torchrun ... -m clipcheck.sim script.py`."
+                )
+            loaded = subjects.load(subject)
         else:
             loaded = subjects.adapt(_taking_parameters(clip))
         if loaded.kind == "trainer":

@@ -46,7 +46,13 @@ def test_an_audit_keeps_the_jobs_flags(environment, audit, cause):
 def test_megatrons_trainer_fails_without_a_flag(tmp_path, trainer, layout, scenario, cause, parameter):
     options = [f"--impl=tests/jobs/unflagged_megatron.py:{trainer}", f"--layout={layout}", f"--report-dir={tmp_path}"]
     case = f"--case=trained/{layout}/L2/fp32/{scenario}"
-    done = run([python_of(MEGATRON), "-m", "clipcheck", "run", case, *options])
+    done = run([python_of(MEGATRON), "-m", "clipcheck", "run", "--device=sim", case, *options])
     (result,) = (line for line in read_lines(tmp_path) if "status" in line and "id" in line)
     found = [(each["kind"], each.get("parameters")) for each in result["causes"]]
     assert done.returncode == 1 and (cause, [parameter]) in found, done.stdout
+
+
+def test_an_audit_of_megatron_on_the_cpu_says_where_to_run_it():
+    audit = "import clipcheck, torch; clipcheck.audit(torch.nn.Linear(2, 2), 'megatron', max_norm=1.0)"
+    done = run([python_of(MEGATRON), "-c", audit])
+    assert "-m clipcheck.sim" in done.stderr.splitlines()[-1], done.stderr

@@ -14,12 +14,14 @@ JOBS = [
     (LIGHTNING, 2, "--devices 2 --bug token-mean", ["token-weighting"]),
     (LIGHTNING, 2, "--devices 2 --bug not-scaled-back", ["gradient-factor ddp"]),
     *((DEEPSPEED, 2, f"--stage {stage} {more}", []) for stage in range(4) for more in ("--accumulate 2", "--bf16")),
+    *((DEEPSPEED, 2, f"--stage {stage} --bf16 --seed 1", []) for stage in range(4)),
     (DEEPSPEED, 2, "--stage 2 --accumulate 4 --bug loss-divided-twice", ["gradient-factor"]),
     (DEEPSPEED, 2, "--stage 3 --bug embedding-averaged-twice", ["gradient-factor dp"]),
     (MEGATRON, 2, "--tp 2 --sequence-parallel", []),
     (MEGATRON, 2, "--pp 2 --accumulate 2", []),
     (MEGATRON, 4, "--tp 2 --sequence-parallel --distributed-optimizer", []),
     (MEGATRON, 2, "--distributed-optimizer --bf16", []),
+    (MEGATRON, 2, "--tp 2 --bf16 --seed 1", []),
     (MEGATRON, 2, "--tp 2 --sequence-parallel --bug norm-not-summed", ["never-summed tp"]),
     (MEGATRON, 2, "--tp 2 --bug replica-flagged-split", ["over-counted tp"]),
 ]
@@ -32,3 +34,4 @@ def test_a_framework(recorder, framework, ranks, own, causes):
     done = recorder.parity(job(script, *reference, python), job(script, ranks, own, python))
     assert (done.returncode, done.causes) == (int(bool(causes)), causes), done.output
     assert {"norm", "synced", "parity"} <= done.result["checks"].keys()
+    assert causes or "against one in steps 1 to 3" in done.stdout, done.output

@@ -58,7 +58,8 @@ class Parameters:
             self._holders.setdefault(id(tensor), Holder(tensor, is_master=True)).slots.append(slot)
         self._add_others(optimized)
         self._keep_trained(optimized)
-        self.has_optimizer = bool(optimized)
+        # ZeRO 3 leaves its optimizer empty between steps.
+        self.has_optimizer = bool(optimized) or any(holder.is_master for holder in self)
         self.trained_models = [model for model in models if any(id(each) in self._holders for _, each in _named(model))]
 
     def __iter__(self) -> Iterator[Holder]:
