@@ -176,7 +176,7 @@ def test_kept_weights_are_private_and_go_however_parity_ends(recorder, tmp_path,
     words = recorder.words("parity", f"--run=a={command}", f"--run=b={command}", "--report-dir", tmp_path / "report")
     process = subprocess.Popen(words, env=recorder.environment | {"TMPDIR": str(tmp_path)})
     try:
-        assert eventually((tmp_path / "pids").exists, 120)
+        assert eventually(lambda: list(tmp_path.glob("clipcheck-*/**/pids")), 120)
         (private,) = tmp_path.glob("clipcheck-*")
         assert private.stat().st_mode & 0o777 == 0o700 and any(path.is_file() for path in private.rglob("*"))
         process.send_signal(ending)

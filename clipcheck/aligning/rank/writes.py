@@ -2,7 +2,7 @@
 
 What the job then writes lies in a private tree, under the same path, where it and its other ranks find it again.
 What it deletes or renames only seems to be gone. So a trial replaces no checkpoint, and leaves none that a later run
-would resume from. This covers Python's own functions, and the writers of torch and safetensors.
+would resume from. This covers Python's own functions, and the writers of torch, safetensors and tokenizers.
 """
 
 import builtins
@@ -29,6 +29,8 @@ _NATIVE_WRITERS = (
     ("torch._C", "PyTorchFileWriter", 0),
     ("safetensors.torch", "serialize_file", 1),
     ("safetensors.numpy", "serialize_file", 1),
+    ("tokenizers", "Tokenizer.save", 1),
+    ("tokenizers", "models.Model.save", 1),
 )
 """Each is a module, a function in it, and which of its arguments is the path."""
 _READERS = ("stat", "lstat", "access", "chmod", "utime", "scandir", "readlink", "listxattr")
@@ -192,7 +194,9 @@ def divert(root: Path, launch: Path) -> None:
     sys.addaudithook(tree.watch)
 
     def divert_writer(name: str, position: int, module: ModuleType) -> None:
-        setattr(module, name, _with_path(getattr(module, name), position, tree.for_writing))
+        *parents, function = name.split(".")
+        owner = functools.reduce(getattr, parents, module)
+        setattr(owner, function, _with_path(getattr(owner, function), position, tree.for_writing))
 
     for module_name, name, position in _NATIVE_WRITERS:
         after_import(module_name, functools.partial(divert_writer, name, position))
