@@ -37,7 +37,7 @@ def parity(recorder, tmp_path_factory):
         command = planted(bug, job(f"-m {module}", 2, f"{common} {own}", python))
         reference = job(f"-m {module}", ranks, common, python)
         done = recorder.parity(reference, command, cwd=folder, HF_HOME=str(folder / "cache"), **OFFLINE)
-        assert (done.result["dtype"], "no GPU was used" in done.stdout) == ("bf16", True), done.output
+        assert "from bf16" in done.stdout and "no GPU was used" in done.stdout, done.output
         assert not list(folder.glob("out/*"))
         return done
 
