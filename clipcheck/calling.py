@@ -93,7 +93,7 @@ def _words(options: Mapping[str, Any]) -> Iterator[str]:
         name = keyword.replace("_", "-")
         if value is True:
             yield f"--{name}"
-        elif value is False and name in ("measure", "align"):
+        elif value is False and name in ("measure", "align", "share-gpus"):
             yield f"--no-{name}"
         elif isinstance(value, list | tuple):
             yield from (f"--{name}={each}" for each in value)

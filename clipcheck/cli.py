@@ -15,6 +15,7 @@ from clipcheck.commands import compare, parity, record
 from clipcheck.commands import options as job_options
 from clipcheck.core.errors import NO_ROOM, InputError, cannot_write
 from clipcheck.core.exit_codes import INTERRUPTED, NOT_JUDGED, USAGE_ERROR
+from clipcheck.core.secrets import masked
 from clipcheck.core.version import __version__
 from clipcheck.fixtures.plugin.options import add_options, add_selection_options
 from clipcheck.fixtures.plugin.paths import SUITES, Invocation
@@ -26,7 +27,7 @@ _WITH_A_VERDICT = ("run", "fuzz", "diff", "record", "compare", "parity")
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(USAGE_ERROR, f"{self.format_usage()}{self.prog}: {message}\n")
+        self.exit(USAGE_ERROR, f"{self.format_usage()}{self.prog}: {masked(message)}\n")
 
 
 def _run(arguments: Sequence[str]) -> int:
@@ -149,7 +150,7 @@ def _command(arguments: list[str]) -> int:
     try:
         return options.action(options)
     except InputError as error:
-        print(f"clipcheck {options.command}: {error}", file=sys.stderr)
+        print(f"clipcheck {options.command}: {masked(str(error), arguments)}", file=sys.stderr)
         return USAGE_ERROR
 
 

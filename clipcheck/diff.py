@@ -27,6 +27,7 @@ class ChangeKind(StrEnum):
     GONE = "No longer run"
     LOST_BITWISE = "Lost bitwise parity"
     NEWLY_FAILING = "Newly judged, and failing"
+    NEWLY_KNOWN = "Newly judged, and a known failure"
     BY_CHANCE = "Reached by an old fault, under the other seed"
     FIXED = "Fixed"
 
@@ -60,7 +61,7 @@ class Diff:
 
     def regressions(self, bitwise: bool, allow_missing: bool) -> int:
         """Return how many cases got worse."""
-        kinds = {ChangeKind.BROKE, ChangeKind.CHANGED}
+        kinds = {ChangeKind.BROKE, ChangeKind.CHANGED, ChangeKind.NEWLY_FAILING}
         if bitwise:
             kinds.add(ChangeKind.LOST_BITWISE)
         if not allow_missing:
@@ -112,7 +113,7 @@ class _Pair:
         old, new = (cases[case_id][1] if case_id in cases else None for cases in (self.olds, self.news))
         if old is None or old.status not in JUDGED:
             if new is not None and new.status in BAD:
-                yield ChangeKind.NEWLY_FAILING, ", ".join(new.problems), ""
+                yield ChangeKind.NEWLY_KNOWN if new.known else ChangeKind.NEWLY_FAILING, ", ".join(new.problems), ""
             return
         if new is None or new.status not in JUDGED:
             yield ChangeKind.GONE, f"{new.status}: {new.reason}" if new else "missing from the new results", ""
@@ -167,6 +168,9 @@ def compare(old: Results, new: Results) -> Diff:
     ]
     gaps = [*_gaps("old", old), *_gaps("new", new)]
     gaps += [f"The new run judged no case of {group.label}." for group in news if not group.is_judged]
+    for _, result in new:
+        if result.not_judged or result.is_unjudged_job:
+            gaps.append(f"{result.layout} was not judged in full. {(*result.not_judged, result.reason)[0]}")
     changes = [change for pair in pairs for change in pair.changes()]
     return Diff(changes, sum(pair.compared for pair in pairs), [*notes, *old.warnings, *new.warnings], gaps)
 

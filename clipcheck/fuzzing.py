@@ -6,7 +6,6 @@ import importlib.metadata
 import importlib.util
 import itertools
 import math
-import shlex
 import signal
 import sys
 import time
@@ -23,7 +22,8 @@ from clipcheck.core.errors import InputError
 from clipcheck.core.layouts import MOST_RANKS
 from clipcheck.core.rank_states import HarnessError
 from clipcheck.core.results import End, Result, Run, SearchRecord
-from clipcheck.fixtures.case_runner import CaseRunner, LoadedImplementation, load_implementation, start_launcher, survey
+from clipcheck.core.secrets import masked_command
+from clipcheck.fixtures.case_runner import CaseRunner, LoadedImplementation, start_launcher, survey
 from clipcheck.fixtures.generated import ids, soundness
 from clipcheck.fixtures.generated.drawing import drawn_apart
 from clipcheck.fixtures.generated.space import MOST_GENERATED_RANKS, is_selected
@@ -79,9 +79,9 @@ def fuzz(given: argparse.Namespace) -> int:
         root = stack.enter_context(contextlib.closing(start_launcher(ranks=most_ranks)))
         torch_version, gpus = survey(root)
         target = starting.choose_target(root, given, gpus, most_ranks, wanted)
-        impls = [load_implementation(root, subject, target) for subject in wanted]
+        impls = [starting.load(root, subject, target, most_ranks) for subject in wanted]
         impls = _without_trainers(impls, were_named="all" not in given.impl)
-        command, program = shlex.join(given.words), ("clipcheck", "run")
+        command, program = masked_command(given.words), ("clipcheck", "run")
         run = starting.describe_run(
             given,
             torch_version,

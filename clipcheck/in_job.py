@@ -17,6 +17,7 @@ from clipcheck.core.importing import after_import
 
 def install(folder: Path) -> None:
     """Have this process recorded into the folder of a launch, if it ever imports torch."""
+    os.open(folder / "launch.json", os.O_RDONLY)  # while this is open, `record` knows that it has reached the process
     if writes.VARIABLE in os.environ:  # a rank of a trial has started this process, perhaps to save a checkpoint
         writes.divert(Path(os.environ[writes.VARIABLE]), folder)
     if not _only_starts_ranks():
@@ -56,6 +57,7 @@ def _set_up(folder: Path, torch: ModuleType) -> None:
 
     hooks = Hooks(folder, settings)
     hooks.install()
+    (folder / records.HOOKED_FILE).touch()
     if settings.device == "sim":
         graphs.turn_off(hooks.say)
     if settings.device == records.CPU_UNLESS_NEEDED:

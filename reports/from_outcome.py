@@ -9,6 +9,7 @@ from clipcheck.core.floats import furthest
 from clipcheck.core.geometry import Grid
 from clipcheck.core.observation import Observation
 from clipcheck.core.outcome import Broken, Judged, NotJudged, Outcome, StepSummary
+from clipcheck.core.secrets import masked
 from clipcheck.core.verdict import Check, CheckName, Verdict
 from clipcheck.reports import advice_text, cause_forms, cause_text
 
@@ -80,7 +81,9 @@ def _of_verdict(outcome: Judged, bitwise: bool | Collection[CheckName]) -> dict[
         diagnosis = outcome.diagnosis if verdict.failed() else Diagnosis((Cause(CauseKind.NOT_BITWISE),))
         fields |= _of_diagnosis(diagnosis)
         output = outcome.output.items()
-        fields["ranks"] = [results.RankRecord(rank=rank, state="returned", output=text) for rank, text in output]
+        fields["ranks"] = [
+            results.RankRecord(rank=rank, state="returned", output=masked(text)) for rank, text in output
+        ]
     return fields
 
 
@@ -94,7 +97,7 @@ def _check(
         error=check.error,
         bound=check.bound,
         ulps=check.ulps,
-        message=check.message if failed else "",
+        message=masked(check.message) if failed else "",
         ranks=check.ranks,
         values=values,
         due=expected,

@@ -12,6 +12,7 @@ import msgspec
 
 from clipcheck.core.errors import InputError
 from clipcheck.core.results import SCHEMA, End, Line, Result, Run
+from clipcheck.core.secrets import masked
 from clipcheck.core.text_files import MIB, parse_nested, read_text
 from clipcheck.reports.writing import FILE_NAME
 
@@ -77,7 +78,8 @@ def _read_file(path: Path, results: Results) -> None:
         kind = data.get("kind") if isinstance(data, dict) else None
         if kind == "run":
             _check_schema(data.get("schema"), where)
-            section = Section(parse_record(data, where))
+            run = parse_record(data, where)
+            section = Section(msgspec.structs.replace(run, command=masked(run.command)))
             results.sections.append(section)
         elif section is None:
             raise _not_results(path)

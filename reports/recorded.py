@@ -65,16 +65,19 @@ class Table(NamedTuple):
         """What was and was not judged. A note that several jobs share is given once."""
         names: dict[str, list[str]] = {}
         for result in self.results:
-            for note in result.notes:
+            for note in [*result.notes, *(() if result.known else result.not_judged)]:
                 names.setdefault(note, []).append(result.layout)
         return [f"{', '.join(own)}: {note}" for note, own in names.items()]
 
     @property
     def gaps(self) -> list[str]:
         """For each job that was not judged in full, why not, and the next step."""
-        return [
-            f"{each.layout}: NOT JUDGED. {each.reason} {each.unlock}" for each in self.results if each.is_unjudged_job
-        ]
+        lines = []
+        for result in self.results:
+            if result.is_unjudged_job:
+                why = " ".join(result.not_judged or (result.reason, result.unlock))
+                lines.append(f"{result.layout}: NOT JUDGED. {why}")
+        return lines
 
 
 def _worst(cells: Sequence[Cell]) -> Cell:

@@ -45,16 +45,13 @@ def untried_torch(run: Run) -> list[str]:
 
 
 def want_of_gpus(groups: Sequence[tally.Group]) -> str:
-    """Return what a verdict must add if cases were skipped because there are too few GPUs."""
+    """Return what a verdict must add if some cases had more ranks than there are GPUs."""
     results = [result for group in groups for result in group.results]
-    skipped = sum(result.status == "skip" and result.needs_gpus > 0 for result in results)
-    if not skipped:
-        return ""
-    judged = sum(result.status in JUDGED for result in results)
-    return (
-        f"{'Most' if skipped > judged else 'Some'} cases were skipped for want of GPUs: {skipped:,} of "
-        f"{skipped + judged:,}. To run them, let ranks share a GPU with --share-gpus."
-    )
+    places = Counter(result.ran_on for result in results if result.ran_on)
+    fates = [f"{plural(count, 'case')} ran on {where}" for where, count in places.items()]
+    if skipped := sum(result.status == "skip" and result.needs_gpus > 0 for result in results):
+        fates.append(f"{plural(skipped, 'case')} could not run")
+    return f"For want of GPUs, {listed(fates)}." if fates else ""
 
 
 def _gaps(results: Results, groups: Sequence[tally.Group]) -> list[str]:
@@ -66,6 +63,9 @@ def _gaps(results: Results, groups: Sequence[tally.Group]) -> list[str]:
         gaps.append(f"No case was judged for {listed(unjudged)}.")
     if stopped := [group.label for group in groups if group.was_stopped]:
         gaps.append(f"Cases of {listed(stopped)} were skipped after repeated timeouts.")
+    judged = [group for group in groups if group.is_judged and not group.has_jobs and not group.was_stopped]
+    if skipping := [group.label for group in judged if any(result.status == "skip" for result in group.results)]:
+        gaps.append(f"Cases of {listed(skipping)} were skipped.")
     if results.cut_short:
         gaps.append("The run was cut short, so cases are missing.")
     if errors := sum(section.end.harness_errors for section in results.sections if section.end):
@@ -75,7 +75,7 @@ def _gaps(results: Results, groups: Sequence[tally.Group]) -> list[str]:
 
 def is_partial(results: Results, groups: Sequence[tally.Group]) -> bool:
     """Return whether the verdict must not look like a pass, even if no case failed."""
-    return bool(not groups or _gaps(results, groups) or want_of_gpus(groups))
+    return bool(not groups or _gaps(results, groups))
 
 
 def _outcomes(counts: Counter[str], has_gaps: bool) -> str:
@@ -127,6 +127,12 @@ def _diagnosis_errors(groups: Sequence[tally.Group]) -> list[str]:
     ]
 
 
+def tight_entries(results: Results) -> str:
+    """Return the TOML that should replace the known failures that name no cause."""
+    ends = [section.end for section in results.sections if section.end]
+    return "\n".join(dict.fromkeys(loose.replacement for end in ends for loose in end.loose_known)).strip()
+
+
 def notices(results: Results, groups: Sequence[tally.Group], repeats: int) -> list[str]:
     """Return a line for each thing that qualifies the verdict."""
     lines = list(results.warnings)
@@ -146,10 +152,10 @@ def notices(results: Results, groups: Sequence[tally.Group], repeats: int) -> li
             declared = ", ".join(f"{name} = {value}" for name, value in policies.items())
             lines.append(f"{group.label} is held to its declared policies: {declared}")
     for loose in dict.fromkeys(loose for end in ends for loose in end.loose_known):
-        lines.append(
-            f"Known failures of {loose.impl} in {loose.file} name no cause, so they would hide another fault on "
-            f"their cases ({loose.count:,} in this run). `clipcheck known RESULTS > NEW_FILE` writes tight ones."
-        )
+        text = f"Entries for {loose.impl} in {loose.file} name no cause, so they could hide any other fault."
+        if loose.replacement:
+            text += f" They do not cover {plural(loose.count, 'failure')}. Replace them with the entries below."
+        lines.append(text)
     passing = [entry for end in ends for entry in end.now_passing]
     for entry in passing[:MOST_NOTICES]:
         lines.append(

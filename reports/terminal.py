@@ -14,7 +14,15 @@ from clipcheck.reports.failures import check_lines
 from clipcheck.reports.findings import Finding, ranked_findings
 from clipcheck.reports.not_judged import nothing_judged, withheld_from
 from clipcheck.reports.reading import Results
-from clipcheck.reports.summary_text import environment, is_partial, notices, plural, untried_torch, verdict
+from clipcheck.reports.summary_text import (
+    environment,
+    is_partial,
+    notices,
+    plural,
+    tight_entries,
+    untried_torch,
+    verdict,
+)
 
 Style = Literal["", "bold", "green", "yellow", "red"]
 """How a line is shown, by the names that pytest's terminal uses."""
@@ -45,6 +53,7 @@ def summary(results: Results) -> Iterator[Line]:
         yield from _jobs(group) if group.has_jobs else _implementation(group)
     notes = notices(results, groups, repeats)
     yield from ((note, "yellow") for note in notes)
+    yield from ((line, "") for line in tight_entries(results).splitlines())
     yield "", ""
     style: Style = "yellow" if is_partial(results, groups) else "bold"
     if tally.is_red(tally.count(result for group in groups for result in group.results)):

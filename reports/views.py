@@ -1,12 +1,13 @@
 """Writes the report files beside a results file."""
 
+import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from clipcheck.core.errors import NO_ROOM, InputError, cannot_write
 from clipcheck.reports import html, markdown
 from clipcheck.reports.reading import Results
-from clipcheck.reports.writing import FILE_NAME, MERGED_MARK, to_line
+from clipcheck.reports.writing import FILE_NAME, MERGED_MARK, check_replaceable, to_line
 
 
 def _write_whole(path: Path, pieces: Iterable[str]) -> None:
@@ -37,6 +38,7 @@ def write_views(results: Results, folder: Path) -> list[Path]:
 
 def write_report(results: Results, folder: Path) -> list[Path]:
     """Write the views and one results file that holds every run. A results file that was not read is kept."""
+    check_replaceable(folder)
     merged = folder / FILE_NAME
     is_source = merged.resolve() in results.sources
     if merged.is_file() and not is_source and not (folder / MERGED_MARK).exists():
@@ -46,7 +48,7 @@ def write_report(results: Results, folder: Path) -> list[Path]:
     if not is_source:
         _write_whole(folder / MERGED_MARK, ["results.jsonl here was merged from other files, and may be replaced.\n"])
     records = (record for section in results.sections for record in (section.run, *section.results, section.end))
-    draft = merged.with_suffix(".tmp")  # the merged file may be one of the sources
+    draft = merged.with_name(f".{FILE_NAME}.{os.getpid()}")  # the merged file may be one of the sources
     _write_whole(draft, map(to_line, filter(None, records)))
     try:
         draft.replace(merged)

@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 Device = Literal["cpu", "cuda", "sim"]
 Backend = Literal["gloo", "nccl"]
 
+_BYTES_OF_A_RANK = 3 << 29
+"""A CUDA context and the buffers of several NCCL communicators."""
+
 ENVIRONMENT = {
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # so that asking about GPUs does not forbid a fork
     "CUBLAS_WORKSPACE_CONFIG": ":4096:8",  # cuBLAS is deterministic only with a fixed workspace
@@ -40,6 +43,8 @@ class Target:
     """If true, CPU tensors must travel too, which NCCL alone refuses."""
     shares_gpus: bool = False
     """If true, ranks may share a GPU under NCCL. Under gloo they always may."""
+    ranks_per_gpu: int = 0
+    """How many of them its memory holds, or 0 if that is not known."""
 
     @property
     def torch_device(self) -> Literal["cpu", "cuda"]:
@@ -48,11 +53,11 @@ class Target:
 
     def shortfall(self, ranks: int) -> str | None:
         """Return why these machines cannot run that many ranks, or None if they can."""
-        if self.backend == "nccl" and not self.shares_gpus and ranks > self.gpus * self.nodes:
-            return (
-                f"needs {ranks} GPUs under NCCL and there are {self.gpus * self.nodes}; "
-                "--share-gpus lets ranks share a GPU"
-            )
+        gpus = self.gpus * self.nodes
+        if self.backend == "nccl" and not self.shares_gpus and ranks > gpus:
+            return f"needs {ranks} GPUs under NCCL and there are {gpus}, which ranks cannot share"
+        if self.ranks_per_gpu and ranks > gpus * self.ranks_per_gpu:
+            return f"needs room for {ranks} ranks, and the GPUs hold {gpus * self.ranks_per_gpu}"
         return None
 
 
@@ -106,6 +111,13 @@ def why_unusable(target: Target) -> str | None:
     except Exception as error:
         return f"a {target.backend} group of one rank does not work: {raised_state(0, error).detail}"
     return None
+
+
+def room_for_ranks() -> int:
+    """Return how many more ranks the free memory of this rank's GPU would hold."""
+    import torch
+
+    return torch.cuda.mem_get_info()[0] // _BYTES_OF_A_RANK
 
 
 def can_use_cuda() -> bool:

@@ -24,8 +24,9 @@ from clipcheck.reports.cause_text.phrases import some
 
 
 class Aligned(NamedTuple):
-    """The run of the reference that a job is compared with, and how that was made."""
+    """The last run of a job, the run of the reference that it is compared with, and how that was made."""
 
+    job: Run
     reference: Run
     instructions: Instructions
     failed: Run | None = None
@@ -46,14 +47,14 @@ def align(trials: Trials, store: Path, job: Run, reference: Run, record_again: C
             why = f"The shards of {some(inferred.guessed)} were taken to lie in the order of the ranks, and none fused."
             doubt = _ask_for_positions(job, inferred, why)
 
-    has_no_group = job.recording.has_stray_processes and job.recording.world_size == 1
+    has_no_group = job.recording.stray_processes > 0 and job.recording.world_size == 1
     if inferred is None and (has_no_group or repeats_one_device(job.recording)):
         why = "Its processes each train as one device would, so nothing shows whether gradients are summed over them."
         gap = Gap(why, "Check that it joins them in a process group, wraps the model, and gives each its own data.")
 
     follower = Follower(trials, store, job, reference, doubt)
     can_follow = gap is None and job.launched.ending.is_orderly
-    alignment = follower.follow() if can_follow else Alignment(tuple(reference.command), gap=gap)
+    alignment = follower.follow() if can_follow else Alignment(reference.recording.command, gap=gap)
     if inferred is not None and gap is None:
         axes = some(list(dict.fromkeys(shard.axis for shard in inferred.declarations.shard)))
         note = f"{alignment.note} Its plain shards were found to lie along {axes}."
@@ -66,9 +67,9 @@ def align(trials: Trials, store: Path, job: Run, reference: Run, record_again: C
         _run_with_dropout(trials, reference, None)
 
     if alignment.is_followed and follower.run is not None:
-        return Aligned(follower.run, follower.instructions)
+        return Aligned(job, follower.run, follower.instructions)
     has_failed = follower.run is not None and not follower.run.launched.ending.is_orderly
-    return Aligned(reference, Instructions(turns_dropout_off=True), follower.run if has_failed else None)
+    return Aligned(job, reference, Instructions(turns_dropout_off=True), follower.run if has_failed else None)
 
 
 def _write(path: Path, text: str) -> None:

@@ -37,7 +37,7 @@ class Follower:
         self._name = reference.recording.name
         self._as_typed = JudgedJob(reference.recording, is_reference=True)
         self._as_ran = JudgedJob(job.recording, self._as_typed)
-        self._alignment = Alignment(tuple(reference.command), doubt_of_direction=doubt)
+        self._alignment = Alignment(reference.recording.command, doubt_of_direction=doubt)
         self.instructions = Instructions(turns_dropout_off=True)
         """Those of the run that the job is compared with."""
         self.run: Run | None = None

@@ -30,11 +30,8 @@ class Run:
     recording: Recording
     logs: list[list[Event]]
     """What each rank logged, in the order of the recording's ranks."""
-
-    @property
-    def command(self) -> Sequence[str]:
-        """The words that started it."""
-        return self.recording.launches[0].command
+    command: Sequence[str]
+    """The words that started it, as they were typed. The recording has them without their secrets."""
 
     @property
     def settings(self) -> Settings:
@@ -52,8 +49,8 @@ class Run:
 class Trials:
     """Only this user can read the folder. A process of its own removes it once this one and every job have ended."""
 
-    def __init__(self, timeout: float | None, shows_output: bool = False) -> None:
-        self._timeout, self._shows_output, self._numbers = timeout, shows_output, itertools.count()
+    def __init__(self, timeout: float | None, is_in_front: bool = False) -> None:
+        self._timeout, self._is_in_front, self._numbers = timeout, is_in_front, itertools.count()
         try:
             self._folder = Path(tempfile.mkdtemp(prefix="clipcheck-trials-")).resolve()
         except OSError as error:
@@ -94,9 +91,9 @@ class Trials:
             except OSError as error:
                 raise cannot_write(folder, error) from error
         settings = dataclasses.replace(settings, trial="" if instructions is None else str(folder))
-        launched = launch(recording, command, settings, self._timeout, self._shows_output, keep_open=[self._lifeline])
+        launched = launch(recording, command, settings, self._timeout, self._is_in_front, keep_open=[self._lifeline])
         recorded = read_recording(recording, name)
         paths = [folder / f"{rank.path.stem.split('-', 2)[2]}{LOG_SUFFIX}" for rank in recorded.ranks]
         logs = [list(read_log(path)) if path.exists() else [] for path in paths]
         shutil.rmtree(folder, ignore_errors=True)
-        return Run(launched, recorded, logs)
+        return Run(launched, recorded, logs, command)

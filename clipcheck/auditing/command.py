@@ -1,17 +1,18 @@
 """Works out the shell command that starts this job again."""
 
 import os
-import shlex
 import sys
+
+from clipcheck.core.secrets import masked_command
 
 _LOOPBACK = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
 
 
 def job_command() -> str:
-    """Return the command. With several nodes, it is to be run on each."""
+    """Return the command, without its secrets. With several nodes, it is to be run on each."""
     program = _program()
     if "TORCHELASTIC_RUN_ID" not in os.environ:
-        return shlex.join([sys.executable, *program])
+        return masked_command([sys.executable, *program])
     options = ["--nproc-per-node", os.environ.get("LOCAL_WORLD_SIZE", "1")]
     nodes = os.environ.get("GROUP_WORLD_SIZE", "1")
     if nodes == "1":
@@ -21,7 +22,7 @@ def job_command() -> str:
         options += ["--nnodes", nodes, "--rdzv-backend", "c10d", "--rdzv-endpoint", endpoint]
     if program[:1] == ["-c"]:
         program = ["--no-python", sys.executable, *program]
-    return shlex.join([sys.executable, "-m", "torch.distributed.run", *options, *program])
+    return masked_command([sys.executable, "-m", "torch.distributed.run", *options, *program])
 
 
 def _program() -> list[str]:

@@ -18,9 +18,10 @@ from clipcheck.auditing.prober import AuditedJob, JobProber
 from clipcheck.auditing.request import Request, Resolved
 from clipcheck.auditing.synced import Synced
 from clipcheck.capture import precision
+from clipcheck.core import bounds
 from clipcheck.core.causes import Cause, Diagnosis
 from clipcheck.core.expected import Expected
-from clipcheck.core.floats import FORMATS
+from clipcheck.core.floats import FORMATS, ROUNDOFFS
 from clipcheck.core.observation import Observation
 from clipcheck.core.outcome import Broken, Judged, NotJudged, Outcome
 from clipcheck.core.probing import NEVER_CLIPS
@@ -31,6 +32,7 @@ from clipcheck.diagnosis import attempt, diagnose_call, diagnose_failure, diagno
 from clipcheck.diagnosis.loss_scale import diagnose_loss_scale
 from clipcheck.judge.calls import judge_call, merge
 
+_USUAL_IN_A_LONG_SUM = 0.01
 _NOTHING = Verdict({})
 
 
@@ -85,6 +87,8 @@ class Examination:
         if counterparts is None:
             return None
         dtypes = precision.declared_dtypes(self._resolved.found.modules)
+        for device in {param.device for param in job.model.params.values()}:
+            dtypes |= precision.product_dtypes(self._resolved.found.modules, device)
         return Synced(job.channel, job.params, job.model, counterparts, dtypes, self._request.rtol)
 
     def _add_notes(self, measures: Measures, expected: Expected) -> None:
@@ -97,8 +101,6 @@ class Examination:
             return
         if measures.unequal_copies and math.isfinite(expected.norm):
             self.notes.append(notes.UNEQUAL_COPIES)
-        if expected.bounds.norm > notes.WIDE_BOUND:
-            self.notes.append(notes.WIDE)
 
     def _observe(self, prober: JobProber) -> Observation | RanksFailed:
         try:
@@ -116,8 +118,7 @@ class Examination:
             verdict = dataclasses.replace(verdict, checks=checks)
         if verdict.failed():
             return Judged(verdict, call, attempt(lambda: self._diagnose(call, verdict, prober, measures)))
-        if call.expected.bounds.norm >= 1:
-            reason = "Rounding allows so large an error in the norm here that even 0 would pass. Audit in fp32."
+        if reason := _why_only_within_the_worst_case(call, verdict):
             return NotJudged("skip", reason)
         return Judged(verdict, call)
 
@@ -161,7 +162,7 @@ class Examination:
             if synced.judge().wrong and (obstacle := _why_already_clipped(synced, expected)):
                 factor = synced.typical_factor
             self._of_reference = synced.judge(factor)
-            if self._request.rtol is None and FORMATS[synced.computed_in].digits < FORMATS["fp32"].digits:
+            if self._request.rtol is None and ROUNDOFFS[synced.computed_in] > ROUNDOFFS["fp32"]:
                 self.notes.append(notes.sixteen_bits(synced.computed_in, synced.rtol(factor)))
         own = self._of_reference
         if isinstance(outcome, NotJudged) and own.wrong:
@@ -228,3 +229,17 @@ def _why_already_clipped(synced: Synced, expected: Expected) -> str:
         f"{min(factor, 1 / factor):.4g} times the other side's. That would hide a factor that is wrong in all of them. "
         "Call the audit before any clipping."
     )
+
+
+def _why_only_within_the_worst_case(call: Observation, verdict: Verdict) -> str:
+    """The bound grows with the ranks and with the length of a sum, until a fault fits into it. Rounding rarely does."""
+    roundoff = FORMATS[call.expected.dtype].roundoff
+    for name, roundings in ((CheckName.NORM, 0), (CheckName.COEFFICIENT, bounds.COEFFICIENT + bounds.APPLYING)):
+        error = (verdict.checks[name].error or 0.0) if name in verdict.checks else 0.0
+        epsilon = call.expected.eps / call.expected.norm if roundings and call.expected.norm else 0.0
+        if error > max((bounds.USUAL + roundings) * roundoff, _USUAL_IN_A_LONG_SUM) + epsilon:
+            return (
+                f"The {name} is {error:.2g} of itself off. Rounding could do that at worst, and so could a fault. "
+                "Take the norm in a wider dtype."
+            )
+    return ""

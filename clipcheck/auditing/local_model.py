@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from clipcheck.auditing.clip_state import SavedState
 from clipcheck.auditing.local_params import LocalParam
-from clipcheck.auditing.saved import SavedAttributes, SavedTensor, save
+from clipcheck.auditing.saved import SavedTensor, save
 from clipcheck.capture.chunks import Elements, Workspace, copy_in_chunks
 
 
@@ -16,10 +17,10 @@ class LocalModel:
     """This rank's parameters, by their names in the whole model, with copies of their weights and gradients."""
 
     def __init__(self, params: Mapping[str, LocalParam], tensors: Sequence[Tensor], stateful: Iterable[object]) -> None:
-        """`tensors` are what the clip is given, and `stateful` the objects whose attributes a call may change."""
+        """`tensors` are what the clip is given, and `stateful` the objects through which a call may leave a trace."""
         self.params = params
         self._tensors = {tensor: tensor.grad for tensor in tensors}
-        self._attributes = list(map(SavedAttributes, stateful))
+        self._state = SavedState(stateful, [*tensors, *(grad for grad in self._tensors.values() if grad is not None)])
         weights = {param.tensor_name: param.parameter for param in params.values()}
         grads = {param.tensor_name: param.grad for param in params.values() if param.grad is not None}
         saved = save([*weights.values(), *grads.values()])
@@ -78,8 +79,7 @@ class LocalModel:
         if self._loaded == scale:
             return
         self._loaded = None
-        for attributes in self._attributes:
-            attributes.restore()
+        self._state.restore()
         if not self._weights_are_intact:
             self.restore_weights()
         for grad in self._grads.values():

@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.amp import GradScaler
 
 from clipcheck import torch_private
-from clipcheck.auditing.saved import SavedAttributes, SavedTensor, save
+from clipcheck.auditing.clip_state import SavedState
+from clipcheck.auditing.saved import SavedTensor, save
 
 
 class LossScaling:
@@ -24,7 +25,7 @@ class LossScaling:
         self._given = scaler
         self._audited = set(map(id, parameters))
         self._exits = contextlib.ExitStack()
-        self._scalers: dict[int, SavedAttributes] = {}
+        self._scalers: dict[int, SavedState] = {}
         self._other_grads: dict[int, SavedTensor] = {}
         """The gradients that the clip unscales because they share an optimizer with the audited ones."""
         self._unscaled_at_start: set[int] = set()
@@ -67,7 +68,7 @@ class LossScaling:
         if id(scaler) not in self._scalers:
             listener = functools.partial(self._on_unscaling, scaler)
             self._exits.enter_context(torch_private.before_unscaling(scaler, listener))
-            self._scalers[id(scaler)] = SavedAttributes(scaler)
+            self._scalers[id(scaler)] = SavedState([scaler])
 
     def _adopt(self, scaler: GradScaler) -> None:
         self.scale = scaler.get_scale()

@@ -6,9 +6,6 @@ from collections.abc import Mapping
 from clipcheck.core.expected import Expected
 from clipcheck.core.results import AdviceRecord
 
-WIDE_BOUND = 0.05
-"""Above this bound, the result warns that a fault could hide."""
-
 
 def _note(kind: str, title: str, sentence: str) -> AdviceRecord:
     return AdviceRecord(kind=kind, title=title, sentence=sentence)
@@ -19,11 +16,6 @@ UNEQUAL_COPIES = _note(
     "unequal-copies",
     "Copies differ by rounding",
     "Copies of some gradients differ by rounding before the clip, so ranks need not agree bit for bit.",
-)
-WIDE = _note(
-    "wide-bound",
-    "The bound is wide",
-    "Rounding allows a large error in the norm here, and a small fault could hide in it. Audit in fp32 too.",
 )
 AT_MAX_NORM = _note(
     "already-clipped",

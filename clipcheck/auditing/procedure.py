@@ -56,7 +56,7 @@ def _run(request: Request) -> AuditResult:
         audited=True,
         model_parts=found.model_parts,
     )
-    model = LocalModel(layout.own, list(found.facts), [*found.fsdp1_units, *_owners(request.clip)])
+    model = LocalModel(layout.own, list(found.facts), [*found.fsdp1_units, request.clip])
     scaling = LossScaling(resolved.scaler, found.facts)
     clipper = Control() if resolved.clipper is None else resolved.clipper  # without a clip, only its epsilon is read
     job = AuditedJob(
@@ -73,12 +73,6 @@ def _run(request: Request) -> AuditResult:
     result = to_result(_describe_case(request, resolved, layout), outcome, time.perf_counter() - start)
     result = msgspec.structs.replace(result, params=examination.figures(), advice=[*examination.notes, *result.advice])
     return AuditResult(_describe_run(resolved, context.device), result, examination.norm, channel.rank)
-
-
-def _owners(clip: object) -> list[object]:
-    """Return the objects in which a clip keeps its own state: itself, and the object whose method it is."""
-    function = getattr(clip, "func", clip)
-    return [function, getattr(function, "__self__", None)]
 
 
 def _largest_mesh(params: Iterable[LocalParam]) -> DeviceMesh | None:

@@ -1,11 +1,8 @@
-"""Keeps tensors, objects' attributes and random state, and puts them back bit for bit."""
+"""Keeps tensors and random state, and puts them back bit for bit."""
 
-import copy
 import random
-from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,8 +13,6 @@ from clipcheck.capture.chunks import Workspace, chunks, copy_in_chunks, move
 from clipcheck.torch_private import dtensor_state, local, restore_dtensor_state
 
 _ALIGNMENT = 64
-_DEPTH = 3
-"""This reaches a scaler's flags: its attributes, their states by optimizer, and the flags of each by device."""
 
 
 class SavedTensor:
@@ -81,40 +76,6 @@ def is_dense(tensor: Tensor) -> bool:
     if torch.nn.parameter.is_lazy(values) or values.is_meta or values.is_nested or values.is_quantized:
         return False
     return values.layout == torch.strided and not hasattr(values, "__tensor_flatten__")
-
-
-class SavedAttributes:
-    """An object's attributes, with what its own dicts, lists and scalar tensors hold. Other objects are not entered."""
-
-    def __init__(self, owner: object) -> None:
-        self._containers: list[tuple[Any, Any]] = []
-        self._scalars: list[tuple[Tensor, Tensor]] = []
-        self._save(getattr(owner, "__dict__", None), _DEPTH)
-
-    def _save(self, value: Any, depth: int) -> None:
-        if type(value) is Tensor and is_dense(value) and value.numel() == 1 and not value.is_inference():
-            self._scalars.append((value.data, value.detach().clone()))
-        elif isinstance(value, dict):
-            self._containers.append((value, dict(value)))
-            for each in value.values() if depth else ():
-                self._save(each, depth - 1)
-        elif type(value) in (list, deque):
-            self._containers.append((value, copy.copy(value)))
-
-    def restore(self) -> None:
-        """Put everything back in place, so that other references to it see the same."""
-        for tensor, value in self._scalars:
-            tensor.copy_(value)
-        for container, held in self._containers:
-            if isinstance(container, dict):
-                for key in container.keys() - held.keys():
-                    del container[key]
-                for key, value in held.items():
-                    if key not in container or container[key] is not value:
-                        container[key] = value
-            elif list(map(id, container)) != list(map(id, held)):
-                container.clear()
-                container.extend(held)
 
 
 @contextmanager

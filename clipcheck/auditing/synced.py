@@ -19,7 +19,7 @@ from clipcheck.capture.chunks import Elements, Workspace
 from clipcheck.capture.names import named_tensors
 from clipcheck.capture.tensors import dtype_name
 from clipcheck.core.errors import InputError, suggest
-from clipcheck.core.floats import FORMATS, coarsest
+from clipcheck.core.floats import FORMATS, ROUNDOFFS, coarsest
 from clipcheck.core.geometry import window
 from clipcheck.core.param_layout import ParamLayout
 from clipcheck.core.shards import Shard
@@ -98,7 +98,7 @@ def _products(got: Elements | None, expected: Elements | None, workspace: Worksp
     return _Products(*sums.tolist())
 
 
-def _compare(model: LocalModel, name: str, whole: Tensor) -> _Comparison:
+def _compare(model: LocalModel, name: str, whole: Tensor, ranks: int) -> _Comparison:
     param, length, expected = model.params[name], 0.0, None
     if whole.grad is not None:
         grad = whole.grad.detach()
@@ -111,7 +111,9 @@ def _compare(model: LocalModel, name: str, whole: Tensor) -> _Comparison:
     products = _products(got, expected, model.workspace(param.device)) if got or expected else None
     has_place = param.piece is not None or not param.placement.is_plain_shard
     # Autocast leaves the layers that have vectors for weights in fp32, so only matrices tell.
-    is_short = precision.came_from_16_bits(got.tensor) if got and whole.ndim > 1 else None
+    is_short = precision.came_from_16_bits(got.tensor, ranks) if got and whole.ndim > 1 else None
+    if is_short is False and whole.grad is not None:
+        is_short = bool(precision.came_from_16_bits(whole.grad.detach()))
     return _Comparison(length, whole.numel(), dtype_name(whole), products, has_place, is_short)
 
 
@@ -158,7 +160,7 @@ class Synced:
         declared_dtypes: Collection[str],
         rtol: float | None,
     ) -> None:
-        own = {name: _compare(model, name, counterparts[param]) for name, param in model.params.items()}
+        own = {name: _compare(model, name, counterparts[param], channel.size) for name, param in model.params.items()}
         of_rank = channel.gather(own, dict[str, _Comparison])
         self._pairs: dict[str, list[Compared]] = {}
         self._directed: set[str] = set()
@@ -185,7 +187,7 @@ class Synced:
         signs = [each.came_from_16_bits for own in of_rank for each in own.values()]
         if computed.isdisjoint({"bf16", "fp16"}) and signs.count(True) > signs.count(False):
             computed.add("bf16")
-        self.computed_in = coarsest(computed)
+        self.computed_in = max(computed, key=ROUNDOFFS.__getitem__)
         self._given_rtol = rtol
 
     @property
@@ -212,7 +214,7 @@ class Synced:
         allowed = {}
         for name in self._pairs:
             # A gradient that is zero in theory, such as an attention key's bias, holds only its neighbours' rounding.
-            roundoff = FORMATS[self.computed_in].roundoff if self._given_rtol is None else rtol**2
+            roundoff = ROUNDOFFS[self.computed_in] if self._given_rtol is None else rtol**2
             if self._is_more_than_rounding(name, rtol):
                 roundoff = min(roundoff, FORMATS["fp32"].roundoff)
             allowed[name] = rtol * lengths[name] + MULTIPLE * roundoff * typical * math.sqrt(self._sizes[name])

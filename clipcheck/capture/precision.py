@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
 from clipcheck import torch_private
-from clipcheck.core.floats import FORMATS, NAMES
+from clipcheck.core.floats import FORMATS, NAMES, ROUNDOFFS
 from clipcheck.core.simulated import is_simulated
 from clipcheck.judge.tensors import MULTIPLE
 
@@ -18,6 +18,17 @@ WIDEST = 0.25
 """A factor of 2, or one of two equal terms left out, is an error of at least 1/2. The bound stays at half of that."""
 _SAMPLE = 256
 _LOW_BITS = 0x3F
+_NEAR = 3
+_CONVOLUTIONS = (
+    nn.Conv1d,
+    nn.Conv2d,
+    nn.Conv3d,
+    nn.ConvTranspose1d,
+    nn.ConvTranspose2d,
+    nn.ConvTranspose3d,
+    nn.RNNBase,
+)
+"""cuDNN runs these, in TF32 unless it is told otherwise."""
 
 
 def declared_dtypes(modules: Iterable[nn.Module]) -> set[str]:
@@ -26,6 +37,15 @@ def declared_dtypes(modules: Iterable[nn.Module]) -> set[str]:
     policies += [each.mixed_precision for each in modules if isinstance(each, FullyShardedDataParallel)]
     names = {str(dtype).removeprefix("torch.") for each in policies for dtype in (each.param_dtype, each.reduce_dtype)}
     return {NAMES[name] for name in names & NAMES.keys()}
+
+
+def product_dtypes(modules: Iterable[nn.Module], device: torch.device) -> set[str]:
+    """Return what the fp32 inputs of the model's matrix products and convolutions are rounded to."""
+    found = {matmul_dtype(device)}
+    has_convolution = any(isinstance(each, _CONVOLUTIONS) for each in modules)
+    if has_convolution and is_real_gpu(device) and torch_private.uses_tf32(is_convolution=True):
+        found.add("tf32")
+    return found
 
 
 def is_real_gpu(device: torch.device) -> bool:
@@ -46,17 +66,37 @@ def matmul_dtype(device: torch.device) -> str:
     return {1.0: "bf16", 1 + 2.0**-9: "tf32"}.get(kept, "fp32")
 
 
-def came_from_16_bits(grad: Tensor) -> bool | None:
+def came_from_16_bits(grad: Tensor, ranks: int = 1) -> bool | None:
     """Return whether an fp32 gradient is a short sum of 16-bit values, as under autocast, or None if it does not show.
 
-    Most such sums end in six zero bits, which one in 64 other values does.
+    Most such sums end in six zero bits, which one in 64 other values does. A mean over a number of ranks that is no
+    power of two is multiplied back, and then lies within a few roundings of a value that ends in eight.
     """
     if grad.dtype != torch.float32 or not grad.numel():
         return None
     positions = np.unique(np.linspace(0, grad.numel() - 1, _SAMPLE).astype(np.int64))
     values = grad.take(torch.from_numpy(positions).to(grad.device)).cpu().numpy()
-    bits = values[values != 0].view(np.int32)
-    return bool(np.mean(bits & _LOW_BITS == 0) > 0.5) if bits.size else None
+    values = values[values != 0]
+    if not values.size:
+        return None
+    if np.mean(values.view(np.int32) & _LOW_BITS == 0) > 0.5:
+        return True
+    odd_part = ranks // (ranks & -ranks)
+    for divisor in (number for number in range(3, odd_part + 1, 2) if odd_part % number == 0):
+        sums = (values * np.float32(divisor)).view(np.int32)
+        if np.mean((sums + _NEAR) & 0xFF <= 2 * _NEAR) > 0.4:
+            return True
+    return False
+
+
+def has_stalled(grad: Tensor) -> bool:
+    """Return whether most elements of a vector differ only by powers of two.
+
+    A sum in 16 bits ends on one, once its terms are too small to change it. torch's CPU kernels for norm layers add so.
+    """
+    magnitudes = grad.detach().to("cpu", torch.float32).abs().numpy()
+    mantissas = np.frexp(magnitudes[magnitudes > 0])[0]
+    return mantissas.size >= 4 and 2 * np.unique(mantissas, return_counts=True)[1].max() > mantissas.size
 
 
 def default_rtol(stored: str, computed: str, factors: Sequence[float], residuals: Sequence[float]) -> float:
@@ -67,8 +107,8 @@ def default_rtol(stored: str, computed: str, factors: Sequence[float], residuals
     changes the factor, or only some parameters, or most of the digits. So the median residual measures the rounding.
     """
     half_the_digits = math.sqrt(FORMATS[stored].roundoff)
-    roundoff = FORMATS[computed].roundoff
-    if FORMATS[computed].digits >= FORMATS["fp32"].digits or not factors:
+    roundoff = ROUNDOFFS[computed]
+    if roundoff <= ROUNDOFFS["fp32"] or not factors:
         return max(half_the_digits, math.sqrt(roundoff))
     measured = statistics.median_low(residuals)
     is_rounding = measured <= math.sqrt(roundoff) and abs(statistics.median(factors) - 1) <= MULTIPLE * roundoff

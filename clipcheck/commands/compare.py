@@ -1,6 +1,7 @@
 """`clipcheck compare`: judges recordings, each by itself and against the first."""
 
 import argparse
+import dataclasses
 import os
 from collections import Counter
 from collections.abc import Sequence
@@ -11,13 +12,19 @@ from clipcheck.commands import reporting
 from clipcheck.core.errors import InputError
 from clipcheck.recording.judging.together import judge
 from clipcheck.recording.reading import read_recording
+from clipcheck.recording.records import NO_CLIP
+from clipcheck.reports import writing
 
 
 def compare(options: argparse.Namespace) -> int:
     """Judge the recordings, and return the exit code."""
     entries = known.read_entries(options.known)
     paths = [options.reference, *options.others]
+    writing.check_replaceable(options.report_dir)
     recordings = [read_recording(path, name) for path, name in zip(paths, _names(paths), strict=True)]
+    for recording in recordings if options.clip else ():
+        first = recording.launches[0]
+        recording.launches[0] = dataclasses.replace(first, settings=dataclasses.replace(first.settings, clip=NO_CLIP))
     return reporting.report(judge(recordings), options.report_dir, entries, options.words, options.bitwise)
 
 

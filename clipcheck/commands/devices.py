@@ -52,7 +52,7 @@ def needs_gpus(run: Run) -> bool:
         return has_looked or bool(_NEEDS_GPUS.search(run.launched.tail))
     if run.launched.ending.how == "failed":  # in a later step, as when it logs the GPU's memory
         return bool(re.search(r"Error.*(cuda|nvidia)", run.launched.tail, re.IGNORECASE))
-    return has_looked and (run.recording.has_stray_processes or repeats_one_device(run.recording))
+    return has_looked and (run.recording.stray_processes > 0 or repeats_one_device(run.recording))
 
 
 def may_want_more_ranks(run: Run) -> bool:

@@ -1,6 +1,7 @@
 """Defines the options of `record`, `compare` and `parity`, and checks them."""
 
 import argparse
+import ast
 import math
 import re
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 
 from clipcheck.core.errors import InputError, suggest
 from clipcheck.recording.declarations import read_declarations
-from clipcheck.recording.records import FIRST_STEPS, Declarations
+from clipcheck.recording.records import FIRST_STEPS, NO_CLIP, Declarations
 
 _NAME = re.compile(r"\w[\w.+-]{0,99}")
 
@@ -25,19 +26,51 @@ def _seconds(text: str) -> float:
     return float(text)
 
 
+def _names_in(file: Path) -> set[str] | None:
+    """Return every name that a Python file could define, or None if that does not show without running it."""
+    try:
+        nodes = list(ast.walk(ast.parse(file.read_bytes())))
+    except (OSError, SyntaxError, ValueError):  # the job may have a later Python
+        return None
+    names = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+    names |= {node.asname or node.name.partition(".")[0] for node in nodes if isinstance(node, ast.alias)}
+    names |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    return None if "*" in names else names
+
+
 def _clip(text: str) -> str:
+    if text == NO_CLIP:
+        return text
     where, _, name = text.rpartition(":")
     if not where or not all(part.isidentifier() for part in name.split(".")):
-        raise argparse.ArgumentTypeError(f"{text!r} should be pkg.mod:function or file.py:function")
+        raise argparse.ArgumentTypeError(f"{text!r} should be pkg.mod:function, file.py:function or none")
     if not where.endswith(".py"):
         return text
     if not Path(where).is_file():
         raise argparse.ArgumentTypeError(f"there is no file {where}. Check the path")
+    names, first = _names_in(Path(where)), name.partition(".")[0]
+    if names is not None and first not in names:
+        raise argparse.ArgumentTypeError(f"{where} defines no {first}.{suggest(first, names)} Check the name")
     return f"{Path(where).resolve()}:{name}"
 
 
+class _Once(argparse.Action):
+    """Refuses a second value, which would silently take the place of the first."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, option: str | None = None) -> None:
+        if getattr(namespace, self.dest) not in (None, value):
+            parser.error(f"{option} is given twice. Give it once.")
+        setattr(namespace, self.dest, value)
+
+
 def _add_for_jobs(add: Any) -> None:
-    add("--clip", type=_clip, metavar="FUNCTION", help="a clip that is written by hand: pkg.mod:name or file.py:name")
+    add(
+        "--clip",
+        action=_Once,
+        type=_clip,
+        metavar="FUNCTION",
+        help="a clip that is written by hand, as pkg.mod:name or file.py:name; or none, for a job that has no clip",
+    )
     add("--device", choices=("sim", "cpu", "cuda"), help="sim gives the job simulated GPUs, and cpu hides real ones")
     add("--timeout", type=_seconds, metavar="S", help="end a job that runs longer than this")
 
@@ -58,7 +91,7 @@ def add_record_options(add: Any) -> None:
     add("--steps", type=_count, metavar="N", help=f"stop the job after N steps. Otherwise {FIRST_STEPS} are recorded.")
     add("--every", type=_count, metavar="N", help="after the first steps, record every N-th")
     _add_for_jobs(add)
-    add("--declare", type=Path, metavar="FILE", help="where plain shards lie and how names map, in TOML")
+    add("--declare", action="append", default=[], type=Path, metavar="FILE", help="plain shards and names, in TOML")
     add("--start-from", type=Path, metavar="DIR", help="load the initial weights of this recording")
     add("--keep-weights", action="store_true", help="keep the initial weights whole, for another run's --start-from")
     _add_known(add)
@@ -69,13 +102,14 @@ def add_compare_options(add: Any) -> None:
     """Add the options of `compare`."""
     add("reference", type=Path, metavar="REFERENCE_DIR", help="a recording. By itself, it is judged alone.")
     add("others", nargs="*", type=Path, metavar="DIR", help="the recordings to compare with it")
+    add("--clip", choices=[NO_CLIP], help="say that the jobs have no clip")
     _add_for_comparisons(add)
 
 
 def add_parity_options(add: Any) -> None:
     """Add the options of `parity`."""
     add("--run", action="append", default=[], metavar="NAME=COMMAND", help="a job. The first is the reference.")
-    add("--steps", type=_count, default=FIRST_STEPS, metavar="N", help="stop each job after N steps (default: 3)")
+    add("--steps", type=_count, metavar="N", help="stop each job after N steps (default: 3)")
     _add_for_jobs(add)
     add("--declare", action="append", default=[], metavar="[NAME=]FILE", help="as for record, for one job or for all")
     add("--start-from", metavar="NAME|DIR", help="load the initial weights of the first job, or of a recording")
@@ -112,14 +146,15 @@ def commands_of(runs: list[str]) -> dict[str, str]:
 
 
 def declarations_of(given: list[str], names: list[str]) -> dict[str, Declarations]:
-    """Return what is declared of each job. A file for one job takes the place of a file for all."""
-    found = dict.fromkeys(names, Declarations())
-    for word in sorted(given, key=lambda word: not Path(word).exists()):
+    """Return what is declared of each job. The files for one job come before those for all."""
+    for_all: list[Path] = []
+    for_one: dict[str, list[Path]] = {name: [] for name in names}
+    for word in given:
         name, _, file = word.partition("=")
         if Path(word).exists() or not file:
-            found = dict.fromkeys(names, read_declarations(Path(word)))
+            for_all.append(Path(word))
         elif name in names:
-            found[name] = read_declarations(Path(file))
+            for_one[name].append(Path(file))
         else:
             raise InputError(f"--declare {word}: no --run is named {name!r}.{suggest(name, names)} Check the name.")
-    return found
+    return {name: read_declarations(*own, *for_all) for name, own in for_one.items()}

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from clipcheck import known
+from clipcheck.aligning import probing
 from clipcheck.aligning.comparison import Aligned, align
 from clipcheck.aligning.records import Instructions
 from clipcheck.aligning.trials import Run, Trials
@@ -16,15 +17,19 @@ from clipcheck.commands import devices, reporting
 from clipcheck.commands.options import commands_of, declarations_of
 from clipcheck.commands.record import starting_from
 from clipcheck.core.causes import CauseKind
+from clipcheck.core.secrets import masked
 from clipcheck.recording import folders
+from clipcheck.recording.judging.coverage import gaps_of, idle_clip
 from clipcheck.recording.judging.jobs import JudgedJob
 from clipcheck.recording.judging.together import judge
 from clipcheck.recording.launching import Launched
 from clipcheck.recording.reading import read_recording
-from clipcheck.recording.records import CPU_UNLESS_NEEDED, Settings
+from clipcheck.recording.records import CPU_UNLESS_NEEDED, FIRST_STEPS, Settings
+from clipcheck.reports import writing
 
 RECORDINGS = "recordings"
 """The recordings are kept in this folder of the report's."""
+_MORE_STEPS = 12
 
 
 class _NeedsGpus(Exception):
@@ -35,24 +40,36 @@ def parity(options: argparse.Namespace) -> int:
     """Record the jobs, compare them with the first, and return the exit code."""
     entries = known.read_entries(options.known)
     device = devices.chosen_device(options.device, may_simulate=True)
+    writing.check_replaceable(options.report_dir)
+    steps = options.steps or FIRST_STEPS
     with contextlib.closing(Trials(options.timeout)) as trials, np.errstate(all="ignore"):
         try:
-            runs = _Runs(options, trials, device)
-            runs.make()
+            runs = _Runs(options, trials, device, steps)
+            jobs = runs.make()
         except _NeedsGpus as job:
             _say(f"{job} needs GPUs, and this machine has none. Every job gets simulated GPUs.")
-            runs = _Runs(options, trials, "sim")
-            runs.make()
-    jobs = judge([read_recording(runs.folders[name]) for name in runs.launched])
+            device = "sim"
+            runs = _Runs(options, trials, device, steps)
+            jobs = runs.make()
+        if options.steps is None and _may_show_more_later(jobs):
+            _say(f"Some gradients were zero in every step. Trying {_MORE_STEPS} steps.")
+            runs = _Runs(options, trials, device, _MORE_STEPS)
+            jobs = runs.make()
     code = reporting.report(jobs, options.report_dir, entries, options.words, options.bitwise)
     for name, launched in runs.failed_followers.items():
         reporting.show_ending(name, launched)
     unfinished = {}
     for judged, (name, launched) in zip(jobs, runs.launched.items(), strict=True):
         _show_suggested_declarations(judged)
-        if not launched.ending.is_orderly or (judged.gaps and len(judged.recording.steps) < options.steps):
+        if not launched.ending.is_orderly or (gaps_of(judged) and len(judged.recording.steps) < steps):
             unfinished[name] = launched
     return reporting.with_endings(code, unfinished)
+
+
+def _may_show_more_later(jobs: list[JudgedJob]) -> bool:
+    """Layers that start from zeros pass no gradient back at first."""
+    has_steps_left = all(ending and ending.how == "stopped" for job in jobs for ending in job.recording.endings)
+    return has_steps_left and any(job.always_zero for job in jobs[1:]) and not any(job.verdict.failed() for job in jobs)
 
 
 def _say(text: str) -> None:
@@ -61,43 +78,48 @@ def _say(text: str) -> None:
 
 def _show_suggested_declarations(job: JudgedJob) -> None:
     path = job.recording.folder / folders.SUGGESTED_DECLARATIONS
-    if any(str(path) in gap.unlock for gap in job.gaps):
+    if any(str(path) in gap.unlock for gap in gaps_of(job)):
         print(f"\n{path}, filled in as far as is known:\n\n{path.read_text(encoding='utf-8')}")
 
 
 class _Runs:
     """Every run of one `parity` on one kind of device."""
 
-    def __init__(self, options: argparse.Namespace, trials: Trials, device: str) -> None:
-        self._options, self._trials = options, trials
+    def __init__(self, options: argparse.Namespace, trials: Trials, device: str, steps: int) -> None:
+        self._options, self._trials, self._steps = options, trials, steps
         self._commands = commands_of(options.run)
         self._declared = declarations_of(options.declare, list(self._commands))
-        self._settings = Settings(options.steps, clip=options.clip, device=device, gpus=devices.USUAL_GPUS)
+        self._settings = Settings(steps, clip=options.clip, device=device, gpus=devices.USUAL_GPUS)
         self._unaligned = Instructions() if device == "sim" or options.start_from else None
         """Without aligning, a job is a trial only if its weights are not what they would be without clipcheck."""
         self.folders = {name: options.report_dir / RECORDINGS / name for name in self._commands}
+        for folder in self.folders.values():
+            folders.check_replaceable(folder)
         self.launched: dict[str, Launched] = {}
         self.failed_followers: dict[str, Launched] = {}
 
-    def make(self) -> None:
-        """Record the reference, and then each job with the runs that its comparison needs."""
+    def make(self) -> list[JudgedJob]:
+        """Record the reference, and then each job with the runs that its comparison needs. Return them judged."""
         first, *others = self._commands
         source, folder = self._options.start_from, self.folders[first]
         starts_from_first = bool(source) and (source == first or Path(source).resolve() == folder.resolve())
         if source and not starts_from_first:
             replaced = list(self.folders.values())
-            self._settings = starting_from(self._settings, Path(source), replaced, self._options.timeout)
+            self._settings = starting_from(self._settings, Path(source), replaced)
         with self._trials.store() as store:
             settings = dataclasses.replace(self._settings_of(first), keep_weights=starts_from_first, gpus=1)
-            keeping = Instructions(turns_dropout_off=True, store=str(store), room_for_steps=self._options.steps)
+            keeping = Instructions(turns_dropout_off=True, store=str(store), room_for_steps=self._steps)
             reference = self._record(first, settings, keeping)
             if starts_from_first and reference.recording.steps:
-                self._settings = starting_from(self._settings, folder, [], None)
+                self._settings = starting_from(self._settings, folder, [])
             for name in others if reference.launched.ending.is_orderly else ():
                 with self._trials.store() as job_store:
                     self._make_job(name, reference, job_store)
                 if self.launched[name].ending.how == "interrupted":
                     break
+        for name, launched in self.launched.items():
+            folders.note_further_runs(self.folders[name], launched.ending)
+        return judge([read_recording(self.folders[name]) for name in self.launched])
 
     def _settings_of(self, name: str) -> Settings:
         return dataclasses.replace(self._settings, declared=self._declared[name])
@@ -106,7 +128,7 @@ class _Runs:
         instructions = aligned if self._options.align else self._unaligned
 
         def start(settings: Settings) -> Run:
-            _say(f"recording {name}: {self._commands[name]}")
+            _say(f"recording {name}: {masked(self._commands[name])}")
             return self._trials.run(
                 self.folders[name], name, ["sh", "-c", self._commands[name]], settings, instructions
             )
@@ -124,13 +146,21 @@ class _Runs:
             self._count_ranks_on_gpus(job)
         if not (job.launched.ending.is_orderly and job.recording.steps and reference.recording.steps):
             return
-        aligned = Aligned(reference, Instructions())
+        aligned = Aligned(job, reference, Instructions())
         if self._options.align:
             aligned = align(self._trials, store, job, reference, lambda settings: self._record(name, settings, keeping))
         if aligned.failed is not None:
             self.failed_followers[f"As it followed {name}, {reference.recording.name}"] = aligned.failed.launched
+        jobs = judge([reference.recording, read_recording(self.folders[name])])
         if self._options.measure is not False:
-            self._measure(name, reference, aligned)
+            self._measure(jobs, reference, aligned)
+        if self._options.align and self._needs_probe(jobs[1]):
+            probing.probe(self._trials, aligned.job, jobs[1], reference, aligned.instructions)
+
+    def _needs_probe(self, job: JudgedJob) -> bool:
+        """A job that fails anyway needs none, unless that failure may be a known one."""
+        is_compared = job.comparer is not None and bool(job.comparer.verdicts) and job.alignment.gap is None
+        return is_compared and idle_clip(job) is not None and (bool(self._options.known) or not job.verdict.failed())
 
     def _count_ranks_on_gpus(self, job: Run) -> None:
         name = job.recording.name
@@ -140,12 +170,11 @@ class _Runs:
         if run.recording.world_size > 1:
             raise _NeedsGpus(name)
 
-    def _measure(self, name: str, reference: Run, aligned: Aligned) -> None:
+    def _measure(self, jobs: list[JudgedJob], reference: Run, aligned: Aligned) -> None:
         """Record the reference again, from weights that are moved by one rounding in the coarser of two precisions."""
         compared = aligned.reference.recording
         if folders.launches(compared.folder / folders.NUDGED):
             return
-        jobs = judge([reference.recording, read_recording(self.folders[name])])
         causes = jobs[1].comparer.causes if jobs[1].comparer else []
         may_be_rounding = any(cause.kind is CauseKind.UNEXPLAINED for cause in causes)
         if (self._options.measure or may_be_rounding) and jobs[0].first_outline is not None:

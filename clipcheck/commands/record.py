@@ -14,8 +14,9 @@ from clipcheck.commands import devices, reporting
 from clipcheck.core.errors import InputError
 from clipcheck.recording.declarations import read_declarations
 from clipcheck.recording.judging.together import judge
-from clipcheck.recording.records import Declarations, Settings
+from clipcheck.recording.records import Settings
 from clipcheck.recording.starting import initial_weights
+from clipcheck.reports import writing
 
 
 def record(options: argparse.Namespace) -> int:
@@ -24,24 +25,25 @@ def record(options: argparse.Namespace) -> int:
     if not command:
         raise InputError("give the job's command after `--`, as in `clipcheck record --out run -- python train.py`.")
     entries = known.read_entries(options.known)
-    declared = read_declarations(options.declare) if options.declare else Declarations()
+    declared = read_declarations(*options.declare)
+    writing.check_replaceable(options.out)
     device = devices.chosen_device(options.device, may_simulate=False)
     settings = Settings(options.steps, options.every, options.clip, declared, options.keep_weights)
     settings = dataclasses.replace(settings, device=device, gpus=devices.USUAL_GPUS)
     if options.start_from:
-        settings = starting_from(settings, options.start_from, [options.out], options.timeout)
+        settings = starting_from(settings, options.start_from, [options.out])
 
     # A job that runs to its end keeps its checkpoints, whatever it was given.
     instructions = Instructions() if options.steps and (device == "sim" or options.start_from) else None
-    with contextlib.closing(Trials(options.timeout, shows_output=True)) as trials:
+    with contextlib.closing(Trials(options.timeout, is_in_front=True)) as trials:
         start = functools.partial(trials.run, options.out, "", command, instructions=instructions)
         run = devices.with_enough_gpus(start, settings)
     code = reporting.report(judge([run.recording]), options.out, entries, options.words, bitwise=False)
     return reporting.with_endings(code, {} if run.launched.ending.is_orderly else {"The job": run.launched})
 
 
-def starting_from(settings: Settings, source: Path, replaced: Sequence[Path], timeout: float | None) -> Settings:
+def starting_from(settings: Settings, source: Path, replaced: Sequence[Path]) -> Settings:
     """Return the settings of a job that loads the initial weights of a recording, which must outlast it."""
     if source.resolve() in (path.resolve() for path in replaced):
         raise InputError(f"--start-from {source} is about to be replaced. Record into another folder.")
-    return dataclasses.replace(settings, start_from=str(initial_weights(source, timeout)))
+    return dataclasses.replace(settings, start_from=str(initial_weights(source)))

@@ -58,4 +58,4 @@ def report(
     print("\n".join([*(line for line, _ in terminal.summary(written)), views.wrote(paths)]))
     if any(result.outcome in BAD for result in results):
         return exit_codes.FAILED
-    return exit_codes.NOT_JUDGED if any(job.gaps for job in jobs) else exit_codes.PASSED
+    return exit_codes.NOT_JUDGED if any(result.is_unjudged_job for result in results) else exit_codes.PASSED

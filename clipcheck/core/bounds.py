@@ -18,6 +18,8 @@ MODULUS = 2
 """Roundings in taking the absolute value of a complex number."""
 APPLYING = 2
 """Roundings in applying it: the cast to the gradient's dtype, and the product."""
+USUAL = 3
+"""Roundings that a norm in 16 bits is off by in practice. `derive` counts the worst case, on many ranks."""
 
 
 @dataclass(frozen=True)

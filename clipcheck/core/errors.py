@@ -18,6 +18,11 @@ def cannot_write(what: object, error: OSError) -> InputError:
     return InputError(f"cannot write {what}: {error.strerror}. {step}")
 
 
+def not_ours(path: object) -> InputError:
+    """Return the error for a file that would be replaced, and that clipcheck did not write."""
+    return InputError(f"{path} would be replaced, and clipcheck did not write it. Choose another folder, or move it.")
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """Return ' Did you mean ...?' if one of the choices is close to the word, or else an empty string."""
     close = difflib.get_close_matches(word, list(choices), n=1)

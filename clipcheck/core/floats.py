@@ -31,6 +31,8 @@ FORMATS = {
     "fp64": Format("float64", 53, -1074, float(np.finfo(np.float64).max)),
 }
 NAMES = {format.torch_name: name for name, format in FORMATS.items()}
+ROUNDOFFS = {name: format.roundoff for name, format in FORMATS.items()} | {"tf32": FORMATS["fp16"].roundoff}
+"""Of every format in which a job may compute. No tensor is held in TF32."""
 COMPLEX = {"fp16": "complex32", "fp32": "complex64", "fp64": "complex128"}
 """torch's name for the dtype whose real and imaginary parts have that format."""
 

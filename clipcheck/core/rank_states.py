@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
+from clipcheck.core.secrets import masked
 from clipcheck.core.text import name_ranks
 
 FailureStatus = Literal["error", "hang", "crash"]
@@ -13,7 +14,7 @@ _LONGEST_DETAIL = 300
 
 @dataclass(frozen=True)
 class RankState:
-    """What one rank was doing, or how it had ended, when a job failed."""
+    """What one rank was doing, or how it had ended, when a job failed. Its texts are kept without secrets."""
 
     rank: int
     state: Literal["returned", "raised", "died", "waiting", "running"]
@@ -26,12 +27,16 @@ class RankState:
     message: str = ""
     """For a rank that raised, this is the first line of the exception's text, cut where `detail` is cut."""
 
+    def __post_init__(self) -> None:
+        for name in ("detail", "stack", "output", "message"):
+            object.__setattr__(self, name, masked(getattr(self, name)))
+
 
 def raised_state(rank: int, error: BaseException, stack: str = "") -> RankState:
     """Return the state of a rank that raised `error`. Its detail reads "ValueError: the first line"."""
     exception = type(error).__name__
     lead = f"{exception}: "
-    detail = f"{lead}{str(error).strip()}".splitlines()[0].rstrip(": ")[:_LONGEST_DETAIL]
+    detail = f"{lead}{masked(str(error).strip())}".splitlines()[0].rstrip(": ")[:_LONGEST_DETAIL]
     return RankState(rank, "raised", detail, stack, exception=exception, message=detail[len(lead) :])
 
 

@@ -20,6 +20,8 @@ RECORDED = "recorded"
 GENERATED = "generated"
 """The suite of the cases that `clipcheck fuzz` makes."""
 
+ON_SHARED_GPUS, ON_SIMULATED_GPUS = "shared GPUs", "simulated GPUs"
+
 NON_FINITE = "^(nan|inf|-inf)$"
 Number = Annotated[float, Meta(extra_json_schema={"pattern": NON_FINITE})]
 """A float that may be non-finite, and is then written as a string that matches NON_FINITE."""
@@ -189,11 +191,13 @@ class NowPassing(Struct, frozen=True, kw_only=True):
 
 
 class LooseEntry(Struct, frozen=True, kw_only=True):
-    """A known failure that names no cause, and so would hide another fault on the cases that it covered."""
+    """The entries of a file that name no cause, and so do not cover the failures that they list."""
 
     impl: str = ""
     file: str = ""
     count: int = 0
+    replacement: str = ""
+    """Tight entries for those failures, in TOML. An earlier release let the loose ones cover them, and gave none."""
 
 
 class SearchRecord(Struct, frozen=True, kw_only=True):
@@ -266,6 +270,8 @@ class Result(Struct, frozen=True, kw_only=True, tag_field="kind", tag="result"):
     advice: Sequence[AdviceRecord] = ()
     needs_gpus: int = 0
     """For a case that was skipped for want of GPUs, how many it needs."""
+    ran_on: str = ""
+    """For a case with more ranks than there are GPUs, ON_SHARED_GPUS or ON_SIMULATED_GPUS."""
     trouble: str = ""
     """What became of the ranks in an error, hang or crash, or in the timeout for which the case was left out."""
     features: Sequence[str] = ()
@@ -299,6 +305,8 @@ class Result(Struct, frozen=True, kw_only=True, tag_field="kind", tag="result"):
     """For a recorded job, the step that `first_step` and `params` show: the first that fails, or else the first."""
     notes: Sequence[str] = ()
     """For a recorded job, what was judged, by which bound, and what was not. For a shrunk case, what is left of it."""
+    not_judged: Sequence[str] = ()
+    """For a recorded job that fails, what was not judged beside that, and so could hide a further fault."""
 
     @property
     def variant(self) -> str:
@@ -324,8 +332,8 @@ class Result(Struct, frozen=True, kw_only=True, tag_field="kind", tag="result"):
 
     @property
     def is_unjudged_job(self) -> bool:
-        """Return whether it is a recorded job that neither failed nor could be judged in full."""
-        return self.suite == RECORDED and self.status not in JUDGED
+        """Return whether it is a recorded job that has no new failure, and could not be judged in full."""
+        return self.suite == RECORDED and (self.status not in JUDGED or (self.known and bool(self.not_judged)))
 
     def check(self, name: str) -> CheckRecord:
         """Return the named check, or an empty record if the result does not have it."""

@@ -15,6 +15,8 @@ from clipcheck.known import sizes
 from clipcheck.known.cause_patterns import CausePattern, causes_of
 from clipcheck.known.wordings import wordings
 
+ANY_CAUSE = "any"
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -35,6 +37,8 @@ class Entry:
     seed: int | None = None
     file: str = field(default="", compare=False)
     """Where the entry was read from. This is no key."""
+    is_loose: bool = False
+    """Whether its file leaves `causes` out, where it could have said "any". Then it covers nothing. This is no key."""
 
     def applies_to(self, run: Run, impl: str) -> bool:
         """Return whether the entry is for this implementation, on the run's backend and versions."""
@@ -71,7 +75,7 @@ class Entry:
         return any(cause.kind in kinds for cause in self.causes)
 
     def covers(self, cause: CauseRecord) -> bool:
-        """Return whether the entry names this cause. One that names no cause covers all."""
+        """Return whether the entry names this cause. One for any cause covers all."""
         return not self.causes or any(pattern.matches(cause) for pattern in self.causes)
 
     def explains(self, result: Result) -> set[str]:

@@ -8,9 +8,10 @@ import msgspec
 
 from clipcheck.core.results import BAD, JUDGED, LooseEntry, NowPassing, Result, Run
 from clipcheck.core.verdict import TROUBLES
-from clipcheck.known import seeds
+from clipcheck.known import deriving, seeds
 from clipcheck.known.cause_patterns import causes_of
 from clipcheck.known.entries import Entry
+from clipcheck.known.writing import as_toml
 
 Key = tuple[str, str, str]
 """An implementation, one of an entry's patterns, and that entry's reason."""
@@ -27,7 +28,8 @@ class Matcher:
         self._passed: Counter[Key] = Counter()
         self._failed: set[Key] = set()
         self._seen: defaultdict[str, set[str]] = defaultdict(set)
-        self._loose: Counter[tuple[str, str]] = Counter()
+        self._loose: defaultdict[tuple[str, str], list[Entry]] = defaultdict(list)
+        """For each implementation and file, the tight entries for the failures that its loose ones list."""
 
     def _listing(self, result: Result) -> list[tuple[Entry, str]]:
         """Return the entries that name the result's case, each with the pattern that does."""
@@ -35,7 +37,16 @@ class Matcher:
         return [(entry, pattern) for entry in entries if (pattern := entry.pattern_for(result))]
 
     def _candidates(self, result: Result) -> list[Entry]:
-        return [entry for entry, _ in self._listing(result)] or self._by_chance.get(result.impl, [])
+        if listing := self._listing(result):
+            return [entry for entry, _ in listing if not entry.is_loose]
+        return [entry for entry in self._by_chance.get(result.impl, ()) if entry.pattern_for(result)]
+
+    def _loose_entries(self, result: Result) -> list[Entry]:
+        """Return the entries without causes that would otherwise cover a failure which is not known."""
+        listing = [entry for entry, _ in self._listing(result)]
+        if result.status not in BAD or result.known or difference(result, listing):
+            return []
+        return [entry for entry in listing if entry.is_loose and entry.explains(result)]
 
     def covers(self, result: Result) -> bool:
         """Return whether entries cover each of a failure's problems, and each of its causes."""
@@ -48,6 +59,9 @@ class Matcher:
         if self.covers(result):
             reasons = dict.fromkeys(entry.reason for entry in self._candidates(result) if entry.explains(result))
             return msgspec.structs.replace(result, known=True, reason=" ".join(reasons))
+        if loose := self._loose_entries(result):
+            unlike = f"{loose[0].file} lists this case, but names no cause. The notes give the entry that does."
+            return msgspec.structs.replace(result, unlike_known=unlike)
         near = [
             entry
             for entry, pattern in self._listing(result)
@@ -72,9 +86,8 @@ class Matcher:
                 self._failed.add(key)
             elif set(entry.checks) & {*result.checks, *TROUBLES}:
                 self._passed[key] += 1
-        if result.known:
-            loose = {entry.file for entry, _ in listing if not entry.causes and entry.explains(result)}
-            self._loose.update((result.impl, file) for file in loose)
+        for entry in self._loose_entries(result)[:1]:
+            self._loose[result.impl, entry.file].append(deriving.entry_for(self._run, result, entry.reason))
 
     def now_passing(self, all_case_ids: Callable[[str], Iterable[str]]) -> list[NowPassing]:
         """Return the patterns whose cases all passed. `all_case_ids` gives those of an implementation's whole run.
@@ -91,8 +104,12 @@ class Matcher:
         ]
 
     def loose(self) -> list[LooseEntry]:
-        """Return the files whose entries covered failures without naming their causes."""
-        return [LooseEntry(impl=impl, file=file, count=count) for (impl, file), count in sorted(self._loose.items())]
+        """Return the files whose entries list failures without naming their causes, and what should replace those."""
+        found = []
+        for (impl, file), tight in sorted(self._loose.items()):
+            replacement = "\n".join(map(as_toml, deriving.merged(tight)))
+            found.append(LooseEntry(impl=impl, file=file, count=len(tight), replacement=replacement))
+        return found
 
 
 def difference(result: Result, entries: Sequence[Entry]) -> str:

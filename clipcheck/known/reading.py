@@ -15,12 +15,12 @@ from clipcheck.core.features import FEATURES
 from clipcheck.core.text_files import parse_nested, read_text
 from clipcheck.core.verdict import CHECKS, TROUBLES
 from clipcheck.known.cause_patterns import CausePattern
-from clipcheck.known.entries import Entry, ShippedEntry
+from clipcheck.known.entries import ANY_CAUSE, Entry, ShippedEntry
 from clipcheck.known.sizes import WITH_FACTOR, Range
 
 SCHEMA = 1
 _LISTS = ("impl", "cases", "checks", "features")
-_KEYS = [field.name for field in dataclasses.fields(Entry) if field.name != "file"]
+_KEYS = [field.name for field in dataclasses.fields(Entry) if field.name not in ("file", "is_loose")]
 _REQUIRED = ("impl", "cases", "checks", "reason")
 
 
@@ -58,7 +58,7 @@ def _read_file(path: Path) -> list[Entry]:
 
 def _read_entry(table: dict[str, Any], path: Path, where: str) -> Entry:
     _check_keys(where, table, _KEYS)
-    values: dict[str, Any] = {"file": str(path)}
+    values: dict[str, Any] = {"file": str(path), "is_loose": "causes" not in table}
     for key, value in table.items():
         if key == "causes":
             values[key] = _read_causes(value, where)
@@ -109,8 +109,10 @@ def _is_number(value: Any) -> bool:
 
 def _read_causes(value: Any, where: str) -> tuple[CausePattern, ...]:
     items = value if isinstance(value, list) else [value]
+    if items == [ANY_CAUSE]:
+        return ()
     if not items:
-        raise InputError(f"{where}: causes is empty, which would cover every cause. Name one, or leave the key out.")
+        raise InputError(f'{where}: causes is empty. Name one, or write causes = "any" to cover every cause.')
     return tuple(_read_cause(item if isinstance(item, dict) else {"kind": item}, where) for item in items)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from clipcheck.known import deriving
-from clipcheck.known.entries import Entry
+from clipcheck.known.entries import ANY_CAUSE, Entry
 from clipcheck.known.reading import SCHEMA
 from clipcheck.reports import tally
 from clipcheck.reports.findings import findings_of
@@ -28,9 +28,15 @@ def _filled(table: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in table.items() if value not in (None, "", (), {})}
 
 
-def _block(entry: Entry) -> str:
+def as_toml(entry: Entry) -> str:
+    """Return an entry for one implementation. A failure that has no cause is told from others only by its size."""
     single: dict[str, Any] = {"impl": entry.impl[0], "reason": entry.reason, "checks": entry.checks}
-    single |= {"factors": entry.factors, "errors": entry.errors, "seed": entry.seed}
+    single |= {
+        "factors": entry.factors,
+        "errors": entry.errors,
+        "seed": entry.seed,
+        "causes": "" if entry.causes else ANY_CAUSE,
+    }
     lines = [f"{key} = {_toml(value)}" for key, value in _filled(single).items()]
     listed = {"causes": tuple(map(dataclasses.asdict, entry.causes)), "cases": entry.cases}
     for key, items in _filled(listed).items():
@@ -55,4 +61,4 @@ def known_file(results: Results) -> str:
     blocks = [f"# Written by `clipcheck known`. Remove each entry when its fault is fixed.\nschema = {SCHEMA}\n"]
     if any(section.run.device == "sim" for section in results.sections):
         blocks.insert(0, "# Seen on simulated GPUs. No GPU was used.")
-    return "\n".join([*blocks, *map(_block, entries)])
+    return "\n".join([*blocks, *map(as_toml, entries)])

@@ -15,8 +15,20 @@ from clipcheck.recording.records import Declarations, DeclaredShard, Rename
 _HELP = "docs/recording.md describes the file."
 
 
-def read_declarations(path: Path) -> Declarations:
-    """Return what a TOML file declares, or raise `InputError`."""
+def read_declarations(*paths: Path) -> Declarations:
+    """Return what some TOML files together declare, or raise `InputError`. The rules of the first come first."""
+    joined = Declarations()
+    for path in paths:
+        declared = _read_file(path)
+        if joined.mesh and declared.mesh and list(joined.mesh.items()) != list(declared.mesh.items()):
+            raise InputError(f"{path} has another [mesh] than an earlier --declare. Give all the axes in one file.")
+        joined = Declarations(
+            joined.mesh or declared.mesh, joined.shard + declared.shard, joined.rename + declared.rename
+        )
+    return joined
+
+
+def _read_file(path: Path) -> Declarations:
     try:
         data = parse_nested(tomllib.loads, read_text(path), str(path))
         declared = msgspec.convert(data, Declarations)

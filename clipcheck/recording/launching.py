@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-import json
+import dataclasses
 import os
 import re
 import shutil
@@ -12,36 +12,37 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
-from clipcheck.core.errors import InputError, cannot_write
+import psutil
+
+from clipcheck.core.errors import InputError
+from clipcheck.core.secrets import masked, masked_words
 from clipcheck.core.simulated import what_is_lacking
 from clipcheck.core.version import __version__
-from clipcheck.recording import folders
+from clipcheck.recording import folders, guardian
+from clipcheck.recording.progress import STRAGGLER_SECONDS, Progress
 from clipcheck.recording.records import (
-    ENDING_FILE,
     FORMAT,
     LAUNCH_VARIABLE,
     REFUSED_FILE,
+    UNRECORDED_FILE,
     Ending,
     Launch,
     Settings,
-    to_json,
 )
+from clipcheck.recording.signals import Signals
 
 _HERE = Path(__file__).resolve().parent
 _TAIL_LINES = 60
 _TAIL_CHUNKS = 512
+_BEAT_SECONDS = 5
 _TORCHRUN_TRACEBACK = re.compile(r"^Traceback .*\n(?:  .*\n)+\S+\.ChildFailedError: \n", re.MULTILINE)
 """This says only that a rank failed, and would crowd out that rank's own error."""
 _ERROR = re.compile(r"(\[rank\d+\]: )?[\w.]*(Error|Exception): ")
-_QUIET_SECONDS = 3
-"""Once this node's ranks have all made their last step, they get this long to log it."""
-_STRAGGLER_SECONDS = 60
-"""Ranks get this long to catch up with one that waits to be stopped, and other nodes to end their launches."""
 
 
 class Launched(NamedTuple):
@@ -49,7 +50,7 @@ class Launched(NamedTuple):
 
     ending: Ending
     tail: str
-    """The last lines of its output. They are never written to disk, since they may show training data."""
+    """The last lines of its output, with secrets masked. They are never stored, since they may show training data."""
 
 
 def launch(
@@ -57,36 +58,35 @@ def launch(
     command: Sequence[str],
     settings: Settings,
     timeout: float | None = None,
-    shows_output: bool = False,
-    directory: str | None = None,
+    is_in_front: bool = False,
     keep_open: Sequence[int] = (),
 ) -> Launched:
     """Record a command into a folder. No process of the job outlives this call, unless the job succeeded.
 
+    A job that `is_in_front` runs as if it had been typed: its output is shown, and it gets this process's signals.
     The descriptors in `keep_open` stay open until the job has ended, even if this process is killed first.
     """
-    if directory is None and shutil.which(command[0]) is None:
+    if shutil.which(command[0]) is None:
         raise InputError(
             f"there is no command {command[0]!r}. After `--`, give the words that start the job, as in "
             "`-- python train.py`. Set variables before `clipcheck`, or with `env`."
         )
     started = datetime.now(UTC).isoformat(timespec="seconds")
     record = Launch(
-        FORMAT, __version__, tuple(command), directory or str(Path.cwd()), socket.gethostname(), started, settings
+        FORMAT, __version__, masked_words(command), str(Path.cwd()), socket.gethostname(), started, settings
     )
     with folders.new_launch(recording, record) as folder:
-        launched = _Job(folder, record, shows_output, keep_open).run(timeout)
-        try:
-            (folder / ENDING_FILE).write_text(to_json(launched.ending), encoding="utf-8")
-        except OSError as error:
-            raise cannot_write(folder, error) from error
+        launched = _Job(folder, command, settings, is_in_front, keep_open).run(timeout)
+        folders.end_launch(folder, launched.ending)
     if (folder / REFUSED_FILE).exists():
         raise InputError((folder / REFUSED_FILE).read_text(encoding="utf-8"))
-    deadline = time.monotonic() + _STRAGGLER_SECONDS
+    deadline = time.monotonic() + STRAGGLER_SECONDS
     while launched.ending.is_orderly and time.monotonic() < deadline:
         if not any(map(folders.is_running, folders.launches(recording))):
             break
         time.sleep(0.2)
+    if not folder.exists():
+        raise InputError(f"another job was recorded into {recording}, in place of this one. Give each its own folder.")
     return launched
 
 
@@ -120,89 +120,105 @@ def _sigterm_interrupts() -> Iterator[None]:
 class _Job:
     """One running command, under its guardian."""
 
-    def __init__(self, folder: Path, record: Launch, shows_output: bool, keep_open: Sequence[int]) -> None:
-        self._folder, self._settings, self._shows_output = folder, record.settings, shows_output
+    def __init__(
+        self, folder: Path, command: Sequence[str], settings: Settings, is_in_front: bool, keep_open: Sequence[int]
+    ) -> None:
+        self._folder, self._command, self._settings, self._is_in_front = folder, command, settings, is_in_front
         self._chunks: collections.deque[bytes] = collections.deque(maxlen=_TAIL_CHUNKS)
-        self._is_listening = True
-        self._first_parked: float | None = None
-        words, environment = _with_recorder(record.command)
-        if record.settings.device == "cpu":
+        self._others = psutil.Process().children(recursive=True)
+        words, environment = _with_recorder(command)
+        if settings.device == "cpu":
             environment["CUDA_VISIBLE_DEVICES"] = ""
-        lifeline, self._lifeline = os.pipe()
+        (lifeline, self._lifeline), (output, stdout), (errors, stderr) = os.pipe(), os.pipe(), os.pipe()
         self._guardian = subprocess.Popen(
-            [sys.executable, "-P", str(_HERE / "guardian.py"), str(lifeline), *words],
-            cwd=record.directory,
+            [sys.executable, "-P", guardian.__file__, *map(str, (lifeline, output, errors)), *words],
             env=environment | {LAUNCH_VARIABLE: str(folder)},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            pass_fds=[lifeline, *keep_open],
-            start_new_session=True,
+            stdout=stdout,
+            stderr=stderr,
+            pass_fds=[lifeline, output, errors, *keep_open],
+            start_new_session=not is_in_front,
         )
-        os.close(lifeline)
-        pipes = ((self._guardian.stdout, 1), (self._guardian.stderr, 2))
-        self._copiers = [threading.Thread(target=self._copy, args=pipe, daemon=True) for pipe in pipes]
+        for descriptor in (lifeline, stdout, stderr):
+            os.close(descriptor)
+        self._copiers = [
+            threading.Thread(target=self._copy, args=each, daemon=True) for each in ((output, 1), (errors, 2))
+        ]
         for copier in self._copiers:
             copier.start()
 
-    def _copy(self, pipe: IO[bytes], descriptor: int) -> None:
+    def _copy(self, pipe: int, descriptor: int) -> None:
         """The pipe is always drained, so the job never waits for a reader that has gone."""
-        while chunk := os.read(pipe.fileno(), 1 << 14):
-            if self._is_listening:
-                self._chunks.append(chunk)
+        while chunk := os.read(pipe, 1 << 14):
+            self._chunks.append(chunk)
             with contextlib.suppress(OSError):
-                while chunk and self._is_listening and self._shows_output:
+                while chunk and self._is_in_front:
                     chunk = chunk[os.write(descriptor, chunk) :]
-        pipe.close()
+        os.close(pipe)
 
     def run(self, timeout: float | None) -> Launched:
         started = time.monotonic()
+        guardian.adopt_orphans(True)
         try:
-            with _sigterm_interrupts():
-                ending = self._wait(started + timeout if timeout else None)
-        except KeyboardInterrupt:
-            ending = Ending("interrupted")
-        if ending.how == "stopped":
-            time.sleep(0.1)  # for the ranks' last lines
-            self._is_listening = False  # torchrun would report the stop as a failure
-            with contextlib.suppress(OSError):
-                os.write(self._lifeline, b"!")
-        os.close(self._lifeline)
-        self._guardian.wait()
+            ending = self._run_in_front(timeout) if self._is_in_front else self._run_behind(timeout)
+            if self._guardian.returncode < 0:  # it was killed, and has left the job to this process
+                guardian.Descendants(self._others).end()
+                ending = Ending("interrupted")
+        finally:
+            guardian.adopt_orphans(False)
+            os.close(self._lifeline)
         for copier in self._copiers:
             copier.join(1)
         output = b"".join(list(self._chunks)).decode(errors="replace")
         lacking = what_is_lacking(output) if self._settings.device == "sim" and ending.how == "failed" else ""
-        ending = Ending(ending.how, ending.code, round(time.monotonic() - started, 2), lacking)
-        return Launched(ending, _tail(output))
+        seconds = round(time.monotonic() - started, 2)
+        ending = dataclasses.replace(ending, seconds=seconds, not_simulated=masked(lacking, self._command))
+        return Launched(ending, masked(_tail(output), self._command))
 
-    def _wait(self, deadline: float | None) -> Ending:
-        beaten = time.monotonic()
+    def _run_in_front(self, timeout: float | None) -> Ending:
+        with contextlib.closing(Signals(self._command)) as signals:
+            ending = self._finish(self._watch(timeout, signals.take_own))
+        return Ending("interrupted") if signals.has_interrupted and ending.how != "stopped" else ending
+
+    def _run_behind(self, timeout: float | None) -> Ending:
+        try:
+            with _sigterm_interrupts():
+                return self._finish(self._watch(timeout, set))
+        except KeyboardInterrupt:
+            return self._finish(Ending("interrupted"))
+
+    def _order(self, order: int) -> None:
+        with contextlib.suppress(BrokenPipeError):
+            os.write(self._lifeline, bytes([order]))
+
+    def _finish(self, ending: Ending) -> Ending:
+        """Have the guardian end whatever still runs, and wait for that."""
+        self._order(guardian.STOP if ending.how == "stopped" else guardian.END)
+        while True:
+            try:
+                self._guardian.wait(_BEAT_SECONDS)
+                return ending
+            except subprocess.TimeoutExpired:
+                folders.beat(self._folder)
+
+    def _watch(self, timeout: float | None, take_signals: Callable[[], set[int]]) -> Ending:
+        """Return once the job has ended, or should."""
+        progress = Progress(self._folder, self._guardian.pid, has_timeout=timeout is not None)
+        started = beaten = time.monotonic()
         while (code := self._guardian.poll()) is None:
-            if self._settings.steps is not None and self._has_enough():
-                return Ending("stopped")
-            if deadline is not None and time.monotonic() > deadline:
+            for number in take_signals():
+                self._order(number)
+            if self._settings.steps is not None:
+                if why := progress.why_unrecorded():
+                    with contextlib.suppress(OSError):
+                        (self._folder / UNRECORDED_FILE).write_text(why, encoding="utf-8", errors="replace")
+                if why or progress.has_enough():
+                    return Ending("stopped")
+            if timeout is not None and time.monotonic() > started + timeout:
                 return Ending("timed out")
-            if time.monotonic() > beaten + 5:
+            if time.monotonic() > beaten + _BEAT_SECONDS:
                 folders.beat(self._folder)
                 beaten = time.monotonic()
             time.sleep(0.1)
-        if code and self._first_parked is not None and self._ranks("jsonl") <= self._ranks("done"):
+        if code and progress.is_done_here():
             return Ending("stopped")  # another node stopped first, and took the rendezvous with it
         return Ending("failed" if code else "finished", code)
-
-    def _ranks(self, suffix: str) -> set[str]:
-        return {file.stem for file in self._folder.glob(f"rank-*.{suffix}")}
-
-    def _world_size(self) -> int:
-        with next(self._folder.glob("rank-*.parked")).with_suffix(".jsonl").open("rb") as file:
-            return json.loads(file.readline())["process"]["world_size"]
-
-    def _has_enough(self) -> bool:
-        parked = self._ranks("parked")
-        if not parked:
-            return False
-        self._first_parked = self._first_parked or time.monotonic()
-        waited, ranks = time.monotonic() - self._first_parked, self._ranks("jsonl")
-        if ranks <= parked and len(list(self._folder.parent.glob("launch-*/rank-*.parked"))) >= self._world_size():
-            return True
-        return waited > (_QUIET_SECONDS if ranks <= parked | self._ranks("done") else _STRAGGLER_SECONDS)

@@ -1,6 +1,7 @@
 """Opens a recording. A job that was killed may have left its last line or its last step unfinished."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +11,7 @@ import msgspec
 import numpy as np
 
 from clipcheck.core.errors import InputError
+from clipcheck.core.secrets import masked_words
 from clipcheck.core.simulated import is_simulated
 from clipcheck.core.text_files import MIB, read_text
 from clipcheck.recording import folders
@@ -19,6 +21,7 @@ from clipcheck.recording.records import (
     FORMAT,
     LAUNCH_FILE,
     NOT_LOADED_FILE,
+    UNRECORDED_FILE,
     Alignment,
     Block,
     Ending,
@@ -33,6 +36,7 @@ from clipcheck.recording.records import (
 
 _LINES = msgspec.json.Decoder(Line, strict=False)  # strict mode would refuse "nan" and "inf" as numbers
 _UNREADABLE = (msgspec.DecodeError, RecursionError)
+_MOST_RANKS = 1 << 20
 
 
 def _damaged(path: Path, how: object) -> InputError:
@@ -90,8 +94,17 @@ class Recording:
     not_loaded: str
     """Why some process could not load the recorder."""
     alignment: Alignment | None
-    has_stray_processes: bool
-    """Whether more processes trained than the job has ranks."""
+    stray_processes: int
+    """How many more processes trained than the job has ranks."""
+    unrecorded: str
+    """Why it was stopped before its steps."""
+    lost: list[str]
+    """What it held when it was made, and now lacks in whole or in part."""
+
+    @property
+    def command(self) -> tuple[str, ...]:
+        """The words that started it, without their secrets. They are never run."""
+        return masked_words(self.launches[0].command)
 
     @property
     def world_size(self) -> int:
@@ -139,15 +152,40 @@ def read_recording(folder: Path, name: str | None = None) -> Recording:
         why = "holds no recording" if folder.is_dir() else "is not a folder"
         raise InputError(f"{folder} {why}. Give the folder that `clipcheck record --out` wrote.")
     launches = [_read_launch(each / LAUNCH_FILE) for each in own]
-    endings = [_decode(each / ENDING_FILE, Ending) if (each / ENDING_FILE).exists() else None for each in own]
+    endings = [_decode_if_whole(each / ENDING_FILE, Ending) for each in own]
     processes = [rank for each in own for path in sorted(each.glob("rank-*.jsonl")) if (rank := _read_rank(path))]
-    ranks, notes = _one_job(processes)
-    failures = [read_text(each / NOT_LOADED_FILE) for each in own if (each / NOT_LOADED_FILE).exists()]
-    has_stray_processes = bool(notes)
-    notes += dict.fromkeys(note for rank in ranks for note in rank.notes)
-    alignment = _decode(folder / ALIGNMENT_FILE, Alignment) if (folder / ALIGNMENT_FILE).exists() else None
-    name, not_loaded = name or folder.resolve().name, "".join(failures[:1])
-    return Recording(name, folder, launches, endings, ranks, notes, not_loaded, alignment, has_stray_processes)
+    ranks, stray_processes = _one_job(processes)
+    alignment = _decode_if_whole(folder / ALIGNMENT_FILE, Alignment)
+    lost = [ALIGNMENT_FILE] if alignment is None and (folder / ALIGNMENT_FILE).exists() else []
+    for launch, ending in zip(own, endings, strict=True):
+        if ending is not None and ending.contents:
+            held = folders.contents(launch)
+            lost += [part for part, count in ending.contents.items() if held.get(part, 0) < count]
+    return Recording(
+        name=name or folder.resolve().name,
+        folder=folder,
+        launches=launches,
+        endings=endings,
+        ranks=ranks,
+        notes=list(dict.fromkeys(note for rank in ranks for note in rank.notes)),
+        not_loaded=_first_text(own, NOT_LOADED_FILE),
+        alignment=alignment,
+        stray_processes=stray_processes,
+        unrecorded=_first_text(own, UNRECORDED_FILE),
+        lost=lost,
+    )
+
+
+def _first_text(launches: list[Path], name: str) -> str:
+    return next((read_text(launch / name) for launch in launches if (launch / name).exists()), "")
+
+
+def _decode_if_whole(path: Path, kind: Any) -> Any:
+    """The ranks' files can be judged without this one, so damage to it counts as its loss."""
+    try:
+        return _decode(path, kind)
+    except InputError:
+        return None
 
 
 def _decode(path: Path, kind: Any) -> Any:
@@ -189,6 +227,8 @@ def _read_rank(path: Path) -> Rank | None:
         return None
     if first.process is None or not 0 <= first.process.rank < first.process.world_size:
         raise _damaged(path, "its first line does not say which rank wrote it")
+    if first.process.world_size > _MOST_RANKS:
+        raise _damaged(path, f"its world size is {first.process.world_size:,}, and the limit is {_MOST_RANKS:,}")
     rank = Rank(path, first.process)
     for line in itertools.chain([first], lines):
         rank.axes = line.axes or rank.axes
@@ -210,14 +250,30 @@ def _read_rank(path: Path) -> Rank | None:
 def _check_references(rank: Rank) -> None:
     updates = [update for own in rank.updates.values() for update in own]
     numbers = {number for update in updates for call in update.clips for number in call.pieces}
+    numbers.update(number for update in updates for number in update.stalled)
     if not numbers.union(kept.piece for kept in rank.kept) <= set(range(len(rank.pieces))):
         raise _damaged(rank.path, "it names a piece that does not exist")
-    for block in (block for each in updates for block in (each.weights, each.before, each.consumed) if block):
-        if block.norms[:1] != (2.0,) or not all(0 <= row < block.count for row, _ in block.terms):
+    blocks = [block for each in updates for block in (each.weights, each.before, each.consumed) if block]
+    for block in blocks:
+        has_rows = min(block.offset, block.count) >= 0 and all(0 <= row < block.count for row, _ in block.terms)
+        if block.norms[:1] != (2.0,) or not all(p > 0 for p in block.norms) or not has_rows:
             raise _damaged(rank.path, "it has a block that no recorder writes")
+    if blocks:
+        rank.rows(max(blocks, key=lambda block: (block.count > 0, block.offset)))
+    if not all(0 <= index < size <= rank.process.world_size for index, size in rank.axes.values()):
+        raise _damaged(rank.path, "it has an axis that does not fit its world size")
+    for piece in rank.pieces:
+        if not _is_possible(piece):
+            raise _damaged(rank.path, f"it has a piece of {piece.name!r} that no recorder writes")
 
 
-def _one_job(processes: list[Rank]) -> tuple[list[Rank], list[str]]:
+def _is_possible(piece: Piece) -> bool:
+    if len(piece.runs) != len(piece.shape) or len(piece.axes) != len(piece.places) or min(piece.shape, default=0) < 0:
+        return False
+    return 0 <= piece.span[0] <= piece.span[1] <= math.prod(piece.shape) < 2**53
+
+
+def _one_job(processes: list[Rank]) -> tuple[list[Rank], int]:
     """A command may train more than once, as after a restart. Keep the largest job, and each rank's first process."""
     processes = [each for each in processes if each.updates or each.error] or processes
     size = max((each.process.world_size for each in processes), default=0)
@@ -225,10 +281,4 @@ def _one_job(processes: list[Rank]) -> tuple[list[Rank], list[str]]:
     for each in sorted(processes, key=lambda each: each.process.started):
         if each.process.world_size == size:
             ranks.setdefault(each.process.rank, each)
-    notes = []
-    if len(ranks) < len(processes):
-        notes.append(
-            f"{len(processes)} processes trained, and the job has a world size of {size}. "
-            "Only the first process of each rank is judged."
-        )
-    return [ranks[rank] for rank in sorted(ranks)], notes
+    return [ranks[rank] for rank in sorted(ranks)], len(processes) - len(ranks)

@@ -19,6 +19,10 @@ SIDE = 16
 LAUNCH_FILE, ENDING_FILE, NOT_LOADED_FILE = "launch.json", "ending.json", "not-loaded.txt"
 REFUSED_FILE = "refused.txt"
 """A process that cannot do what it was asked says why in this file, and ends. That is an error of the command."""
+UNRECORDED_FILE = "unrecorded.txt"
+"""This says why a job was stopped before its steps: none of them could have been seen."""
+HOOKED_FILE = "hooked"
+"""This shows that some process has imported torch, and has the recorder's hooks in it."""
 LOOKED_FOR_GPUS_FILE, COUNTED_GPUS_FILE = "looked-for-gpus", "counted-gpus"
 ALIGNMENT_FILE = "alignment.json"
 NAMES_FILE = "names.json"
@@ -26,6 +30,8 @@ NAMES_FILE = "names.json"
 LAUNCH_VARIABLE = "CLIPCHECK_RECORDING"
 """This variable tells a job's processes the folder of their launch."""
 FIRST_STEPS = 3
+NO_CLIP = "none"
+"""As the name of the clip, this says that the job has none."""
 CPU_UNLESS_NEEDED = "cpu unless needed"
 
 Runs = tuple[tuple[int, int], ...]
@@ -84,6 +90,11 @@ class Settings:
     trial: str = ""
     """The private folder that holds the instructions for a run that `parity` changes."""
 
+    @property
+    def named_clip(self) -> str:
+        """The function that the user has named as the clip, if any."""
+        return "" if self.clip in (None, NO_CLIP) else str(self.clip)
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -107,6 +118,8 @@ class Ending:
     seconds: float = 0.0
     not_simulated: str = ""
     """What the job failed for, if that was something that simulated GPUs cannot do."""
+    contents: dict[str, int] = field(default_factory=dict)
+    """How many lines each rank had written, and which further runs `parity` had made."""
 
     @property
     def is_orderly(self) -> bool:
@@ -246,6 +259,8 @@ class Update:
     """Whether a GradScaler left out the update."""
     has_trained: bool = False
     """Whether any update so far has changed a weight on this rank."""
+    stalled: tuple[int, ...] = ()
+    """The gradients that look like sums in 16 bits which stopped growing, since their terms became too small."""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """Turns judged recordings into the records of a results file."""
 
 import math
-import shlex
 from collections.abc import Iterator, Sequence
 
 import msgspec
@@ -10,11 +9,13 @@ import numpy as np
 from clipcheck.core.norms import norm_label
 from clipcheck.core.outcome import Comparison, Judged, WholeFigures
 from clipcheck.core.results import RECORDED, CallRecord, ImplRecord, ParamRecord, Result, Run
+from clipcheck.core.secrets import masked_command
 from clipcheck.core.simulated import DEVICE_TYPE
 from clipcheck.core.verdict import BITWISE, BOUNDED, OUTSIDE, CheckName, Verdict
 from clipcheck.core.version import __version__
 from clipcheck.recording.judging.bounds import MEASURED_MULTIPLE, Precision
 from clipcheck.recording.judging.comparing import compare_values
+from clipcheck.recording.judging.coverage import gaps_of
 from clipcheck.recording.judging.gaps import how_it_ended
 from clipcheck.recording.judging.jobs import JudgedJob
 from clipcheck.recording.judging.pairs import Pair
@@ -41,7 +42,7 @@ def describe_run(recordings: Sequence[Recording], command: Sequence[str], bitwis
         device=all_of(device for each in recordings for device in each.devices) or unknown,
         backend=all_of(rank.process.backend.replace(f"{DEVICE_TYPE}:", "") for rank in ranks) or "no backend",
         nodes=max(len({launch.host for launch in each.launches}) for each in recordings),
-        command=shlex.join(command),
+        command=masked_command(command),
         started=min(launch.started for each in recordings for launch in each.launches),
         bitwise=bitwise,
         impls={IMPL: ImplRecord()},
@@ -80,11 +81,12 @@ def result_of(job: JudgedJob, bitwise: bool) -> Result:
         step=pair.job.number if pair else shown.step.number if shown else 0,
         notes=list(_notes(job, pair)),
     )
-    if job.gaps and result.status == "pass":
-        first, *others = job.gaps
-        notes = [*(" ".join(gap) for gap in others), *result.notes]
+    gaps = gaps_of(job)
+    not_judged = [" ".join(gap) for gap in gaps]
+    if gaps and result.status == "pass":
+        first, notes = gaps[0], [*not_judged[1:], *result.notes]
         return msgspec.structs.replace(result, status="skip", reason=first.reason, unlock=first.unlock, notes=notes)
-    return msgspec.structs.replace(result, notes=[*(" ".join(gap) for gap in job.gaps), *result.notes])
+    return msgspec.structs.replace(result, not_judged=not_judged)
 
 
 def _shown_call(job: JudgedJob) -> list[CallRecord]:
@@ -158,11 +160,9 @@ def _notes(job: JudgedJob, pair: Pair | None) -> Iterator[str]:
         yield from _about_the_clip(job)
     if job.alignment.note:
         yield job.alignment.note
-    if job.comparer is not None:
-        yield from job.comparer.notes
     if job.recording.is_simulated:
         yield "It ran on simulated GPUs. No GPU was used."
-    if not job.gaps and not job.recording.is_orderly:
+    if not gaps_of(job) and not job.recording.is_orderly:
         ending = next(each for each in job.recording.endings if each is None or not each.is_orderly)
         yield f"After the recorded steps, the job {how_it_ended(ending)}."
     yield from job.recording.notes
@@ -196,8 +196,9 @@ def _about_the_clip(job: JudgedJob) -> Iterator[str]:
     step, clip = job.shown.step, job.shown.shown
     if any(rank.late_clips for rank in job.recording.ranks):
         yield "It clips after the optimizer's step."
-    elif not step.has_clip and not job.clipped_steps:
-        yield "No clip was seen, so only the gradients are judged. If it has one, name the function with --clip."
+    elif not job.clip.has_acted and not job.clip.has_limit:
+        if job.probe is not None and not job.probe.clip.has_acted and not gaps_of(job):
+            yield f"It has no clip: a norm of {job.probe.clip.largest_norm:.2g} reached the optimizer unchanged."
     elif not job.clipped_steps and not job.shown.verdict.failed():
         yield "Its clip is not judged by itself: it does not give one factor to each set of gradients, once."
     elif clip is not None and not clip.clipping.first_call.function:
@@ -206,6 +207,10 @@ def _about_the_clip(job: JudgedJob) -> Iterator[str]:
         yield "Its clip returns no norm, so only the factors that it applies are judged."
     elif clip is not None and not any(call and call.pieces for call in clip.clipping.calls):
         yield "Its clip is given no gradient, as happens with a generator that is already used up."
+    if job.probe is not None and job.probe.clip.has_acted:
+        yield "Its clip did not act in those steps, so it was made to in a further run, with a larger loss."
+    if job.shown.unclipped.any():
+        yield f"It leaves {some(step.model.names(job.shown.unclipped))} out of its clip, which is taken as meant."
     if clip is not None and (estimated := step.before.wholes.is_estimate & clip.clipping.members).any():
         bound = clip.call.expected.bounds.norm
         names = some(step.model.names(estimated))

@@ -65,6 +65,7 @@ def render(results: Results) -> str:
         is_red=any(map(tally.is_red, counts)),
         is_partial=summary_text.is_partial(results, groups),
         notices=[*summary_text.notices(results, groups, repeats), *packed.notices],
+        tight_entries=summary_text.tight_entries(results),
         groups=list(zip(groups, counts, strict=True)),
         ranks=[(rank, list(own)) for rank, own in itertools.groupby(enumerate(findings), lambda pair: pair[1].rank)],
         advice=summaries.advice,

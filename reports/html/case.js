@@ -138,7 +138,7 @@ async function caseView(entry, view, room) {
       h("details", { id: "diagnosis-error", open: "" }, h("summary", {}, index.diagnosisFailed), h("pre", {}, details.diagnosis_error)),
     details.reason && h("p", { class: "hint" }, details.known && "Recorded as: ", prose(details.reason)),
     details.unlock && h("p", { class: "hint" }, prose(details.unlock)),
-    details.notes?.map((note) => h("p", { class: "hint" }, prose(note))),
+    [...(details.notes ?? []), ...(details.not_judged ?? [])].map((note) => h("p", { class: "hint" }, prose(note))),
     details.advice?.map(({ sentence = "" }) => h("p", { class: "hint" }, "Advice: ", prose(sentence))),
     details.rerun && addCopyButton(h("div", { class: "command" }, h("pre", {}, details.rerun))),
     part("By rank", meshPicture(details.mesh ?? [], new Set(details.at_fault), details.mesh_ranks), callViews(details), states, rankTexts(details)),

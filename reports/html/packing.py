@@ -24,6 +24,7 @@ DETAIL_BYTES = 8_500_000
 _PLAIN_DETAILS = (
     *("suite", "failed", "known", "diagnosis", "diagnosis_error", "reason", "unlock", "unlike_known", "advice"),
     *("trouble", "features", "mesh", "mesh_ranks", "checks", "collectives", "params", "ranks", "reference", "notes"),
+    "not_judged",
     "step",
 )
 

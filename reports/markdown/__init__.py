@@ -82,6 +82,8 @@ def _blocks(results: Results) -> Iterator[str]:
     yield "# clipcheck report"
     yield f"**{text(summary_text.verdict(results, groups))}**"
     yield from (f"> {text(notice)}" for notice in summary_text.notices(results, groups, repeats))
+    if entries := summary_text.tight_entries(results):
+        yield fenced(entries)
     findings, jobs = ranked_findings(groups), [group for group in groups if group.has_jobs]
     groups = [group for group in groups if not group.has_jobs]
     if groups or not jobs:

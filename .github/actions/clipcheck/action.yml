@@ -42,13 +42,13 @@ runs:
       shell: bash
       run: python "$GITHUB_ACTION_PATH/run.py"
       env:
-        IMPL: ${{ inputs.impl }}
-        PARITY: ${{ inputs.parity }}
-        PROFILE: ${{ inputs.profile }}
-        KNOWN: ${{ inputs.known }}
-        BASELINE: ${{ inputs.baseline }}
-        DIFF_ARGS: ${{ inputs.diff-args }}
-        ARGS: ${{ inputs.args }}
+        CLIPCHECK_INPUT_IMPL: ${{ inputs.impl }}
+        CLIPCHECK_INPUT_PARITY: ${{ inputs.parity }}
+        CLIPCHECK_INPUT_PROFILE: ${{ inputs.profile }}
+        CLIPCHECK_INPUT_KNOWN: ${{ inputs.known }}
+        CLIPCHECK_INPUT_BASELINE: ${{ inputs.baseline }}
+        CLIPCHECK_INPUT_DIFF_ARGS: ${{ inputs.diff-args }}
+        CLIPCHECK_INPUT_ARGS: ${{ inputs.args }}
     - if: always() && steps.run.outputs.reported == 'true'
       uses: actions/upload-artifact@v7
       with:

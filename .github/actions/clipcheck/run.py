@@ -22,12 +22,18 @@ FOLDER = Path("clipcheck-report")
 REPORT, RESULTS, KEPT_BASELINE = FOLDER / "report.md", FOLDER / "results.jsonl", FOLDER / "baseline.jsonl"
 MOST_DIFF_BYTES = 40_000  # report.md may take 1,000,000 of the 1 MiB that a summary can hold
 FAILED = 1
+INPUTS = ("impl", "parity", "profile", "known", "baseline", "diff-args", "args")
 
 
-def words(name: str) -> list[str]:
+def take_inputs() -> dict[str, str]:
+    """Return the inputs by name, and take them out of the environment, which the jobs inherit."""
+    return {name: os.environ.pop(f"CLIPCHECK_INPUT_{name.upper().replace('-', '_')}", "").strip() for name in INPUTS}
+
+
+def words(inputs: dict[str, str], name: str) -> list[str]:
     """Return the words of an input."""
     try:
-        return shlex.split(os.environ.get(name.upper().replace("-", "_"), ""))
+        return shlex.split(inputs[name])
     except ValueError as error:
         raise InputError(f"the input `{name}` cannot be split into words: {error}. Check its quotes.") from error
 
@@ -102,11 +108,9 @@ def as_block(output: str) -> str:
     return f"{fence}text\n{text}\n{fence}"
 
 
-def command() -> list[str]:
+def command(inputs: dict[str, str]) -> list[str]:
     """Return the command that the inputs ask for, with what it is to test."""
-    impls, jobs = (
-        [line.strip() for line in os.environ.get(name, "").splitlines() if line.strip()] for name in ("IMPL", "PARITY")
-    )
+    impls, jobs = ([line.strip() for line in inputs[name].splitlines() if line.strip()] for name in ("impl", "parity"))
     if impls and jobs:
         raise InputError("the inputs `impl` and `parity` are both given. Use the action once for each.")
     if jobs:
@@ -115,17 +119,18 @@ def command() -> list[str]:
         raise InputError(
             "the input `impl` is empty. Name a function, such as my_package.clip:clip_grad_norm, or give `parity`."
         )
-    return ["run", *(f"--impl={impl}" for impl in impls), f"--profile={os.environ['PROFILE']}"]
+    return ["run", *(f"--impl={impl}" for impl in impls), f"--profile={inputs['profile']}"]
 
 
 def main() -> int:
     """Run, compare and publish. Return the step's exit code."""
-    arguments = command()
-    if os.environ["KNOWN"]:
-        arguments.append(f"--known={os.environ['KNOWN']}")
-    arguments += words("args")
-    diff_options = words("diff-args")
-    baseline = keep_baseline(given) if (given := os.environ.get("BASELINE", "").strip()) else None
+    inputs = take_inputs()
+    arguments = command(inputs)
+    if inputs["known"]:
+        arguments.append(f"--known={inputs['known']}")
+    arguments += words(inputs, "args")
+    diff_options = words(inputs, "diff-args")
+    baseline = keep_baseline(inputs["baseline"]) if inputs["baseline"] else None
     earlier = written_at()
     code = cli.main([*arguments, f"--report-dir={FOLDER}"])
     if written_at() in (earlier, None):

@@ -45,6 +45,7 @@ class Trial:
 
     def install(self) -> None:
         """Hook into torch, which has just been imported."""
+        writes.guard(self._folder / "writes", self._launch)
         if self._instructions.turns_dropout_off:
             dropout.turn_off(self._hooks.say)
         if self._instructions.turns_dropout_off or self._instructions.store:

@@ -1,17 +1,23 @@
-"""Keeps a trial away from the user's files, from the moment that it starts to train.
+"""Keeps a trial away from the user's files.
 
-What the job then writes lies in a private tree, under the same path, where it and its other ranks find it again.
+What the job writes lies in a private tree, under the same path, where it and its other ranks find it again.
 What it deletes or renames only seems to be gone. So a trial replaces no checkpoint, and leaves none that a later run
 would resume from. This covers Python's own functions, and the writers of torch, safetensors and tokenizers.
+
+Until it starts to train, the job really makes new files, since other programs may have to read those. Only the files
+that were there before it are guarded then.
 """
 
 import builtins
+import errno
 import functools
 import io
 import os
 import shutil
+import stat
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
@@ -33,6 +39,8 @@ _NATIVE_WRITERS = (
     ("tokenizers", "models.Model.save", 1),
 )
 """Each is a module, a function in it, and which of its arguments is the path."""
+_NOTHING_TO_LOSE = ("", ".lock", ".pid", ".tmp")
+"""Before training, a script removes stale files with such suffixes, as that of a rendezvous, for native code's sake."""
 _READERS = ("stat", "lstat", "access", "chmod", "utime", "scandir", "readlink", "listxattr")
 _real = {name: getattr(os, name) for name in ("open", "lstat", "listdir", "mkdir", "replace", "unlink", "rmdir")}
 _real_open, _real_rmtree = io.open, shutil.rmtree
@@ -50,6 +58,16 @@ def _is_within(path: str, folders: set[str]) -> bool:
     return path in folders or any(str(parent) in folders for parent in Path(path).parents)
 
 
+def _holds_data_from_before(path: str, started: float) -> bool:
+    try:
+        status = _real["lstat"](path)
+        if stat.S_ISDIR(status.st_mode):
+            return any(_holds_data_from_before(f"{path}/{name}", started) for name in _real["listdir"](path))
+    except OSError:
+        return False
+    return status.st_size > 0 and status.st_ctime < started and Path(path).suffix not in _NOTHING_TO_LOSE
+
+
 class _Tree:
     """Says where each of the job's paths really lies."""
 
@@ -57,7 +75,28 @@ class _Tree:
         self._root, self._temporary = str(root), tempfile.gettempdir()
         caches = [*filter(None, map(os.environ.get, _CACHE_VARIABLES)), *_CACHES]
         self._free = {str(root.parent.parent), str(launch), *(str(Path(each).expanduser()) for each in caches)}
-        self._removed: set[str] = set()
+        self._started = min((path.stat().st_mtime for path in root.parent.glob("*")), default=time.time())
+        self.is_training = False
+
+    def _is_removed(self, real: str) -> bool:
+        """The marks lie on disk, so that all ranks agree on them."""
+        if not _exists(f"{self._root}/removed"):
+            return False
+        return any(_exists(f"{self._root}/removed{each}.removed") for each in (real, *Path(real).parents))
+
+    def _note_removed(self, real: str) -> None:
+        mark = Path(f"{self._root}/removed{real}.removed")
+        mark.parent.mkdir(parents=True, exist_ok=True)
+        mark.touch()
+
+    def _guarded(self, path: Any) -> tuple[str, str] | None:
+        """As `_locate`, for a path that is about to be changed."""
+        located = self._locate(path)
+        if located is None or self.is_training:
+            return located
+        real, private = located
+        is_diverted = self._is_removed(real) or (_exists(private) and not _exists(f"{private}/."))
+        return located if is_diverted or _holds_data_from_before(real, self._started) else None
 
     def _locate(self, path: Any) -> tuple[str, str] | None:
         """Return the user's path and the private one, or None if the job may write there."""
@@ -67,20 +106,20 @@ class _Tree:
         is_device = real.startswith("/dev/") and not real.startswith("/dev/shm/")
         if is_device or real.startswith(f"{self._temporary}/torchinductor_") or _is_within(real, self._free):
             return None
-        return real, self._root + real
+        return real, f"{self._root}/files{real}"
 
     def for_reading(self, path: Any) -> Any:
         """Return the private path if the job has written or removed it. A folder of the user's stays the user's."""
-        if (located := self._locate(path)) is None:
+        if not _exists(self._root) or (located := self._locate(path)) is None:
             return path
         real, private = located
-        if _is_within(real, self._removed):
+        if self._is_removed(real):
             return private
         return private if _exists(private) and not (_exists(real) and _exists(f"{private}/.")) else path
 
     def for_writing(self, path: Any) -> Any:
         """Return the private path, whose folder then exists."""
-        if (located := self._locate(path)) is None:
+        if (located := self._guarded(path)) is None:
             return path
         Path(located[1]).parent.mkdir(parents=True, exist_ok=True)
         return located[1]
@@ -111,35 +150,43 @@ class _Tree:
     def listdir(self, path: Any = ".") -> list[Any]:
         """As `os.listdir`, with the names of both trees."""
         names = _real["listdir"](self.for_reading(path))
-        if (located := self._locate(path)) is None or isinstance(path, bytes):
+        if not _exists(self._root) or (located := self._locate(path)) is None or isinstance(path, bytes):
             return names
         real, private = located
         written = _real["listdir"](private) if _exists(private) else []
-        return list(dict.fromkeys([*(name for name in names if f"{real}/{name}" not in self._removed), *written]))
+        return list(dict.fromkeys([*(name for name in names if not self._is_removed(f"{real}/{name}")), *written]))
 
     def remove(self, remove: Callable[..., None], path: Any, *args: Any, **kwargs: Any) -> None:
         """As a function that removes a file or a folder."""
-        located = None if kwargs.get("dir_fd") is not None else self._locate(path)
+        located = None if kwargs.get("dir_fd") is not None else self._guarded(path)
         if located is None:
             return remove(path, *args, **kwargs)
         real, private = located
-        is_the_users = _exists(real) and not _is_within(real, self._removed)
+        is_the_users = _exists(real) and not self._is_removed(real)
         if _exists(private) or not is_the_users:
             remove(private, *args, **kwargs)
         if is_the_users:
-            self._removed.add(real)
+            self._note_removed(real)
 
     def rename(self, source: Any, target: Any, **kwargs: Any) -> None:
         """As `os.replace`. A file of the user's stays where it is, and an empty one stands for it."""
-        located = self._locate(source)
-        if located is not None and _exists(located[0]) and not _is_within(located[0], self._removed):
+        located, is_target_guarded = self._guarded(source), self._guarded(target) is not None
+        if located is not None and _exists(located[0]) and not self._is_removed(located[0]):
             stand_in = Path(self.for_writing(source))
             if Path(located[0]).is_dir():
                 stand_in.mkdir(exist_ok=True)
             else:
                 stand_in.touch()
-            self._removed.add(located[0])
-        _real["replace"](self.for_reading(source), self.for_writing(target), **kwargs)
+            self._note_removed(located[0])
+        source, target = self.for_reading(source), self.for_writing(target)
+        try:
+            _real["replace"](source, target, **kwargs)
+        except OSError as error:  # only one of the two lies in the private tree, which may be on another disk
+            if error.errno != errno.EXDEV or (located is not None) == is_target_guarded:
+                raise
+            is_folder = Path(source).is_dir()
+            (shutil.copytree if is_folder else shutil.copy)(source, target)
+            (_real_rmtree if is_folder else _real["unlink"])(source)
 
     def watch(self, event: str, args: tuple[Any, ...]) -> None:
         """Let the job use its new temporary files, and stop a function that it took from `os` before the diversion."""
@@ -155,7 +202,7 @@ class _Tree:
             paths = args[:1]
         elif event == "os.rename" and "__pycache__" not in str(args[1]):
             paths = args[:2]
-        for located in filter(None, map(self._locate, paths)):
+        for located in filter(None, map(self._guarded, paths)):
             if _exists(located[0]):
                 raise PermissionError(f"clipcheck does not let a trial run replace or delete {located[0]}")
 
@@ -175,11 +222,16 @@ def _with_path(function: Callable[..., Any], position: int, locate: Callable[[An
     return located
 
 
-@functools.cache
 def divert(root: Path, launch: Path) -> None:
-    """Send this process's writes to the tree under `root`, for good. Those of the recorder go to `launch` as ever."""
-    tree = _Tree(root, launch)
+    """Send all this process's writes to the tree under `root`, for good. The recorder's go to `launch` as ever."""
+    guard(root, launch).is_training = True
     os.environ[VARIABLE] = str(root)
+
+
+@functools.cache
+def guard(root: Path, launch: Path) -> _Tree:
+    """Send there the writes that would replace or delete a file that is older than all that lies beside `root`."""
+    tree = _Tree(root, launch)
     for module in (builtins, io):
         vars(module).update(open=tree.open)
     for name in filter(vars(os).get, _READERS):
@@ -200,3 +252,4 @@ def divert(root: Path, launch: Path) -> None:
 
     for module_name, name, position in _NATIVE_WRITERS:
         after_import(module_name, functools.partial(divert_writer, name, position))
+    return tree

@@ -1,6 +1,7 @@
 """Judges one recording by itself: its norms, its coefficients and its copies."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from clipcheck.core.verdict import BITWISE, BOUNDED, OUTSIDE, Check, CheckName, 
 from clipcheck.diagnosis import never_summed
 from clipcheck.diagnosis.fields import located
 from clipcheck.judge import gradients, norms
-from clipcheck.recording.judging.clippings import Clipping, find_clippings
+from clipcheck.recording.judging.clippings import Clipping, Rounding, find_clippings
 from clipcheck.recording.judging.layouts import param_layouts
 from clipcheck.recording.judging.replicas import Replicas, compare_copies
 from clipcheck.recording.judging.steps import Step
@@ -35,7 +36,9 @@ class JudgedClipping:
 class JudgedStep:
     """The checks on one step that need no reference."""
 
-    def __init__(self, step: Step, unclipped: Collection[int] | None, is_first: bool) -> None:
+    def __init__(
+        self, step: Step, unclipped: Collection[int] | None, is_first: bool, rounding: Rounding = "usual"
+    ) -> None:
         self.step = step
         self.copies = compare_copies(step.before, step.precision.distance, step.floors)
         self.clippings: list[JudgedClipping] = []
@@ -49,7 +52,7 @@ class JudgedStep:
             checks[CheckName.REPLICAS_AGREE] = self._check_copies(is_first)
         if not step.skipping and not self._is_summed_later:
             found = find_clippings(step, self.copies, unclipped)
-            self.clippings = [_judge_clipping(each) for each in found if _is_a_norm_clip(each)]
+            self.clippings = [_judge_clipping(each, rounding) for each in found if _is_a_norm_clip(each)]
         self._late = _check_late_clip(step)
         if self._late.grade == OUTSIDE:
             checks[CheckName.GRADS] = self._late
@@ -71,6 +74,15 @@ class JudgedStep:
                 self._after = after.check(f"after the clip, {_GRADIENT}", after.is_inexact)
         checks = [self.copies.check(_GRADIENT), self._missing, self._weights, self._after]
         return max(checks, key=lambda check: check.severity[0])
+
+    @functools.cached_property
+    def unclipped(self) -> np.ndarray:
+        """Whether each parameter has a gradient that the step's clips are not given. Without a clip, none counts."""
+        if not self.clippings:
+            return np.zeros(len(self.step.model.params), bool)
+        return (self.step.consumed.wholes.norm > 0) & ~np.any(
+            [each.clipping.members for each in self.clippings], axis=0
+        )
 
     @property
     def starts_apart(self) -> bool:
@@ -163,9 +175,16 @@ def _is_a_norm_clip(clipping: Clipping) -> bool:
     return not step.scaled.turn[rows].any() and not (np.abs(ratios - 1) > slack).any()
 
 
-def _judge_clipping(clipping: Clipping) -> JudgedClipping:
+def _judge_clipping(clipping: Clipping, rounding: Rounding) -> JudgedClipping:
+    """What fails only by more than the usual rounding in 16 bits is judged again, by the worst."""
+    if rounding != clipping.rounding and clipping.is_16_bits:
+        clipping = dataclasses.replace(clipping, rounding=rounding)
     call = clipping.observation(clipping.deciding_rows)
-    return JudgedClipping(clipping, call, judge_observation(clipping, call))
+    judged = JudgedClipping(clipping, call, judge_observation(clipping, call))
+    if rounding == "usual" and clipping.is_16_bits and judged.verdict.failed():
+        at_worst = _judge_clipping(clipping, "worst")
+        return judged if at_worst.verdict.failed() else at_worst
+    return judged
 
 
 def judge_observation(clipping: Clipping, call: Observation) -> Verdict:

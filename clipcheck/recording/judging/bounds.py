@@ -7,13 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from clipcheck.core.floats import FORMATS
+from clipcheck.core.floats import ROUNDOFFS
 from clipcheck.judge.tensors import MULTIPLE
 from clipcheck.recording.judging.model import Model
 from clipcheck.recording.judging.snapshots import Wholes, lengths
 from clipcheck.recording.records import Passes
 
-ROUNDOFFS = {name: format.roundoff for name, format in FORMATS.items()} | {"tf32": FORMATS["fp16"].roundoff}
 SKETCH_ROUNDINGS = 64
 """A sketch is itself computed in fp32, or in fp64 for such tensors, and is off by up to this many roundings."""
 MEASURED_MULTIPLE = 4

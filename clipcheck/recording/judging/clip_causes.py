@@ -17,6 +17,8 @@ from clipcheck.recording.judging.clippings import EPSILON, Clipping
 from clipcheck.recording.judging.layouts import param_layouts
 from clipcheck.recording.judging.snapshots import NORMS
 
+_CLEARLY = 50
+
 
 def clip_causes(clippings: Sequence[Clipping]) -> list[Cause]:
     """Return why the first of some failing clippings fails. The others, from later steps, narrow the choice."""
@@ -36,11 +38,35 @@ def clip_causes(clippings: Sequence[Clipping]) -> list[Cause]:
         return left_out(seen, [layouts[number] for number in first.left_out], params)
     causes = diagnose_call(call, verdict, None)
     if CheckName.NORM in failed and causes[0].kind is CauseKind.UNEXPLAINED:
-        returned = [np.array([math.nan if norm is None else norm for norm in each.norms]) for each in clippings]
-        return (infer(seen, clippings, first.p, returned) or _formula(seen, first) or causes[:1]) + causes[1:]
+        return (
+            infer(seen, clippings, first.p, list(map(_returned, clippings))) or _formula(seen, first) or causes[:1]
+        ) + causes[1:]
     if CheckName.COEFFICIENT in failed and CheckName.NORM not in failed:
         return _from_factors(seen, clippings) or causes
     return causes
+
+
+def _returned(clipping: Clipping) -> np.ndarray:
+    return np.array([math.nan if norm is None else norm for norm in clipping.norms])
+
+
+def is_clearly_off_in_32_bits(clipping: Clipping) -> bool:
+    """Return whether a norm of 16-bit gradients was returned in more bits, and is far outside the bound of those."""
+    if not clipping.ends_in_32_bits:
+        return False
+    error = np.nanmax(np.abs(_returned(clipping) / clipping.expected.norm - 1))
+    return bool(error > _CLEARLY * (clipping.wide_bounds.coefficient + EPSILON / clipping.expected.norm))
+
+
+def miscounts_in_32_bits(clippings: Sequence[Clipping]) -> bool:
+    """Return whether one miscounting gives the norms of several steps as closely as fp32 holds them.
+
+    Roundings to 16 bits on the way could make each of those errors, but would not match a miscounting again and again.
+    """
+    if len(clippings) < 2:
+        return False
+    exact = [dataclasses.replace(clipping, rounding="none") for clipping in clippings]
+    return bool(infer(Cause(CauseKind.UNEXPLAINED), exact, exact[0].p, list(map(_returned, exact))))
 
 
 def _is_right_without_those_left_out(clipping: Clipping) -> bool:
@@ -82,6 +108,7 @@ def infer(
         for each, own in zip(clippings, norms, strict=True)
         if np.array_equal(each.members, first.members)
     ]
-    tolerance = 2 * first.expected.bounds.coefficient + 2 * EPSILON / max(first.expected.norm, EPSILON)
+    bounds = first.wide_bounds if first.rounding == "none" else first.expected.bounds
+    tolerance = 2 * bounds.coefficient + 2 * EPSILON / max(first.expected.norm, EPSILON)
     causes = infer_counting(seen, [layouts[number] for number in numbers], calls, p, tolerance, is_scale_free)
     return [based_on(Basis.OWN_NORMS, each) if each.kind is CauseKind.NEVER_REDUCED else each for each in causes]

@@ -5,12 +5,13 @@ import functools
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
 from clipcheck.core import bounds, reference
 from clipcheck.core.expected import ClipArguments, Expected, expect_from_norms
-from clipcheck.core.floats import FORMATS
+from clipcheck.core.floats import FORMATS, round_to
 from clipcheck.core.observation import Observation, RankCapture, Reading, assemble
 from clipcheck.core.param_layout import ParamLayout, Part
 from clipcheck.core.shards import Shard
@@ -26,6 +27,9 @@ EPSILON = 1e-6
 _OWN_ROUNDINGS = 16
 """The recorder's own norms are right to this many roundings in fp32."""
 
+Rounding = Literal["usual", "worst", "none"]
+"""How much of a norm's rounding in 16 bits is allowed for."""
+
 
 @dataclass(eq=False)
 class Clipping:
@@ -40,6 +44,7 @@ class Clipping:
     """By rank. They are all None if the clip is written by hand."""
     left_out: Sequence[int] = ()
     """Members that the optimizer consumed, and that no rank gave to the clip."""
+    rounding: Rounding = "usual"
 
     @functools.cached_property
     def rows(self) -> np.ndarray:
@@ -129,13 +134,16 @@ class Clipping:
     @functools.cached_property
     def expected(self) -> Expected:
         """What one device gives. If max_norm is unknown, that is whichever factor the first rank applied."""
-        step, p, norm, norms = self.step, self.p, self.true_norm(self.p), self.param_norms
-        summands = [
-            bounds.Summand(step.dtypes[number], norms[number], math.ceil(math.log2(max(2, step.model.sizes[number]))))
-            for number in np.flatnonzero(self.members & step.before.wholes.exists)
-        ]
-        arguments = ClipArguments(p, self.max_norm, EPSILON)
-        expected = expect_from_norms(norm, summands, arguments, len(self.calls), self._measured_error())
+        norm, worst = self.true_norm(self.p), self._derived(None)
+        expected = worst
+        if self.is_16_bits and self.rounding != "worst":
+            roundoff = FORMATS[worst.dtype].roundoff
+            error = self.wide_bounds.norm + (bounds.USUAL * roundoff if self.rounding == "usual" else 0.0)
+            allowed = (
+                min(error, worst.bounds.norm),
+                min(error + bounds.COEFFICIENT * roundoff, worst.bounds.coefficient),
+            )
+            expected = dataclasses.replace(worst, bounds=bounds.Bounds(*allowed))
         slack = EPSILON / (norm + EPSILON) if self.max_norm is not None and math.isfinite(norm) else 0.0
         expected = dataclasses.replace(
             expected, bounds=bounds.Bounds(expected.bounds.norm, expected.bounds.coefficient + slack)
@@ -145,8 +153,39 @@ class Clipping:
             return dataclasses.replace(expected, coefficient=float(factors[0]))
         return expected
 
+    @functools.cached_property
+    def is_16_bits(self) -> bool:
+        """Whether any of its gradients is held in 16 bits."""
+        return any(self.step.dtypes[number] in ("bf16", "fp16") for number in np.flatnonzero(self.members))
+
+    @functools.cached_property
+    def ends_in_32_bits(self) -> bool:
+        """Whether it returned a norm that 16 bits do not hold, nor its power. Then the ranks were added in more."""
+        if not self.is_16_bits:
+            return False
+        returned = np.array([call.norm for call in self.calls if call and call.norm and math.isfinite(call.norm)])
+        for values in (returned, returned ** (1 if math.isinf(self.p) else self.p)):
+            if any(np.allclose(round_to(values, dtype), values, rtol=1e-6, atol=0) for dtype in ("bf16", "fp16")):
+                return False
+        return True
+
+    @functools.cached_property
+    def wide_bounds(self) -> bounds.Bounds:
+        """The bounds of a clip that computes its norm in fp32."""
+        return self._derived("fp32").bounds
+
+    def _derived(self, dtype: str | None) -> Expected:
+        step, norms, summands = self.step, self.param_norms, []
+        for number in np.flatnonzero(self.members & step.before.wholes.exists):
+            additions = math.ceil(math.log2(max(2, step.model.sizes[number])))
+            summands.append(bounds.Summand(dtype or step.dtypes[number], norms[number], additions))
+        ranks = 1 if dtype is None and self.ends_in_32_bits else len(self.calls)
+        arguments = ClipArguments(self.p, self.max_norm, EPSILON)
+        return expect_from_norms(self.true_norm(self.p), summands, arguments, ranks, self._measured_error)
+
+    @functools.cached_property
     def _measured_error(self) -> float:
-        """Return what the bounds must allow for torch's own rounding, and for norms that are not known exactly."""
+        """What the bounds must allow for torch's own rounding, and for norms that are not known exactly."""
         before, p = self.step.before, self.p
         column, first = before.powers[:, before.norms.index(p)], self.rows[before.is_first[self.rows]]
         norm = _root(column[first], p)
@@ -215,7 +254,11 @@ def _root(powers: np.ndarray, p: float) -> np.floating:
 
 
 def find_clippings(step: Step, copies: Replicas, unclipped: Collection[int] | None) -> list[Clipping]:
-    """Return the step's clippings. `unclipped` holds the parameters that may be left out, and None stands for any."""
+    """Return the step's clippings.
+
+    `unclipped` holds the parameters that may be left out. Without a reference to say so, any may, unless a whole rank
+    or a whole stage is.
+    """
     before, count = step.before, len(step.model.params)
     if not step.has_clip or any(each.clips_overlap for own in step.updates for each in own):
         return []
@@ -232,14 +275,26 @@ def find_clippings(step: Step, copies: Replicas, unclipped: Collection[int] | No
         groups.append(Clipping(step, copies, members, [own[index][0] if index < len(own) else None for own in by_rank]))
     if (np.sum([group.members for group in groups], axis=0) > 1).any():  # the ranks' calls do not correspond
         return []
-    if len(groups) == 1 and unclipped is not None:
+    if len(groups) == 1:
         (group,) = groups
         consumed = step.consumed
         is_beside = np.isin(consumed.update, consumed.update[group.members[consumed.param]]) | ~group.members.any()
-        others = consumed.param[is_beside & ~group.members[consumed.param] & (consumed.norm > 0)]
-        group.left_out = sorted(set(others.tolist()) - set(unclipped))
+        is_left_out = is_beside & ~group.members[consumed.param] & (consumed.norm > 0)
+        if unclipped is None:
+            is_left_out &= _is_dropped_whole(step, group.members)
+        group.left_out = sorted(set(consumed.param[is_left_out].tolist()) - set(unclipped or ()))
         group.members[group.left_out] = True
     return [group for group in groups if group.members.any()]
+
+
+def _is_dropped_whole(step: Step, members: np.ndarray) -> np.ndarray:
+    """Return, for each consumed gradient, whether nothing of its rank, or of its stage on that rank, is clipped."""
+    consumed, model = step.consumed, step.model
+    owners = consumed.rank
+    if len(set(model.axes.stages)) > 1:  # a rank may run several stages, each a model of its own
+        parts = [model.ranks[rank].pieces[piece].order[0] for rank, piece in zip(owners, consumed.piece, strict=True)]
+        owners = owners + len(model.ranks) * np.array(parts, int)
+    return ~np.isin(owners, owners[members[consumed.param]])
 
 
 def _calls_of(step: Step, rank: int) -> list[tuple[ClipCall, np.ndarray]]:

@@ -62,7 +62,8 @@ def other_weights(pair: Pair) -> Gap | None:
     recording = pair.reference.model.recording
     unlock = (
         "Seed both runs alike, and draw the weights before they are sharded. "
-        f"Or load the reference's, by adding --start-from {shlex.quote(str(recording.folder))}."
+        "Or record the reference with --keep-weights, and this job with "
+        f"--start-from {shlex.quote(str(recording.folder))}."
     )
     if not pair.is_placed[differs].all():
         unlock += " Plain shards can be loaded only once --declare says where they lie."

@@ -8,11 +8,13 @@ import numpy as np
 
 from clipcheck.core.causes import Cause, CauseKind
 from clipcheck.core.evidence import OtherCoefficient, Quoted
+from clipcheck.core.floats import FORMATS
 from clipcheck.core.outcome import Comparison
 from clipcheck.core.verdict import BITWISE, BOUNDED, OUTSIDE, Check, CheckName, Verdict
 from clipcheck.diagnosis import attempt
 from clipcheck.judge.norms import relative_error
-from clipcheck.recording.judging import comparable
+from clipcheck.recording.judging import clip_gaps, comparable
+from clipcheck.recording.judging.acting import ClippedNorm
 from clipcheck.recording.judging.alone import JudgedStep
 from clipcheck.recording.judging.bounds import WIDEST, Graded
 from clipcheck.recording.judging.clip_causes import infer
@@ -24,17 +26,29 @@ from clipcheck.recording.judging.snapshots import NORMS
 from clipcheck.recording.records import FIRST_STEPS, Alignment, Gap
 from clipcheck.reports.cause_text.phrases import some
 
+_USUAL_AFTER_THE_CLIP = 6
+"""Roundings by which the norms that two right clips leave in 16-bit gradients differ in practice."""
+
 
 class Comparer:
-    """Takes the job's steps in order. `reference` gives the outline of a step, or None if it was not recorded."""
+    """Takes the job's steps in order. `reference` gives the outline of a step, or None if it was not recorded.
+
+    `limit` is the type of norm that the reference's clip always leaves the same, and that norm.
+    """
 
     def __init__(
-        self, reference: Callable[[int], Outline | None], measured: Measured | None, alignment: Alignment
+        self,
+        reference: Callable[[int], Outline | None],
+        measured: Measured | None,
+        alignment: Alignment,
+        limit: tuple[float, ClippedNorm] | None,
     ) -> None:
-        self._reference, self._measured, self._alignment = reference, measured, alignment
+        self._reference, self._measured, self._alignment, self._limit = reference, measured, alignment, limit
         self.verdicts: dict[int, Verdict] = {}
         self.gaps: list[Gap] = []
-        self.notes: list[str] = []
+        self.parted = ""
+        """How the weights came to differ, if later steps could not be compared for that."""
+        self._has_gradient: dict[str, bool] = {}
         self.causes: list[Cause] = []
         self.diagnosis_error = ""
         self.shown: Pair | None = None
@@ -42,12 +56,13 @@ class Comparer:
         self._last: Pair | None = None
         self._is_open = True
         self._has_skipped_alone = False
-        self._unexplained_clips: list[tuple[JudgedStep, Pair]] = []
+        self._unexplained_clips: list[tuple[JudgedStep, Pair, Check]] = []
 
     def add(self, judged: JudgedStep) -> None:
         """Compare one more step, if that is still possible."""
-        self._is_open &= not judged.starts_apart  # one device cannot have two values for a weight
-        if not self._is_open:
+        if judged.starts_apart:
+            self.parted = "its copies differ, and one device cannot have two values for a weight"
+        if self.parted or not self._is_open:
             return
         reference = self._reference(judged.step.number)
         self._has_skipped_alone |= bool(judged.step.skipping) != (reference is None)
@@ -59,13 +74,17 @@ class Comparer:
             if gap := comparable.other_model(pair) or comparable.other_weights(pair):
                 return self._close(comparable.OTHER_OVERFLOWS if self._has_skipped_alone else gap)
         elif drift := comparable.drift(pair):
-            self._is_open = False
-            if not self.causes:
-                self.notes.append(f"Steps from {pair.job.number} on are not compared: by then the weight {drift}.")
+            self.parted = f"by then the weight {drift}"
             return
         self._compare(judged, pair)
         self._last = pair
-        self._is_open &= not (pair.job.apart.size or pair.reference.apart.size)  # all that follows is its consequence
+        if pair.job.apart.size or pair.reference.apart.size:
+            self.parted = "copies of the weights differ by then"
+
+    @property
+    def always_zero(self) -> list[str]:
+        """The parameters whose gradients, in the reference too, were all zeros in every compared step."""
+        return [name for name, has_gradient in self._has_gradient.items() if not has_gradient]
 
     def _close(self, gap: Gap) -> None:
         self._is_open = False
@@ -75,20 +94,45 @@ class Comparer:
         checks = {CheckName.SYNCED: _check_gradients(pair, pair.before, "before the clip")}
         if not pair.reference.is_clip_wrong:
             checks[CheckName.PARITY] = _check_parity(pair)
+            if checks[CheckName.PARITY].grade != OUTSIDE and (off_limit := self._check_limit(judged, pair)):
+                checks[CheckName.PARITY] = off_limit
         if checks[CheckName.SYNCED].grade == OUTSIDE:
+            if stalled := _stalled_sums(pair):
+                return self._close(stalled)
             if pair.job.has_clip != pair.reference.has_clip and not pair.after.is_wrong.any():
                 return self._close(_unseen_clip(pair))
             if not self._explain_gradients(judged, pair):
                 return
         elif checks.get(CheckName.PARITY, Check()).grade == OUTSIDE and not judged.verdict.failed():
-            self._unexplained_clips = [*self._unexplained_clips, (judged, pair)][:FIRST_STEPS]
+            self._unexplained_clips = [*self._unexplained_clips, (judged, pair, checks[CheckName.PARITY])][:FIRST_STEPS]
         verdict = Verdict(checks)
         if self.shown is None or (verdict.failed() and not any(each.failed() for each in self.verdicts.values())):
             self.shown = pair
         if not self.verdicts:
             self.gaps += _partly_compared(pair)
+        theirs = pair.reference.before.at(pair.theirs)
+        is_zero = (theirs.norm == 0) & (pair.job.before.norm[pair.own] == 0)
+        for name, is_zero_now in zip(pair.names(theirs.exists), is_zero[theirs.exists].tolist(), strict=True):
+            self._has_gradient[name] = self._has_gradient.get(name, False) or not is_zero_now
         # Once the weights differ in a bit, a step can still show a fault, but no longer how close the runs are.
         self.verdicts[pair.job.number] = verdict if verdict.failed() or not pair.drift_slack else Verdict({})
+
+    def _check_limit(self, judged: JudgedStep, pair: Pair) -> Check | None:
+        """Return a failure if the clip leaves another norm than the reference's, whatever the gradients' noise."""
+        own = pair.job.clipped_norm
+        if self._limit is None or own is None:
+            return None
+        p, theirs = self._limit
+        error, bound = abs(own.values[p] / theirs.values[p] - 1), own.tolerance + 3 * theirs.tolerance
+        if error > bound:
+            name = pair.reference.model.recording.name
+            message = f"after the clip the norm is {own.values[p]:.6g}, and in {name} {theirs.values[p]:.6g}"
+            return Check(OUTSIDE, error, bound, None, message)
+        dtypes = {*judged.step.dtypes, pair.reference.model.params[0].piece.dtype} & {"bf16", "fp16"}
+        usual = _USUAL_AFTER_THE_CLIP * max((FORMATS[dtype].roundoff for dtype in dtypes), default=math.inf)
+        if error > usual and not pair.job.norms:
+            self.gaps.append(clip_gaps.IN_16_BITS)
+        return None
 
     def _explain_gradients(self, judged: JudgedStep, pair: Pair) -> bool:
         """Find the causes, and return whether the job is to blame."""
@@ -101,7 +145,7 @@ class Comparer:
         if gap is not None:
             self._close(gap)
             return False
-        self.causes += [cause for cause in diagnosis.causes if _is_new(cause, self.causes)]
+        self.causes = _with_later(self.causes, diagnosis.causes)
         self.diagnosis_error = self.diagnosis_error or diagnosis.error
         return True
 
@@ -127,10 +171,35 @@ def _doubting(doubt: Gap) -> Gap:
     )
 
 
-def _is_new(cause: Cause, earlier: Sequence[Cause]) -> bool:
-    """Return whether a later step's cause is another fault than those of earlier steps."""
-    alike = [other for other in earlier if cause.kind in (other.kind, CauseKind.UNEXPLAINED)]
-    return all(other.parameters and set(other.parameters).isdisjoint(cause.parameters) for other in alike)
+def _with_later(earlier: Sequence[Cause], later: Sequence[Cause]) -> list[Cause]:
+    """Return the causes of earlier steps with those of another. One that comes again may have more parameters now."""
+    causes = list(earlier)
+    for cause in later:
+        same = next((number for number, other in enumerate(earlier) if _is_same_fault(other, cause)), None)
+        if same is None:
+            causes.append(cause)
+        elif causes[same].parameters and causes[same].kind is cause.kind:
+            parameters = tuple(dict.fromkeys([*causes[same].parameters, *cause.parameters]))
+            causes[same] = dataclasses.replace(causes[same], parameters=parameters)
+    return causes
+
+
+def _is_same_fault(earlier: Cause, later: Cause) -> bool:
+    """A difference without a cause is a further fault only where the earlier one would have shown again as itself."""
+    if later.kind is CauseKind.UNEXPLAINED and (not is_certain(earlier) or earlier.kind is CauseKind.STALE):
+        return not earlier.parameters or earlier.kind is later.kind or set(later.parameters) <= set(earlier.parameters)
+    return earlier.kind is later.kind and math.isclose(earlier.factor or 0, later.factor or 0, rel_tol=0.1)
+
+
+def _stalled_sums(pair: Pair) -> Gap | None:
+    is_stalled = np.isin(pair.own, list(pair.job.stalled)) | np.isin(pair.theirs, list(pair.reference.stalled))
+    if (pair.before.is_wrong & ~is_stalled).any():
+        return None
+    reason = (
+        f"The gradients of {some(pair.names(pair.before.is_wrong))} differ from the reference's, but that need not be "
+        "its fault. On the CPU, torch adds a norm layer's rows in 16 bits, and these sums have stopped growing."
+    )
+    return Gap(reason, "Give each pass at most 256 rows, or add --device sim or cuda, which add in fp32.")
 
 
 def _unseen_clip(pair: Pair) -> Gap:
@@ -211,25 +280,17 @@ def _check_parity(pair: Pair) -> Check:
     return max(parts, key=lambda check: check.severity)
 
 
-def _other_clip(steps: Sequence[tuple[JudgedStep, Pair]]) -> list[Cause]:
-    _, pair = steps[0]
+def _other_clip(steps: Sequence[tuple[JudgedStep, Pair, Check]]) -> list[Cause]:
+    _, pair, check = steps[0]
     job, reference = pair.job, pair.reference
     seen = Cause(CauseKind.UNEXPLAINED, dtype=pair.precision.dtype)
     if (lost := pair.after.is_wrong & ~job.consumed.exists[pair.own]).any():
         return [Cause(CauseKind.LOST_GRADIENT, pair.names(lost))]
-    is_by_hand = all(len(each.clippings) == 1 and each.clippings[0].clipping.max_norm is None for each, _ in steps)
-    for p in NORMS if is_by_hand and reference.coefficient < 1 and not job.norms else ():
-        clippings = [each.clippings[0].clipping for each, _ in steps]
-        # The reference shows max_norm, and so each rank's factor shows the norm that it used.
-        norms = [
-            each.true_norm(p) * own.reference.coefficient / np.where(each.factors < 1, each.factors, math.nan)
-            for each, (_, own) in zip(clippings, steps, strict=True)
-        ]
-        if causes := infer(seen, clippings, p, norms):
-            return causes
+    if causes := _miscounted_by_hand(seen, [each for each in steps if each[1].reference.clipped_norm]):
+        return causes
     wrong = pair.after.is_wrong & ~pair.before.is_noise
     if not wrong.any() or (pair.after.differences.turn[wrong] > pair.distance[wrong]).any():
-        return [dataclasses.replace(seen, evidence=Quoted(CheckName.PARITY, _check_parity(pair).message))]
+        return [dataclasses.replace(seen, evidence=Quoted(CheckName.PARITY, check.message))]
     factors = (job.consumed.norm / job.before.norm)[pair.own][wrong]
     expected = float(np.median((reference.consumed.norm / reference.before.norm)[pair.theirs][wrong]))
     evidence = OtherCoefficient(float(factors.min()), float(factors.max()), expected)
@@ -239,3 +300,20 @@ def _other_clip(steps: Sequence[tuple[JudgedStep, Pair]]) -> list[Cause]:
         is_unscaled = math.isclose(evidence.lowest, 1, rel_tol=1e-6)
         return [dataclasses.replace(seen, kind=CauseKind.NOT_SCALED if is_unscaled else CauseKind.THRESHOLD)]
     return [dataclasses.replace(seen, kind=CauseKind.UNEVEN, parameters=pair.names(wrong))]
+
+
+def _miscounted_by_hand(seen: Cause, steps: Sequence[tuple[JudgedStep, Pair, Check]]) -> list[Cause]:
+    """The norm that the reference's clip leaves is max_norm, and so each rank's factor shows the norm that it used."""
+    clippings, limits = [], []
+    for judged, pair, _ in steps:
+        if len(judged.clippings) != 1 or judged.clippings[0].clipping.max_norm is not None or pair.job.norms:
+            return []
+        assert pair.reference.clipped_norm is not None
+        clippings.append(judged.clippings[0].clipping)
+        limits.append(pair.reference.clipped_norm.values)
+    for p in NORMS if clippings else ():
+        factors = [np.where(each.factors < 1, each.factors, math.nan) for each in clippings]
+        norms = [limit[p] / own for limit, own in zip(limits, factors, strict=True)]
+        if not math.isnan(limits[0][p]) and (causes := infer(seen, clippings, p, norms)):
+            return causes
+    return []

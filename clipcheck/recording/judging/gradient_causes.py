@@ -68,9 +68,13 @@ def gradient_causes(
 
 
 def _includes_earlier_gradients(pair: Pair, earlier: Pair) -> bool:
-    right, wrong = pair.reference.before.sketch[pair.theirs], pair.before.is_wrong
+    """The earlier step may have had a factor of its own, which this one then has too."""
+    factors = np.where(earlier.before.is_wrong, np.nan_to_num(earlier.before.differences.factor), 1.0)
+    right, wrong = pair.reference.before.sketch[pair.theirs] * factors[:, None], pair.before.is_wrong
     misses = lengths(pair.job.before.sketch[pair.own] - right - earlier.job.consumed.sketch[pair.own])
-    is_mended = misses <= np.minimum(pair.distance * lengths(right), pair.before.differences.distance / 4)
+    is_mended = misses <= np.minimum(
+        pair.distance * lengths(right), lengths(pair.job.before.sketch[pair.own] - right) / 4
+    )
     return bool(np.mean(is_mended[wrong]) > 0.9)
 
 

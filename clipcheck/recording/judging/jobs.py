@@ -15,10 +15,11 @@ from clipcheck.diagnosis import attempt
 from clipcheck.diagnosis.calls import CLIP_CHECKS
 from clipcheck.judge.calls import merge
 from clipcheck.recording import folders
-from clipcheck.recording.judging import comparable, gaps
+from clipcheck.recording.judging import clip_gaps, comparable, gaps
+from clipcheck.recording.judging.acting import ClipHistory
 from clipcheck.recording.judging.alone import JudgedStep
-from clipcheck.recording.judging.clip_causes import clip_causes
-from clipcheck.recording.judging.clippings import Clipping
+from clipcheck.recording.judging.clip_causes import clip_causes, is_clearly_off_in_32_bits, miscounts_in_32_bits
+from clipcheck.recording.judging.clippings import Clipping, Rounding
 from clipcheck.recording.judging.comparing import Comparer
 from clipcheck.recording.judging.model import Model
 from clipcheck.recording.judging.outlines import Outline, outline_of
@@ -26,13 +27,12 @@ from clipcheck.recording.judging.pairs import Measured, Pair
 from clipcheck.recording.judging.steps import Step
 from clipcheck.recording.reading import Recording, read_recording
 from clipcheck.recording.records import FIRST_STEPS, Alignment, Gap
-from clipcheck.reports.cause_text.phrases import steps_in_words
 
 
 class JudgedJob:
     """Making one judges the recording. Steps are read one at a time, and only what is shown is kept.
 
-    A reference says which parameters are meant to be clipped, so it is free to leave some out.
+    A probe has a reference only for its names, and for what may be left out of the clip.
     """
 
     def __init__(
@@ -41,10 +41,19 @@ class JudgedJob:
         reference: "JudgedJob | None" = None,
         is_reference: bool = False,
         alignment: Alignment | None = None,
+        is_probe: bool = False,
     ) -> None:
-        self.recording, self.reference, self._is_reference = recording, reference, is_reference
-        self.alignment = alignment or Alignment(())
-        self.gaps: list[Gap] = list(gaps.recording_gaps(recording))
+        self.recording, self.reference, self.is_reference = recording, reference, is_reference
+        self.alignment, self.is_probe = alignment or Alignment(()), is_probe
+        self._steps = recording.steps
+        self._further_runs: dict[str, JudgedJob | None] = {}
+        self._judge_steps("usual")
+        if not self._clip_failures and miscounts_in_32_bits(self._off_in_32_bits):
+            self._judge_steps("none")
+
+    def _judge_steps(self, rounding: Rounding) -> None:
+        self._rounding = rounding
+        self.clip = ClipHistory()
         self.verdicts: dict[int, Verdict] = {}
         self.true_norms: dict[int, float] = {}
         self.steps: dict[int, StepRecord] = {}
@@ -57,50 +66,55 @@ class JudgedJob:
         self._outlines: dict[int, Outline] = {}
         self._other_failure: JudgedStep | None = None
         self._clip_failures: list[Clipping] = []
-        self._steps = recording.steps
-        if self._steps:
-            self._judge()
+        self._off_in_32_bits: list[Clipping] = []
+        self.gaps_of_steps: dict[Gap, None] = {}
+        self._has_gradient: dict[str, bool] = {}
+        reference = self.reference
+        if self._steps and reference is not None and reference.verdicts and not self.is_probe:
+            self.comparer = Comparer(reference.outline, reference.measured, self.alignment, reference.clip.limit)
+        for number in self._steps:
+            judged = self._judged_step(number)
+            self._keep(judged)
+            if self.comparer is not None:
+                self.comparer.add(judged)
 
     @functools.cached_property
     def model(self) -> Model:
         """The job's model, under the reference's names."""
         return Model(self.recording, self.reference.model if self.reference and self.reference.verdicts else None)
 
-    def _judge(self) -> None:
-        reference = self.reference
-        if reference is not None and reference.verdicts:
-            self.comparer = Comparer(reference.outline, reference.measured, self.alignment)
-        for number in self._steps:
-            judged = self._judged_step(number)
-            self._keep(judged)
-            if self.comparer is not None:
-                self.comparer.add(judged)
-        has_gradients = any(0 < norm < math.inf for norm in self.true_norms.values())
-        if self._uninitialised is not None:
-            self.gaps.append(self._uninitialised)
-            return
-        self.gaps += gaps.training_gaps(self.model, has_gradients)
-        if reference is not None:
-            self.gaps += self._comparison_gaps(reference.recording.name)
+    @property
+    def always_zero(self) -> list[str]:
+        """The parameters whose gradients were all zeros in every step that was judged."""
+        if self.comparer is not None:
+            return self.comparer.always_zero
+        return [name for name, has_gradient in self._has_gradient.items() if not has_gradient]
 
-    def _comparison_gaps(self, name: str) -> list[Gap]:
-        if self.comparer is None:
-            return [Gap(f"Its reference, {name}, has no step to compare it with.", "Mend the reference.")]
-        if self.alignment.gap is not None:
-            return [self.alignment.gap]
-        if self.gaps or self.comparer.gaps or self.verdict.failed():
-            return self.comparer.gaps
-        if not self.comparer.verdicts:
-            reason = f"It has no step in common with {name} in which both made an update."
-            return [Gap(reason, "Record both again, for more steps.")]
-        left_out = [number for number in self.steps if number not in self.comparer.verdicts]
-        if left_out and self.alignment.is_followed:
-            reason = f"{name} made no update in {steps_in_words(left_out)}, or one that is not finite."
-            return [Gap(reason, "Let it train for as many steps, from a loss scale that does not overflow.")]
-        return []
+    @property
+    def probe(self) -> "JudgedJob | None":
+        """The step in which its clip had to act, if it has one."""
+        return self.further_run(folders.PROBED)
+
+    def further_run(self, name: str) -> "JudgedJob | None":
+        """Return the run that `parity` has left in a folder of this name, if it has."""
+        if name not in self._further_runs:
+            self._further_runs[name] = self._judge_further_run(name)
+        return self._further_runs[name]
+
+    def _judge_further_run(self, name: str) -> "JudgedJob | None":
+        folder = self.recording.folder / name
+        if not folders.launches(folder):
+            return None
+        recording = read_recording(folder, self.recording.name)
+        if self.reference is None or not folders.launches(folder / folders.FOLLOWING):
+            return JudgedJob(recording, self.reference, is_probe=True)
+        following = read_recording(folder / folders.FOLLOWING, self.reference.recording.name)
+        alignment = dataclasses.replace(self.alignment, is_followed=False)
+        return JudgedJob(recording, JudgedJob(following, is_reference=True), alignment=alignment)
 
     @functools.cached_property
-    def _uninitialised(self) -> Gap | None:
+    def uninitialised(self) -> Gap | None:
+        """The gap, if it starts from weights that were never set."""
         first = self.first_outline
         if first is None or math.isfinite(first.true_norm):
             return None
@@ -109,7 +123,7 @@ class JudgedJob:
     @property
     def has_unusable_weights(self) -> bool:
         """Whether it starts from weights that no reference could follow: NaN, or copies that differ."""
-        return self._uninitialised is not None or (self.shown is not None and self.shown.starts_apart)
+        return self.uninitialised is not None or (self.shown is not None and self.shown.starts_apart)
 
     def pairs(self) -> list[Pair]:
         """Return each step in which both it and its reference made an update."""
@@ -123,18 +137,16 @@ class JudgedJob:
     @functools.cached_property
     def _with_dropout(self) -> Check:
         """The check on its copies in the run with dropout on, if it has one."""
-        folder = self.recording.folder / folders.WITH_DROPOUT
-        if not folders.launches(folder):
-            return Check()
-        check = JudgedJob(read_recording(folder), self.reference).verdict.checks.get(CheckName.REPLICAS_AGREE, Check())
+        run = self.further_run(folders.WITH_DROPOUT)
+        check = run.verdict.checks.get(CheckName.REPLICAS_AGREE, Check()) if run else Check()
         return dataclasses.replace(check, message=f"with dropout on, {check.message}")
 
     def _judged_step(self, number: int) -> JudgedStep:
-        unclipped: frozenset[int] | None = None if self._is_reference else frozenset()
+        unclipped: frozenset[int] | None = None
         if self.reference is not None and (theirs := self.reference.first_outline) is not None:
             params = enumerate(self.model.params)
             unclipped = frozenset(own for own, param in params if param.counterpart in theirs.unclipped)
-        return JudgedStep(Step(self.model, number), unclipped, is_first=self.shown is None)
+        return JudgedStep(Step(self.model, number), unclipped, self.shown is None, self._rounding)
 
     def _keep(self, judged: JudgedStep) -> None:
         number, failed = judged.step.number, judged.verdict.failed()
@@ -143,6 +155,7 @@ class JudgedJob:
             self.true_norms[number] = math.hypot(*judged.step.consumed.wholes.norm)
             outline = outline_of(judged)
             self.steps[number] = self._step_record(outline)
+            self._note_coverage(judged)
             if len(self._outlines) < FIRST_STEPS:
                 self._outlines[number] = outline
         if judged.clippings:
@@ -155,6 +168,15 @@ class JudgedJob:
             self._other_failure = judged
         wrong = [each.clipping for each in judged.clippings if CLIP_CHECKS.intersection(each.verdict.failed())]
         self._clip_failures = [*self._clip_failures, *wrong[:1]][:FIRST_STEPS]
+
+    def _note_coverage(self, judged: JudgedStep) -> None:
+        self.clip.add(judged)
+        self.gaps_of_steps |= dict.fromkeys(clip_gaps.of_step(judged, self.is_reference or self.reference is not None))
+        off = [each.clipping for each in judged.clippings if is_clearly_off_in_32_bits(each.clipping)]
+        self._off_in_32_bits = [*self._off_in_32_bits, *off[:1]][:FIRST_STEPS]
+        wholes = judged.step.before.wholes
+        for name, norm in zip(self.model.names(wholes.exists), wholes.norm[wholes.exists].tolist(), strict=True):
+            self._has_gradient[name] = self._has_gradient.get(name, False) or norm != 0
 
     def _step_record(self, outline: Outline) -> StepRecord:
         """A job that shows no norm gets that of its gradients."""
@@ -211,9 +233,15 @@ class JudgedJob:
             for number, own in self.verdicts.items()
         ]
         merged = merge(verdicts, "step", list(self.verdicts))[0] if verdicts else Verdict({})
+        checks = dict(merged.checks)
         if self._with_dropout.grade == OUTSIDE:
-            return dataclasses.replace(merged, checks={**merged.checks, CheckName.REPLICAS_AGREE: self._with_dropout})
-        return merged
+            checks[CheckName.REPLICAS_AGREE] = self._with_dropout
+        for name in self.probe.verdict.failed() if self.probe else ():
+            assert self.probe is not None
+            if checks.get(name, Check()).grade != OUTSIDE:
+                check = self.probe.verdict.checks[name]
+                checks[name] = dataclasses.replace(check, message=f"with a larger loss, {check.message}")
+        return dataclasses.replace(merged, checks=checks)
 
     @functools.cached_property
     def diagnosis(self) -> Diagnosis:
@@ -232,5 +260,9 @@ class JudgedJob:
             found.append(attempt(lambda: clip_causes(self._clip_failures)))
         elif self.comparer is not None:
             found.append(attempt(self.comparer.clip_causes))
+        if self.probe is not None and self.probe.verdict.failed():
+            kinds = {cause.kind for each in found for cause in each.causes}
+            probed = self.probe.diagnosis
+            found.append(probed._replace(causes=tuple(each for each in probed.causes if each.kind not in kinds)))
         causes: list[Cause] = [cause for each in found for cause in each.causes]
         return Diagnosis(tuple(causes), "".join(each.error for each in found))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from clipcheck.core.verdict import CheckName
+from clipcheck.recording.judging.acting import ClippedNorm, clipped_norm
 from clipcheck.recording.judging.alone import JudgedStep
 from clipcheck.recording.judging.model import Model
 from clipcheck.recording.judging.snapshots import Wholes
@@ -36,6 +37,8 @@ class Outline:
     """The factor on the whole gradient, as the optimizers got it."""
     clip_bound: float
     """How far rounding can take the clip's norm and coefficient."""
+    clipped_norm: ClippedNorm | None
+    stalled: frozenset[int]
 
     @property
     def true_norm(self) -> float:
@@ -69,4 +72,6 @@ def outline_of(judged: JudgedStep) -> Outline:
         clippings[0].logged if shows_norm else [],
         sizes[0] / sizes[1] if sizes[1] else 1.0,
         0.0 if judged.copies.params.size else max(bounds, default=0.0),
+        clipped_norm(judged),
+        step.stalled,
     )

@@ -80,6 +80,15 @@ class Step:
         return [coarsest(each & FORMATS.keys()) for each in found]
 
     @functools.cached_property
+    def stalled(self) -> frozenset[int]:
+        """The numbers of the parameters whose gradients look like sums that stopped growing."""
+        found: set[int] = set()
+        for slots, updates in zip(self.model.slots, self.updates, strict=True):
+            own = slots[[piece for update in updates for piece in update.stalled]]
+            found.update(self.model.slot_params[own[own >= 0]].tolist())
+        return frozenset(found)
+
+    @functools.cached_property
     def floors(self) -> np.ndarray:
         """How large each parameter's gradient can be before the clip, if it is zero but for rounding."""
         return noise_floors(self.model, self.before.wholes.norm, self.precision.roundoff)
@@ -120,6 +129,8 @@ class Step:
         rows = self.consumed.rows_in(taken)
         differs = (taken.sketch != taken.sketch[taken.first_copy]).any(1)
         own = np.flatnonzero((rows >= 0) & np.isin(self.consumed.slot, taken.slot[differs]) & self.consumed.is_first)
+        got_differs = (self.consumed.sketch != self.consumed.sketch[self.consumed.first_copy]).any(1)
+        own = own[~np.isin(self.consumed.slot[own], self.consumed.slot[got_differs])]  # a sum leaves them equal
         if not own.size:
             return False
         sums = np.array([taken.sketch[taken.slot == slot].sum(0, dtype=float) for slot in self.consumed.slot[own]])

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from clipcheck.recording import folders
+from clipcheck.recording.judging.coverage import gaps_of
 from clipcheck.recording.judging.jobs import JudgedJob
 from clipcheck.recording.reading import Recording, read_recording
 
@@ -25,12 +26,12 @@ def judge(recordings: Sequence[Recording]) -> list[JudgedJob]:
 
 
 def _is_right(job: JudgedJob) -> bool:
-    return not job.gaps and not job.verdict.failed()
+    return not gaps_of(job) and not job.verdict.failed()
 
 
 def _against(recording: Recording, reference: JudgedJob) -> JudgedJob:
     alignment = recording.alignment
-    if alignment is None or alignment.reference != reference.recording.launches[0].command:
+    if alignment is None or alignment.reference != reference.recording.command:
         return JudgedJob(recording, reference)
     if alignment.is_followed:
         following = read_recording(recording.folder / folders.FOLLOWING, reference.recording.name)

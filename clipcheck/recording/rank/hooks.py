@@ -1,5 +1,6 @@
 """Puts the recorder's hooks into torch and the frameworks. The recorder itself is loaded when one first fires."""
 
+import contextlib
 import functools
 import inspect
 import os
@@ -18,8 +19,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from clipcheck import torch_private
 from clipcheck.core.importing import after_import
 from clipcheck.recording.rank import clips
+from clipcheck.recording.rank.parking import park
 from clipcheck.recording.rank.writing import Writer
-from clipcheck.recording.records import Line, Settings
+from clipcheck.recording.records import REFUSED_FILE, Settings
 
 if TYPE_CHECKING:
     from clipcheck.recording.rank.recorder import Recorder
@@ -50,7 +52,8 @@ class Hooks:
         self._folder, self._settings = folder, settings
         self._notes: list[str] = []
         self._module_hooks: list[Any] = []
-        self._has_named_clip = False
+        self._looks_for_named_clip = bool(settings.named_clip)
+        self._has_run_backward = False
         self.tell: Function = torch_private.never_compiled(self._tell_recorder)
         """Calls a method of the recorder by its name, and returns None once the recorder has given up."""
         self._reset()
@@ -66,7 +69,7 @@ class Hooks:
         warnings.filterwarnings("ignore", r"Using `torch\.compile\(module\)` when there are global hooks")
         self._watch_modules(True)
         register_optimizer_step_pre_hook(lambda *given: self.tell("before_update", *given))
-        register_optimizer_step_post_hook(lambda optimizer, *_: self.tell("after_update", optimizer, self._notes))
+        register_optimizer_step_post_hook(torch_private.never_compiled(self._after_update))
         torch_private.wrap_backward(self._backward)
         wrappers = [(clip.module, clip.name, functools.partial(self._clip, clip)) for clip in clips.KNOWN]
         wrappers += [(module, name, functools.partial(self._norm)) for module, name in clips.NORM_FUNCTIONS]
@@ -77,8 +80,8 @@ class Hooks:
             ]
         for module, name, wrap in wrappers:
             after_import(module, functools.partial(_replace, name=name, wrap=wrap))
-        if self._settings.clip:
-            after_import(self._settings.clip.rpartition(":")[0], self._wrap_named_clip)
+        if self._settings.named_clip:
+            after_import(self._settings.named_clip.rpartition(":")[0], self._wrap_named_clip)
 
     def say(self, note: str) -> None:
         """Have the report say something. It is written with the next update, by when the process knows its rank."""
@@ -100,6 +103,8 @@ class Hooks:
             self._writer.give_up(traceback.format_exc())
             if self._recorder is not None:
                 self._recorder.stand_aside()
+            if self._settings.steps is not None:  # nothing would stop the job any more
+                park(self._writer)
             return None
 
     def _watch_modules(self, is_wanted: bool) -> None:
@@ -121,13 +126,21 @@ class Hooks:
             self.tell("after_module", module, args, rest[0] if len(rest) > 1 else {})  # after an error there are none
 
     def _backward(self, run: Function, outputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._settings.clip and not self._has_named_clip:
+        if self._looks_for_named_clip:
             self._find_named_clip()
+        self._has_run_backward = True
         self.tell("before_backward", outputs, kwargs.get("accumulate_grad", False))
         try:
             return run(outputs, *args, **kwargs)
         finally:
             self.tell("after_backward", kwargs.get("accumulate_grad", False))
+
+    def _after_update(self, optimizer: Any, *_: Any) -> None:
+        if self._looks_for_named_clip and self._has_run_backward:
+            self._find_named_clip()
+            if self._looks_for_named_clip:
+                self._refuse_named_clip()
+        self.tell("after_update", optimizer, self._notes)
 
     def _is_watching(self) -> bool:
         if torch.compiler.is_compiling() or self._has_failed:
@@ -175,12 +188,13 @@ class Hooks:
         return watched
 
     def _wrap_named_clip(self, module: ModuleType) -> None:
-        where, _, name = (self._settings.clip or "").rpartition(":")
-        self._has_named_clip |= _replace(module, name, functools.partial(self._clip, clips.Clip(where, name)))
+        where, _, name = self._settings.named_clip.rpartition(":")
+        if _replace(module, name, functools.partial(self._clip, clips.Clip(where, name))):
+            self._looks_for_named_clip = False
 
     def _find_named_clip(self) -> None:
         """The script itself is never imported, and a module may be named by its file, so those are looked for."""
-        where, _, name = (self._settings.clip or "").rpartition(":")
+        where = self._settings.named_clip.rpartition(":")[0]
         for module in list(sys.modules.values()):
             own = vars(module) if inspect.ismodule(module) else {}
             file = Path(own.get("__file__") or "")
@@ -189,7 +203,15 @@ class Hooks:
             is_file = where.endswith(".py") and file.name == Path(where).name and file.resolve() == Path(where)
             if is_file or (is_script and where in names):
                 self._wrap_named_clip(module)
-            if self._has_named_clip:
+            if not self._looks_for_named_clip:
                 return
-        self._has_named_clip = True
-        self._writer.write(Line(note=f"--clip names {name}, but the job has loaded no {where} that defines it."))
+
+    def _refuse_named_clip(self) -> None:
+        """A job that is to run to its end goes on, and the command fails afterwards."""
+        self._looks_for_named_clip = False
+        where, _, name = self._settings.named_clip.rpartition(":")
+        message = f"--clip: by its first update, the job had loaded no {where} that defines {name}. Check the name."
+        with contextlib.suppress(OSError):
+            (self._folder / REFUSED_FILE).write_text(message, encoding="utf-8")
+        if self._settings.steps is not None:
+            park(self._writer)

@@ -1,16 +1,11 @@
 """Follows a job from step to step, and decides which steps are recorded.
 
-A step ends with the last update before the next forward or backward pass. So several optimizers can share one step,
-and the job has logged a step's norm by the time that it is stopped.
+A step ends with the last update before the next forward or backward pass. So several optimizers can share one step.
+A job that is to be stopped is held inside the last of those updates, before the script can save what it has trained.
 """
 
-import contextlib
 import functools
-import os
-import signal
-import sys
 import threading
-import time
 import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -23,16 +18,17 @@ from clipcheck.recording.rank import initial_weights, snapshots
 from clipcheck.recording.rank.clips import Arguments, Clip
 from clipcheck.recording.rank.heap import Heap
 from clipcheck.recording.rank.parameters import Parameters, tensors_of
+from clipcheck.recording.rank.parking import park
 from clipcheck.recording.rank.returned import as_number
 from clipcheck.recording.rank.step import Step
 from clipcheck.recording.rank.writing import Writer
-from clipcheck.recording.records import FIRST_STEPS, Line, Settings
+from clipcheck.recording.records import FIRST_STEPS, UNRECORDED_FILE, Line, Settings
 from clipcheck.torch_private import local, stored_values
 
 _MOST_SKIPPED = 50
 """Steps that a GradScaler skips do not count, up to this many."""
-_PARKED_SECONDS = 120
-"""A rank that waits to be stopped ends by itself after this long, in case `record` cannot reach it."""
+_MOST_PASSES_WITHOUT_OPTIMIZER, _MOST_PASSES_IN_A_STEP = 20, 2048
+"""A job that is to be stopped is taken to have no step that can be seen, after this many backward passes."""
 
 
 class Recorder:
@@ -60,6 +56,8 @@ class Recorder:
         self._before_consuming: Callable[[int, Parameters], None] = lambda step, parameters: None
         self._updates = self._most_updates = 0
         """How many optimizers have stepped in the current step, and in any earlier one."""
+        self._passes = 0
+        """How many backward passes the current step has had."""
 
     @property
     def is_watching(self) -> bool:
@@ -116,25 +114,29 @@ class Recorder:
         if not self._has_ended:
             return
         if self._is_done():
-            self._park()
+            park(self._writer)
         self._has_clip |= self._step is not None and self._step.has_clip
         self.stand_aside()
         self._number += 1
-        self._has_ended = False
+        self._has_ended, self._passes = False, 0
         self._updates, self._most_updates = 0, max(self._updates, self._most_updates)
         if self._is_wanted(self._number):
             self._step = Step(self._number, self._writer, self._find)
 
-    def _park(self) -> None:
-        """Wait to be stopped. Ending here would break the collectives of ranks that are still in the last step."""
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(OSError, ValueError, AttributeError):
-                stream.flush()
-        with contextlib.suppress(ValueError):  # a handler might save this barely trained model over a checkpoint
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        self._writer.mark("parked")
-        time.sleep(_PARKED_SECONDS)
-        os._exit(0)
+    def _stop_if_no_step_comes(self) -> None:
+        self._passes += 1
+        if self._passes == _MOST_PASSES_WITHOUT_OPTIMIZER:
+            self._heap.scan()
+            if self._heap.instances(torch.optim.Optimizer):
+                return
+            why = f"it made {self._passes} backward passes, and has no torch.optim.Optimizer"
+        elif self._passes > _MOST_PASSES_IN_A_STEP:
+            why = f"it made {_MOST_PASSES_IN_A_STEP:,} backward passes without a call of an optimizer's `step`"
+        else:
+            return
+        (self._writer.folder / UNRECORDED_FILE).write_text(why, encoding="utf-8")
+        self._writer.mark("done")
+        park(self._writer)
 
     def _find(self, wanted: Sequence[Tensor]) -> Parameters:
         """Return this step's parameters. The heap is scanned again only if some tensor is not among them."""
@@ -205,6 +207,8 @@ class Recorder:
         self._has_run_backward = True
         if self._backward_depth == 1:
             self._begin_pass()
+            if self._settings.steps is not None and accumulates:
+                self._stop_if_no_step_comes()
             if self._step is not None and accumulates:
                 self._step.scaler = self._scaler()
                 self._step.before_backward(outputs)
@@ -214,7 +218,7 @@ class Recorder:
         self._backward_depth -= 1
         if self._step is None or self._backward_depth or not accumulates or self._has_ended:
             return
-        if not self._has_clip and not self._settings.clip:
+        if not self._has_clip and not self._settings.named_clip:
             self._step.await_hand_written_clip(functools.partial(self._tell, "before_reduction"))
             self._parameters = None  # under a pipeline, FSDP has yet to put the sharded parameters back
 
@@ -262,6 +266,8 @@ class Recorder:
                 self._step.skip()
             self._skipped = min(self._skipped + 1, _MOST_SKIPPED)
             self._end_step()
+            if self._is_done():
+                park(self._writer)
         elif method == "unscale_" and self._step is not None:
             self._step.unscaled.update(map(id, tensors_of(argument)))
         elif method == "get_scale" and self._step is not None:
@@ -299,7 +305,7 @@ class Recorder:
             self._before_consuming(self._number, self._find(()))
 
     def after_update(self, optimizer: Any, notes: Sequence[str]) -> None:
-        """An optimizer's step has returned. A trial is stopped here, before the script can save what it has trained."""
+        """An optimizer's step has returned."""
         if self._is_dummy:
             return
         for note in notes:
@@ -309,8 +315,15 @@ class Recorder:
             self._has_trained = self._step.after_update(tensors_of(optimizer), self._has_trained, is_first)
         self._end_step()
         self._updates += 1
-        if self._settings.trial and self._is_done() and self._updates == self._most_updates:
-            self._park()
+        if self._is_done() and self._is_last_update():
+            park(self._writer)
+
+    def _is_last_update(self) -> bool:
+        """Earlier steps show how many optimizers there are. In the first, one may still hold gradients."""
+        if self._most_updates or self._step is None:
+            return self._updates == self._most_updates
+        optimized = [tensor for each in self._heap.instances(torch.optim.Optimizer) for tensor in tensors_of(each)]
+        return not self._backward_depth and self._step.has_written(optimized)
 
 
 def _has_gradients(optimizer: Any) -> bool:

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
@@ -53,6 +54,7 @@ class Step:
         """An optimizer such as LBFGS moves the weights between calls of its closure."""
         self._updating: dict[int, Holder] = {}
         self._written: set[str] = set()
+        self._stalled: set[str] = set()
         self._forget_gradients()
 
     def _forget_gradients(self) -> None:
@@ -183,7 +185,10 @@ class Step:
         wrappers = [each for each in parameters.modules if isinstance(each, nn.parallel.DistributedDataParallel)]
         if self.watcher.is_opaque or any(map(torch_private.has_communication_hook, wrappers)):
             gradients = [torch_private.local(each.gradient) for each in holders if each.gradient is not None]
-            votes = [precision.came_from_16_bits(each) for each in gradients if each.ndim > 1 and not each.is_sparse]
+            ranks = dist.get_world_size() if dist.is_initialized() else 1
+            votes = [
+                precision.came_from_16_bits(each, ranks) for each in gradients if each.ndim > 1 and not each.is_sparse
+            ]
             if votes.count(True) > votes.count(False):
                 self.watcher.note_dtypes(["bf16"])
 
@@ -199,6 +204,16 @@ class Step:
         self._consumed |= snapshots.of_gradients(holders, self._loss_scale, self._norms)
         if self._found_by != "clip":
             self._look_for_16_bits(parameters, holders)
+        if {"bf16", "fp16"} & set(self.watcher.passes.dtypes):
+            self._look_for_stalled_sums(parameters)
+
+    def _look_for_stalled_sums(self, parameters: Parameters) -> None:
+        layers = [each for each in parameters.modules if isinstance(each, nn.LayerNorm | nn.GroupNorm | nn.RMSNorm)]
+        for holder in parameters.of(tensor for layer in layers for tensor in nn.Module.parameters(layer)):
+            if holder.gradient is not None and not precision.is_real_gpu(holder.gradient.device):
+                with snapshots.reading():
+                    if precision.has_stalled(torch_private.local(holder.gradient)):
+                        self._stalled.update(holder.names)
 
     def after_update(self, tensors: Sequence[Tensor], has_trained: bool, with_frozen: bool) -> bool:
         """Write what the optimizer has updated, and return whether any update so far has changed a weight."""
@@ -221,8 +236,14 @@ class Step:
             weights=snapshots.write_block(self._writer, weights),
             consumed=snapshots.write_block(self._writer, consumed),
             has_trained=has_trained,
+            stalled=tuple(self._writer.number(each.piece) for each in consumed if each.piece.name in self._stalled),
         )
         return has_trained
+
+    def has_written(self, tensors: Sequence[Tensor]) -> bool:
+        """Return whether each of these tensors that has a gradient has been updated."""
+        holders = self._find(()).of(tensors)
+        return all(holder.gradient is None or self._written.issuperset(holder.names) for holder in holders)
 
     def skip(self) -> None:
         """Write the step as one whose update a GradScaler left out."""

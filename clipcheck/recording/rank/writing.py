@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from clipcheck.core.secrets import masked
 from clipcheck.recording.records import Line, Piece, Process, to_json
 from clipcheck.runners.introspection import backend_name
 
@@ -20,7 +21,7 @@ class Writer:
     """Appends to the files of this process, which are made when there is first something to write."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self.folder = folder
         self._stem: Path | None = None
         self._numbers: dict[Piece, int] = {}
         self._unwritten: list[Piece] = []
@@ -30,7 +31,7 @@ class Writer:
             rank, size, backend = 0, 1, ""
             if dist.is_available() and dist.is_initialized():
                 rank, size, backend = dist.get_rank(), dist.get_world_size(), backend_name()
-            self._stem = self._folder / f"rank-{rank}-{socket.gethostname()}-{os.getpid()}"
+            self._stem = self.folder / f"rank-{rank}-{socket.gethostname()}-{os.getpid()}"
             versions = {"torch": str(torch.__version__), "python": platform.python_version()}
             self._append(".jsonl", [to_json(Line(Process(rank, size, time.time(), versions, backend))).encode()])
         return Path(f"{self._stem}{suffix}")
@@ -66,5 +67,4 @@ class Writer:
         """Say why nothing more is recorded, if that can still be written."""
         self._unwritten = []
         with contextlib.suppress(OSError):
-            self.mark("parked")
-            self._append(".jsonl", [b"\n", to_json(Line(error=reason)).encode()])
+            self._append(".jsonl", [b"\n", to_json(Line(error=masked(reason))).encode()])
