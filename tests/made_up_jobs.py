@@ -64,6 +64,8 @@ class Job:
     seed: int = 0
     data_seed: int = 0
     dtype: str = "fp32"
+    norm_dtype: str = ""
+    """That of the returned norm, if it is not the gradients'."""
     noise: float = 0.0
     max_norm: float = 1.0
     p: float = 2.0
@@ -71,6 +73,8 @@ class Job:
     steps: int = 3
     passes: dict = dataclasses.field(default_factory=dict)
     has_trained: bool = True
+    stalled: str = ""
+    """A part of the names of the gradients that may have stalled."""
     ending: str = "stopped"
 
     def name(self, name, where):
@@ -89,6 +93,10 @@ class Job:
     def norm(self, true_norm, held, where):
         """`held` has each rank's coordinates and local gradients."""
         return true_norm
+
+    def is_given(self, name, where):
+        """Return whether the rank gives a gradient to its clip."""
+        return True
 
     def clipped(self, name, gradient, coefficient, where):
         return gradient * coefficient
@@ -143,28 +151,31 @@ class Job:
         return folder
 
     def _write_step(self, step, wheres, writers, pieces):
-        held = []
+        held, self.step = [], step
         for where, own in zip(wheres, pieces, strict=True):
             wholes = {name: self.gradient(name, step, where) for name in own}
             local = {name: self._local(own[name], whole) for name, whole in wholes.items() if whole is not None}
             held.append((where, local))
         slots = {}
-        for (_, local), own in zip(held, pieces, strict=True):
+        for (where, local), own in zip(held, pieces, strict=True):
             for name, values in local.items():
+                if not self.is_given(name, where):
+                    continue
                 terms = slots.setdefault((name, own[name].runs), (own[name].team, []))
                 if not terms[1] or (terms[0] is not None and terms[0] == own[name].team):
                     terms[1].append(values)
         true_norm = float(np.linalg.norm(np.concatenate([sum(terms) for _, terms in slots.values()]), self.p))
         for rank, ((where, local), writer, own) in enumerate(zip(held, writers, pieces, strict=True)):
-            norm = float(round_to(self.norm(true_norm, held, where), self.dtype))
+            norm = float(round_to(self.norm(true_norm, held, where), self.norm_dtype or self.dtype))
             coefficient = min(1.0, self.max_norm / (norm + 1e-6))
-            after = {
-                name: round_to(self.clipped(name, each, coefficient, where), self.dtype) for name, each in local.items()
+            given = {name: each for name, each in local.items() if self.is_given(name, where)}
+            after = local | {
+                name: round_to(self.clipped(name, each, coefficient, where), self.dtype) for name, each in given.items()
             }
             start = {name: self._local(piece, self.weight(name, step, where)) for name, piece in own.items()}
             whole_terms = {name: dataclasses.replace(piece, team=None) for name, piece in own.items()}
             weights, _ = self._block(writer, rank, whole_terms, start)
-            (before, numbers), (consumed, _) = (self._block(writer, rank, own, each) for each in (local, after))
+            (before, numbers), (consumed, _) = (self._block(writer, rank, own, each) for each in (given, after))
             clips = (ClipCall("clip", numbers, self.max_norm, self.p, norm),) if self.found_by == "clip" else ()
             passes = Passes(
                 **{"backwards": 1, "rows": [self.data_seed], "bags": [self.data_seed], "dtypes": [self.dtype]}
@@ -173,7 +184,8 @@ class Job:
             update = Update(
                 step, passes, "cpu", weights, before, consumed, self.found_by, clips, has_trained=self.has_trained
             )
-            writer.write(Line(update=update))
+            stalled = [writer.number(piece) for name, piece in own.items() if self.stalled and self.stalled in name]
+            writer.write(Line(update=dataclasses.replace(update, stalled=tuple(stalled))))
 
 
 def power_of(local, part=""):

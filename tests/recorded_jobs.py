@@ -47,7 +47,7 @@ def python_of(environment):
 class JobRecorder:
     def __init__(self, folder):
         self.folder = folder
-        self.environment = os.environ | VARIABLES | {"XDG_CACHE_HOME": str(folder / "cache")}
+        self.environment = os.environ | VARIABLES
         self._recorded = {}
         self._numbers = itertools.count()
 

@@ -1,6 +1,7 @@
 """The script behind the composite action."""
 
 import os
+import re
 import runpy
 import subprocess
 import sys
@@ -13,6 +14,15 @@ from tests import samples
 from tests.conftest import ROOT
 
 
+def as_variables(inputs):
+    """Return the environment that action.yml gives the script. GitHub's own variables keep their names."""
+    text = (ROOT / ".github/actions/clipcheck/action.yml").read_text()
+    names = {
+        name.upper().replace("-", "_"): variable for variable, name in re.findall(r"(\w+): \$\{\{ inputs.(\S+)", text)
+    }
+    return {names.get(name, name): value for name, value in inputs.items()}
+
+
 @pytest.mark.ranks
 def test_it_publishes_a_failing_run_and_expands_nothing(tmp_path):
     (tmp_path / "$(touch x) my clip.py").write_text("def clip(parameters, max_norm, norm_type):\n    return 1.0\n")
@@ -21,7 +31,7 @@ def test_it_publishes_a_failing_run_and_expands_nothing(tmp_path):
     done = subprocess.run(
         [sys.executable, ROOT / ".github/actions/clipcheck/run.py"],
         cwd=tmp_path,
-        env={**os.environ, **inputs, "PYTHONPATH": str(ROOT)},
+        env={**os.environ, **as_variables(inputs), "PYTHONPATH": str(ROOT)},
         capture_output=True,
         text=True,
     )
@@ -56,7 +66,9 @@ def step(tmp_path, monkeypatch):
 
         if baseline is not None:
             inputs["BASELINE"] = str(samples.write(folder / "results.jsonl", baseline).parent)
-        for name, value in (inputs | {"GITHUB_STEP_SUMMARY": "summary", "GITHUB_OUTPUT": "outputs"}).items():
+        for name, value in (
+            as_variables(inputs) | {"GITHUB_STEP_SUMMARY": "summary", "GITHUB_OUTPUT": "outputs"}
+        ).items():
             monkeypatch.setenv(name, value)
         monkeypatch.setattr(cli, "main", stand_in)
         (tmp_path / "outputs").touch()

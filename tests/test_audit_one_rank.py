@@ -68,15 +68,13 @@ def test_gradients_that_try_no_clipping_are_followed_by_stand_ins(kind, dtype):
     assert state(model.parameters()) == before
 
 
-def test_ordinary_gradients_need_one_call():
-    calls = []
-
+def test_ordinary_gradients_need_one_call(capsys):
     def clip(parameters, max_norm, norm_type):
-        calls.append(max_norm)
+        print(max_norm)
         return clip_grad_norm_(parameters, max_norm, norm_type)
 
     result = clipcheck.audit(trained(), clip, 0.1)
-    assert (result.ok, result.notes, calls) == (True, (), [0.1])
+    assert (result.ok, result.notes, capsys.readouterr().out) == (True, (), "0.1\n")
 
 
 def test_a_zero_gradient_does_not_hide_that_it_is_left_out():

@@ -10,9 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from clipcheck.adapters.control import Control
+from clipcheck.fixtures.plugin.gaps import gaps
+from clipcheck.reports import reading
 from clipcheck.runners import devices
 from clipcheck.runners.devices import Target, choose_target
 from clipcheck.runners.leases import Lease
+from tests import samples
 from tests.conftest import ROOT, eventually, read_lines
 
 EIGHT = [str(i) for i in range(8)]
@@ -143,6 +147,27 @@ def test_ranks_that_share_a_gpu_skip_nothing_and_the_rerun_command_says_so(run_s
     assert outcomes["fault:reduces-a-cpu-tensor"] == ("error", "wrong-device")
     commands = [line for line in (tmp_path / "report" / "report.md").read_text().splitlines() if "--case" in line]
     assert commands and all("--share-gpus" in command for command in commands)
+
+
+class OwnShards(Control):
+    def shard_groups(self, parameter):
+        return ()
+
+
+def test_layouts_that_cannot_share_gpus_run_on_simulated_ones(run_suite, tmp_path):
+    options = ["--device=sim", "--sim-gpus=1", "--no-share-gpus", "--case=parity/fsdp[12]/L2/fp32/basic"]
+    run = run_suite(
+        "--impl=control", "--impl=tests.test_devices:OwnShards", *options, "--case=planted/fsdp[12]/L2/fp32/basic"
+    )
+    assert run.returncode == 1, run.stdout + run.stderr
+    outcomes = {(line["layout"], line["status"], line.get("ran_on")) for line in read_lines(tmp_path / "report")[1:-1]}
+    assert outcomes == {("fsdp1", "pass", None), *(("fsdp2", each, "simulated GPUs") for each in ("pass", "fail"))}
+
+
+def test_a_case_that_cannot_run_anywhere_is_not_green(tmp_path):
+    results = [samples.result(), samples.result("big", "skip", reason="too few", needs_gpus=8)]
+    assert list(gaps(reading.read([samples.write(tmp_path / "results.jsonl", results)])))
+    assert "the GPUs hold 6" in Target("cuda", "nccl", 1, shares_gpus=True, ranks_per_gpu=6).shortfall(8)
 
 
 def test_training_is_deterministic_and_without_tf32(runs):

@@ -18,6 +18,7 @@ backend = "gloo"
 cases = "planted/*/Linf/*"
 features = ["sharded", "not nan"]
 checks = ["logged"]
+causes = "any"
 reason = "Logged locally: ∞."
 """
 IMPLS = {"mine": ImplRecord(version="1.5.dev3"), "other": ImplRecord()}
@@ -93,12 +94,15 @@ def test_a_fault_that_another_one_hides_is_not_said_to_pass(read, change):
     assert matcher.now_passing(lambda impl: []) == []
 
 
-def test_an_entry_without_causes_is_pointed_out(read, tmp_path):
+def test_an_entry_without_causes_covers_nothing_and_its_replacement_does(read, tmp_path):
     failure = replace(FAILURE, causes=[CauseRecord(kind="local-logged")])
-    for keys, expected in (("", [("mine", str(tmp_path / "known.toml"), 1)]), ('causes = "local-logged"', [])):
-        matcher = known.Matcher(read(ENTRY + keys), RUN)
-        matcher.observe(marked := matcher.mark(failure))
-        assert (marked.known, [(each.impl, each.file, each.count) for each in matcher.loose()]) == (True, expected)
+    matcher = known.Matcher(read(ENTRY.replace('causes = "any"', "")), RUN)
+    matcher.observe(marked := matcher.mark(failure))
+    (loose,) = matcher.loose()
+    assert (marked.known, loose.file, loose.count) == (False, str(tmp_path / "known.toml"), 1)
+    tight = known.Matcher(read(loose.replacement), RUN)
+    assert tight.mark(failure).reason == "Logged locally: ∞."
+    assert not tight.mark(replace(FAILURE, causes=[CauseRecord(kind="not-scaled")])).known
 
 
 def test_torchs_version_does_not_stand_in_for_a_packages_unknown_one(read):
@@ -116,7 +120,7 @@ def test_a_file_that_powershell_wrote_is_refused_with_the_way_out(read):
 
 
 def test_a_file_in_another_encoding_is_refused_with_its_line(read):
-    with pytest.raises(InputError, match="line 9, is not UTF-8"):
+    with pytest.raises(InputError, match="line 10, is not UTF-8"):
         read(ENTRY.replace("∞", "é"), "latin-1")
 
 
@@ -134,11 +138,11 @@ def test_a_file_in_another_encoding_is_refused_with_its_line(read):
         ('">=1,<2"', "1.5", "in quotes"),
         ('"gloo"', '"mpi"', "unknown backend"),
         ("reason", "#reason", "has no reason"),
-        ("reason", 'causes = ["overflo"]\nreason', "Did you mean 'overflow'"),
-        ("reason", "causes = []\nreason", "would cover every cause"),
-        ("reason", 'causes = [{ exception = "KeyError" }]\nreason', "has no kind"),
-        ("reason", 'causes = [{ kind = "raises", exeption = "KeyError" }]\nreason', "Did you mean 'exception'"),
-        ("reason", 'causes = [{ kind = "over-counted", factor = "2" }]\nreason', "as a number"),
+        ('causes = "any"', 'causes = ["overflo"]', "Did you mean 'overflow'"),
+        ('causes = "any"', "causes = []", "to cover every cause"),
+        ('causes = "any"', 'causes = [{ exception = "KeyError" }]', "has no kind"),
+        ('causes = "any"', 'causes = [{ kind = "raises", exeption = "KeyError" }]', "Did you mean 'exception'"),
+        ('causes = "any"', 'causes = [{ kind = "over-counted", factor = "2" }]', "as a number"),
         ("reason", "factors = { logged = 2 }\nreason", "its least and its most"),
         ("reason", "factors = { logged = [2, 1] }\nreason", "its least and its most"),
         ("reason", "errors = { logged = [0, nan] }\nreason", "its least and its most"),
@@ -188,5 +192,5 @@ def test_the_matrix_has_every_minor_version_up_to_the_newest_tried():
 def test_a_file_of_schema_1_opens_whole():
     path = ROOT / "tests/formats/known-1.toml"
     (entry,), (kept,) = known.read_entries([path]), tomllib.loads(path.read_text())["known"]
-    filled = {key: value for key, value in vars(entry).items() if value and key != "file"}
+    filled = {key: value for key, value in vars(entry).items() if value and key not in ("file", "is_loose")}
     assert {key: list(value) if isinstance(value, tuple) else value for key, value in filled.items()} == kept

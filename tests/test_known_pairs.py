@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from clipcheck import cli, known
 from clipcheck.core.results import CauseRecord, CheckRecord, ExpectedRecord, ImplRecord
 from clipcheck.faults import catalogue
+from clipcheck.faults.counting import ReplicatedOverCounted
 from clipcheck.known import sizes
 from clipcheck.reports import reading
 from tests.conftest import CPU, SIM
@@ -93,6 +94,34 @@ def test_the_same_fault_stays_known_under_another_seed(lab, gates, name):
     assert gates([old], [new], seed=1) == (True, True)
 
 
+class AndTooLarge(ReplicatedOverCounted):
+    def across_stages(self, power):
+        return 1.1 * super().across_stages(power)
+
+
+class AndScalesTwice(ReplicatedOverCounted):
+    def clip(self, parameters, *given):
+        parameters = list(parameters)
+        norm = super().clip(parameters, *given)
+        for parameter in parameters:
+            parameter.grad *= 0.9
+        return norm
+
+
+class AndCountsReplicas(ReplicatedOverCounted):
+    def shard_groups(self, parameter):
+        groups = super().shard_groups(parameter)
+        return (*groups, groups[-1]) if parameter.ndim == 1 else groups
+
+
+@pytest.mark.parametrize("worse", ["AndTooLarge", "AndScalesTwice", "AndCountsReplicas"])
+def test_no_worse_fault_hides_behind_a_miscount_under_another_seed(lab, gates, worse):
+    listed, others = "planted/fsdp2-tp2/L2/fp32/basic", ["planted/fsdp2-tp2/L1/fp32/basic"]
+    old = run(lab, "replicated-over-counted", listed)
+    for case, seed in itertools.product([listed, *others], [1, 2]):
+        assert gates([old], [lab.run(f"tests.test_known_pairs:{worse}", case, seed=seed)], seed) == (False, False)
+
+
 def wrong(factor=1.07, coefficient=None, name="basic", cause="unexplained", **fields):
     """Return a failure whose norm is `factor` times the right one."""
     coefficient = 0.5 / factor if coefficient is None else coefficient
@@ -174,6 +203,20 @@ def test_a_hang_stays_known_when_its_line_moves(gates):
 )
 def test_only_another_seed_lets_only_a_fault_of_chance_reach_another_case(gates, fault, seed, passes):
     assert gates([fault("basic"), result("lone")], [fault("basic"), fault("lone")], seed) == (passes, passes)
+
+
+@pytest.mark.parametrize(
+    "new",
+    [
+        counted("lone", factor=3.0),
+        replace(counted(), id="planted/ddp4/L2/fp32/basic", layout="ddp4"),
+        replace(counted(), failed=["norm", "coefficient", "untouched"]),
+    ],
+    ids=["larger than its count allows", "another layout", "a check that no norm decides"],
+)
+def test_another_seed_reaches_only_so_far(gates, new):
+    olds = [counted(), replace(result(), id=new.id)][: 1 + (new.id != counted().id)]
+    assert gates(olds, [each for each in [counted()] if each.id != new.id] + [new], seed=1) == (False, False)
 
 
 def test_results_of_the_first_release_are_a_baseline_for_the_same_fault_only(gates):

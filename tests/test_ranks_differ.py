@@ -53,6 +53,20 @@ def test_a_walk_over_a_set_is_caught_even_where_the_shell_fixes_the_hash_seed(ru
     assert result["cause"] == "set-order"
 
 
+@pytest.mark.parametrize("name", ["NamesOnWhichTheSeedsAgree", "TwoDtypes"])
+def test_a_walk_over_any_two_names_is_caught_on_two_ranks(lab, name):
+    assert lab.run(f"tests.subjects.unordered:{name}", "planted/fsdp2/L2/fp32/basic").cause == "set-order"
+
+
+def test_only_sets_whose_order_follows_the_seed_are_walked_in_opposite_orders():
+    program = (
+        "import sys; from clipcheck.runners import set_orders; set_orders.choose_order(int(sys.argv[1]))\n"
+        "with set_orders.own_order(): print([*{'a', 'b'}], [x for x in {('c', 1), ('d', 1)}], [x for x in {1, 2, 3}])"
+    )
+    seen = [subprocess.check_output([sys.executable, "-c", program, rank], text=True).strip() for rank in "01"]
+    assert seen == ["['a', 'b'] [('c', 1), ('d', 1)] [1, 2, 3]", "['b', 'a'] [('d', 1), ('c', 1)] [1, 2, 3]"]
+
+
 def test_a_fault_that_alike_ranks_have_too_keeps_its_cause(lab):
     assert lab.run("tests.subjects.unruly:deadlocks", "planted/fsdp2/L1/fp32/basic").cause == "deadlock"
 

@@ -1,7 +1,9 @@
 """The files and options of `record`, `compare` and `parity`, and the views of their results."""
 
+import itertools
 import json
 import runpy
+import shlex
 import shutil
 import subprocess
 import sys
@@ -10,6 +12,7 @@ import jsonschema
 import pytest
 
 from clipcheck import cli
+from clipcheck.commands.options import declarations_of
 from clipcheck.core.errors import InputError
 from clipcheck.recording import folders
 from clipcheck.recording.declarations import read_declarations
@@ -18,6 +21,7 @@ from clipcheck.recording.reading import read_recording
 from clipcheck.recording.records import Launch, Settings
 from tests.conftest import ROOT, read_lines
 from tests.made_up_jobs import Job, compare
+from tests.test_action import as_variables
 from tests.test_recorded_verdicts import ON_DDP, ON_FSDP, ON_FSDP_TP, NeverSummed, Summed
 
 
@@ -41,6 +45,9 @@ def refusal(capsys, *arguments):
         ("record --out run --clip gone.py:clip -- true", "there is no file gone.py"),
         ("record --out run --start-from run -- true", "is about to be replaced"),
         ("record --out run --start-from gone -- true", "gone is not a folder"),
+        ("record --out other --start-from run -- true", "Record that job again with --keep-weights"),
+        (f"record --out run --clip {ROOT}/tests/jobs/small.py:norm_off -- true", "Did you mean 'norm_of'?"),
+        ("record --out run --clip a:clip --clip b:clip -- true", "--clip is given twice"),
         ("record --out run --known gone.toml -- true", "cannot read gone.toml"),
         ("record --out run/launch-made-up/launch.json -- true", "cannot write"),
         ("compare run .", "holds no recording"),
@@ -57,6 +64,53 @@ def test_bad_input_is_refused_and_loses_nothing(tmp_path, monkeypatch, capsys, a
     Job(steps=1).write(tmp_path / "run")
     assert words in refusal(capsys, *arguments.split())
     assert read_recording(tmp_path / "run").steps == [1]
+
+
+RECORD, PARITY = "record --out out -- touch ran", "parity --run 'a=touch ran' --run b=true --report-dir out"
+COMPARE, RUN, MERGE = "compare job --report-dir out", "run -n0 --report-dir out", "report job --out out"
+
+
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [
+        *itertools.product([RECORD, PARITY, COMPARE, RUN, MERGE], ["results.jsonl", "report.md", "report.html"]),
+        *itertools.product([RECORD], ["initial-weights/model.pt", "nudged-run/x", "launch-1/launch.json"]),
+        (RECORD, "alignment.json"),
+        (PARITY, "recordings/b/reference-run/notes.txt"),
+    ],
+)
+def test_a_file_that_is_not_ours_is_refused_before_the_job_starts(tmp_path, monkeypatch, capsys, command, name):
+    monkeypatch.chdir(tmp_path)
+    assert cli.main(["compare", str(Job(steps=1).write(tmp_path / "job")), "--report-dir=job"]) == 0
+    mine = tmp_path / "out" / name
+    mine.parent.mkdir(parents=True)
+    mine.write_text('{"mine": 1}')
+    assert "clipcheck did not write it" in refusal(capsys, *shlex.split(command))
+    assert (mine.read_text(), (tmp_path / "ran").exists()) == ('{"mine": 1}', False)
+
+
+def test_a_file_that_the_job_makes_in_the_folder_is_kept(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert cli.main(["record", "--out=.", "--", "sh", "-c", "echo mine > results.jsonl"]) == 5
+    assert ((tmp_path / "results.jsonl").read_text(), "wrote run-2" in capsys.readouterr().out) == ("mine\n", True)
+
+
+def test_no_secret_is_stored_or_shown(tmp_path, capsys):
+    command = "HF_TOKEN=first-s3cret sh -c 'echo using $HF_TOKEN; exit 1' --hub_token second-s3cret"
+    assert cli.main(["parity", f"--run=a={command}", "--run=b=true", f"--report-dir={tmp_path}"]) == 2
+    shown = "".join(capsys.readouterr())
+    stored = [path.read_text() for path in tmp_path.rglob("*") if path.is_file()]
+    assert "using REDACTED" in shown and not any("s3cret" in text for text in [shown, *stored])
+
+
+def test_every_declare_applies(tmp_path):
+    texts = {"mesh": "[mesh]\ntp = 2", "other": "[mesh]\npp = 2", "names": "[[rename]]\npattern = 'x'\nto = ''"}
+    for name, text in texts.items():
+        (tmp_path / name).write_text(text)
+    declared = declarations_of([f"{tmp_path}/mesh", f"b={tmp_path}/names", f"{tmp_path}/names"], ["a", "b"])
+    assert [(each.mesh, len(each.rename)) for each in declared.values()] == [({"tp": 2}, 1), ({"tp": 2}, 2)]
+    with pytest.raises(InputError, match="has another"):
+        declarations_of([f"{tmp_path}/mesh", f"{tmp_path}/other"], ["a"])
 
 
 def replace(path, old, new):
@@ -93,8 +147,7 @@ def test_a_recording_that_is_cut_off_anywhere_opens(tmp_path):
     assert codes == {5}
 
 
-def test_a_new_launch_replaces_those_that_have_ended_and_keeps_the_running(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+def test_a_new_launch_replaces_those_that_have_ended_and_keeps_the_running(tmp_path):
     Job(steps=1).write(tmp_path)
     (tmp_path / "notes.txt").touch()
     here, there = (Launch(1, "", (), "", host, "", Settings()) for host in (folders.socket.gethostname(), "elsewhere"))
@@ -161,12 +214,12 @@ def test_the_results_follow_the_schema_and_every_view_has_the_table(tmp_path, ca
 
 
 def test_known_covers_a_fault_and_no_other(tmp_path, capsys):
-    compare(tmp_path / "first", Job(), NeverSummed(**ON_FSDP_TP))
+    compare(tmp_path / "first", Job(), NeverSummed(**ON_FSDP_TP, steps=1))
     capsys.readouterr()
     assert cli.main(["known", str(tmp_path / "first/report")]) == 0
     (tmp_path / "known.toml").write_text(capsys.readouterr().out)
     options = [f"--known={tmp_path / 'known.toml'}"]
-    code, result = compare(tmp_path / "same", Job(), NeverSummed(**ON_FSDP_TP), options=options)
+    code, result = compare(tmp_path / "same", Job(), NeverSummed(**ON_FSDP_TP, steps=1), options=options)
     assert (code, result["known"]) == (0, True)
     both = type("Job", (NeverSummed, Summed), {})(**ON_FSDP_TP)
     assert compare(tmp_path / "worse", Job(), both, options=options)[0] == 1
@@ -187,12 +240,16 @@ def test_repro_says_that_it_has_no_script_for_a_job(tmp_path, capsys):
 def test_the_action_compares_jobs(tmp_path, monkeypatch):
     """Each command copies a made-up rank's files into its launch."""
     made = {"one": Job(), "wrong": Summed(**ON_FSDP)}
-    lines = [f'{name}=cp {job.write(tmp_path / name)}/*/rank-* "$CLIPCHECK_RECORDING"' for name, job in made.items()]
+    lines = [
+        f'{name}=cp {job.write(tmp_path / name)}/*/rank-* "$CLIPCHECK_RECORDING"; env > seen'
+        for name, job in made.items()
+    ]
     monkeypatch.chdir(tmp_path)
     inputs = {"IMPL": "", "PARITY": "\n".join(lines), "KNOWN": "", "ARGS": "", "GITHUB_STEP_SUMMARY": "summary.md"}
-    for name, value in (inputs | {"XDG_CACHE_HOME": str(tmp_path)}).items():
+    for name, value in as_variables(inputs).items():
         monkeypatch.setenv(name, value)
     assert runpy.run_path(str(ROOT / ".github/actions/clipcheck/run.py"))["main"]() == 1
+    assert "CLIPCHECK_INPUT" not in (tmp_path / "seen").read_text() and "PARITY" not in (tmp_path / "seen").read_text()
     assert "3 is the size of `fsdp`" in (tmp_path / "summary.md").read_text()
 
 

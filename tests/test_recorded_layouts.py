@@ -82,8 +82,8 @@ def test_start_from_makes_other_weights_comparable(recorder):
     reference, command = job("plain.py"), job("plain.py", 2, "--fsdp 2 --meta-init")
     code, result = recorder.compare(recorder.record(reference), recorder.record(command))
     assert code == 5
-    assert f"--start-from {recorder.record(reference)}" in result["unlock"]
-    recorder.check(reference, command, [], "--start-from", recorder.record(reference))
+    assert "--keep-weights" in result["unlock"]
+    recorder.check(reference, command, [], "--start-from", recorder.record(reference, "--keep-weights"))
 
 
 @pytest.mark.slow
@@ -96,6 +96,10 @@ def test_dropout_is_not_comparable(recorder):
 def test_norms_that_are_only_logged_are_not_taken_for_the_clip(recorder):
     result = recorder.check(job("small.py"), job("small.py", 0, "--clip by-hand --accumulate 2"), [])
     assert result["first_step"]["coefficient"]["values"][0] < 1
+
+
+def test_a_parameter_keeps_its_name_whichever_module_is_called(recorder):
+    recorder.check(job("small.py"), job("small.py", 0, "--wrap-later"), [])
 
 
 def test_a_clip_after_the_update_fails_by_itself(recorder):

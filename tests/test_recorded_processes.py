@@ -32,13 +32,48 @@ def test_the_job_computes_the_same_bits_and_runs_to_its_end(recorder, tmp_path):
     assert read_recording(tmp_path).steps == [1, 2, 3, 5]
 
 
-def test_steps_stops_the_job_after_it_has_logged_them(recorder, tmp_path):
+def test_steps_stops_the_job_inside_the_last(recorder, tmp_path):
     done = recorder.clipcheck("record", "--out", tmp_path, "--steps=2", "--", *small("--steps 1000 --warm-up"))
     assert done.returncode == 0, done.stdout + done.stderr
-    assert [line.split()[1] for line in done.stdout.splitlines() if line.startswith("step ")] == ["1", "2"]
+    assert [line.split()[1] for line in done.stdout.splitlines() if line.startswith("step ")] == ["1"]
     _, result, _ = read_lines(tmp_path)
     assert f"step 1 norm {result['norms'][0]}" in done.stdout
     assert sorted(path.name for path in tmp_path.iterdir())[1:] == ["report.html", "report.md", "results.jsonl"]
+
+
+@pytest.mark.parametrize(
+    ("steps", "ranks", "arguments", "checkpoint"),
+    [
+        (3, 2, "--save-at 3", "mine"),
+        (1, 0, "--save-at 1 --optimizers 2", "mine"),
+        (3, 0, "--save-at 2 --in-background", "step 2"),
+    ],
+)
+def test_a_save_finishes_or_never_starts_and_no_handler_runs(recorder, tmp_path, steps, ranks, arguments, checkpoint):
+    (tmp_path / "last.pt").write_text("mine")
+    command = job("saves.py", ranks, arguments)
+    done = recorder.clipcheck("record", "--out=run", f"--steps={steps}", "--", *command, cwd=tmp_path)
+    assert (done.returncode, (tmp_path / "last.pt").read_text()) == (0, checkpoint), done.stdout + done.stderr
+    assert (tmp_path / "loss-0.csv").read_text().split() == [str(step) for step in range(1, steps)]
+    assert len(read_lines(tmp_path / "run")[1]["params"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        (job("saves.py", 0, "--optimizers 0"), "has no torch.optim.Optimizer"),
+        (["env", "-u", "PYTHONPATH", *job("saves.py")], "loaded torch without the recorder"),
+    ],
+    ids=["no optimizer", "not reached"],
+)
+def test_a_job_whose_steps_cannot_be_seen_is_stopped_early(recorder, tmp_path, command, words):
+    done = recorder.clipcheck("record", "--out=run", "--steps=3", "--", *command, cwd=tmp_path)
+    assert (done.returncode, words in done.stdout, (tmp_path / "last.pt").exists()) == (5, True, False), done.stdout
+
+
+def test_a_clip_that_the_job_does_not_define_is_bad_input(recorder, tmp_path):
+    done = recorder.clipcheck("record", "--out", tmp_path, "--clip=small:norm_off", "--", *small())
+    assert (done.returncode, "that defines norm_off" in done.stderr, "step 4 norm" in done.stdout) == (4, True, True)
 
 
 def test_a_crash_gives_the_end_of_the_output_and_a_recording_that_opens(recorder, tmp_path):
@@ -127,8 +162,7 @@ def test_nodes_write_to_folders_that_are_joined_later(recorder, tmp_path):
 
 
 @pytest.mark.slow
-def test_parity_can_start_from_the_first_job_and_measure_the_bound(recorder, tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+def test_parity_can_start_from_the_first_job_and_measure_the_bound(recorder, tmp_path):
     runs = {"one": small("--unseeded"), "two": small("--unseeded --accumulate 2")}
     result = clipcheck.parity(runs, start_from="one", measure=True, report_dir=tmp_path)
     assert result, result
@@ -144,17 +178,7 @@ def test_parity_stops_when_the_reference_fails(recorder, tmp_path):
     assert done.stderr.endswith("one failed with exit code 3. The end of its output:\noh\n")
 
 
-def test_start_from_runs_no_command_of_someone_elses(recorder, tmp_path):
-    folder = recorder.record(small("--unseeded"))
-    arguments = ("record", "--out", tmp_path / "run", "--start-from", folder, "--", *small())
-    done = recorder.clipcheck(*arguments, XDG_CACHE_HOME=str(tmp_path))
-    assert (done.returncode, "not made by one command of yours" in done.stderr) == (4, True)
-    done = recorder.clipcheck(*arguments)
-    assert (done.returncode, "draws other weights each time" in done.stderr) == (4, True)
-
-
-def test_the_manuals_example_prints_what_it_shows(recorder, tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+def test_the_manuals_example_prints_what_it_shows(recorder):
     script = ROOT / "examples/train.py"
     result = clipcheck.parity({"one": job(script), "tp2": job(script, 4, "--fsdp 2 --tp 2 --forget-norm")})
     (finding,) = result.findings

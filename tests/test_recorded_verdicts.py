@@ -71,7 +71,7 @@ def test_equal_gradients_are_shown_as_such_beside_norms_that_differ(tmp_path, ca
 
     code, result = compare(tmp_path, Job(max_norm=1e3), OneUlpOff(**ON_FSDP, max_norm=1e3))
     shown = {name: check["grade"] for name, check in result["first_step"].items()}
-    assert (code, shown["grads"], shown["norm"], shown["logged"]) == (0, "bitwise", "within bound", "within bound")
+    assert (code, shown["grads"], shown["norm"], shown["logged"]) == (5, "bitwise", "within bound", "within bound")
     (line,) = (line.split() for line in capsys.readouterr().out.splitlines() if line.startswith("norm "))
     assert line[1] != line[2]
 
@@ -214,7 +214,7 @@ def test_a_norm_that_fits_no_counting_gets_no_cause(tmp_path):
 
 def test_a_hand_written_clip_that_counts_copies_shows_against_the_reference(tmp_path):
     job = CountsCopies(**ON_FSDP_TP, found_by="norm")
-    assert compare(tmp_path / "alone", job)[0] == 0
+    assert compare(tmp_path / "alone", job)[0] == 5
     assert causes(compare(tmp_path, Job(found_by="norm"), job)[1], "axes") == [("over-counted", ["tp"])]
 
 
@@ -302,9 +302,8 @@ def test_later_steps_are_not_compared_once_the_weights_have_parted(tmp_path):
             return super().gradient(name, step, where) * step
 
     code, result = compare(tmp_path, Job(), Parted(**ON_FSDP))
-    assert code == 0
+    assert (code, result["reason"].partition(":")[0]) == (5, "It was not compared in steps 2 and 3")
     assert "against job0 in step 1." in result["notes"][0]
-    assert result["notes"][1].startswith("Steps from 2 on are not compared")
 
 
 UNEVEN, EVEN = {"token_weights": [(0.1, 1.0), (0.2, 1.0)]}, {"token_weights": [(0.1, 1.0)]}

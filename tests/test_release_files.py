@@ -1,5 +1,6 @@
 """The files and names of the first release, commit 338c143, still work. Nothing here starts ranks."""
 
+import dataclasses
 import inspect
 import json
 import lzma
@@ -84,9 +85,17 @@ def test_repro_gives_a_script_or_a_command(capsys, impl):
         assert result.id in text and compile(text, "repro.py", "exec")
 
 
-def test_the_known_file_covers_every_failure():
-    matcher = known.Matcher(known.read_entries([RELEASE / "known.toml"]), RUN)
-    assert [impl for impl, result in FAILURES.items() if not matcher.mark(replace(result, known=False)).known] == []
+def for_any_cause(entries):
+    """Return the entries as they are once `causes = "any"` is added to each."""
+    return [dataclasses.replace(entry, is_loose=False) for entry in entries]
+
+
+def test_the_known_file_lists_every_failure_and_covers_it_once_it_says_so():
+    entries = known.read_entries([RELEASE / "known.toml"])
+    as_written, upgraded = known.Matcher(entries, RUN), known.Matcher(for_any_cause(entries), RUN)
+    for impl, result in FAILURES.items():
+        failure = replace(result, known=False)
+        assert "names no cause" in as_written.mark(failure).unlike_known and upgraded.mark(failure).known, impl
 
 
 def test_each_quoted_message_is_one_that_the_release_wrote():

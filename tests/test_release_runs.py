@@ -6,6 +6,7 @@ from clipcheck import known
 from clipcheck.core.results import BAD
 from clipcheck.reports import reading
 from tests.samples import RELEASE
+from tests.test_release_files import for_any_cause
 
 RELEASED = reading.read([RELEASE]).sections[0]
 FAILURES = [result for result in RELEASED.results if result.status in BAD]
@@ -28,6 +29,8 @@ def test_the_example_passes(lab, impl, case):
 def test_the_known_files_match_the_same_failure_today(lab, monkeypatch, released):
     monkeypatch.chdir(RELEASE)
     today = lab.run(released.impl, released.id, timeout=3.0 if released.cause == "stuck" else 60.0)
-    assert known.Matcher(known.read_entries([RELEASE / "known.toml"]), RELEASED.run).mark(today).known, today
+    assert known.Matcher(for_any_cause(known.read_entries([RELEASE / "known.toml"])), RELEASED.run).mark(today).known, (
+        today
+    )
     quoting = [entry for entry in known.read_entries([RELEASE / "known-by-message.toml"]) if today.impl in entry.impl]
     assert [entry.message for entry in quoting if not entry.explains(today)] == [], today

@@ -170,16 +170,16 @@ def test_ranks_that_share_a_gpu_run_every_layout(lab, case):
     assert lab.run("control", case, SHARED_GPU).status == "pass"
 
 
-def test_every_view_says_that_no_gpu_was_used_and_what_was_skipped(run_suite, tmp_path, capsys):
+def test_every_view_says_that_no_gpu_was_used_and_which_cases_shared_one(run_suite, tmp_path, capsys):
     cases = ["--case=planted/fsdp1/L2/fp32/basic", "--case=planted/fsdp[24]/L2/fp32/basic"]
     run = run_suite("--impl=control", "--device=sim", "--sim-gpus=1", *cases)
     assert run.returncode == 0, run.stdout + run.stderr
     folder = tmp_path / "report"
-    assert [line["status"] for line in read_lines(folder)[1:-1]] == ["pass", "skip", "skip"]
+    assert [line.get("ran_on") for line in read_lines(folder)[1:-1]] == [None, "shared GPUs", "shared GPUs"]
     assert read_lines(folder)[0]["device"] == "sim"
     views = [run.stdout, (folder / "report.md").read_text(), (folder / "report.html").read_text()]
     for view in views:
-        assert "Most cases were skipped for want of GPUs: 2 of 3" in view and "--share-gpus" in view
+        assert "For want of GPUs, 2 cases ran on shared GPUs." in view
     for command in (["diff", folder, folder], ["known", folder], ["repro", folder, "planted/fsdp1/L2/fp32/basic"]):
         assert cli.main(list(map(str, command))) == 0
         views.append(capsys.readouterr().out)

@@ -55,7 +55,9 @@ def test_baselines_alone_stop_nothing():
 
 def test_a_run_that_left_cases_out_is_not_green_though_the_hangs_are_known(run_suite, tmp_path):
     impl = "tests.subjects.unruly:sleeps"
-    (tmp_path / "k.toml").write_text(f'[[known]]\nimpl="{impl}"\ncases="*"\nchecks="hang"\nreason="It sleeps."')
+    (tmp_path / "k.toml").write_text(
+        f'[[known]]\nimpl="{impl}"\ncases="*"\nchecks="hang"\ncauses="any"\nreason="It sleeps."'
+    )
     names = ("basic", "replicated-some", "partial-norms", "max-norm-above")
     options = [*(f"--case=planted/tp2/L1/fp32/{name}" for name in names), "--case-timeout=1"]
     run = run_suite("--impl", impl, "--known", str(tmp_path / "k.toml"), *options)

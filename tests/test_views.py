@@ -72,7 +72,7 @@ def test_want_of_gpus_goes_by_the_field_and_not_by_the_reason(read):
     lacking = samples.result("big", "skip", reason="The machine is too small.", needs_gpus=8)
     other = samples.result("other", "skip", reason="needs 8 GPUs, says the adapter")
     assert summary_text.want_of_gpus(tally.groups_of(read([samples.result(), other]))[0]) == ""
-    assert "Some cases were skipped for want of GPUs: 1 of 2" in terminal_text(read([samples.result(), lacking, other]))
+    assert "For want of GPUs, 1 case could not run." in terminal_text(read([samples.result(), lacking, other]))
 
 
 def views(results):
@@ -150,9 +150,9 @@ def test_a_failure_says_how_it_differs_from_the_known_one(read):
 
 
 def test_loose_known_failures_get_a_notice_with_the_way_out(read):
-    end = End(loose_known=[LooseEntry(impl="mine", file="old.toml", count=3)])
+    end = End(loose_known=[LooseEntry(impl="mine", file="old.toml", count=3, replacement="[[known]]\nseed = 7")])
     for view in views(read([samples.result()], end=end)):
-        assert "mine in old.toml name no cause" in view and "clipcheck known RESULTS" in view
+        assert "mine in old.toml name no cause" in view and "[[known]]\nseed = 7" in view
 
 
 @pytest.mark.parametrize("columns", [80, 120])

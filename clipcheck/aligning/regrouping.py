@@ -27,7 +27,7 @@ _COUNTER_WORDS = ("count", "num", "tokens")
 _IGNORED_LABEL = -100
 _LABEL_WORDS = ("label", "target", "cross_entropy", "nll_loss")
 _PADDED_SHARE = 0.25
-"""An id is the padding if this share of the rows ends in a run of it."""
+"""An id is the padding if this share of the rows ends, or starts, with a run of it."""
 
 
 def _arrays(batches: Sequence[Leaves], key: str) -> list[np.ndarray]:
@@ -106,10 +106,12 @@ class Samples:
             return 0
         if (lowest := min(array.min() for array in arrays)) < 0:
             return lowest
-        rows = [row for array in arrays if array.ndim == 2 and array.shape[1] > 1 for row in array]
-        for value, count in collections.Counter(row[-1] for row in rows if row[-1] == row[-2]).most_common(1):
-            if count >= _PADDED_SHARE * len(rows):
-                return value
+        by_sample = [self._by_sample(batch, key) for batch in self._batches if _arrays([batch], key)]
+        rows = [row for array in by_sample if array.ndim == 2 and array.shape[1] > 1 for row in array]
+        for end, beside in ((-1, -2), (0, 1)):
+            for value, count in collections.Counter(row[end] for row in rows if row[end] == row[beside]).most_common(1):
+                if count >= _PADDED_SHARE * len(rows):
+                    return value
         return _IGNORED_LABEL if any(word in key.lower() for word in _LABEL_WORDS) else 0
 
     def _padded(self, array: np.ndarray, shape: Sequence[int], key: str) -> np.ndarray:

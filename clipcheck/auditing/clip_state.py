@@ -28,8 +28,8 @@ _MOST_OBJECTS = 500_000
 _ATOMS = (str, bytes, int, float, complex, type(None), np.generic)
 _SHARED = (threading.Thread, threading.Event, threading.Condition, type(threading.Lock()), type(threading.RLock()))
 _NOT_ENTERED = (DataLoader, Dataset, Sampler, io.IOBase, np.memmap)
-_OPEN_TO_USERS = (nn.Module, torch.optim.Optimizer, torch.amp.GradScaler, types.SimpleNamespace)
-_LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "clipcheck", "pytest", "_pytest"}
+_OPEN_TO_USERS = (nn.Module, torch.optim.Optimizer, types.SimpleNamespace)
+_LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "clipcheck"}
 _MISSING = object()
 
 
@@ -74,6 +74,10 @@ def _restore_array(array: np.ndarray, held: np.ndarray) -> None:
         np.copyto(array, held)
 
 
+def _bytes_of(tensor: Tensor) -> Tensor:
+    return tensor.cpu().resolve_conj().reshape(-1).contiguous().view(torch.uint8)
+
+
 def _contents_of(cell: types.CellType) -> Any:
     try:
         return cell.cell_contents
@@ -86,7 +90,8 @@ class SavedState:
 
     def __init__(self, roots: Iterable[object], kept_elsewhere: Iterable[Tensor] = ()) -> None:
         pending = deque(roots)
-        self._roots = {id(each) for root in pending for each in (root, getattr(root, "__self__", None))}
+        functions = [getattr(root, "func", root) for root in pending]
+        self._roots = {id(each) for root in functions for each in (root, getattr(root, "__self__", None))}
         self._undo: list[Callable[[], object]] = []
         self._found_tensors: list[Tensor] = []
         seen: dict[int, object] = {id(tensor): tensor for tensor in kept_elsewhere}
@@ -103,7 +108,8 @@ class SavedState:
             undo()
         for tensor in self._tensors:
             tensor.reattach()
-            tensor.write_back()
+            if not torch.equal(_bytes_of(tensor.memory), _bytes_of(tensor.copy)):  # its memory may be read-only
+                tensor.write_back()
 
     def _save(self, value: Any) -> Iterator[Any]:
         """Note how to put one object back, and yield those that it refers to."""
@@ -124,7 +130,6 @@ class SavedState:
         elif kind is types.MethodType:
             yield from (value.__self__, value.__func__)
         elif issubclass(kind, functools.partial):
-            self._roots.add(id(getattr(value.func, "__self__", value.func)))
             yield from (value.func, value.args, value.keywords)
         elif kind is types.FunctionType:
             yield from self._save_function(value)
@@ -136,8 +141,8 @@ class SavedState:
 
     def _save_tensor(self, tensor: Tensor) -> None:
         """The weights of other models, such as a teacher, are no state of a clip."""
-        is_a_weight = isinstance(tensor, nn.Parameter) and tensor.ndim > 1
-        if not is_a_weight and is_dense(tensor) and not tensor.is_inference():
+        is_a_weight = isinstance(tensor, nn.Parameter) and is_dense(tensor) and tensor.ndim > 1
+        if not is_a_weight and is_dense(tensor) and tensor.numel() and not tensor.is_inference():
             values = local(tensor)
             if type(values) in (Tensor, nn.Parameter) and not (0 in values.stride() and values.numel() > 1):
                 self._found_tensors.append(tensor)
@@ -156,6 +161,8 @@ class SavedState:
     def _save_attributes(self, owner: Any) -> Iterator[Any]:
         kind, is_root = type(owner), id(owner) in self._roots
         if _is_of_a_library(kind.__module__) and not is_root and not issubclass(kind, _OPEN_TO_USERS):
+            return
+        if issubclass(kind, torch.amp.GradScaler) and not is_root:  # the audit watches those, and saves each itself
             return
         attributes = getattr(owner, "__dict__", {})
         is_a_model = issubclass(kind, _OPEN_TO_USERS)

@@ -89,16 +89,6 @@ def came_from_16_bits(grad: Tensor, ranks: int = 1) -> bool | None:
     return False
 
 
-def has_stalled(grad: Tensor) -> bool:
-    """Return whether most elements of a vector differ only by powers of two.
-
-    A sum in 16 bits ends on one, once its terms are too small to change it. torch's CPU kernels for norm layers add so.
-    """
-    magnitudes = grad.detach().to("cpu", torch.float32).abs().numpy()
-    mantissas = np.frexp(magnitudes[magnitudes > 0])[0]
-    return mantissas.size >= 4 and 2 * np.unique(mantissas, return_counts=True)[1].max() > mantissas.size
-
-
 def default_rtol(stored: str, computed: str, factors: Sequence[float], residuals: Sequence[float]) -> float:
     """Return how far a right gradient may be from the reference's, as a share of that.
 

@@ -21,11 +21,12 @@ _SECRET_NAME = re.compile(
     r"|.(password|secret)$"
 )
 _OF_A_TOKENIZER = re.compile(r"(^|_)(pad|eos|bos|unk|mask|sep|cls|eot|eod|start|end|stop|image|special|per)_token$")
-_VALUE = r"""(?P<value>(?<=")[^"\n]+|(?<=')[^'\n]+|[^\s'"]+)"""
+_VALUE = r"""["']*+(?P<value>(?<=["'])[^\s"'][^\n"']*|[^\s"']+)"""
+"""Quotes lie inside one another where one command holds another."""
 _NAMED = [
-    re.compile(rf"""(?<![\w.-])(?=(?P<name>[\w.+-]{{1,80}})=["']?{_VALUE})"""),
-    re.compile(rf"""(?<![\w-])(?=--(?P<name>[\w.-]{{1,80}})(?:["'],)?[ \t]+["']?{_VALUE})"""),
-    re.compile(rf"""(?<![\w.-])(?=(?P<name>[\w.-]{{1,80}})["']?:[ \t]*["']?{_VALUE})"""),
+    re.compile(rf"""(?<![\w.-])(?=(?P<name>[\w.+-]{{1,80}})={_VALUE})"""),
+    re.compile(rf"""(?<![\w-])(?=--(?P<name>[\w.-]{{1,80}})(?:["'],)?[ \t]+{_VALUE})"""),
+    re.compile(rf"""(?<![\w.-])(?=(?P<name>[\w.-]{{1,80}})["']?:[ \t]*{_VALUE})"""),
 ]
 """`NAME=value`, `--name value` and `name: value`. They only look ahead, since one may lie in the value of another."""
 _UNNAMED = [
@@ -41,7 +42,7 @@ _NO_SECRET = re.compile(r"[$<-].*|(true|false|none|null|bearer|basic)[,)]?", re.
 
 @functools.lru_cache(maxsize=4096)
 def _is_secret_name(name: str) -> bool:
-    if name.isupper() and name.endswith(("_KEY", "_PASS", "_PWD")):
+    if re.fullmatch(r"[A-Z0-9_]+_(KEY|PASS|PWD)", name):
         return True
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|[^A-Za-z0-9]+", "_", name).lower()
     return bool(_SECRET_NAME.search(words)) and not _OF_A_TOKENIZER.search(words)

@@ -227,6 +227,8 @@ class Passes:
     """A hash of each row of the input."""
     trimmed_rows: list[tuple[int, int, int]] = field(default_factory=list)
     """For each row of ids: its hash, and those without what could be padding at its end, and at its start."""
+    short_rows: list[tuple[int, int]] = field(default_factory=list)
+    """For a row that is too short to be trimmed by one id there: its hash, and one with that id gone all the same."""
     bags: list[int] = field(default_factory=list)
     """For each input, a sum of hashes of its elements, in which their order plays no part."""
     token_weights: list[tuple[float, float]] = field(default_factory=list)
@@ -260,7 +262,7 @@ class Update:
     has_trained: bool = False
     """Whether any update so far has changed a weight on this rank."""
     stalled: tuple[int, ...] = ()
-    """The gradients that look like sums in 16 bits which stopped growing, since their terms became too small."""
+    """The gradients of norm layers that the CPU has summed in 16 bits, over so many rows that the sum can stall."""
 
 
 @dataclass(frozen=True)

@@ -73,6 +73,27 @@ except PermissionError:
 """
 
 
+SETTING_UP = """
+import os, shutil, subprocess, sys
+from pathlib import Path
+from clipcheck.aligning.rank import writes
+
+writes.guard(Path(sys.argv[1]), Path("/no/launch"))
+Path("out/loss.csv").write_text("header")
+assert Path("out/loss.csv").read_text() == "header"
+shutil.rmtree("out/step-1")
+Path("out/step-1").mkdir()
+assert not os.listdir("out/step-1")
+os.unlink("out/rendezvous")
+Path("out/draft").write_text("new")
+os.replace("out/draft", "out/last.pt")
+assert Path("out/last.pt").read_text() == "new"
+Path("out/data.part").write_text("downloaded")
+os.replace("out/data.part", "out/data.bin")
+subprocess.run(["cat", "out/data.bin"], check=True)
+"""
+
+
 def run(script, *arguments, **options):
     done = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stderr
@@ -92,3 +113,14 @@ def test_a_trial_sees_its_own_writes_and_the_user_none(tmp_path):
     assert run(WRITES, tmp_path / "private/0/writes", cwd=out.parent) == "sourcerefused\n"
     left = {str(path.relative_to(out)): path.read_text() for path in out.rglob("*") if path.is_file()}
     assert left == dict.fromkeys(names, "mine") | {"log.txt": "mine and more"}
+
+
+def test_before_it_trains_a_trial_makes_new_files_and_loses_none_of_the_users(tmp_path):
+    names = ["last.pt", "loss.csv", "step-1/model.pt"]
+    out = tmp_path / "project/out"
+    for name in [*names, "rendezvous"]:
+        (out / name).parent.mkdir(parents=True, exist_ok=True)
+        (out / name).write_text("mine")
+    assert run(SETTING_UP, tmp_path / "private/0/writes", cwd=out.parent) == "downloaded"
+    left = {str(path.relative_to(out)): path.read_text() for path in out.rglob("*") if path.is_file()}
+    assert left == dict.fromkeys(names, "mine") | {"data.bin": "downloaded"}

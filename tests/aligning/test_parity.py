@@ -138,6 +138,25 @@ def test_a_clip_by_value_hides_no_factor(recorder, factor, causes):
     assert (done.returncode, done.causes) == (len(causes), causes), done.output
 
 
+IDLE = "--max-norm 100"
+PROBED = [
+    (IDLE, "", 0, [], "it was made to in a further run"),
+    (f"{IDLE} --clip by-hand", "--norm-factor 1.5", 1, ["threshold"], "with its loss ×"),
+    ("--clip none", "", 0, [], "It has no clip"),
+    pytest.param(f"{IDLE} --clip by-hand", "", 0, [], "it was made to in a further run", marks=slow),
+    pytest.param(IDLE, "--clip none", 1, ["not-scaled"], "", marks=slow),
+    pytest.param(IDLE, "--max-norm 200", 1, ["threshold"], "", marks=slow),
+    pytest.param(f"{IDLE} --clip late", "", 5, [], "only after the optimizer's step", marks=slow),
+    pytest.param("--zero-head --steps 20", "", 0, [], "against one in steps 1 to 12", marks=slow),
+]
+
+
+@pytest.mark.parametrize(("common", "own", "code", "causes", "words"), PROBED)
+def test_what_three_steps_do_not_show_is_tried_further(recorder, common, own, code, causes, words):
+    done = recorder.parity(job("small.py", 0, common), job("small.py", 0, f"{common} {own}"))
+    assert (done.returncode, done.causes, words in done.output) == (code, causes, True), done.output
+
+
 @slow
 def test_no_align_runs_the_jobs_as_typed(recorder):
     done = recorder.parity(job("small.py"), job("small.py", 0, "--unseeded"), "--no-align")

@@ -24,6 +24,16 @@ class Names(_Counts):
         return ["dense", "expert"]
 
 
+class NamesOnWhichTheSeedsAgree(_Counts):
+    def keys(self):
+        return ["moe", "non_moe"]
+
+
+class TwoDtypes(_Counts):
+    def keys(self):
+        return [torch.bfloat16, torch.float32]
+
+
 class Dtypes(_Counts):
     def keys(self):
         return [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64]

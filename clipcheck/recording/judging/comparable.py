@@ -89,10 +89,19 @@ def _bag(outline: Outline) -> int:
 
 def _differ_only_in_padding(job: Outline, reference: Outline) -> bool:
     """Return whether each row of ids has its like in the other run, once a run of one id is gone from an end."""
-    own, theirs = ([row for passes in each.passes for row in passes.trimmed_rows] for each in (job, reference))
-    own_forms, their_forms = ({form for row in rows for form in row} for rows in (own, theirs))
     covers_all = all(len(each.trimmed_rows) == len(each.rows) for each in (*job.passes, *reference.passes))
-    return covers_all and not any(map(their_forms.isdisjoint, own)) and not any(map(own_forms.isdisjoint, theirs))
+    return covers_all and _has_a_like_in(job, reference) and _has_a_like_in(reference, job)
+
+
+def _has_a_like_in(one: Outline, other: Outline) -> bool:
+    """Two short rows that agree once each has lost one id may be two samples, so only one of them may lose it."""
+    forms = {form for passes in other.passes for row in passes.trimmed_rows for form in row}
+    all_forms = forms | {form for passes in other.passes for _, form in passes.short_rows}
+    for passes in one.passes:
+        matched = {row for row, form in passes.short_rows if form in forms}
+        if any(row[0] not in matched and all_forms.isdisjoint(row) for row in passes.trimmed_rows):
+            return False
+    return True
 
 
 def shows_data(pair: Pair) -> bool:

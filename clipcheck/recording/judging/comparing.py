@@ -192,14 +192,18 @@ def _is_same_fault(earlier: Cause, later: Cause) -> bool:
 
 
 def _stalled_sums(pair: Pair) -> Gap | None:
+    """A bias adds terms of one sign, so its stalled sum can be a clean multiple. That of a weight is not."""
     is_stalled = np.isin(pair.own, list(pair.job.stalled)) | np.isin(pair.theirs, list(pair.reference.stalled))
-    if (pair.before.is_wrong & ~is_stalled).any():
+    wrong, found = pair.before.is_wrong, pair.before.differences
+    is_a_weight = np.array([param.name.endswith("weight") for param in pair.params])
+    is_a_multiple = (found.turn <= pair.distance) & (np.abs(found.factor - 1) > WIDEST)
+    if (wrong & (~is_stalled | (is_a_weight & is_a_multiple) | np.isin(pair.own, pair.job.apart))).any():
         return None
     reason = (
         f"The gradients of {some(pair.names(pair.before.is_wrong))} differ from the reference's, but that need not be "
-        "its fault. On the CPU, torch adds a norm layer's rows in 16 bits, and these sums have stopped growing."
+        "its fault. On the CPU, torch adds a LayerNorm's rows in 16 bits, and a sum of so many stops growing."
     )
-    return Gap(reason, "Give each pass at most 256 rows, or add --device sim or cuda, which add in fp32.")
+    return Gap(reason, "Give each pass at most 256 rows, or run on real or simulated GPUs, which add in fp32.")
 
 
 def _unseen_clip(pair: Pair) -> Gap:

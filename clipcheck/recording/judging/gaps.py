@@ -28,7 +28,8 @@ def how_it_ended(ending: Ending | None) -> str:
         return f"cannot run on simulated GPUs: {ending.not_simulated}"
     if ending.how == "failed":
         return f"failed with exit code {ending.code}"
-    return {"timed out": "ran past --timeout", "interrupted": "was interrupted"}.get(ending.how, "ended")
+    words = {"timed out": "ran past --timeout", "interrupted": "was interrupted", "stopped": "was stopped"}
+    return words.get(ending.how, "ended")
 
 
 def recording_gaps(recording: Recording) -> Iterator[Gap]:

@@ -81,7 +81,7 @@ class Step:
 
     @functools.cached_property
     def stalled(self) -> frozenset[int]:
-        """The numbers of the parameters whose gradients look like sums that stopped growing."""
+        """The numbers of the parameters whose gradients are sums in 16 bits that may have stopped growing."""
         found: set[int] = set()
         for slots, updates in zip(self.model.slots, self.updates, strict=True):
             own = slots[[piece for update in updates for piece in update.stalled]]

@@ -29,6 +29,16 @@ class Heap:
 
     def __init__(self) -> None:
         self._found: dict[int, weakref.ref] = {}
+        self._names: dict[int, tuple[weakref.ref, str]] = {}
+
+    def keep_name(self, tensor: Any, name: str) -> None:
+        """Remember the name that a parameter was recorded under. A model may later be found inside another."""
+        self._names[id(tensor)] = weakref.ref(tensor), name
+
+    def name_of(self, tensor: Any) -> str | None:
+        """Return that name, if it has one."""
+        reference, name = self._names.get(id(tensor), (None, None))
+        return name if reference is not None and reference() is tensor else None
 
     def add(self, thing: Any) -> bool:
         """Remember an object that a hook has seen, and return whether it is new. `gc.freeze` hides some from a scan."""

@@ -50,7 +50,9 @@ class Parameters:
         axes |= {axis: own for axis, own in engines.engine_axes(heap, self.modules).items() if axis not in axes}
         self.declared = positions.Declared(declarations, axes, dist.get_world_size() if dist.is_initialized() else 1)
 
+        self._heap = heap
         self._holders: dict[int, Holder] = {}
+        self._given_names: list[tuple[Tensor, str]] = []
         self._places = itertools.count()
         for number, model in enumerate(models):
             self._add_model(number, model)
@@ -64,6 +66,11 @@ class Parameters:
 
     def __iter__(self) -> Iterator[Holder]:
         return iter(self._holders.values())
+
+    def keep_names(self) -> None:
+        """Have each parameter keep its name in later steps, whichever modules then hold it."""
+        for tensor, name in self._given_names:
+            self._heap.keep_name(tensor, name)
 
     def knows(self, tensors: Iterable[Tensor]) -> bool:
         """Return whether every tensor that holds floats on this rank has a holder."""
@@ -93,6 +100,8 @@ class Parameters:
                 aliases = (*slots[0].piece.aliases, self.declared.name(unwrapped_name(name)))
                 slots[0] = slots[0]._replace(piece=dataclasses.replace(slots[0].piece, aliases=aliases))
             elif id(tensor) not in self._holders and positions.is_on_this_rank(tensor):
+                name = self._heap.name_of(tensor) or name
+                self._given_names.append((tensor, name))
                 self._holders[id(tensor)] = self._holder(name, tensor, number)
                 mine.add(id(tensor))
 

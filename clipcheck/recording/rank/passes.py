@@ -1,6 +1,7 @@
 """Watches a step's forward and backward passes, for what decides whether two runs can be compared, and how closely."""
 
 import hashlib
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from clipcheck import torch_private
 from clipcheck.capture import precision
-from clipcheck.core.floats import NAMES
+from clipcheck.core.floats import FORMATS, NAMES
 from clipcheck.recording.rank.summarising import mix
 from clipcheck.recording.records import Passes
 
@@ -33,13 +34,25 @@ def _hash(row: np.ndarray) -> int:
     return int.from_bytes(hashlib.blake2b(row.tobytes(), digest_size=6).digest())
 
 
-def _trimmed_hashes(ids: np.ndarray) -> tuple[int, int, int]:
-    """Return the hash of a row, of the row without the run of its last id, and without the run of its first."""
+def _note_trimmed(passes: Passes, ids: np.ndarray) -> None:
+    """Note the hash of a row, of the row without the run of its last id, and without the run of its first."""
     changes = np.flatnonzero(np.diff(ids)) + 1
-    trimmed = (ids[: changes[-1]], ids[changes[0] :]) if changes.size else (ids, ids)
-    # What is left of a short row could be that of another sample, unless a whole run has gone.
-    end, start = (row if len(row) >= _FEWEST_IDS or len(ids) - len(row) > 1 else ids for row in trimmed)
-    return _hash(ids), _hash(end), _hash(start)
+    hashes = [_hash(ids)]
+    for row in (ids[: changes[-1]], ids[changes[0] :]) if changes.size else (ids, ids):
+        # What is left of a short row could be that of another sample, unless a whole run has gone.
+        is_telling = len(row) >= _FEWEST_IDS or len(ids) - len(row) > 1
+        hashes.append(_hash(row if is_telling else ids))
+        if not is_telling:
+            passes.short_rows.append((hashes[0], _hash(row)))
+    passes.trimmed_rows.append((hashes[0], hashes[1], hashes[2]))
+
+
+def _may_stall(layer: nn.LayerNorm, given: Tensor) -> bool:
+    """torch's CPU kernel adds each row's gradient in the input's dtype. Past 2^digits rows, a term changes nothing."""
+    dtype = NAMES.get(str(given.dtype).removeprefix("torch."), "")
+    if given.device.type != "cpu" or dtype not in ("bf16", "fp16"):
+        return False
+    return torch_private.local(given).numel() > 2 ** FORMATS[dtype].digits * math.prod(layer.normalized_shape)
 
 
 def graph_nodes(outputs: Iterable[Any]) -> Iterator[Any]:
@@ -62,6 +75,8 @@ class PassWatcher:
         self.passes = Passes()
         self.is_opaque = False
         """Whether part of the graph is compiled, and so hides its dtypes."""
+        self.stalling_layers: set[int] = set()
+        """The ids of the norm layers whose backward pass adds too many rows in 16 bits."""
         self._random_state = b""
         self._has_input = False
 
@@ -80,6 +95,8 @@ class PassWatcher:
         """Note the ids that go into an embedding, and statistics that are taken over this rank's batch."""
         self.passes.has_batch_norm |= module.training and isinstance(module, _BATCH_NORMS)
         given = args[0] if args else None
+        if isinstance(module, nn.LayerNorm) and isinstance(given, Tensor) and _may_stall(module, given):
+            self.stalling_layers.add(id(module))
         if isinstance(given, Tensor) and not given.is_floating_point() and "weight" in dict(_own_parameters(module)):
             self._note_input(given, getattr(module, "padding_idx", None))
 
@@ -109,7 +126,7 @@ class PassWatcher:
             if kept.size:
                 self.passes.rows.append(_hash(kept))
                 if not values.is_floating_point():
-                    self.passes.trimmed_rows.append(_trimmed_hashes(kept))
+                    _note_trimmed(self.passes, kept)
                 bag += int(mix(kept.view(np.uint64)).sum())
         self.passes.bags.append(bag % 2**48)
 

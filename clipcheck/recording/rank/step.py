@@ -54,7 +54,6 @@ class Step:
         """An optimizer such as LBFGS moves the weights between calls of its closure."""
         self._updating: dict[int, Holder] = {}
         self._written: set[str] = set()
-        self._stalled: set[str] = set()
         self._forget_gradients()
 
     def _forget_gradients(self) -> None:
@@ -204,16 +203,6 @@ class Step:
         self._consumed |= snapshots.of_gradients(holders, self._loss_scale, self._norms)
         if self._found_by != "clip":
             self._look_for_16_bits(parameters, holders)
-        if {"bf16", "fp16"} & set(self.watcher.passes.dtypes):
-            self._look_for_stalled_sums(parameters)
-
-    def _look_for_stalled_sums(self, parameters: Parameters) -> None:
-        layers = [each for each in parameters.modules if isinstance(each, nn.LayerNorm | nn.GroupNorm | nn.RMSNorm)]
-        for holder in parameters.of(tensor for layer in layers for tensor in nn.Module.parameters(layer)):
-            if holder.gradient is not None and not precision.is_real_gpu(holder.gradient.device):
-                with snapshots.reading():
-                    if precision.has_stalled(torch_private.local(holder.gradient)):
-                        self._stalled.update(holder.names)
 
     def after_update(self, tensors: Sequence[Tensor], has_trained: bool, with_frozen: bool) -> bool:
         """Write what the optimizer has updated, and return whether any update so far has changed a weight."""
@@ -222,6 +211,8 @@ class Step:
             return has_trained
         has_trained = has_trained or snapshots.has_changed(holders, self._first_weights)
         parameters = self._find(())
+        if not self._written:
+            parameters.keep_names()
         names = [name for holder in holders for name in holder.names]
         weights = [self._weights.pop(name) for name in names if name in self._weights]
         consumed = [self._consumed.pop(name) for name in names if name in self._consumed]
@@ -230,13 +221,16 @@ class Step:
             weights += snapshots.of_weights(each for each in frozen if each not in holders).values()
         self._written.update(names)
         self.watcher.note_dtypes([*precision.declared_dtypes(parameters.modules), *(s.piece.dtype for s in consumed)])
+        layers = [each for each in parameters.modules if id(each) in self.watcher.stalling_layers]
+        stalling = parameters.of(tensor for layer in layers for tensor in nn.Module.parameters(layer))
+        stalled = {name for holder in stalling for name in holder.names}
         self._write(
             names,
             device=next((torch_private.local(each).device.type for each in tensors), ""),
             weights=snapshots.write_block(self._writer, weights),
             consumed=snapshots.write_block(self._writer, consumed),
             has_trained=has_trained,
-            stalled=tuple(self._writer.number(each.piece) for each in consumed if each.piece.name in self._stalled),
+            stalled=tuple(self._writer.number(each.piece) for each in consumed if each.piece.name in stalled),
         )
         return has_trained
 
