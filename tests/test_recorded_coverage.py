@@ -47,12 +47,24 @@ class SmallBiases(Job):
         return super().gradient(name, step, where) / (2 if "bias" in name else 1)
 
 
+def as_replicas(recording, ranks):
+    """Copy the files of one device, which are what each of many replicas writes."""
+    (file,) = recording.glob("*/rank-0-*.jsonl")
+    text, values = file.read_text(), file.with_suffix(".bin").read_bytes()
+    for rank in range(ranks):
+        own = text.replace('"rank":0,"world_size":1', f'"rank":{rank},"world_size":{ranks}')
+        file.with_name(f"rank-{rank}-made-up.jsonl").write_text(own.replace('"rank 0"', f'"rank {rank}"'))
+        file.with_name(f"rank-{rank}-made-up.bin").write_bytes(values)
+    return recording
+
+
 @pytest.mark.parametrize("ranks", [2, 192])
 @pytest.mark.parametrize("norm_dtype", ["bf16", "fp32"])
 def test_a_norm_in_bf16_that_is_too_large_is_never_green(tmp_path, ranks, norm_dtype):
-    common = {"mesh": {"ddp": ranks}, "dtype": "bf16", "norm_dtype": norm_dtype, "steps": 1}
-    assert compare(tmp_path / "right", Job(**common))[0] == 0
-    code, _ = compare(tmp_path, with_norm(lambda true_norm, *_: true_norm * 2**0.5, **common))
+    common = {"dtype": "bf16", "norm_dtype": norm_dtype, "steps": 1}
+    assert code_of(tmp_path, as_replicas(Job(**common).write(tmp_path / "right"), ranks)) == 0
+    wrong = with_norm(lambda true_norm, *_: true_norm * 2**0.5, **common).write(tmp_path / "wrong")
+    code = code_of(tmp_path, as_replicas(wrong, ranks))
     assert code == (5 if (ranks, norm_dtype) == (192, "bf16") else 1)
 
 

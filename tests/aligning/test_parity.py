@@ -31,6 +31,7 @@ def test_a_job_for_cuda_alone_gets_a_verdict_and_harms_nothing(recorder, tmp_pat
     assert {path.name: path.read_text() for path in checkpoints.iterdir()} == {"last.pt": "mine"}
     assert not list(temporary.glob("clipcheck*"))
     assert {path.suffix for path in done.report.rglob("*") if path.is_file()} == {
+        "",
         ".json",
         ".jsonl",
         ".bin",
@@ -142,7 +143,7 @@ IDLE = "--max-norm 100"
 PROBED = [
     (IDLE, "", 0, [], "it was made to in a further run"),
     (f"{IDLE} --clip by-hand", "--norm-factor 1.5", 1, ["threshold"], "with its loss ×"),
-    ("--clip none", "", 0, [], "It has no clip"),
+    pytest.param("--clip none", "", 0, [], "It has no clip", marks=slow),
     pytest.param(f"{IDLE} --clip by-hand", "", 0, [], "it was made to in a further run", marks=slow),
     pytest.param(IDLE, "--clip none", 1, ["not-scaled"], "", marks=slow),
     pytest.param(IDLE, "--max-norm 200", 1, ["threshold"], "", marks=slow),
