@@ -46,7 +46,8 @@ def plain_job(common, ranks, own, causes):
 
 @pytest.mark.parametrize(("common", "ranks", "own", "causes"), [plain_job(*row) for row in PLAIN])
 def test_plain_torch(recorder, common, ranks, own, causes):
-    recorder.check(job("plain.py", 0, common), job("plain.py", ranks, f"{common} {own}"), causes)
+    steps = ["--steps=1"] if "--precision" in own and not causes else []  # in 16 bits the weights then part
+    recorder.check(job("plain.py", 0, common), job("plain.py", ranks, f"{common} {own}"), causes, *steps)
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("accelerate"), reason="needs requirements/example.txt")

@@ -32,11 +32,8 @@ class Run:
     """What each rank logged, in the order of the recording's ranks."""
     command: Sequence[str]
     """The words that started it, as they were typed. The recording has them without their secrets."""
-
-    @property
-    def settings(self) -> Settings:
-        """What it was asked to record."""
-        return self.recording.launches[0].settings
+    settings: Settings
+    """What it was asked to record."""
 
     def events(self, kind: type[Kind]) -> Iterator[tuple[int, Kind]]:
         """Yield the events of one kind, each with its rank."""
@@ -96,4 +93,4 @@ class Trials:
         paths = [folder / f"{rank.path.stem.split('-', 2)[2]}{LOG_SUFFIX}" for rank in recorded.ranks]
         logs = [list(read_log(path)) if path.exists() else [] for path in paths]
         shutil.rmtree(folder, ignore_errors=True)
-        return Run(launched, recorded, logs, command)
+        return Run(launched, recorded, logs, command, settings)

@@ -112,6 +112,8 @@ class _Runs:
             reference = self._record(first, settings, keeping)
             if starts_from_first and reference.recording.steps:
                 self._settings = starting_from(self._settings, folder, [])
+                again = dataclasses.replace(reference.settings, start_from=self._settings.start_from)
+                reference = dataclasses.replace(reference, settings=again)  # it may draw other weights each time
             for name in others if reference.launched.ending.is_orderly else ():
                 with self._trials.store() as job_store:
                     self._make_job(name, reference, job_store)
