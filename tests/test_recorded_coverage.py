@@ -92,6 +92,12 @@ def test_the_norm_after_a_hand_written_clip_shows_through_the_noise_of_bf16(tmp_
     assert (code, causes(result)) == (1, [("over-counted",)])
 
 
+def test_a_hand_written_clip_in_fp32_of_bf16_gradients_is_held_to_that(tmp_path):
+    common = {"found_by": "norm", "dtype": "bf16", "norm_dtype": "fp32"}
+    assert compare(tmp_path / "right", Job(**common), Job(**ON_DDP, **common, noise=0.02))[0] == 0
+    assert compare(tmp_path, Job(**common), with_norm(lambda norm, *_: norm * 1.01, **ON_DDP, **common))[0] == 5
+
+
 def test_an_adaptive_clip_is_not_held_to_one_norm(tmp_path):
     class Halves(Job):
         def clipped(self, name, gradient, coefficient, where):
@@ -171,15 +177,18 @@ def test_a_job_is_held_to_the_references_policy(tmp_path):
     assert causes(compare(tmp_path, Job(), job(**ON_FSDP))[1]) == [("left-out",)]
 
 
-def test_a_hand_written_clip_beside_a_missing_sum_blames_no_other_parameter(tmp_path):
-    class NearlyAlike(OwnNorm):
+@pytest.mark.parametrize("found_by", ["norm", "backward"])
+@pytest.mark.parametrize("clip", [OwnNorm, Job])
+@pytest.mark.parametrize(("computes_in", "spread"), [("bf16", 0.1), ("fp32", 1.0)])
+def test_a_hand_written_clip_beside_a_missing_sum_blames_no_other(tmp_path, found_by, clip, computes_in, spread):
+    class Unsummed(clip):
         def gradient(self, name, step, where):
-            whole = Job.gradient(self, name, step, where)
-            return whole * (0.3 + 0.4 * where["ddp"]) if name == "layers.1.up.weight" else whole
+            whole = super().gradient(name, step, where)
+            return whole * (1 + spread * draw(whole.shape, where)) if name == "layers.1.up.weight" else whole
 
-    _, result = compare(tmp_path, Job(found_by="norm"), NearlyAlike(**ON_DDP, found_by="norm"))
-    assert causes(result, "parameters")[0] == ("never-summed", ["layers.1.up.weight"])
-    assert not {"gradient-factor", "unexplained"} & {kind for (kind,) in causes(result)}
+    common = {"found_by": found_by, "passes": {"dtypes": [computes_in]}}
+    _, result = compare(tmp_path, Job(**common), Unsummed(**ON_DDP, **common))
+    assert causes(result, "parameters") == [("never-summed", ["layers.1.up.weight"])]
 
 
 @pytest.mark.parametrize(("doubled", "code"), [("1.up.bias", 5), ("1.up", 1), ("bias", 1)])

@@ -24,6 +24,16 @@ class ClippedNorm(NamedTuple):
     tolerance: float
 
 
+class Limit(NamedTuple):
+    """The norm that a clip leaves in every step in which it acts."""
+
+    p: float
+    value: float
+    tolerance: float
+    spread: float
+    """How far its steps are apart, as a share of it. Fewer than three do not show that, and give infinity."""
+
+
 def has_acted(clipping: Clipping) -> bool:
     """Return whether it scaled the gradients down, or had to, by clearly more than its rounding."""
     expected = clipping.expected
@@ -96,17 +106,15 @@ class ClipHistory:
         return bool(np.array_equal(clipped, given))
 
     @property
-    def limit(self) -> tuple[float, ClippedNorm] | None:
-        """The type of norm that is the same after every clip that acted, and the first of those norms.
-
-        One step shows a limit only if that is a round number. An adaptive clip has none.
-        """
+    def limit(self) -> Limit | None:
+        """Its limit. One step shows one only if that is a round number, and an adaptive clip has none."""
         if not self.clipped_norms:
             return None
-        first, *later = self.clipped_norms
+        tolerance = max(each.tolerance for each in self.clipped_norms)
         for p in NORMS:
-            others = [each.values[p] for each in later] or [float(f"{first.values[p]:.2g}")]
-            tolerance = 2 * max(each.tolerance for each in self.clipped_norms)
-            if all(math.isclose(other, first.values[p], rel_tol=tolerance) for other in others):
-                return p, first
+            values = [each.values[p] for each in self.clipped_norms]
+            value = float(np.median(values))
+            spread = float(np.ptp(values if len(values) > 1 else [value, float(f"{value:.2g}")]))
+            if spread <= 2 * tolerance * value and value > 0:
+                return Limit(p, value, tolerance, spread / value if len(values) > 2 else math.inf)
         return None

@@ -127,7 +127,10 @@ def _quoting(kind: CauseKind, check: Check) -> Cause:
 
 def _never_summed(copies: Replicas, step: Step) -> list[Cause]:
     by_axis: dict[str, list[str]] = {}
-    for number in copies.params.tolist():
+    numbers = copies.params
+    if not step.has_clip and (turned := copies.turned(step.precision.roundoff)).size:
+        numbers = turned  # a clip that was not found has given each rank's other gradients a factor of its own
+    for number in numbers.tolist():
         for axis in copies.axes(number) or [""]:
             by_axis.setdefault(axis, []).append(step.model.params[number].name)
     causes = [

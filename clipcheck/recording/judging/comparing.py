@@ -7,14 +7,13 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from clipcheck.core.causes import Cause, CauseKind
-from clipcheck.core.evidence import OtherCoefficient, Quoted
-from clipcheck.core.floats import FORMATS
+from clipcheck.core.evidence import OffBy, OtherCoefficient, Quoted
 from clipcheck.core.outcome import Comparison
 from clipcheck.core.verdict import BITWISE, BOUNDED, OUTSIDE, Check, CheckName, Verdict
 from clipcheck.diagnosis import attempt
 from clipcheck.judge.norms import relative_error
-from clipcheck.recording.judging import clip_gaps, comparable
-from clipcheck.recording.judging.acting import ClippedNorm
+from clipcheck.recording.judging import comparable, limits
+from clipcheck.recording.judging.acting import Limit
 from clipcheck.recording.judging.alone import JudgedStep
 from clipcheck.recording.judging.bounds import WIDEST, Graded
 from clipcheck.recording.judging.clip_causes import infer
@@ -26,14 +25,11 @@ from clipcheck.recording.judging.snapshots import NORMS
 from clipcheck.recording.records import FIRST_STEPS, Alignment, Gap
 from clipcheck.reports.cause_text.phrases import some
 
-_USUAL_AFTER_THE_CLIP = 6
-"""Roundings by which the norms that two right clips leave in 16-bit gradients differ in practice."""
-
 
 class Comparer:
     """Takes the job's steps in order. `reference` gives the outline of a step, or None if it was not recorded.
 
-    `limit` is the type of norm that the reference's clip always leaves the same, and that norm.
+    `limit` is that of the reference's clip.
     """
 
     def __init__(
@@ -41,7 +37,7 @@ class Comparer:
         reference: Callable[[int], Outline | None],
         measured: Measured | None,
         alignment: Alignment,
-        limit: tuple[float, ClippedNorm] | None,
+        limit: Limit | None,
     ) -> None:
         self._reference, self._measured, self._alignment, self._limit = reference, measured, alignment, limit
         self.verdicts: dict[int, Verdict] = {}
@@ -119,19 +115,14 @@ class Comparer:
 
     def _check_limit(self, judged: JudgedStep, pair: Pair) -> Check | None:
         """Return a failure if the clip leaves another norm than the reference's, whatever the gradients' noise."""
-        own = pair.job.clipped_norm
-        if self._limit is None or own is None:
+        if self._limit is None or pair.job.clipped_norm is None:
             return None
-        p, theirs = self._limit
-        error, bound = abs(own.values[p] / theirs.values[p] - 1), own.tolerance + 3 * theirs.tolerance
-        if error > bound:
-            name = pair.reference.model.recording.name
-            message = f"after the clip the norm is {own.values[p]:.6g}, and in {name} {theirs.values[p]:.6g}"
-            return Check(OUTSIDE, error, bound, None, message)
-        dtypes = {*judged.step.dtypes, pair.reference.model.params[0].piece.dtype} & {"bf16", "fp16"}
-        usual = _USUAL_AFTER_THE_CLIP * max((FORMATS[dtype].roundoff for dtype in dtypes), default=math.inf)
-        if error > usual and not pair.job.norms:
-            self.gaps.append(clip_gaps.IN_16_BITS)
+        check = limits.check_limit(pair.job.clipped_norm, self._limit, pair.reference.model.recording.name)
+        if check.grade == OUTSIDE:
+            return check
+        dtypes = {*judged.step.dtypes, *(param.piece.dtype for param in pair.reference.model.params)}
+        if not pair.job.norms and limits.is_unusual(check, self._limit, dtypes):
+            self.gaps.append(limits.IN_DOUBT)
         return None
 
     def _explain_gradients(self, judged: JudgedStep, pair: Pair) -> bool:
@@ -145,7 +136,10 @@ class Comparer:
         if gap is not None:
             self._close(gap)
             return False
-        self.causes = _with_later(self.causes, diagnosis.causes)
+        causes = diagnosis.causes
+        if pair.job.apart.size and not pair.job.has_clip:
+            causes = tuple(cause for cause in causes if not _may_be_a_coefficient(cause))
+        self.causes = _with_later(self.causes, causes)
         self.diagnosis_error = self.diagnosis_error or diagnosis.error
         return True
 
@@ -169,6 +163,11 @@ def _doubting(doubt: Gap) -> Gap:
     return Gap(
         f"Its gradients differ from the reference's, but that need not be its fault. {doubt.reason}", doubt.unlock
     )
+
+
+def _may_be_a_coefficient(cause: Cause) -> bool:
+    """A clip that was not found puts a factor on the other gradients, when some are never summed."""
+    return isinstance(cause.evidence, OffBy) and not cause.evidence.matches
 
 
 def _with_later(earlier: Sequence[Cause], later: Sequence[Cause]) -> list[Cause]:
@@ -308,16 +307,16 @@ def _other_clip(steps: Sequence[tuple[JudgedStep, Pair, Check]]) -> list[Cause]:
 
 def _miscounted_by_hand(seen: Cause, steps: Sequence[tuple[JudgedStep, Pair, Check]]) -> list[Cause]:
     """The norm that the reference's clip leaves is max_norm, and so each rank's factor shows the norm that it used."""
-    clippings, limits = [], []
+    clippings, left = [], []
     for judged, pair, _ in steps:
         if len(judged.clippings) != 1 or judged.clippings[0].clipping.max_norm is not None or pair.job.norms:
             return []
         assert pair.reference.clipped_norm is not None
         clippings.append(judged.clippings[0].clipping)
-        limits.append(pair.reference.clipped_norm.values)
+        left.append(pair.reference.clipped_norm.values)
     for p in NORMS if clippings else ():
         factors = [np.where(each.factors < 1, each.factors, math.nan) for each in clippings]
-        norms = [limit[p] / own for limit, own in zip(limits, factors, strict=True)]
-        if not math.isnan(limits[0][p]) and (causes := infer(seen, clippings, p, norms)):
+        norms = [limit[p] / own for limit, own in zip(left, factors, strict=True)]
+        if not math.isnan(left[0][p]) and (causes := infer(seen, clippings, p, norms)):
             return causes
     return []
