@@ -10,10 +10,10 @@ check: $(READY)  ## Run the conformance suite. Pass options in ARGS.
 	$(BIN)/pytest suites/ -n auto $(ARGS)
 
 test: $(WITH_TRANSFORMERS)  ## Test the harness itself.
-	$(BIN)/pytest tests/ -n 2 $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/ -n 2 $(ARGS)
 
 test-fast: $(READY)  ## Only the tests that start no ranks.
-	$(BIN)/pytest tests/ -n 2 --dist worksteal -m "not ranks" $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/ -n 2 --dist worksteal -m "not ranks" $(ARGS)
 
 install: $(READY)  ## Only build the environment.
 

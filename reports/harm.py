@@ -3,7 +3,7 @@
 import enum
 
 from clipcheck.core.causes import CauseKind
-from clipcheck.core.results import Result
+from clipcheck.core.results import RECORDED, Result
 from clipcheck.core.verdict import BOUNDED, CheckName
 
 
@@ -63,4 +63,16 @@ def harm_of(result: Result) -> Harm:
     if result.status == "error":
         return Harm.ALL_RANKS_RAISE
     outside = {name for name in result.failed if result.check(name).grade != BOUNDED} - _COMPARISONS
-    return Harm.LOGGED if outside and outside <= _ON_THE_NUMBER else Harm.TRAINING
+    is_only_logged = outside and outside <= _ON_THE_NUMBER and not _scales_by_its_own_norm(result)
+    return Harm.LOGGED if is_only_logged else Harm.TRAINING
+
+
+def _scales_by_its_own_norm(result: Result) -> bool:
+    """A job's norm is judged more tightly than its factor on 16-bit gradients, which may follow it within its bound."""
+    expected = result.expected
+    if result.suite != RECORDED or expected is None or not (expected.max_norm and expected.coefficient):
+        return False
+    for norm, factor in zip(result.norms, result.coefficients, strict=False):
+        if norm and factor and abs(factor - expected.max_norm / norm) < abs(factor - expected.coefficient) / 2:
+            return True
+    return False

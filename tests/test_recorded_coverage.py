@@ -68,11 +68,12 @@ def test_a_norm_in_bf16_that_is_too_large_is_never_green(tmp_path, ranks, norm_d
     assert code == (5 if (ranks, norm_dtype) == (192, "bf16") else 1)
 
 
-def test_a_norm_in_fp32_of_bf16_gradients_is_good_to_fp32(tmp_path):
+def test_a_norm_in_fp32_of_bf16_gradients_is_good_to_fp32(tmp_path, capsys):
     job = type("Job", (SmallBiases,), {"norm": lambda self, *given: counts_a_norm_weight_twice(*given)})
     code, result = compare(tmp_path, job(**ON_DDP, dtype="bf16", norm_dtype="fp32"))
     assert (code, causes(result, "parameters")) == (1, [("over-counted", ["layers.0.up.bias", "layers.1.up.bias"])])
     assert result["checks"]["norm"]["error"] < 2**-7
+    assert "Training silently changed" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -21,7 +21,7 @@ _SECRET_NAME = re.compile(
     r"|.(password|secret)$"
 )
 _OF_A_TOKENIZER = re.compile(r"(^|_)(pad|eos|bos|unk|mask|sep|cls|eot|eod|start|end|stop|image|special|per)_token$")
-_VALUE = r"""["']*+(?P<value>(?<=["'])[^\s"'][^\n"']*|[^\s"']+)"""
+_VALUE = r"""["']*+(?P<value>(?<=["'])[^\s"'][^\n"']{0,4095}|[^\s"']{1,4096})"""
 """Quotes lie inside one another where one command holds another."""
 _NAMED = [
     re.compile(rf"""(?<![\w.-])(?=(?P<name>[\w.+-]{{1,80}})={_VALUE})"""),

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from clipcheck.core.secrets import masked_words
 from clipcheck.recording import folders
 from clipcheck.recording.judging.coverage import gaps_of
 from clipcheck.recording.judging.jobs import JudgedJob
@@ -31,7 +32,7 @@ def _is_right(job: JudgedJob) -> bool:
 
 def _against(recording: Recording, reference: JudgedJob) -> JudgedJob:
     alignment = recording.alignment
-    if alignment is None or alignment.reference != reference.recording.command:
+    if alignment is None or masked_words(alignment.reference) != reference.recording.command:
         return JudgedJob(recording, reference)
     if alignment.is_followed:
         following = read_recording(recording.folder / folders.FOLLOWING, reference.recording.name)
