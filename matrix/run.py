@@ -29,6 +29,7 @@ HARNESS = [
     "jinja2==3.1.6",
     "msgspec==0.23.0",
     "packaging==26.4",
+    "psutil==7.2.2",
     "pytest==9.2.0",
     "pytest-xdist==3.9.0",
 ]

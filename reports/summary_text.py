@@ -64,7 +64,7 @@ def _gaps(results: Results, groups: Sequence[tally.Group]) -> list[str]:
     if stopped := [group.label for group in groups if group.was_stopped]:
         gaps.append(f"Cases of {listed(stopped)} were skipped after repeated timeouts.")
     judged = [group for group in groups if group.is_judged and not group.has_jobs and not group.was_stopped]
-    if skipping := [group.label for group in judged if any(result.status == "skip" for result in group.results)]:
+    if skipping := [group.label for group in judged if any(result.is_missed for result in group.results)]:
         gaps.append(f"Cases of {listed(skipping)} were skipped.")
     if results.cut_short:
         gaps.append("The run was cut short, so cases are missing.")

@@ -76,6 +76,13 @@ def test_an_object_is_put_back_however_it_is_reached(give):
     assert clipper.state() == before
 
 
+def test_a_tensor_whose_storage_is_freed_is_not_read():
+    clipper = Adaptive()
+    clipper.freed = torch.ones(1 << 20)
+    clipper.freed.untyped_storage().resize_(0)
+    assert clipcheck.audit(trained(), clipper.clip, 1.0).ok
+
+
 def note(norm):
     global PEAK
     PEAK = max(PEAK, norm)

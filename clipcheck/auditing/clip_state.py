@@ -74,6 +74,22 @@ def _restore_array(array: np.ndarray, held: np.ndarray) -> None:
         np.copyto(array, held)
 
 
+def _has_memory(tensor: Tensor) -> bool:
+    """FSDP frees the storage of a tensor and keeps its shape. To read one then would crash the job."""
+    values = local(tensor)
+    is_plain = type(values) is Tensor or isinstance(values, nn.Parameter)
+    if not is_plain or not is_dense(tensor) or not values.numel():
+        return False
+    last = values.storage_offset() + sum(
+        (size - 1) * step for size, step in zip(values.shape, values.stride(), strict=True)
+    )
+    return (last + 1) * values.element_size() <= values.untyped_storage().nbytes()
+
+
+def _storage_of(tensor: Tensor) -> int:
+    return local(tensor).untyped_storage().data_ptr()
+
+
 def _bytes_of(tensor: Tensor) -> Tensor:
     return tensor.cpu().resolve_conj().reshape(-1).contiguous().view(torch.uint8)
 
@@ -94,7 +110,8 @@ class SavedState:
         self._roots = {id(each) for root in functions for each in (root, getattr(root, "__self__", None))}
         self._undo: list[Callable[[], object]] = []
         self._found_tensors: list[Tensor] = []
-        seen: dict[int, object] = {id(tensor): tensor for tensor in kept_elsewhere}
+        self._other_storages = {_storage_of(tensor) for tensor in kept_elsewhere if _has_memory(tensor)}
+        seen: dict[int, object] = {}
         while pending and len(seen) < _MOST_OBJECTS:
             value = pending.popleft()
             if id(value) not in seen:
@@ -108,7 +125,8 @@ class SavedState:
             undo()
         for tensor in self._tensors:
             tensor.reattach()
-            if not torch.equal(_bytes_of(tensor.memory), _bytes_of(tensor.copy)):  # its memory may be read-only
+            # One that has not changed is not written, since its memory may be read-only.
+            if _has_memory(tensor.memory) and not torch.equal(_bytes_of(tensor.memory), _bytes_of(tensor.copy)):
                 tensor.write_back()
 
     def _save(self, value: Any) -> Iterator[Any]:
@@ -141,11 +159,12 @@ class SavedState:
 
     def _save_tensor(self, tensor: Tensor) -> None:
         """The weights of other models, such as a teacher, are no state of a clip."""
-        is_a_weight = isinstance(tensor, nn.Parameter) and is_dense(tensor) and tensor.ndim > 1
-        if not is_a_weight and is_dense(tensor) and tensor.numel() and not tensor.is_inference():
-            values = local(tensor)
-            if type(values) in (Tensor, nn.Parameter) and not (0 in values.stride() and values.numel() > 1):
-                self._found_tensors.append(tensor)
+        if not _has_memory(tensor) or tensor.is_inference() or _storage_of(tensor) in self._other_storages:
+            return
+        is_a_weight = isinstance(tensor, nn.Parameter) and tensor.ndim > 1
+        is_expanded = 0 in local(tensor).stride() and tensor.numel() > 1
+        if not is_a_weight and not is_expanded:
+            self._found_tensors.append(tensor)
 
     def _save_items(self, value: Any) -> Iterator[Any]:
         if isinstance(value, dict):

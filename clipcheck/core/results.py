@@ -331,6 +331,11 @@ class Result(Struct, frozen=True, kw_only=True, tag_field="kind", tag="result"):
         return self.status == "skip" and bool(self.trouble)
 
     @property
+    def is_missed(self) -> bool:
+        """Return whether the case was asked for and skipped. A search is free to pass over those that it draws."""
+        return self.status == "skip" and (self.suite != GENERATED or self.needs_gpus > 0)
+
+    @property
     def is_unjudged_job(self) -> bool:
         """Return whether it is a recorded job that has no new failure, and could not be judged in full."""
         return self.suite == RECORDED and (self.status not in JUDGED or (self.known and bool(self.not_judged)))
