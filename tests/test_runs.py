@@ -88,7 +88,7 @@ def test_an_implementation_that_was_not_judged_is_not_green(run_suite):
 
 def test_a_run_that_selects_nothing_replaces_the_last_report(run_suite, tmp_path):
     (tmp_path / "report").mkdir()
-    (tmp_path / "report/report.md").write_text("All passed")
+    (tmp_path / "report/report.md").write_text("# clipcheck report\n\nAll passed")
     run = run_suite("--impl", "control", "--layout", "fsdp1", "--profile", "quick", "-k", "nothing_has_this_name")
     assert (run.returncode, "Check -k" in run.stdout) == (5, True)
     assert [line["kind"] for line in read_lines(tmp_path / "report")] == ["run", "end"]

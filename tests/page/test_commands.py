@@ -28,17 +28,18 @@ def copied(page, within):
 
 
 @pytest.mark.ranks
-def test_a_hang_a_crash_and_a_skip_come_again(visit, tmp_path):
+def test_a_hang_and_a_crash_on_shared_gpus_come_again(visit, tmp_path):
     impls = "--impl tests.subjects.unruly:sleeps --impl tests.subjects.unruly:segfaults"
     cases = "--case 'planted/fsdp[24]/L1/fp32/basic' --device sim --sim-gpus 2 --case-timeout 4"
     first = shell(f"clipcheck run {impls} {cases} --report-dir 'my report'", tmp_path)
     assert first.returncode == 1, first.stdout + first.stderr
-    for status, ranks in (("hang", 2), ("crash", 2), ("skip", 4)):
+    for status, ranks in (("hang", 2), ("crash", 4)):
         page = visit(tmp_path / "my report", f"#status={status}&layout=fsdp{ranks}")
         page.locator("#panel tbody a").first.click()
         done = shell(f"{copied(page, '#panel')} --report-dir again", tmp_path)
         ((_, result),) = reading.read([tmp_path / "again"])
         assert (result.id, result.status) == (page.inner_text("#panel-title"), status), done.stdout
+        assert result.ran_on == ("shared GPUs" if ranks > 2 else "")
 
 
 def test_a_recording_is_judged_again(visit, tmp_path):
