@@ -109,6 +109,7 @@ def test_a_job_with_other_weights_and_data(recorder, common, ranks, own, causes)
     assert "simulated" not in done.output
 
 
+@slow
 def test_shards_that_are_never_summed_are_named(recorder):
     done = recorder.parity(job("plain.py"), planted("shards-not-summed", job("plain.py", 2, "--fsdp 2")))
     assert (done.returncode, done.causes) == (1, ["never-summed dp"]), done.output
