@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from clipcheck.recording.judging.alone import JudgedStep
-from clipcheck.recording.judging.clippings import EPSILON, Clipping
+from clipcheck.recording.judging.clippings import EPSILON, Clipping, norm_of_powers
 from clipcheck.recording.judging.snapshots import NORMS
 
 _LEAST_TOLERANCE = 2.5e-4
@@ -49,7 +49,7 @@ def clipped_norm(judged: JudgedStep) -> ClippedNorm | None:
     values = {}
     for p in NORMS:
         powers = judged.step.consumed.param_powers(p)[members]
-        values[p] = float(powers.max() if math.isinf(p) else powers.sum() ** (1 / p))
+        values[p] = float(norm_of_powers(powers, p))
     tolerance = max(
         each.expected.bounds.element(each.expected.dtype) + EPSILON / each.expected.norm for each in clippings
     )

@@ -13,6 +13,8 @@ from clipcheck.recording.judging.model import Model
 from clipcheck.recording.judging.snapshots import Wholes, lengths
 from clipcheck.recording.records import Passes
 
+TURN_ROUNDINGS = 4
+"""Rounding alone may turn a sketch by this many roundings of its gradient's dtype."""
 SKETCH_ROUNDINGS = 64
 """A sketch is itself computed in fp32, or in fp64 for such tensors, and is off by up to this many roundings."""
 MEASURED_MULTIPLE = 4

@@ -58,7 +58,7 @@ class Clipping:
 
     def true_norm(self, p: float) -> float:
         """Return the norm of the first copies."""
-        return float(_root(self.step.before.param_powers(p)[self.members], p))
+        return float(norm_of_powers(self.step.before.param_powers(p)[self.members], p))
 
     @functools.cached_property
     def p(self) -> float:
@@ -188,7 +188,7 @@ class Clipping:
         """What the bounds must allow for torch's own rounding, and for norms that are not known exactly."""
         before, p = self.step.before, self.p
         column, first = before.powers[:, before.norms.index(p)], self.rows[before.is_first[self.rows]]
-        norm = _root(column[first], p)
+        norm = norm_of_powers(column[first], p)
         if not 0 < norm < math.inf:
             return 0.0
         own = _OWN_ROUNDINGS * FORMATS["fp64" if before.sketch.dtype == np.float64 else "fp32"].roundoff
@@ -202,7 +202,12 @@ class Clipping:
         np.maximum.at(highest, before.first_copy[inexact], column[inexact])
         apart = np.flatnonzero(self.copies.is_apart)
         np.add.at(highest, before.first_copy[apart], column[apart])
-        spread = max(_root(highest[first], p) / norm, norm / _root((lowest / (1 + before.doubt))[first], p)) - 1
+        spread = (
+            max(
+                norm_of_powers(highest[first], p) / norm, norm / norm_of_powers((lowest / (1 + before.doubt))[first], p)
+            )
+            - 1
+        )
         return own + rounding + float(spread)
 
     @functools.cached_property
@@ -249,7 +254,8 @@ class Clipping:
         return SeenCall(found[0], found[1], norms)
 
 
-def _root(powers: np.ndarray, p: float) -> np.floating:
+def norm_of_powers(powers: np.ndarray, p: float) -> np.floating:
+    """Return the p-norm of the whole, given that of each part raised to p."""
     return powers.max(initial=0.0) if math.isinf(p) else powers.sum() ** (1 / p)
 
 

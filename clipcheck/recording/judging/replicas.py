@@ -7,10 +7,8 @@ import numpy as np
 from clipcheck.core.floats import FORMATS
 from clipcheck.core.text import name_ranks
 from clipcheck.core.verdict import BOUNDED, OUTSIDE, Check
-from clipcheck.recording.judging.bounds import SKETCH_ROUNDINGS
+from clipcheck.recording.judging.bounds import SKETCH_ROUNDINGS, TURN_ROUNDINGS
 from clipcheck.recording.judging.snapshots import Snapshot, lengths
-
-_TURN_ROUNDINGS = 4
 
 
 class Replicas(NamedTuple):
@@ -34,7 +32,7 @@ class Replicas(NamedTuple):
         snapshot, rows = self.snapshot, np.flatnonzero(self.is_apart)
         one, other = (snapshot.sketch[each] / snapshot.norm[each, None] for each in (rows, snapshot.first_copy[rows]))
         sketched = SKETCH_ROUNDINGS * FORMATS["fp32"].roundoff
-        return np.unique(snapshot.param[rows[~(lengths(one - other) <= _TURN_ROUNDINGS * roundoff + sketched)]])
+        return np.unique(snapshot.param[rows[~(lengths(one - other) <= TURN_ROUNDINGS * roundoff + sketched)]])
 
     def check(self, what: str, wrong: np.ndarray | None = None) -> Check:
         """Return the check on them. `what` has a place for the parameter's name."""

@@ -7,13 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from clipcheck.core.floats import FORMATS, coarsest
-from clipcheck.recording.judging.bounds import SKETCH_ROUNDINGS, Precision, noise_floors
+from clipcheck.recording.judging.bounds import SKETCH_ROUNDINGS, TURN_ROUNDINGS, Precision, noise_floors
 from clipcheck.recording.judging.model import Model
 from clipcheck.recording.judging.snapshots import NORMS, Snapshot, lengths, read_snapshot
 
 _SMALLEST_NORM = 1e-15
 """Below this, the squares of a gradient's elements underflow in fp32."""
-_TURN_ROUNDINGS = 4
 _WHOLE_NUMBER_TOLERANCE = 5e-7
 
 
@@ -158,7 +157,7 @@ def _scaled(before: Snapshot, after: Snapshot, dtypes: list[str]) -> Scaled:
     # The terms of a Partial tensor are rounded one by one, and may be far larger than their sum.
     magnitude = np.maximum(before.norm, np.sqrt(before.own_powers[:, 0]) * np.where(before.team >= 0, 4, 1))
     turn = lengths(sketches) / np.abs(factor * magnitude)
-    is_turned = turn > _TURN_ROUNDINGS * roundoffs + SKETCH_ROUNDINGS * np.minimum(roundoffs, FORMATS["fp32"].roundoff)
+    is_turned = turn > TURN_ROUNDINGS * roundoffs + SKETCH_ROUNDINGS * np.minimum(roundoffs, FORMATS["fp32"].roundoff)
     underflows = np.sqrt(before.model.slot_sizes[before.slot]) * smallest > roundoffs * after.norm[rows]
     is_hidden = (rows < 0) | ~(before.norm > _SMALLEST_NORM) | (underflows & (after.norm[rows] > 0))
     is_hidden |= magnitude > 8 * before.norm
