@@ -34,6 +34,13 @@ def test_a_secret_is_masked_as_words_as_a_line_and_inside_an_option(line):
         assert masked(text) == text
 
 
+@pytest.mark.parametrize("sign", "$<-")
+@pytest.mark.parametrize("words", [["--password", "{}"], ["--password={}"], ["DB_PASSWORD={}"]])
+def test_a_secret_may_begin_like_a_variable_a_placeholder_or_an_option(sign, words):
+    command = [word.format(sign + SECRET) for word in words]
+    assert SECRET not in masked_command(command) and SECRET not in masked(" ".join(command))
+
+
 def test_a_token_is_known_by_its_prefix():
     assert masked(f"python train.py {'hf_' + 'a1' * 17}") == "python train.py REDACTED"
 

@@ -37,7 +37,11 @@ _UNNAMED = [
         r"|A[KS]IA[A-Z0-9]{16}|AIza[\w-]{35}|eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]+)"
     ),
 ]
-_NO_SECRET = re.compile(r"[$<-].*|(true|false|none|null|bearer|basic)[,)]?", re.IGNORECASE)
+_NO_SECRET = re.compile(
+    r"\$[A-Z_][A-Z0-9_]*|\$[{(].*|<.*>|<[a-z]+|--[a-z][a-z0-9_.-]*(=.*)?|-[a-z_]*|-\d"
+    r"|(?i:true|false|none|null|bearer|basic)[,)]?"
+)
+"""A shell variable, a placeholder, the next option, or a plain word."""
 
 
 @functools.lru_cache(maxsize=4096)
