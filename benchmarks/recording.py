@@ -64,8 +64,9 @@ def train(spec: Model, result: Path) -> None:
 def _clip_and_snapshot(model: Any) -> dict[str, float]:
     import torch
 
-    from clipcheck.recording.rank import positions, snapshots
-    from clipcheck.recording.rank.holders import Holder, Slot
+    from clipcheck.capture import positions
+    from clipcheck.capture.holders import Holder, Slot
+    from clipcheck.recording.rank import snapshots
 
     holders = [
         Holder(own, [Slot(positions.plain_piece(name, own.shape, ""))]) for name, own in model.named_parameters()

@@ -13,13 +13,16 @@ import numpy as np
 import torch
 
 from clipcheck import cli
+from clipcheck.capture import positions
+from clipcheck.capture.summarising import Summariser
+from clipcheck.core import regions
 from clipcheck.core.floats import FORMATS, round_to
 from clipcheck.core.geometry import PARTIAL, REPLICATE, Place
-from clipcheck.recording import records, regions
-from clipcheck.recording.rank import positions, snapshots
-from clipcheck.recording.rank.summarising import Summariser
+from clipcheck.core.pieces import Piece
+from clipcheck.recording import records
+from clipcheck.recording.rank import snapshots
 from clipcheck.recording.rank.writing import Writer
-from clipcheck.recording.records import ClipCall, Line, Passes, Piece, Process, Update, to_json
+from clipcheck.recording.records import ClipCall, Line, Passes, Process, Update, to_json
 
 SHAPES = {
     "embed.weight": (23, 12),

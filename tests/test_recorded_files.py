@@ -12,11 +12,11 @@ import jsonschema
 import pytest
 
 from clipcheck import cli
+from clipcheck.capture.positions import Declared, plain_piece
 from clipcheck.commands.options import declarations_of
 from clipcheck.core.errors import InputError
 from clipcheck.recording import folders
 from clipcheck.recording.declarations import read_declarations
-from clipcheck.recording.rank.positions import Declared, plain_piece
 from clipcheck.recording.reading import read_recording
 from clipcheck.recording.records import Launch, Settings
 from tests.conftest import ROOT, read_lines

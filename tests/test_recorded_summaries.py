@@ -10,10 +10,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from clipcheck.capture import positions, summarising
+from clipcheck.core import regions
 from clipcheck.core.geometry import Place
-from clipcheck.recording import regions
 from clipcheck.recording.judging.snapshots import lengths
-from clipcheck.recording.rank import positions, summarising
 from tests.made_up_jobs import SUMMARISER, draw
 
 NORMS = (2.0, 1.0, math.inf)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from clipcheck.recording.records import Piece
+from clipcheck.core.pieces import Piece
 
 INSTRUCTIONS_FILE = "instructions.pickle"
 LOG_SUFFIX = ".log"

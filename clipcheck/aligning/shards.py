@@ -16,11 +16,11 @@ from typing import NamedTuple
 import numpy as np
 
 from clipcheck.aligning.weights import Kept, pieces_of
+from clipcheck.core import regions
+from clipcheck.core.declarations import Declarations, DeclaredShard
 from clipcheck.core.floats import FORMATS
-from clipcheck.recording import regions
 from clipcheck.recording.judging.copies import Tensor
 from clipcheck.recording.judging.model import Model, Param
-from clipcheck.recording.records import Declarations, DeclaredShard
 
 _MOST_FUSED = 4
 _UNKNOWN_AXIS = "?"

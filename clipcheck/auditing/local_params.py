@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from clipcheck.api import Facts
 from clipcheck.auditing.saved import is_dense
 from clipcheck.capture.chunks import Elements
-from clipcheck.capture.flat_params import Piece, find_pieces, find_units
+from clipcheck.capture.frameworks.fsdp1 import FlatPiece, find_pieces, find_units
 from clipcheck.capture.names import modules_in, named_tensors, unwrapped_name
 from clipcheck.capture.tensors import axis_names, dtype_name, own_rank, part_of, placement_of
 from clipcheck.core.errors import InputError
@@ -28,7 +28,7 @@ from clipcheck.torch_private import local
 class LocalParam:
     """One parameter on this rank, as it was when the audit began. It may be a piece of FSDP1's flat `parameter`."""
 
-    def __init__(self, tensor_name: str, parameter: Tensor, facts: Facts, piece: Piece | None = None) -> None:
+    def __init__(self, tensor_name: str, parameter: Tensor, facts: Facts, piece: FlatPiece | None = None) -> None:
         self.tensor_name, self.parameter, self.facts, self.piece = tensor_name, parameter, facts, piece
         self.grad = grad = parameter.grad
         if grad is not None:

@@ -14,8 +14,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from clipcheck import subjects
 from clipcheck.api import Clipper, Facts
 from clipcheck.auditing.channel import Channel
+from clipcheck.auditing.inner_products import find_counterparts
 from clipcheck.auditing.local_params import Found, LocalParam, find_params
-from clipcheck.auditing.synced import find_counterparts
 from clipcheck.capture.names import unwrapped_name
 from clipcheck.core.errors import InputError, suggest
 from clipcheck.core.text import name_ranks

@@ -3,121 +3,27 @@
 import math
 import statistics
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from clipcheck.auditing.channel import Channel
+from clipcheck.auditing.inner_products import Products, RankComparison, compare_on_rank
 from clipcheck.auditing.local_model import LocalModel
 from clipcheck.auditing.local_params import LocalParam
-from clipcheck.auditing.saved import is_dense
 from clipcheck.capture import precision
-from clipcheck.capture.chunks import Elements, Workspace
-from clipcheck.capture.names import named_tensors
-from clipcheck.capture.tensors import dtype_name
-from clipcheck.core.errors import InputError, suggest
 from clipcheck.core.floats import FORMATS, ROUNDOFFS, coarsest
-from clipcheck.core.geometry import window
 from clipcheck.core.param_layout import ParamLayout
 from clipcheck.core.shards import Shard
 from clipcheck.core.verdict import CheckName, Verdict
 from clipcheck.judge.tensors import MULTIPLE, Compared, compare_tensors
-from clipcheck.torch_private import is_flattened
 
 _ENOUGH_FOR_A_DIRECTION = 16
 """Random vectors of this many elements are nearly parallel less than once in a billion times."""
 
 
-def find_counterparts(reference: Any, params: Sequence[LocalParam]) -> dict[LocalParam, Tensor]:
-    """Return the reference's parameter for each of this rank's."""
-    named = named_tensors(reference, "reference", aliases=True)
-    if all(parameter.grad is None for parameter in named.values()):
-        raise InputError("the reference has no gradients. Call backward() on it too, with the whole global batch.")
-    found = {}
-    for param in params:
-        name, shape = param.facts.name, param.shape
-        whole = named.get(name)
-        if whole is None:
-            raise InputError(f"the reference has no {name}.{suggest(name, named)} Give Facts(name=...) to match them.")
-        if isinstance(whole, DTensor) or is_flattened(whole) or whole is param.parameter:
-            raise InputError(f"the reference's {name} is sharded, or is the model's own. Copy it before wrapping.")
-        if not is_dense(whole if whole.grad is None else whole.grad):
-            raise InputError(f"the reference's {name}, or its gradient, is not a dense tensor. Make it as the model's.")
-        if whole.shape != shape and (param.piece or not param.placement.is_plain_shard):
-            raise InputError(
-                f"{name} has shape {tuple(shape)}, but {tuple(whole.shape)} in the reference. "
-                "If it is a shard, give it Facts(split_over=...)."
-            )
-        found[param] = whole
-    return found
-
-
-class _Products(NamedTuple):
-    """The inner products of one rank's expected elements, and of its difference from them."""
-
-    expected_squared: float
-    miss_times_expected: float
-    miss_squared: float
-
-    def in_a_plane(self) -> tuple[np.ndarray, np.ndarray]:
-        """Return the elements and the expected ones as vectors of two elements, with their true lengths and angle."""
-        length = math.sqrt(self.expected_squared)
-        along = self.miss_times_expected / length if length else 0.0
-        across = math.sqrt(max(self.miss_squared - along * along, 0.0))
-        return np.array([length + along, across]), np.array([length, 0.0])
-
-
-class _Comparison(NamedTuple):
-    """What one rank found for one parameter."""
-
-    reference_length: float
-    reference_size: int
-    reference_dtype: str
-    products: _Products | None
-    """None if there is nothing to compare. A plain shard has no known place, and is compared with zeros."""
-    has_place: bool
-    came_from_16_bits: bool | None
-
-
-def _products(got: Elements | None, expected: Elements | None, workspace: Workspace) -> _Products:
-    """A gradient that is None counts as zeros."""
-    sums = torch.zeros(3, dtype=torch.float64, device=workspace.device)
-    present = got or expected
-    assert present is not None
-    for chunk in present.chunks():
-        if expected is None:
-            miss = workspace.load("wide", present.summed(chunk)).view(-1)
-            sums[2] += miss @ miss
-            continue
-        right = workspace.load("wanted", expected.own(chunk)).view(-1)
-        miss = -right if got is None else workspace.load("wide", got.summed(chunk)).view(-1).sub_(right)
-        sums += torch.stack([right @ right, miss @ right, miss @ miss])
-    return _Products(*sums.tolist())
-
-
-def _compare(model: LocalModel, name: str, whole: Tensor, ranks: int) -> _Comparison:
-    param, length, expected = model.params[name], 0.0, None
-    if whole.grad is not None:
-        grad = whole.grad.detach()
-        length = math.sqrt(_products(Elements(grad, grad.device), None, model.workspace(grad.device)).miss_squared)
-        if param.piece is not None:
-            expected = Elements(param.piece.of(grad), param.device)
-        elif param.part.box is not None:
-            expected = Elements(grad[window(param.part.box)], param.device)
-    got = model.loaded(name) if param.is_live else None
-    products = _products(got, expected, model.workspace(param.device)) if got or expected else None
-    has_place = param.piece is not None or not param.placement.is_plain_shard
-    # Autocast leaves the layers that have vectors for weights in fp32, so only matrices tell.
-    is_short = precision.came_from_16_bits(got.tensor, ranks) if got and whole.ndim > 1 else None
-    if is_short is False and whole.grad is not None:
-        is_short = bool(precision.came_from_16_bits(whole.grad.detach()))
-    return _Comparison(length, whole.numel(), dtype_name(whole), products, has_place, is_short)
-
-
-def _sketches(param: ParamLayout, products: Mapping[int, _Products]) -> list[Compared]:
+def _sketches(param: ParamLayout, products: Mapping[int, Products]) -> list[Compared]:
     def shard(rank: int, values: np.ndarray) -> Shard:
         return Shard(param.name, (rank,), param.dtype, param.parts[rank], values)
 
@@ -125,7 +31,7 @@ def _sketches(param: ParamLayout, products: Mapping[int, _Products]) -> list[Com
     return [(shard(rank, got), expected) for rank, (got, expected) in planes.items()]
 
 
-def _lengths(param: ParamLayout, products: Mapping[int, _Products], reference_length: float) -> list[Compared]:
+def _lengths(param: ParamLayout, products: Mapping[int, Products], reference_length: float) -> list[Compared]:
     """Plain shards have no known place in the whole, so only the length of all of them together is compared."""
     length = math.sqrt(sum(products[ranks[0]].miss_squared for ranks in param.copies()))
     parts = {rank: param.parts[rank]._replace(replica=()) for rank in products}
@@ -160,8 +66,11 @@ class Synced:
         declared_dtypes: Collection[str],
         rtol: float | None,
     ) -> None:
-        own = {name: _compare(model, name, counterparts[param], channel.size) for name, param in model.params.items()}
-        of_rank = channel.gather(own, dict[str, _Comparison])
+        own = {
+            name: compare_on_rank(model, name, counterparts[param], channel.size)
+            for name, param in model.params.items()
+        }
+        of_rank = channel.gather(own, dict[str, RankComparison])
         self._pairs: dict[str, list[Compared]] = {}
         self._directed: set[str] = set()
         """The gradients whose angle to the reference's is known, and is no matter of chance."""

@@ -7,9 +7,10 @@ import re
 from pathlib import Path
 from typing import Any
 
+from clipcheck.core.declarations import Declarations
 from clipcheck.core.errors import InputError, suggest
 from clipcheck.recording.declarations import read_declarations
-from clipcheck.recording.records import FIRST_STEPS, NO_CLIP, Declarations
+from clipcheck.recording.records import FIRST_STEPS, NO_CLIP
 
 _NAME = re.compile(r"\w[\w.+-]{0,99}")
 

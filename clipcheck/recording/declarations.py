@@ -8,9 +8,9 @@ from typing import Any
 
 import msgspec
 
+from clipcheck.core.declarations import Declarations, DeclaredShard, Rename
 from clipcheck.core.errors import InputError, suggest
 from clipcheck.core.text_files import parse_nested, read_text
-from clipcheck.recording.records import Declarations, DeclaredShard, Rename
 
 _HELP = "docs/recording.md describes the file."
 

@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 
 from clipcheck.core.errors import InputError
+from clipcheck.core.pieces import Piece
 from clipcheck.core.secrets import masked_words
 from clipcheck.core.simulated import is_simulated
 from clipcheck.core.text_files import MIB, read_text
@@ -28,7 +29,6 @@ from clipcheck.recording.records import (
     Kept,
     Launch,
     Line,
-    Piece,
     Process,
     Update,
     row_type,

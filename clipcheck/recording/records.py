@@ -12,9 +12,10 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from clipcheck.core.declarations import Declarations, DeclaredShard, Rename
+from clipcheck.core.pieces import SIDE, Piece
+
 FORMAT = 1
-SIDE = 16
-"""A sketch is a square of this many numbers a side."""
 
 LAUNCH_FILE, ENDING_FILE, NOT_LOADED_FILE = "launch.json", "ending.json", "not-loaded.txt"
 REFUSED_FILE = "refused.txt"
@@ -34,41 +35,6 @@ NO_CLIP = "none"
 """As the name of the clip, this says that the job has none."""
 CPU_UNLESS_NEEDED = "cpu unless needed"
 
-Runs = tuple[tuple[int, int], ...]
-"""Some indices along one dim, as the start and the stop of each consecutive run."""
-
-
-@dataclass(frozen=True)
-class DeclaredShard:
-    """The user says that plain tensors with these names are split along a dim, over an axis."""
-
-    names: str
-    dim: int
-    axis: str
-    length: int | None = None
-    """The whole length of the dim. It is needed only if the shards are of unequal sizes."""
-    fused: int = 1
-    """How many tensors lie side by side along the dim, each split by itself, as in a fused query, key and value."""
-
-
-@dataclass(frozen=True)
-class Rename:
-    """The user says what some parameters are called in other runs."""
-
-    pattern: str
-    to: str
-    where: dict[str, int] = field(default_factory=dict)
-    """It applies only to the ranks that have these indices along these axes."""
-
-
-@dataclass(frozen=True)
-class Declarations:
-    """What the user says of a job, in a file that `--declare` names."""
-
-    mesh: dict[str, int] = field(default_factory=dict)
-    shard: tuple[DeclaredShard, ...] = ()
-    rename: tuple[Rename, ...] = ()
-
 
 @dataclass(frozen=True)
 class Settings:
@@ -77,7 +43,7 @@ class Settings:
     steps: int | None = None
     every: int | None = None
     clip: str | None = None
-    declared: Declarations = Declarations()
+    declared: Declarations = field(default_factory=Declarations)
     keep_weights: bool = False
     start_from: str | None = None
     """A folder of whole weights, which are loaded before the first forward pass."""
@@ -136,36 +102,6 @@ class Process:
     started: float
     versions: dict[str, str]
     backend: str = ""
-
-
-@dataclass(frozen=True)
-class Piece:
-    """The elements of one parameter, or of its gradient, that one rank holds."""
-
-    name: str
-    shape: tuple[int, ...]
-    """Of the whole tensor, as far as this rank knows."""
-    dtype: str
-    runs: tuple[Runs, ...]
-    """The box in which they lie, along each dim."""
-    span: tuple[int, int]
-    """Which elements of that box they are, in row-major order."""
-    mesh: str
-    """Ranks with the same key are known to hold parts or copies of one tensor."""
-    axes: tuple[str, ...] = ()
-    places: tuple[tuple[Literal["Shard", "_StridedShard", "Replicate", "Partial"], int, int], ...] = ()
-    is_dtensor: bool = False
-    team: int | None = None
-    """For a term of a Partial tensor, the lowest of the ranks whose terms add up."""
-    aliases: tuple[str, ...] = ()
-    """The other names of a tied weight."""
-    order: tuple[int, int] = (0, 0)
-    """Which of this rank's models it is in, and its place among that model's parameters."""
-
-    @property
-    def size(self) -> int:
-        """The number of elements."""
-        return self.span[1] - self.span[0]
 
 
 @dataclass(frozen=True)

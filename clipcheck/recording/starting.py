@@ -7,10 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
+from clipcheck.core import regions
 from clipcheck.core.errors import InputError, cannot_write
-from clipcheck.recording import folders, regions
+from clipcheck.core.pieces import Piece
+from clipcheck.recording import folders
 from clipcheck.recording.reading import Rank, Recording, read_recording
-from clipcheck.recording.records import NAMES_FILE, Kept, Piece
+from clipcheck.recording.records import NAMES_FILE, Kept
 
 
 def initial_weights(folder: Path) -> Path:

@@ -5,12 +5,12 @@ import pytest
 
 from clipcheck.aligning import shards
 from clipcheck.aligning.records import KeptPiece, store_array
+from clipcheck.core import regions
+from clipcheck.core.declarations import DeclaredShard
 from clipcheck.core.geometry import REPLICATE, Place
-from clipcheck.recording import regions
 from clipcheck.recording.declarations import read_declarations
 from clipcheck.recording.judging.model import Model
 from clipcheck.recording.reading import read_recording
-from clipcheck.recording.records import DeclaredShard
 from tests.made_up_jobs import SHAPES, Job
 
 ROWS, COLUMNS = Place("Shard", 0), Place("Shard", 1)

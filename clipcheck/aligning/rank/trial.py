@@ -18,11 +18,11 @@ from clipcheck import torch_private
 from clipcheck.aligning.rank import dropout, graphs, loaders, weights, writes
 from clipcheck.aligning.rank.batches import Batches, LossWatch
 from clipcheck.aligning.records import INSTRUCTIONS_FILE, LOG_SUFFIX, Event, Instructions, LoadedLate, Trouble
+from clipcheck.capture.parameters import Parameters, tensors_of
 from clipcheck.capture.tensors import own_rank
 from clipcheck.core.errors import NO_ROOM
 from clipcheck.recording.rank import snapshots
 from clipcheck.recording.rank.hooks import Hooks
-from clipcheck.recording.rank.parameters import Parameters, tensors_of
 from clipcheck.recording.rank.passes import graph_nodes
 from clipcheck.recording.records import REFUSED_FILE
 

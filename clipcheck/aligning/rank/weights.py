@@ -24,13 +24,13 @@ from clipcheck.aligning.records import (
     store,
     store_array,
 )
+from clipcheck.capture.holders import Holder
 from clipcheck.capture.names import unwrapped_name
+from clipcheck.capture.parameters import Parameters
 from clipcheck.capture.tensors import own_rank
-from clipcheck.recording import regions
+from clipcheck.core import regions
+from clipcheck.core.pieces import Piece
 from clipcheck.recording.rank import initial_weights
-from clipcheck.recording.rank.holders import Holder
-from clipcheck.recording.rank.parameters import Parameters
-from clipcheck.recording.records import Piece
 
 _BYTES = 4
 _SPARE_BYTES = 1 << 20

@@ -8,8 +8,9 @@ import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from clipcheck.core.pieces import Piece
 from clipcheck.recording.reading import Rank
-from clipcheck.recording.records import Block, Piece
+from clipcheck.recording.records import Block
 
 Region = Hashable
 """Says which elements of a tensor a piece holds."""

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from clipcheck.core.axes import OTHER_RANKS
 from clipcheck.core.causes import Basis, Cause, CauseKind
 from clipcheck.core.evidence import Divisor, NotCleared, OffBy, Quoted, RunsDiffer, TokenWeights
 from clipcheck.core.param_layout import ParamLayout
 from clipcheck.core.verdict import CheckName
 from clipcheck.diagnosis import syncing
 from clipcheck.diagnosis.fields import based_on, located
-from clipcheck.recording.judging.axes import OTHER_RANKS
 from clipcheck.recording.judging.bounds import FEW_ELEMENTS, WIDEST
 from clipcheck.recording.judging.pairs import Pair, token_weights
 from clipcheck.recording.judging.snapshots import lengths

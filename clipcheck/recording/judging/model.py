@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from clipcheck.core.axes import JobAxes
 from clipcheck.core.geometry import Place
 from clipcheck.core.param_layout import Placement
+from clipcheck.core.pieces import Piece
 from clipcheck.core.text import name_ranks
-from clipcheck.recording.judging.axes import Axes
 from clipcheck.recording.judging.copies import Copies, find_copies, region_of
 from clipcheck.recording.judging.matching import match
 from clipcheck.recording.reading import Recording
-from clipcheck.recording.records import Piece
 
 
 @dataclass(eq=False)
@@ -66,7 +66,7 @@ class Model:
 
     def __init__(self, recording: Recording, reference: "Model | None" = None) -> None:
         self.recording, self.ranks = recording, recording.ranks
-        self.axes = Axes(self.ranks)
+        self.axes = JobAxes([rank.axes for rank in self.ranks])
         self.copies = _without_untrained_models(find_copies(self.ranks, self.axes.stages))
         self.params = _by_name(self.copies) if reference is None else _by_counterpart(self.copies, reference)
         self._number_slots()

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from clipcheck.core.pieces import SIDE
 from clipcheck.core.shards import power
 from clipcheck.recording.judging.model import Model
-from clipcheck.recording.records import SIDE, Block
+from clipcheck.recording.records import Block
 
 NORMS = (2.0, 1.0, math.inf)
 _ESTIMATE_SPREAD = 3.0

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from clipcheck.capture.chunks import chunks
+from clipcheck.capture.holders import Holder
+from clipcheck.capture.parameters import Parameters
 from clipcheck.recording.rank import snapshots
-from clipcheck.recording.rank.holders import Holder
-from clipcheck.recording.rank.parameters import Parameters
 from clipcheck.recording.rank.snapshots import Snapshot
 from clipcheck.torch_private import local, stored_values
 

@@ -17,8 +17,8 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from clipcheck import torch_private
+from clipcheck.capture import clips
 from clipcheck.core.importing import after_import
-from clipcheck.recording.rank import clips
 from clipcheck.recording.rank.parking import park
 from clipcheck.recording.rank.writing import Writer
 from clipcheck.recording.records import REFUSED_FILE, Settings

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from clipcheck.capture.chunks import chunks
-from clipcheck.recording import regions
-from clipcheck.recording.rank.holders import Held, Holder
-from clipcheck.recording.rank.parameters import Parameters
+from clipcheck.capture.holders import Held, Holder
+from clipcheck.capture.parameters import Parameters
+from clipcheck.core import regions
+from clipcheck.core.pieces import Piece
 from clipcheck.recording.rank.writing import Writer
-from clipcheck.recording.records import NAMES_FILE, Kept, Line, Piece
+from clipcheck.recording.records import NAMES_FILE, Kept, Line
 
 _CPU = torch.device("cpu")
 

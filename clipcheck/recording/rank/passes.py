@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from clipcheck import torch_private
 from clipcheck.capture import precision
+from clipcheck.capture.summarising import mix
 from clipcheck.core.floats import FORMATS, NAMES
-from clipcheck.recording.rank.summarising import mix
 from clipcheck.recording.records import Passes
 
 _KINKS = ("Relu", "LeakyRelu", "Threshold", "Hardtanh", "MaxPool", "AdaptiveMaxPool", "Clamp", "Abs", "L1Loss")

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from clipcheck.capture.clips import Arguments, Clip
+from clipcheck.capture.heap import Heap
+from clipcheck.capture.parameters import Parameters, tensors_of
 from clipcheck.recording.rank import initial_weights, snapshots
-from clipcheck.recording.rank.clips import Arguments, Clip
-from clipcheck.recording.rank.heap import Heap
-from clipcheck.recording.rank.parameters import Parameters, tensors_of
 from clipcheck.recording.rank.parking import park
 from clipcheck.recording.rank.returned import as_number
 from clipcheck.recording.rank.step import Step

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from clipcheck import torch_private
-from clipcheck.recording.rank.holders import Held, Holder
-from clipcheck.recording.rank.summarising import Summariser, Summary, is_constant
+from clipcheck.capture.holders import Held, Holder
+from clipcheck.capture.summarising import Summariser, Summary, is_constant
 from clipcheck.recording.rank.writing import Writer
 from clipcheck.recording.records import Block, row_type
 

@@ -13,11 +13,11 @@ from torch.distributed.tensor import DTensor
 
 from clipcheck import torch_private
 from clipcheck.capture import precision
+from clipcheck.capture.clips import Request
+from clipcheck.capture.holders import Holder
+from clipcheck.capture.parameters import Parameters
 from clipcheck.recording.rank import snapshots
 from clipcheck.recording.rank.by_hand import NormWatcher
-from clipcheck.recording.rank.clips import Request
-from clipcheck.recording.rank.holders import Holder
-from clipcheck.recording.rank.parameters import Parameters
 from clipcheck.recording.rank.passes import PassWatcher
 from clipcheck.recording.rank.returned import LoggedNorms, as_number, read_norm
 from clipcheck.recording.rank.snapshots import L2, Snapshot

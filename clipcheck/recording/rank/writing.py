@@ -12,8 +12,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from clipcheck.core.pieces import Piece
 from clipcheck.core.secrets import masked
-from clipcheck.recording.records import Line, Piece, Process, to_json
+from clipcheck.recording.records import Line, Process, to_json
 from clipcheck.runners.introspection import backend_name
 
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from clipcheck.capture import positions
 from clipcheck.capture.tensors import dtype_name, term_weight
-from clipcheck.recording.rank import positions
-from clipcheck.recording.records import Piece
+from clipcheck.core.pieces import Piece
 from clipcheck.torch_private import local
 
 

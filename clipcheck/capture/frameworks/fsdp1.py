@@ -1,18 +1,23 @@
 """Reads how FSDP1 has laid parameters out, which its plain tensors do not say themselves."""
 
+import dataclasses
 import gc
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
 from clipcheck import torch_private
+from clipcheck.capture import positions
+from clipcheck.capture.holders import Slot
 from clipcheck.capture.tensors import axis_names
+from clipcheck.core.pieces import Piece
 
 
-class Piece(NamedTuple):
+class FlatPiece(NamedTuple):
     """This rank's elements of a parameter that FSDP1 has flattened."""
 
     name: str
@@ -51,9 +56,9 @@ def _managed(unit: FSDP) -> set[int]:
     return {id(flat if original is None else original) for original, *_ in torch_private.flat_contents(flat)}
 
 
-def find_pieces(units: Sequence[FSDP]) -> dict[int, list[Piece]]:
+def find_pieces(units: Sequence[FSDP]) -> dict[int, list[FlatPiece]]:
     """Return the pieces that each tensor holds, by its `id`. A flat parameter holds several."""
-    pieces: dict[int, list[Piece]] = {}
+    pieces: dict[int, list[FlatPiece]] = {}
     meshes: dict[tuple[object, ...], tuple[DeviceMesh, DeviceMesh | None]] = {}
     for unit in units:
         flat, is_sharded = torch_private.fsdp1_flat_parameter(unit)
@@ -66,7 +71,7 @@ def find_pieces(units: Sequence[FSDP]) -> dict[int, list[Piece]]:
         for original, name, shape, strides, start, offset, count in torch_private.flat_contents(flat):
             window = slice(offset, offset + count) if original is None else None
             span, split_over = range(start, start + count), shards if is_sharded else None
-            piece = Piece(name, shape, strides, span, window, split_over, outer)
+            piece = FlatPiece(name, shape, strides, span, window, split_over, outer)
             pieces.setdefault(id(flat if original is None else original), []).append(piece)
     return pieces
 
@@ -81,3 +86,25 @@ def _meshes(unit: FSDP) -> tuple[DeviceMesh, DeviceMesh | None]:
     elif replicas is not None:
         outer = DeviceMesh.from_group(replicas, device, mesh_dim_names=("replicate",))
     return DeviceMesh.from_group(unit.process_group, device, mesh_dim_names=(axis,)), outer
+
+
+class FlatParameters:
+    """The pieces of the parameters that FSDP1 has flattened."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        units = [module for module in modules if isinstance(module, FSDP)]
+        self.pieces = find_pieces(units)
+        meshes = (mesh for own in self.pieces.values() for each in own for mesh in (each.outer_mesh, each.split_over))
+        self.meshes = list({id(mesh): mesh for mesh in meshes if mesh is not None}.values())
+
+    @staticmethod
+    def slot(piece: Piece, own: FlatPiece) -> Slot:
+        """Return where a flattened parameter lies. `piece` is the whole of it."""
+        offset = None if own.window is None else own.window.start
+        if own.strides != torch.empty(own.shape, device="meta").stride():  # its shards follow the order in memory
+            unknown = positions.plain_piece(piece.name, [len(own.span)], piece.dtype)
+            return Slot(dataclasses.replace(unknown, order=piece.order), offset)
+        if own.split_over is not None:
+            mesh = positions.mesh_key(own.split_over.mesh.tolist())
+            piece = positions.fragment(piece, own.span.start, len(own.span), axis_names(own.split_over)[0], mesh)
+        return Slot(piece, offset)

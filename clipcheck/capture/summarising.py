@@ -21,9 +21,9 @@ from torch import Tensor
 
 from clipcheck.capture.chunks import ROW, Workspace, chunks
 from clipcheck.capture.precision import matmul_dtype
+from clipcheck.core import regions
+from clipcheck.core.pieces import SIDE, Piece, Runs
 from clipcheck.core.simulated import is_simulated
-from clipcheck.recording import regions
-from clipcheck.recording.records import SIDE, Piece, Runs
 
 _PERIOD = 1 << 13
 """Indices up to this have numbers of their own. A higher one has those of its remainder, with signs by its quotient."""

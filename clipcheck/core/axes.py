@@ -1,13 +1,12 @@
-"""Arranges a recorded job's ranks along the axes that they named."""
+"""Arranges a job's ranks along the axes that they named."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from clipcheck.core.geometry import Grid
-from clipcheck.recording.reading import Rank
 
 OTHER_RANKS = "world"
 """The axis of the ranks that no named axis tells apart."""
@@ -25,15 +24,16 @@ class Arranged(NamedTuple):
         return tuple(zip(self.axes, self.ranks.shape, strict=True))
 
 
-class Axes:
+class JobAxes:
     """A job names many axes that overlap, such as those of its dense mesh and of its experts' mesh."""
 
-    def __init__(self, ranks: Sequence[Rank]) -> None:
+    def __init__(self, ranks: Sequence[Mapping[str, tuple[int, int]]]) -> None:
+        """Each rank gives its index along each axis, and the size of that axis."""
         self._count = len(ranks)
         self._indices: dict[str, np.ndarray] = {}
         self.sizes: dict[str, int] = {}
-        for axis, (_, size) in ranks[0].axes.items():
-            own = [rank.axes.get(axis, (0, 0)) for rank in ranks]
+        for axis, (_, size) in ranks[0].items():
+            own = [rank.get(axis, (0, 0)) for rank in ranks]
             if size > 1 and all(other == size and 0 <= index < size for index, other in own):
                 self._indices[axis], self.sizes[axis] = np.array([index for index, _ in own]), size
         self.stages: list[int] = self._indices.get("pp", np.zeros(self._count, int)).tolist()

@@ -13,13 +13,15 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from clipcheck.capture import frameworks, positions
 from clipcheck.capture.chunks import chunks
+from clipcheck.capture.frameworks import deepspeed, fsdp1, megatron
+from clipcheck.capture.heap import Heap
+from clipcheck.capture.holders import Holder, Slot
 from clipcheck.capture.names import unwrapped_name
 from clipcheck.capture.tensors import dtype_name
-from clipcheck.recording.rank import engines, positions
-from clipcheck.recording.rank.heap import Heap
-from clipcheck.recording.rank.holders import Holder, Slot
-from clipcheck.recording.records import Declarations, Piece
+from clipcheck.core.declarations import Declarations
+from clipcheck.core.pieces import Piece
 from clipcheck.torch_private import local
 
 _COMPARED = 1024
@@ -43,11 +45,11 @@ class Parameters:
         optimized = {id(each): each for optimizer in heap.instances(Optimizer) for each in tensors_of(optimizer)}
         models = _models(heap)
         self.modules = [module for model in models for module in nn.Module.modules(model)]
-        self._fsdp1 = engines.Fsdp1(self.modules)
+        self._fsdp1 = fsdp1.FlatParameters(self.modules)
         meshes = {id(each.device_mesh): each.device_mesh for each in optimized.values() if isinstance(each, DTensor)}
         others = [mesh for mesh in heap.instances(DeviceMesh) if getattr(mesh, "mesh_dim_names", None)]
         axes = positions.mesh_axes([*meshes.values(), *self._fsdp1.meshes, *others])
-        axes |= {axis: own for axis, own in engines.engine_axes(heap, self.modules).items() if axis not in axes}
+        axes |= {axis: own for axis, own in frameworks.engine_axes(heap, self.modules).items() if axis not in axes}
         self.declared = positions.Declared(declarations, axes, dist.get_world_size() if dist.is_initialized() else 1)
 
         self._heap = heap
@@ -56,7 +58,7 @@ class Parameters:
         self._places = itertools.count()
         for number, model in enumerate(models):
             self._add_model(number, model)
-        for tensor, slot in list(engines.masters(heap, list(self._holders.values()))):
+        for tensor, slot in frameworks.masters(heap, list(self._holders.values())):
             self._holders.setdefault(id(tensor), Holder(tensor, is_master=True)).slots.append(slot)
         self._add_others(optimized)
         self._keep_trained(optimized)
@@ -91,7 +93,7 @@ class Parameters:
         return dataclasses.replace(piece, order=(model, next(self._places)))
 
     def _add_model(self, number: int, model: nn.Module) -> None:
-        prefixes = engines.megatron_prefixes(model)
+        prefixes = megatron.megatron_prefixes(model)
         mine = set()
         for name, tensor in _named(model):
             name = next((new + name[len(old) :] for old, new in prefixes.items() if name.startswith(old)), name)
@@ -110,14 +112,14 @@ class Parameters:
             slots, prefix = [], name[: name.rfind(".") + 1]
             for own in flattened:
                 piece = self._piece(name if own.window is None else prefix + own.name, own.shape, tensor, model)
-                slots.append(engines.Fsdp1.slot(piece, own))
+                slots.append(fsdp1.FlatParameters.slot(piece, own))
             return Holder(tensor, slots)
         if hasattr(tensor, "ds_tensor"):
-            return engines.zero3_holder(self._piece(name, vars(tensor)["ds_shape"], tensor, model), tensor)
+            return deepspeed.zero3_holder(self._piece(name, vars(tensor)["ds_shape"], tensor, model), tensor)
         piece = self._piece(name, tensor.shape, tensor, model)
         if not isinstance(tensor, DTensor):
             declared = self.declared.place(piece)
-            piece = engines.megatron_piece(piece, tensor) if declared is piece else declared
+            piece = megatron.megatron_piece(piece, tensor) if declared is piece else declared
         return Holder(tensor, [Slot(piece)])
 
     def _add_others(self, optimized: dict[int, Tensor]) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from clipcheck.core.geometry import Place, cut
-from clipcheck.recording.records import Piece, Runs
+from clipcheck.core.pieces import Piece, Runs
 
 _CHUNK = 1 << 20
 

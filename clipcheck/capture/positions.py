@@ -5,15 +5,18 @@ import fnmatch
 import math
 import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial
 
 from clipcheck.capture.tensors import axis_names, dtype_name, own_rank, part_of, placement_of
+from clipcheck.core import regions
+from clipcheck.core.declarations import Declarations
 from clipcheck.core.geometry import Place, PlaceKind, coordinates, shard
-from clipcheck.recording import regions
-from clipcheck.recording.records import Declarations, Piece
+from clipcheck.core.pieces import Piece
 from clipcheck.torch_private import local, root_mesh
 
 Axes = dict[str, tuple[int, int]]
@@ -30,6 +33,16 @@ def plain_piece(name: str, shape: Sequence[int], dtype: str) -> Piece:
 def mesh_key(ranks: Sequence[int]) -> str:
     """Return the mesh key of a tensor that lies on these ranks."""
     return f"{len(ranks)} ranks from {min(ranks)}"
+
+
+def group_key(group: dist.ProcessGroup | None) -> str:
+    """Return the mesh key of a tensor that lies on a process group."""
+    return mesh_key(dist.get_process_group_ranks(group or dist.group.WORLD))
+
+
+def along(group: Any) -> tuple[int, int]:
+    """Return this rank's index in a process group, and the group's size."""
+    return dist.get_rank(group), dist.get_world_size(group)
 
 
 def split(piece: Piece, shape: tuple[int, ...], cuts: Sequence[tuple[str, Place, int, int]], mesh: str) -> Piece:

@@ -1,0 +1,29 @@
+"""What clipcheck knows of each framework, one file for each. None of them imports its framework."""
+
+from collections.abc import Iterable, Sequence
+
+from torch import Tensor, nn
+
+from clipcheck.capture import positions
+from clipcheck.capture.frameworks import deepspeed, megatron
+from clipcheck.capture.heap import Heap, is_a
+from clipcheck.capture.holders import Holder, Slot
+from clipcheck.capture.positions import Axes
+
+
+def engine_axes(heap: Heap, modules: Iterable[nn.Module]) -> Axes:
+    """Return the axes along which the job's pipeline and its wrappers lay out the ranks."""
+    axes = megatron.axes()
+    for stage in heap.named("_PipelineStageBase"):
+        axes["pp"] = stage.group_rank, stage.group_size
+    for module in modules:
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            axes.setdefault("ddp", positions.along(module.process_group))
+        elif is_a(module, "DeepSpeedEngine"):
+            axes.setdefault("dp", positions.along(module.seq_data_parallel_group))
+    return axes
+
+
+def masters(heap: Heap, holders: Sequence[Holder]) -> list[tuple[Tensor, Slot]]:
+    """Return each master weight that an engine has made, with what lies in it."""
+    return [*deepspeed.masters(heap, holders), *megatron.masters(heap, holders)]
