@@ -22,11 +22,10 @@ PLACEMENT_NAME = "_StridedShard"
 OF_FRAMEWORKS = {
     "clipcheck/adapters/accelerate_fsdp.py": {"_reset_state"},
     "clipcheck/adapters/automodel.py": {"_nemo_ep_local_expert_params"},
-    "clipcheck/adapters/megatron_reading.py": {"_get_model_param_range_map"},
     "clipcheck/adapters/olmo_core.py": {"_clip_grad_norm"},
     "clipcheck/adapters/transformers.py": {"_clip_grad_norm", "_get_grad_norm"},
     "clipcheck/adapters/veomni.py": {"_extra_parallel_param_groups"},
-    "clipcheck/recording/rank/holders.py": {"_hp_grad"},
+    "clipcheck/capture/holders.py": {"_hp_grad"},
 }
 PATCHED_BY_SIM = {
     "clipcheck/sim/attention.py": {
@@ -62,15 +61,12 @@ PATCHED_BY_SIM = {
 }
 """The simulator is a backend of torch, and replaces these internals."""
 HOOKED_BY_THE_RECORDER = {
-    "clipcheck/recording/rank/clips.py": {"_clip_grads_with_norm_", "_get_total_norm", "_max_gradient", "_norm_type"},
-    "clipcheck/recording/rank/engines.py": {
-        "_PipelineStageBase",
-        "_dp_group",
-        "_get_model_param_range_map",
-        "_hp_mapping",
-        "_z3_optimizer",
-    },
-    "clipcheck/recording/rank/heap.py": {"_PipelineStageBase", "_modules"},
+    "clipcheck/capture/frameworks/__init__.py": {"_PipelineStageBase"},
+    "clipcheck/capture/frameworks/deepspeed.py": {"_dp_group", "_hp_mapping", "_z3_optimizer"},
+    "clipcheck/capture/frameworks/megatron.py": {"_get_model_param_range_map"},
+    "clipcheck/capture/frameworks/pytorch.py": {"_clip_grads_with_norm_", "_get_total_norm"},
+    "clipcheck/capture/frameworks/torchrec.py": {"_max_gradient", "_norm_type"},
+    "clipcheck/capture/heap.py": {"_PipelineStageBase", "_modules"},
 }
 """The recorder finds these by name, since it must import nothing into a job that the job does not use."""
 CHANGED_IN_A_TRIAL = {

@@ -7,7 +7,7 @@ from typing import Any
 from accelerate import Accelerator
 from torch import Tensor
 
-from clipcheck.adapters.torch_utils import NO_PIPELINE, NO_PLAIN_SHARDS
+from clipcheck.adapters.torch_utils import TorchUtils
 from clipcheck.api import Clipper, Context
 
 
@@ -21,7 +21,7 @@ class Accelerate(Clipper):
     """Clips with Hugging Face Accelerate."""
 
     package = "accelerate"
-    limits = {"pipeline": NO_PIPELINE, "plain-shards": NO_PLAIN_SHARDS}
+    limits = TorchUtils.limits
 
     def clip(self, parameters: Iterable[Tensor], max_norm: Any, norm_type: Any, context: Context) -> Any:
         """Call `Accelerator.clip_grad_norm_`, and return its norm."""

@@ -8,18 +8,15 @@ from accelerate import Accelerator, FullyShardedDataParallelPlugin, ParallelismC
 from accelerate.data_loader import prepare_data_loader
 from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils import GradScalerKwargs
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecision, MixedPrecisionPolicy
-from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.utils.data import DataLoader
 
+from clipcheck.adapters.fsdp1 import gathered_weights
 from clipcheck.api import Batch, Case, Job, Trainer
+from clipcheck.capture.names import unwrapped_name
 
 _PRECISIONS = {None: "no", torch.bfloat16: "bf16", torch.float16: "fp16"}
-
-
-def _unwrapped_names(model: nn.Module) -> dict[str, Tensor]:
-    return {name.replace("_checkpoint_wrapped_module.", ""): weight for name, weight in model.named_parameters()}
 
 
 class _Accelerated(Trainer):
@@ -126,9 +123,8 @@ class Fsdp1(_Accelerated):
         }
 
     def weights(self) -> Mapping[str, Tensor]:
-        """Gather the whole weights, and return copies by name."""
-        with FSDP.summon_full_params(self.model, writeback=False):
-            return {name: weight.detach().clone() for name, weight in _unwrapped_names(self.model).items()}
+        """Return copies of the whole weights by name."""
+        return gathered_weights(self.model)
 
 
 class Fsdp1Trainable(Fsdp1):
@@ -184,4 +180,4 @@ class Fsdp2(_Accelerated):
 
     def weights(self) -> Mapping[str, Tensor]:
         """Return this rank's weights by name."""
-        return _unwrapped_names(self.model)
+        return {unwrapped_name(name): weight for name, weight in self.model.named_parameters()}

@@ -3,12 +3,14 @@
 from collections.abc import Iterable
 from typing import Any
 
-from areal.engine.fsdp_utils.grad import fsdp2_clip_grad_norm
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from clipcheck.adapters.split_axes import FIXED_GROUPS, axes_of, split_axes
+from clipcheck.adapters.split_axes import FIXED_GROUPS, axes_of, axis_sizes, split_axes
 from clipcheck.api import Case, Clipper, Context
+from clipcheck.capture.frameworks import areal
+
+fsdp2_clip_grad_norm = areal.CLIP.load()
 
 
 def _group(context: Context, *names: str) -> ProcessGroup | None:
@@ -24,7 +26,7 @@ def _fsdp_group(context: Context) -> ProcessGroup | None:
 
 
 def _has_experts_beyond_its_groups(case: Case) -> bool:
-    size = {"fsdp": 1, "cp": 1, "tp": 1, "ep": 1, **case.layout}
+    size = axis_sizes(case.layout)
     shards = size["fsdp"] * size["tp"] * (1 if "cp-replicated" in case.features else size["cp"])
     return "experts" in case.features and ("cp-replicated" in case.features or shards % size["ep"] != 0)
 

@@ -14,6 +14,7 @@ from areal.experimental.engine.archon_engine import ArchonEngine
 from torch import Tensor, nn
 
 from clipcheck.adapters.areal import Areal
+from clipcheck.adapters.split_axes import axis_sizes
 from clipcheck.api import Case, Context
 
 
@@ -48,7 +49,7 @@ class Archon(Areal):
 
     def unsupported(self, case: Case) -> str | None:
         """Also refuse every norm but L2, and the layouts that Archon has no mesh for."""
-        size = {"ddp": 1, "cp": 1, "tp": 1, "ep": 1, **case.layout}
+        size = axis_sizes(case.layout)
         if case.norm_type != 2:
             return "the configuration has no norm type: the engine clips by the L2 norm"
         if size["ddp"] > 1:

@@ -3,10 +3,12 @@
 from collections.abc import Iterable
 from typing import Any
 
-from nemo_automodel.components.training.utils import clip_grad_norm
 from torch import Tensor, nn
 
 from clipcheck.api import Clipper, Context
+from clipcheck.capture.frameworks import automodel
+
+clip_grad_norm = automodel.CLIP.load()
 
 
 def _marked(parameter: Tensor, context: Context) -> nn.Module:

@@ -3,12 +3,15 @@
 from collections.abc import Iterable
 from typing import Any
 
-from d9d.internals.grad_norm import clip_grad_norm_distributed_, group_parameters_for_norm
+from d9d.internals.grad_norm import group_parameters_for_norm
 from torch import Tensor
 from torch.distributed.tensor import Shard
 
 from clipcheck import torch_private
 from clipcheck.api import Clipper, Context
+from clipcheck.capture.frameworks import d9d
+
+clip_grad_norm_distributed_ = d9d.CLIP.load()
 
 # d9d counts the placements that are instances of Shard. A strided shard is one only in older releases of torch.
 _SEES_STRIDED = isinstance(torch_private.strided_shard(0, 2), Shard)

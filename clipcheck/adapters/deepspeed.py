@@ -13,15 +13,16 @@ from unittest import mock
 import deepspeed
 import torch
 import torch.distributed as dist
-from deepspeed.runtime.utils import clip_grad_norm_
 from deepspeed.utils import groups
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from clipcheck.adapters.split_axes import FIXED_GROUPS
+from clipcheck.adapters.split_axes import FIXED_GROUPS, axis_sizes
 from clipcheck.api import Case, Clipper, Context
+from clipcheck.capture.frameworks.deepspeed import CLIP
 
+clip_grad_norm_ = CLIP.load()
 NO_SHARED_MEMORY_OP = "the shared-memory all-reduce op, which only inference calls, is not compiled"
 _FLAGS = ("model_parallel", "tensor_model_parallel")
 """Either one says that every rank of the model-parallel group counts the parameter."""
@@ -91,7 +92,7 @@ def _flagged(parameter: Tensor, context: Context) -> Any:
 
 def _splits_over_a_part(case: Case) -> bool:
     """Return whether some parameter is on more than one rank of the model-parallel group, but differs among them."""
-    size = {"pp": 1, "fsdp": 1, "cp": 1, "tp": 1, **case.layout}
+    size = axis_sizes(case.layout)
     cp_holds_copies = "cp-replicated" in case.features and "fsdp" not in case.layout  # it is then a model axis
     if "partly-sharded" in case.features or (cp_holds_copies and size["pp"] * size["tp"] > 1):
         return True
@@ -119,4 +120,4 @@ class Function(Clipper):
         if mpu is None:
             mpu = _unit(context.device, context.mesh, context.pp_mesh)
         with mock.patch.object(groups, "mpu", mpu):  # the engine registers its mpu there
-            return clip_grad_norm_((_flagged(each, context) for each in parameters), max_norm, norm_type, mpu)
+            return clip_grad_norm_((_flagged(given, context) for given in parameters), max_norm, norm_type, mpu)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from clipcheck.adapters.deepspeed import NO_SHARED_MEMORY_OP, join_deepspeed
 from clipcheck.api import Batch, Case, Job, Trainer
+from clipcheck.capture.frameworks.deepspeed import loss_scale
 
 with contextlib.suppress(ImportError):  # the engine would import this in each new rank, which takes seconds
     import deepspeed.runtime.zero.muon.muon_optimizer
@@ -145,7 +146,7 @@ class Engine(Trainer):
 
     def loss_scale(self) -> float | None:
         """Return the scale that the engine's optimizer holds."""
-        return float(self.engine.optimizer.loss_scale) if self.job.loss_scaling else None
+        return loss_scale(self.engine.optimizer) if self.job.loss_scaling else None
 
 
 class Zero0(Engine):

@@ -16,6 +16,13 @@ from torch.distributed.fsdp.wrap import CustomPolicy
 
 from clipcheck import torch_private
 from clipcheck.api import Batch, Job, Trainer
+from clipcheck.capture.names import unwrapped_name
+
+
+def gathered_weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Gather the whole weights of a model that FSDP1 wraps, and return copies by name."""
+    with FSDP.summon_full_params(model, writeback=False):
+        return {unwrapped_name(name): weight.detach().clone() for name, weight in model.named_parameters()}
 
 
 class FullShard(Trainer):
@@ -67,16 +74,15 @@ class FullShard(Trainer):
         return norm
 
     def weights(self) -> Mapping[str, torch.Tensor]:
-        """Gather the whole weights, and return copies by name."""
-        with FSDP.summon_full_params(self.model, writeback=False):
-            return {name: weight.detach().clone() for name, weight in self.model.named_parameters()}
+        """Return copies of the whole weights by name."""
+        return gathered_weights(self.model)
 
     def loss_scale(self) -> float | None:
         """Return the scale for the next step."""
         return self.scaler.get_scale()
 
 
-class FlatParameters(FullShard):
+class FlatFullShard(FullShard):
     """Trains with FULL_SHARD, and gives the optimizer FSDP's flat parameters."""
 
     use_orig_params = False

@@ -16,15 +16,17 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from megatron.core.optimizer import ChainedOptimizer, FP32Optimizer, OptimizerConfig
-from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32, get_grad_norm_fp32
+from megatron.core.optimizer.clip_grads import get_grad_norm_fp32
 from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
 from clipcheck.adapters.control import gradient_or_weight, local
-from clipcheck.adapters.split_axes import FIXED_GROUPS, axes_of, coordinates_on, split_axes
+from clipcheck.adapters.split_axes import FIXED_GROUPS, axes_of, axis_sizes, coordinates_on, own_stage, split_axes
 from clipcheck.api import Case, Clipper, Context
+from clipcheck.capture.frameworks import megatron
 
+clip_grad_by_total_norm_fp32 = megatron.CLIP.load()
 _FLAGS = ("tensor_model_parallel", "shared", "allreduce")
 """These decide whether a rank counts a parameter, and in which optimizer."""
 _DENSE_AXES = frozenset({"tp"})
@@ -40,12 +42,12 @@ def _group(mesh: DeviceMesh | None, axes: frozenset[str], pp_mesh: DeviceMesh | 
     table[rank] = torch.tensor([_first_rank(mesh, axes), rank if pp_mesh is None else int(pp_mesh.mesh.min())])
     table = table.to("cuda" if "nccl" in dist.get_backend() else "cpu")
     dist.all_reduce(table)
-    members = [{each} for each in range(world)]
-    for each, firsts in enumerate(table.tolist()):
-        joined = members[each].union(*(members[first] for first in firsts))
+    members = [{member} for member in range(world)]
+    for row, firsts in enumerate(table.tolist()):
+        joined = members[row].union(*(members[first] for first in firsts))
         for member in joined:
             members[member] = joined
-    groups = [sorted(ranks) for each, ranks in enumerate(members) if each == min(ranks)]
+    groups = [sorted(ranks) for member, ranks in enumerate(members) if member == min(ranks)]
     return dist.new_subgroups_by_enumeration(groups)[0]
 
 
@@ -64,9 +66,9 @@ def _flagged_shard(parameter: Tensor, context: Context) -> Tensor:
     if context.audited:
         vars(shard).update({flag: getattr(parameter, flag) for flag in _FLAGS if hasattr(parameter, flag)})
         return shard
-    facts, stage = context.facts[parameter], 0 if context.pp_mesh is None else context.pp_mesh.get_local_rank()
+    facts = context.facts[parameter]
     shard.tensor_model_parallel = facts.expert or "tp" in split_axes(parameter, facts)
-    shard.shared = stage in facts.tied[1:]
+    shard.shared = own_stage(context) in facts.tied[1:]
     shard.allreduce = not facts.expert
     return shard
 
@@ -78,7 +80,7 @@ def _optimizers(parameters: Iterable[Tensor], config: OptimizerConfig, context: 
     if context.expert_mesh is not None or context.audited:  # an audited stage may have no experts where another has
         kinds += [(True, _EXPERT_AXES | {"efsdp"}), (True, _EXPERT_AXES)]
     shards: dict[tuple[bool, frozenset[str]], list[Tensor]] = {kind: [] for kind in kinds}
-    for parameter in (each for each in parameters if each.requires_grad):
+    for parameter in (given for given in parameters if given.requires_grad):
         facts, shard = context.facts[parameter], _flagged_shard(parameter, context)
         split = split_axes(parameter, facts)
         if unknown := split - _EXPERT_AXES - dense_data - {"efsdp"}:
@@ -86,10 +88,10 @@ def _optimizers(parameters: Iterable[Tensor], config: OptimizerConfig, context: 
                 f"{facts.name} is split over `{min(unknown)}`, for which the megatron adapter has no process group. "
                 "Pass mesh= with the axes tp and fsdp, and name the experts' axes ep, etp and efsdp."
             )
-        if getattr(shard, "allreduce", True):
-            shards[False, _DENSE_AXES | (split & dense_data)].append(shard)
-        else:
+        if megatron.is_expert(shard):
             shards[True, _EXPERT_AXES | (split & {"efsdp"})].append(shard)
+        else:
+            shards[False, _DENSE_AXES | (split & dense_data)].append(shard)
 
     optimizers = []
     for (expert, axes), held in shards.items():
@@ -105,7 +107,7 @@ def _needs_several_groups(case: Case) -> bool:
     """Return whether some weights are split over other ranks than the rest, apart from tensor parallelism."""
     if "fsdp-replicated" in case.features or ("cp-replicated" in case.features and "fsdp" not in case.layout):
         return True
-    size = {"fsdp": 1, "cp": 1, "tp": 1, "ep": 1, **case.layout}
+    size = axis_sizes(case.layout)
     shards_alike = "fsdp" in case.layout and size["fsdp"] * size["cp"] * size["tp"] % size["ep"] == 0
     return "experts" in case.features and (not shards_alike or "cp-replicated" in case.features)
 

@@ -1,7 +1,6 @@
 """Translates a job into Megatron's process groups and its three configurations."""
 
 import functools
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,20 +9,16 @@ from megatron.core.distributed import DistributedDataParallelConfig, finalize_mo
 from megatron.core.optimizer import OptimizerConfig
 from megatron.core.transformer import TransformerConfig
 
+from clipcheck.adapters.split_axes import axis_sizes
 from clipcheck.api import Job
 
 _HUGE = 2.0**40
 """Adding a gradient's size to this changes nothing in fp32, and dividing by it rounds nothing."""
 
 
-def sizes(layout: Mapping[str, int]) -> dict[str, int]:
-    """Return the size of every axis, which is 1 if the layout lacks it."""
-    return {"pp": 1, "ddp": 1, "fsdp": 1, "cp": 1, "tp": 1, "ep": 1, **layout}
-
-
 def _instances(job: Job) -> int:
     """Return how many copies of the distributed optimizer there are."""
-    return sizes(job.context.layout)["ddp"] if "fsdp" in job.context.layout else 1
+    return axis_sizes(job.context.layout)["ddp"] if "fsdp" in job.context.layout else 1
 
 
 def _precision(job: Job) -> dict[str, Any]:
@@ -52,7 +47,7 @@ def make_groups(job: Job, config: TransformerConfig) -> None:
 
 def model_options(job: Job, splits_experts: bool) -> dict[str, Any]:
     """Return the arguments of a TransformerConfig. Only Megatron's attention would read its heads and layers."""
-    size, precision = sizes(job.context.layout), _precision(job)
+    size, precision = axis_sizes(job.context.layout), _precision(job)
     options = {
         "num_layers": size["pp"],
         "num_attention_heads": size["tp"],

@@ -21,7 +21,7 @@ _ROW_PARALLEL = ("out", "down", "adapter_out")
 """The model's other linear layers are column-parallel."""
 
 
-class Held(NamedTuple):
+class LocalWeight(NamedTuple):
     """Says what this rank holds of one weight of the job's model."""
 
     parameters: Sequence[Tensor]
@@ -93,14 +93,14 @@ class Rebuilder:
 
     def __init__(self, config: TransformerConfig) -> None:
         self.config = config
-        self.held: dict[str, Held] = {}
+        self.held: dict[str, LocalWeight] = {}
         self._common = {"config": config, "init_method": config.init_method}
 
     def embedding(self, old: nn.Embedding) -> Embedding:
         """Return the embedding, split over its vocabulary."""
         scatters = self.config.sequence_parallel
         new = VocabParallelEmbedding(*old.weight.shape, reduce_scatter_embeddings=scatters, **self._common)
-        self._load("embed.weight", old.weight, Held([new.weight], 0))
+        self._load("embed.weight", old.weight, LocalWeight([new.weight], 0))
         return Embedding(new)
 
     def head(self, old: nn.Linear, weight_name: str, shared_with: nn.Module | None) -> SequenceFirst:
@@ -108,7 +108,7 @@ class Rebuilder:
         options = {"bias": False, "gather_output": True, "skip_weight_param_allocation": shared_with is not None}
         new = ColumnParallelLinear(old.in_features, old.out_features, **options, **self._common)
         if shared_with is None:
-            self._load(weight_name, old.weight, Held([new.weight], 0))
+            self._load(weight_name, old.weight, LocalWeight([new.weight], 0))
         return SequenceFirst(new, shared_with)
 
     def swap_within(self, module: Any, prefix: str = "") -> None:
@@ -125,8 +125,8 @@ class Rebuilder:
 
     def _norm(self, name: str, old: nn.LayerNorm) -> nn.Module:
         new = FusedLayerNorm(self.config, len(old.weight), old.eps)
-        self._load(f"{name}.weight", old.weight, Held([new.weight]))
-        self._load(f"{name}.bias", old.bias, Held([new.bias]))
+        self._load(f"{name}.weight", old.weight, LocalWeight([new.weight]))
+        self._load(f"{name}.bias", old.bias, LocalWeight([new.bias]))
         return new
 
     def _linear(self, name: str, old: nn.Linear, is_row_parallel: bool) -> nn.Module:
@@ -135,27 +135,27 @@ class Rebuilder:
             new = RowParallelLinear(*sizes, input_is_parallel=True, skip_bias_add=False, **options)
         else:
             new = ColumnParallelLinear(*sizes, **options)
-        self._load(f"{name}.weight", old.weight, Held([new.weight], 1 if is_row_parallel else 0))
+        self._load(f"{name}.weight", old.weight, LocalWeight([new.weight], 1 if is_row_parallel else 0))
         if old.bias is not None:
-            self._load(f"{name}.bias", old.bias, Held([new.bias], None if is_row_parallel else 0))
+            self._load(f"{name}.bias", old.bias, LocalWeight([new.bias], None if is_row_parallel else 0))
         return SequenceFirst(new)
 
     def _swap_experts(self, name: str, old: Any) -> None:
         linears = MLPSubmodules(linear_fc1=ColumnParallelLinear, linear_fc2=RowParallelLinear)
         new = MoELayer(self.config, MoESubmodules(experts=ModuleSpec(SequentialMLP, submodules=linears)))
-        self._load(f"{name}.router.weight", old.router.weight, Held([new.router.weight]))
+        self._load(f"{name}.router.weight", old.router.weight, LocalWeight([new.router.weight]))
         is_split = self.config.expert_tensor_parallel_size > 1
         for weight, linear, dim in (("up", "linear_fc1", 0), ("down", "linear_fc2", 1)):
             parameters = [getattr(expert, linear).weight for expert in new.experts.local_experts]
             whole = getattr(old.experts, weight)[new.local_expert_indices]
-            self._load(f"{name}.experts.{weight}", whole, Held(parameters, dim if is_split else None, True))
+            self._load(f"{name}.experts.{weight}", whole, LocalWeight(parameters, dim if is_split else None, True))
         old.router, old.experts = Gate(new), RoutedExperts(new)
 
-    def _load(self, name: str, whole: Tensor, held: Held) -> None:
+    def _load(self, name: str, whole: Tensor, held: LocalWeight) -> None:
         tp = parallel_state.get_tensor_model_parallel_group()
         for parameter, values in zip(held.parameters, whole.detach() if held.is_expert else [whole], strict=True):
-            own = values if held.tp_dim is None else values.chunk(tp.size(), held.tp_dim)[tp.rank()]
-            parameter.data.copy_(own.detach())
+            shard = values if held.tp_dim is None else values.chunk(tp.size(), held.tp_dim)[tp.rank()]
+            parameter.data.copy_(shard.detach())
             parameter.requires_grad_(whole.requires_grad)
         if whole.requires_grad:
             self.held[name] = held

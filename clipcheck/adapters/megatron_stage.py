@@ -12,7 +12,7 @@ from clipcheck.adapters.megatron_layers import Rebuilder
 from clipcheck.api import Job
 
 
-class Stage(LanguageModule):
+class MegatronStage(LanguageModule):
     """Holds this rank's part of the model. The base class ties the head to the embedding, as it does for GPT."""
 
     model_type = ModelType.encoder_or_decoder
@@ -56,10 +56,8 @@ class Stage(LanguageModule):
 
 def _keep_own_blocks(model: Any) -> None:
     """Deal the blocks out in order. With fewer blocks than stages, the first and the last stage go without."""
-    stage, stages = (
-        parallel_state.get_pipeline_model_parallel_rank(),
-        parallel_state.get_pipeline_model_parallel_world_size(),
-    )
+    stage = parallel_state.get_pipeline_model_parallel_rank()
+    stages = parallel_state.get_pipeline_model_parallel_world_size()
     names = list(model.blocks)
     for index, name in enumerate(names):
         if stage != (index * stages // len(names) if len(names) >= stages else index + 1):

@@ -18,7 +18,8 @@ from torch import Tensor, nn
 
 from clipcheck.adapters import megatron_apex, megatron_config
 from clipcheck.adapters.megatron_reading import Reader, Snapshot
-from clipcheck.adapters.megatron_stage import Stage
+from clipcheck.adapters.megatron_stage import MegatronStage
+from clipcheck.adapters.split_axes import axis_sizes
 from clipcheck.api import Batch, Case, Job, Trainer
 
 BUCKET_ELEMENTS = 1000  # the default would put the whole model in one bucket
@@ -45,7 +46,7 @@ def _divided(batch: Batch) -> Batch:
     return replace(batch, loss=lambda logits: batch.loss(logits) / batch.step_tokens, step_tokens=1)
 
 
-class Step(Trainer):
+class WholeStep(Trainer):
     """Sums the token losses, which `finalize_model_grads` divides by their number. Nothing overlaps."""
 
     package = "megatron-core"
@@ -66,7 +67,7 @@ class Step(Trainer):
             return "the clip asserts fp32, and the optimizers keep fp32 main weights"
         if "loss-scale" in case.features and "fp16" not in case.dtypes:
             return "the configuration gives a dynamic loss scale only to fp16"
-        size = megatron_config.sizes(case.layout)
+        size = axis_sizes(case.layout)
         if "experts-on-tp" in case.features and self.splits_experts and EXPERT_WIDTH % size["tp"]:
             return "it asserts that tp divides the width of an expert"
         if "fsdp" in case.layout and size["fsdp"] * size["cp"] * size["tp"] % size["ep"]:
@@ -81,9 +82,9 @@ class Step(Trainer):
         """Return the configuration of the gradient buffers."""
         return megatron_config.buffer_config(job)
 
-    def make_stage(self, config: TransformerConfig, job: Job) -> Stage:
+    def make_stage(self, config: TransformerConfig, job: Job) -> MegatronStage:
         """Return this rank's part of the model, in Megatron's layers."""
-        return Stage(config, job)
+        return MegatronStage(config, job)
 
     def setup(self, job: Job) -> None:
         """Rebuild the model, wrap it, and make its optimizers, as Megatron's training script does."""
@@ -95,9 +96,8 @@ class Step(Trainer):
             module = Float16Module(config, stage) if config.fp16 or config.bf16 else stage
             self.model = DistributedDataParallel(config, buffers, module)
             settings = megatron_config.optimizer_config(job, buffers)
-            overrides: Any = (
-                {} if job.optimizer.groups == 1 else None
-            )  # by default, biases and norms are a second group
+            # By default, biases and norms are a second group.
+            overrides: Any = {} if job.optimizer.groups == 1 else None
             self.optimizer = get_megatron_optimizer(settings, [self.model], overrides, use_gloo_process_groups=False)
             config.grad_scale_func = self.optimizer.scale_loss
             if buffers.overlap_grad_reduce:
@@ -156,7 +156,7 @@ class Step(Trainer):
         return float(self.optimizer.get_loss_scale())
 
 
-class Overlapped(Step):
+class Overlapped(WholeStep):
     """Takes the other choices: the default mean of each microbatch, overlapped communication, and whole experts."""
 
     loss_mean = "microbatches"
@@ -188,7 +188,7 @@ class Overlapped(Step):
         return [replace(batch, tokens=batch.tokens * batch.step_tokens // total) for batch in batches]
 
 
-class Uninitialized(Step):
+class Uninitialized(WholeStep):
     """Leaves out the initialization of weights that are about to be loaded, as `--no-initialization` does."""
 
     handles = frozenset({"tp"})  # on other axes it does what the first trainer does

@@ -10,15 +10,17 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from nanotron.optim.clip_grads import clip_grad_norm
 from nanotron.parallel.parameters import NanotronParameter
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
 from clipcheck.adapters.control import gradient_or_weight, local
-from clipcheck.adapters.split_axes import FIXED_GROUPS, axes_of, coordinates_on, split_axes
+from clipcheck.adapters.split_axes import FIXED_GROUPS, axes_of, coordinates_on, own_stage, split_axes
 from clipcheck.api import Clipper, Context
+from clipcheck.capture.frameworks import nanotron
+
+clip_grad_norm = nanotron.CLIP.load()
 
 
 def _ranks(context: Context, mesh: DeviceMesh | None, fixed: dict[str, int], stages: Iterable[int]) -> tuple[int, ...]:
@@ -50,7 +52,7 @@ def _marked_shard(parameter: Tensor, replica: Iterable[int], context: Context) -
     facts = context.facts[parameter]
     mesh = context.expert_mesh if facts.expert else context.mesh
     place = {} if mesh is None else {axis: coordinates_on(mesh)[axis] for axis in split_axes(parameter, facts)}
-    stages = facts.tied or (0 if context.pp_mesh is None else context.pp_mesh.get_local_rank(),)
+    stages = facts.tied or (own_stage(context),)
     holders = tuple(rank for rank in _ranks(context, mesh, place, stages) if rank in replica)
     if len(holders) > 1:
         shard.mark_as_tied(facts.name, holders, reduce_op=None, root_module=nn.Module())

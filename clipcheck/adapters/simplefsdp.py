@@ -6,9 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torchtitan.distributed.utils import clip_grad_norm_
 
-from clipcheck.adapters.torchtitan import expert_options
+from clipcheck.adapters.torchtitan import Torchtitan
 from clipcheck.api import Batch, Job, Trainer
 
 try:
@@ -80,8 +79,7 @@ class SimpleFSDP(Trainer):
             share = (job.data_ranks if _AVERAGES else 1) / batch.step_tokens
             (batch.loss(self.model(batch.inputs)) * share).backward()
         job.before_clip(self.gradients())
-        parameters = list(self.model.parameters())
-        norm = clip_grad_norm_(parameters, job.max_norm, job.norm_type, foreach=True, **expert_options(job.context))
+        norm = Torchtitan().clip(list(self.model.parameters()), job.max_norm, job.norm_type, job.context, foreach=True)
         job.after_clip(self.gradients())
         self.optimizer.step()
         self.optimizer.zero_grad()

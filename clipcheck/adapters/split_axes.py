@@ -1,11 +1,13 @@
-"""Says along which axes a parameter is split, for frameworks that are told so by process groups and flags."""
+"""Describes a parameter to a framework that holds plain shards, and is told of them by process groups and flags."""
+
+from collections.abc import Mapping
 
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from clipcheck.adapters.control import gradient_or_weight
-from clipcheck.api import Facts
+from clipcheck.api import Context, Facts
 from clipcheck.capture.tensors import axis_names
 
 FIXED_GROUPS = {
@@ -13,6 +15,16 @@ FIXED_GROUPS = {
     "split-over-replicas": "its data-parallel ranks hold copies, and it cannot be told that some hold shards",
 }
 """These are limits of every such framework."""
+
+
+def axis_sizes(layout: Mapping[str, int]) -> dict[str, int]:
+    """Return the size of every axis, which is 1 if the layout lacks it."""
+    return {"pp": 1, "ddp": 1, "fsdp": 1, "cp": 1, "tp": 1, "ep": 1, **layout}
+
+
+def own_stage(context: Context) -> int:
+    """Return this rank's pipeline stage."""
+    return 0 if context.pp_mesh is None else context.pp_mesh.get_local_rank()
 
 
 def axes_of(mesh: DeviceMesh | None) -> tuple[str, ...]:

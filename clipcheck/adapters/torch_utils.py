@@ -1,6 +1,6 @@
 """Adapts `torch.nn.utils.clip_grad_norm_`."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -18,6 +18,10 @@ class TorchUtils(Clipper):
     package = "torch"
     limits = {"pipeline": NO_PIPELINE, "plain-shards": NO_PLAIN_SHARDS}
 
+    def function(self) -> Callable[..., Any]:
+        """Return the function, which takes torch's arguments."""
+        return torch.nn.utils.clip_grad_norm_
+
     def clip(
         self,
         parameters: Iterable[torch.Tensor],
@@ -27,6 +31,6 @@ class TorchUtils(Clipper):
         error_if_nonfinite: bool = False,
         foreach: bool | None = None,
     ) -> Any:
-        """Call `clip_grad_norm_`, and return its norm."""
+        """Call the function, and return its norm."""
         with stateless():
-            return torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type, error_if_nonfinite, foreach)
+            return self.function()(parameters, max_norm, norm_type, error_if_nonfinite, foreach)

@@ -5,18 +5,14 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
-from torchtitan.distributed.utils import clip_grad_norm_
 
 from clipcheck.adapters.torch_utils import NO_PLAIN_SHARDS
 from clipcheck.api import Case, Clipper, Context
+from clipcheck.capture.frameworks import torchtitan
 
+clip_grad_norm_ = torchtitan.CLIP.load()
 _HAS_EXPERT_PATH = "ep_enabled" in inspect.signature(clip_grad_norm_).parameters
 """Up to 0.3.0 it is told that there are experts. Later versions group gradients by mesh."""
-
-
-def expert_options(context: Context) -> dict[str, bool]:
-    """Return the keyword arguments that tell the installed `clip_grad_norm_` of experts, if it needs any."""
-    return {"ep_enabled": context.expert_mesh is not None} if _HAS_EXPERT_PATH else {}
 
 
 class Torchtitan(Clipper):
@@ -46,6 +42,5 @@ class Torchtitan(Clipper):
         foreach: bool | None = None,
     ) -> Any:
         """Call `clip_grad_norm_` with the pipeline's mesh, and return its norm."""
-        return clip_grad_norm_(
-            parameters, max_norm, norm_type, error_if_nonfinite, foreach, context.pp_mesh, **expert_options(context)
-        )
+        experts = {"ep_enabled": context.expert_mesh is not None} if _HAS_EXPERT_PATH else {}
+        return clip_grad_norm_(parameters, max_norm, norm_type, error_if_nonfinite, foreach, context.pp_mesh, **experts)

@@ -5,11 +5,14 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
-from veomni.distributed.clip_grad_norm import veomni_clip_grad_norm
 from veomni.distributed.parallel_state import init_parallel_state
 
+from clipcheck.adapters.split_axes import axis_sizes
 from clipcheck.adapters.torch_utils import NO_PLAIN_SHARDS
 from clipcheck.api import Case, Clipper, Context
+from clipcheck.capture.frameworks import veomni
+
+veomni_clip_grad_norm = veomni.CLIP.load()
 
 
 @functools.cache
@@ -34,7 +37,7 @@ class VeOmni(Clipper):
 
     def unsupported(self, case: Case) -> str | None:
         """Refuse the layouts that VeOmni rejects, and the placements that its clip cannot be told of."""
-        size = {"tp": 1, "pp": 1, "ep": 1, "fsdp": 1, "cp": 1, **case.layout}
+        size = axis_sizes(case.layout)
         if size["tp"] > 1 or size["pp"] > 1:
             return "VeOmni's arguments reject tensor and pipeline parallelism on purpose"
         if size["ep"] == 1:

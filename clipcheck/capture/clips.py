@@ -1,20 +1,36 @@
-"""The clip functions that the recorder knows, and how to read the arguments of a call."""
+"""Reads what a job's call asks of a clip, by the rule of `core/arguments.py`.
 
-import inspect
+A wrong guess here would accuse right code. So an argument that no name asks for is taken only if the call has no
+other value of its kind, and the norm type never is: the judge finds that from the norm.
+"""
+
 import math
 import numbers
+import pkgutil
 from collections.abc import Callable, Iterator
+from inspect import Parameter
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-Arguments = dict[str, Any]
+from clipcheck.core.arguments import (
+    Argument,
+    argument_of,
+    may_stand_for,
+    named_for,
+    signature_of,
+    single_parameters,
+    suits,
+)
+from clipcheck.core.errors import InputError
+from clipcheck.core.norms import parse_norm
+
+_OTHER_NUMBERS = (Argument.NORM_TYPE, Argument.TOTAL_NORM, Argument.EPS)
 
 
-class Request(NamedTuple):
-    """What a call asks of a clip."""
+class ClipRequest(NamedTuple):
+    """What a call asks of a clip. What is None could not be read."""
 
-    function: str
     parameters: list[Tensor] | None = None
     """None stands for all that the optimizers hold."""
     max_norm: Any = None
@@ -24,63 +40,91 @@ class Request(NamedTuple):
     """An engine's own scale, which both the gradients and the given norm carry."""
 
 
-_PARAMETERS = ("parameters", "params", "model", "model_parts", "module")
-_MAX_NORM = ("max_norm", "max_grad_norm", "max_gradient_norm", "grad_clip", "clip_grad", "clip_norm", "threshold")
-_NORM_TYPE = ("norm_type", "p", "ord")
-_GIVEN_NORM = ("total_norm", "global_norm")
+class Invocation:
+    """The arguments of one call. An iterator of parameters is read, and replaced by one that yields the same."""
+
+    def __init__(self, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> None:
+        self.args, self.kwargs = args, kwargs
+        self.values: dict[str, Any] = {}
+        """By the name of each parameter. There are none if the call does not fit the signature."""
+        self._parameters: list[Parameter] = []
+        try:
+            bound = signature_of(function).bind(*args, **kwargs)
+        except TypeError:  # the function itself will say so
+            return
+        bound.apply_defaults()
+        self.values = bound.arguments
+        self._parameters = [given for given in single_parameters(bound.signature) if given.name not in ("self", "cls")]
+        for name, value in self.values.items():
+            if isinstance(value, Iterator) and argument_of(name) in (Argument.PARAMETERS, Argument.MODEL):
+                self.values[name] = list(value)
+                self._substitute(value, (item for item in self.values[name]))
+
+    def _substitute(self, old: Any, new: Any) -> None:
+        self.args = tuple(new if value is old else value for value in self.args)
+        self.kwargs = {name: new if value is old else value for name, value in self.kwargs.items()}
+
+    def request(self) -> ClipRequest:
+        """Return what the call asks, as far as its signature and its values show."""
+        given_norm = self.values.get(self._name(Argument.TOTAL_NORM))
+        return ClipRequest(self._clipped(), self._max_norm(), self._norm_type(), given_norm)
+
+    def _name(self, argument: Argument) -> str:
+        """Return the name that asks for an argument, or "" unless there is just one."""
+        claims = named_for(argument, self._parameters)
+        return claims[0].name if len(claims) == 1 else ""
+
+    def _clipped(self) -> list[Tensor] | None:
+        name = self._name(Argument.PARAMETERS)
+        if "param" in name:  # these may be master weights, which are plain tensors
+            return _tensors(self.values[name], Tensor)
+        held = {given.name: _tensors(self.values[given.name], nn.Parameter) for given in self._parameters}
+        for claim in (name, self._name(Argument.MODEL)):
+            if held.get(claim) is not None:
+                return held[claim]
+        holders = [name for name, tensors in held.items() if tensors]
+        return held[holders[0]] if holders and holders == [self._parameters[0].name] else None
+
+    def _max_norm(self) -> Any:
+        if name := self._name(Argument.MAX_NORM):
+            return math.inf if self.values[name] is None else self.values[name]
+        unexplained = []
+        for parameter in self._parameters:
+            value = self.values[parameter.name]
+            is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+            if is_number and argument_of(parameter.name) not in _OTHER_NUMBERS:
+                unexplained.append((parameter, value))
+        if len(unexplained) != 1:
+            return None
+        parameter, value = unexplained[0]
+        return value if may_stand_for(parameter, Argument.MAX_NORM) and suits(value, Argument.MAX_NORM) else None
+
+    def _norm_type(self) -> Any:
+        value = self.values.get(self._name(Argument.NORM_TYPE))
+        try:
+            return parse_norm(value, math.inf) if isinstance(value, str) else value
+        except InputError:
+            return None
 
 
-def _first(arguments: Arguments, names: tuple[str, ...]) -> Any:
-    return next((arguments[name] for name in names if name in arguments), None)
+def _tensors(value: Any, kind: type[Tensor]) -> list[Tensor] | None:
+    """Return the tensors in modules, tensors or named tensors, or None if the value holds anything else."""
+    tensors: list[Tensor] = []
+    for item in value if isinstance(value, list | tuple | set) else [value]:
+        if isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str):
+            item = item[1]
+        if isinstance(item, nn.Module):
+            tensors += item.parameters()
+        elif isinstance(item, kind):
+            tensors.append(item)
+        else:
+            return None
+    return tensors
 
 
-def _tensors(given: Any) -> list[Tensor] | None:
-    """Return the parameters in an argument, or None if it holds something else."""
-    if isinstance(given, Tensor | nn.Module):
-        given = [given]
-    if not isinstance(given, list | tuple | set) or not all(isinstance(each, Tensor | nn.Module) for each in given):
-        return None
-    return [own for each in given for own in (each.parameters() if isinstance(each, nn.Module) else [each])]
-
-
-def by_names(function: str, arguments: Arguments) -> Request:
-    """Read the arguments by their usual names. Failing that, a function's only number is its max_norm."""
-    max_norm = _first(arguments, _MAX_NORM)
-    if not arguments.keys() & set(_MAX_NORM):
-        others = [value for name, value in arguments.items() if name not in (*_NORM_TYPE, *_GIVEN_NORM, "eps")]
-        candidates = [each for each in others if isinstance(each, numbers.Real) and not isinstance(each, bool)]
-        max_norm = candidates[0] if len(candidates) == 1 else None
-    elif max_norm is None:
-        max_norm = math.inf
-    parameters = _tensors(_first(arguments, _PARAMETERS))
-    return Request(function, parameters, max_norm, _first(arguments, _NORM_TYPE), _first(arguments, _GIVEN_NORM))
-
-
-def _l2(function: str, arguments: Arguments) -> Request:
-    return by_names(function, arguments)._replace(norm_type=2)
-
-
-def _fsdp1(function: str, arguments: Arguments) -> Request:
-    return by_names(function, arguments)._replace(parameters=list(arguments["self"].parameters()))
-
-
-def _transformers(function: str, arguments: Arguments) -> Request:
-    return _l2(function, arguments)._replace(max_norm=arguments["self"].args.max_grad_norm)
-
-
-def _torchrec(function: str, arguments: Arguments) -> Request:
-    optimizer = arguments["self"]
-    parameters = [each for group in optimizer.param_groups for each in group["params"]]
-    return Request(function, parameters, optimizer._max_gradient, optimizer._norm_type)
-
-
-def _deepspeed(function: str, arguments: Arguments) -> Request:
-    """Some of these methods have a decorator that hides the names of their arguments."""
-    if "args" in arguments:
-        arguments = {"self": arguments["args"][0], "total_norm": arguments["args"][-1], **arguments["kwargs"]}
-    optimizer = arguments["self"]
-    scale = optimizer.loss_scale if hasattr(optimizer, "loss_scale") else optimizer.loss_scale_config.cur_scale
-    return Request(function, None, optimizer.clip_grad or math.inf, 2, arguments["total_norm"], float(scale))
+def read_as_l2(call: Invocation) -> ClipRequest:
+    """Read the call of a clip that knows only the L2 norm."""
+    return call.request()._replace(norm_type=2)
 
 
 class Clip(NamedTuple):
@@ -88,57 +132,13 @@ class Clip(NamedTuple):
 
     module: str
     name: str
-    read: Callable[[str, Arguments], Request] = by_names
+    read: Callable[[Invocation], ClipRequest] = Invocation.request
 
+    @property
+    def target(self) -> str:
+        """Its name in the form that `--clip` takes."""
+        return f"{self.module}:{self.name}"
 
-_OLMO = "olmo_core.train.train_module.transformer"
-KNOWN = (
-    Clip("torch.nn.utils", "clip_grad_norm_"),
-    Clip("torch.nn.utils", "clip_grads_with_norm_"),
-    Clip("torch.nn.utils.clip_grad", "clip_grad_norm_"),
-    Clip("torch.nn.utils.clip_grad", "_clip_grads_with_norm_"),
-    Clip("torch.distributed.fsdp.fully_sharded_data_parallel", "FullyShardedDataParallel.clip_grad_norm_", _fsdp1),
-    Clip("accelerate.accelerator", "Accelerator.clip_grad_norm_"),
-    Clip("d9d.internals.grad_norm", "clip_grad_norm_distributed_"),
-    Clip("deepspeed.runtime.fp16.fused_optimizer", "FP16_Optimizer.unscale_and_clip_grads", _deepspeed),
-    Clip("deepspeed.runtime.fp16.unfused_optimizer", "FP16_UnfusedOptimizer.unscale_and_clip_grads", _deepspeed),
-    Clip("deepspeed.runtime.utils", "clip_grad_norm_"),
-    Clip("deepspeed.runtime.utils", "clip_tensors_by_global_norm", _l2),
-    Clip("deepspeed.runtime.zero.stage3", "DeepSpeedZeroOptimizer_Stage3.unscale_and_clip_grads", _deepspeed),
-    Clip("deepspeed.runtime.zero.stage_1_and_2", "DeepSpeedZeroOptimizer.unscale_and_clip_grads", _deepspeed),
-    Clip("megatron.core.optimizer.clip_grads", "clip_grad_by_total_norm_fp32", _l2),
-    Clip("nemo_automodel.components.training.utils", "clip_grad_norm"),
-    Clip(f"{_OLMO}.pipeline_train_module", "TransformerPipelineTrainModule._clip_grad_norm"),
-    Clip(f"{_OLMO}.train_module", "TransformerTrainModule._clip_grad_norm"),
-    Clip("torchrec.optim.clipping", "GradientClippingOptimizer.clip_grad_norm_", _torchrec),
-    Clip("torchtitan.distributed.utils", "clip_grad_norm_"),
-    Clip("transformers.trainer", "Trainer._clip_grad_norm", _transformers),
-    Clip("veomni.distributed.clip_grad_norm", "veomni_clip_grad_norm"),
-    Clip("verl.utils.fsdp_utils", "fsdp2_clip_grad_norm_"),
-)
-NORM_FUNCTIONS = (("torch.nn.utils", "get_total_norm"), ("torch.nn.utils.clip_grad", "_get_total_norm"))
-"""A job that calls one of these shows the type of the norm that it later gives to a clip."""
-BY_VALUE = (("torch.nn.utils", "clip_grad_value_"), ("torch.nn.utils.clip_grad", "clip_grad_value_"))
-
-
-class Call:
-    """The arguments of one call. An iterator of parameters is read, and replaced by one that yields the same."""
-
-    def __init__(self, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> None:
-        self.args, self.kwargs = args, kwargs
-        self.arguments: Arguments = {}
-        try:
-            bound = inspect.signature(function).bind(*args, **kwargs)
-        except TypeError:  # the function itself will say so
-            return
-        seen = {}
-        for name, given in bound.arguments.items():
-            if name in _PARAMETERS and isinstance(given, Iterator):
-                seen[name] = list(given)
-                self._replace(given, (each for each in seen[name]))
-        bound.apply_defaults()
-        self.arguments = {**bound.arguments, **seen}
-
-    def _replace(self, old: Any, new: Any) -> None:
-        self.args = tuple(new if each is old else each for each in self.args)
-        self.kwargs = {name: new if each is old else each for name, each in self.kwargs.items()}
+    def load(self) -> Callable[..., Any]:
+        """Import the framework, and return the function. This is for adapters: the recorder imports nothing."""
+        return pkgutil.resolve_name(self.target)

@@ -1,9 +1,9 @@
 """Megatron's trainer, each time with one flag taken off one real layer."""
 
-from clipcheck.adapters.megatron_step import Step
+from clipcheck.adapters.megatron_step import WholeStep
 
 
-class Unflagged(Step):
+class Unflagged(WholeStep):
     weight = flag = ""
 
     def make_stage(self, config, job):

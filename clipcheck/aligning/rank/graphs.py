@@ -2,10 +2,9 @@
 
 import functools
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
-from clipcheck.core.importing import after_import
+from clipcheck.core.wrapping import Function, wrap_on_import
 
 
 def _unwrapped(*args: Any, **kwargs: Any) -> Any:
@@ -13,7 +12,7 @@ def _unwrapped(*args: Any, **kwargs: Any) -> Any:
     return next(iter([*args, *kwargs.values()]))
 
 
-_SWITCHES: tuple[tuple[str, str, Callable[..., Any]], ...] = (
+_SWITCHES: tuple[tuple[str, str, Function], ...] = (
     ("torch.cuda", "make_graphed_callables", _unwrapped),
     ("torchtitan.distributed.cudagraph", "wrap_with_cuda_graph", _unwrapped),
     ("torchtitan.distributed.cuda_graph", "cuda_graphs_supported", lambda: False),
@@ -23,12 +22,9 @@ _SWITCHES: tuple[tuple[str, str, Callable[..., Any]], ...] = (
 def turn_off(say: Callable[[str], None]) -> None:
     """Replace each of those functions. `say` gets a note if the job calls one."""
 
-    def replace(name: str, stand_in: Callable[..., Any], module: ModuleType) -> None:
-        def without_graphs(*args: Any, **kwargs: Any) -> Any:
-            say("Its CUDA graphs were turned off.")
-            return stand_in(*args, **kwargs)
-
-        setattr(module, name, without_graphs)
+    def without_graphs(stand_in: Function, _: Function, /, *args: Any, **kwargs: Any) -> Any:
+        say("Its CUDA graphs were turned off.")
+        return stand_in(*args, **kwargs)
 
     for module, name, stand_in in _SWITCHES:
-        after_import(module, functools.partial(replace, name, stand_in))
+        wrap_on_import(module, name, functools.partial(without_graphs, stand_in))

@@ -1,19 +1,17 @@
 """Hooks into the loaders that a job takes its batches from."""
 
-import functools
 from collections.abc import Callable, Iterator
-from types import ModuleType
 from typing import Any
 
 import torch
 
 from clipcheck import torch_private
-from clipcheck.core.importing import after_import
+from clipcheck.core.wrapping import wrap_on_import
 
 Exchange = Callable[[Any, Any, Any], Any]
 """Takes the dataset, the iterator, and its next batch or None at its end. Returns the batch that the job is to get."""
 
-_OTHER_LOADERS = (("torchtitan.components.data.loader", "GrainDataLoader"),)
+_OTHER_LOADERS = (("torchtitan.components.data.loader", "GrainDataLoader.__iter__"),)
 """These are not built on torch's DataLoader."""
 
 
@@ -45,11 +43,6 @@ def watch(exchange: Exchange) -> None:
     def next_of_torch(fetch: Callable[[Any], Any], iterator: Any) -> Any:
         return _next_batch(exchange, torch_private.dataset_of(iterator), fetch, iterator)
 
-    def watch_class(name: str, module: ModuleType) -> None:
-        if (kind := getattr(module, name, None)) is not None:
-            iterate = kind.__iter__
-            kind.__iter__ = lambda loader: _WatchedIterator(exchange, loader, iterate(loader))
-
     torch_private.wrap_loader_next(next_of_torch)
     for module, name in _OTHER_LOADERS:
-        after_import(module, functools.partial(watch_class, name))
+        wrap_on_import(module, name, lambda iterate, loader: _WatchedIterator(exchange, loader, iterate(loader)))

@@ -6,7 +6,7 @@ import pickle
 import socket
 import traceback
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +21,11 @@ from clipcheck.aligning.records import INSTRUCTIONS_FILE, LOG_SUFFIX, Event, Ins
 from clipcheck.capture.parameters import Parameters, tensors_of
 from clipcheck.capture.tensors import own_rank
 from clipcheck.core.errors import NO_ROOM
+from clipcheck.core.wrapping import Function, wrap
 from clipcheck.recording.rank import snapshots
 from clipcheck.recording.rank.hooks import Hooks
 from clipcheck.recording.rank.passes import graph_nodes
 from clipcheck.recording.records import REFUSED_FILE
-
-Function = Callable[..., Any]
 
 
 class Trial:
@@ -51,7 +50,7 @@ class Trial:
         if self._instructions.turns_dropout_off or self._instructions.store:
             graphs.turn_off(self._hooks.say)
         if self._instructions.loss_scales:
-            self._set_loss_scales()
+            wrap(torch.amp, "GradScaler.scale", self._scale)
         self._watch_outermost_modules()
         torch_private.wrap_backward(self._backward)
         loaders.watch(functools.partial(self._exchange, self._batches.from_loader))
@@ -187,17 +186,11 @@ class Trial:
         finally:
             self._batches.is_accumulating = False
 
-    def _set_loss_scales(self) -> None:
-        scaler_type: Any = torch.amp.GradScaler
-        real_scale = scaler_type.scale
-
-        def scale(scaler: Any, outputs: Any) -> Any:
-            wanted = self._instructions.loss_scales.get(self._begun_step)
-            if wanted is not None and scaler.is_enabled():
-                scaler.load_state_dict(scaler.state_dict() | {"scale": wanted})
-            return real_scale(scaler, outputs)
-
-        scaler_type.scale = scale
+    def _scale(self, scale: Function, scaler: Any, outputs: Any) -> Any:
+        wanted = self._instructions.loss_scales.get(self._begun_step)
+        if wanted is not None and scaler.is_enabled():
+            scaler.load_state_dict(scaler.state_dict() | {"scale": wanted})
+        return scale(scaler, outputs)
 
     def _check_load_came_first(self, outputs: Sequence[Any]) -> None:
         first, self._first_node = self._first_node, None

@@ -5,10 +5,45 @@ from collections.abc import Iterable, Sequence
 from torch import Tensor, nn
 
 from clipcheck.capture import positions
-from clipcheck.capture.frameworks import deepspeed, megatron
+from clipcheck.capture.frameworks import (
+    accelerate,
+    areal,
+    automodel,
+    d9d,
+    deepspeed,
+    megatron,
+    nanotron,
+    olmo_core,
+    pytorch,
+    torchrec,
+    torchtitan,
+    transformers,
+    veomni,
+    verl,
+)
 from clipcheck.capture.heap import Heap, is_a
 from clipcheck.capture.holders import Holder, Slot
 from clipcheck.capture.positions import Axes
+
+CLIPS = (
+    *pytorch.CLIPS,
+    accelerate.CLIP,
+    areal.CLIP,
+    automodel.CLIP,
+    d9d.CLIP,
+    deepspeed.CLIP,
+    *deepspeed.OPTIMIZER_CLIPS,
+    megatron.CLIP,
+    nanotron.CLIP,
+    olmo_core.CLIP,
+    olmo_core.PIPELINE_CLIP,
+    torchrec.CLIP,
+    torchtitan.CLIP,
+    transformers.CLIP,
+    veomni.CLIP,
+    verl.CLIP,
+)
+"""The recorder finds these by itself."""
 
 
 def engine_axes(heap: Heap, modules: Iterable[nn.Module]) -> Axes:

@@ -1,18 +1,21 @@
-"""Megatron Core: its axes, its shards, the names of its layers, and its master weights."""
+"""Megatron Core: its clip, its axes, its shards, the names of its layers, and its master weights."""
 
 import dataclasses
+import itertools
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
 from clipcheck.capture import positions
+from clipcheck.capture.clips import Clip, read_as_l2
 from clipcheck.capture.heap import Heap, is_a
 from clipcheck.capture.holders import Holder, Slot
 from clipcheck.capture.positions import Axes
 from clipcheck.core.pieces import Piece
 
+CLIP = Clip("megatron.core.optimizer.clip_grads", "clip_grad_by_total_norm_fp32", read_as_l2)
 _MEGATRON_AXES = {
     "pp": "get_pipeline_model_parallel_group",
     "dp": "get_data_parallel_group",
@@ -28,20 +31,24 @@ def _megatron() -> Any:
     return state if state is not None and state.model_parallel_is_initialized() else None
 
 
+def is_expert(parameter: Tensor) -> bool:
+    """Return whether Megatron's flags put a parameter among the experts."""
+    return not getattr(parameter, "allreduce", True)
+
+
 def megatron_piece(piece: Piece, parameter: Any) -> Piece:
     """Return the piece as the shard that Megatron's attributes say it is."""
     state = _megatron()
     if state is None:
         return piece
-    is_expert = not getattr(parameter, "allreduce", True)
-    mesh = f"experts {state.get_expert_model_parallel_rank()}" if is_expert else positions.STAGE
+    mesh = f"experts {state.get_expert_model_parallel_rank()}" if is_expert(parameter) else positions.STAGE
     dim = getattr(parameter, "partition_dim", -1)
-    axis = "etp" if is_expert else "tp"
+    axis = "etp" if is_expert(parameter) else "tp"
     index, size = positions.along(getattr(state, _MEGATRON_AXES[axis])())
     if size == 1 or not getattr(parameter, "tensor_model_parallel", False) or not 0 <= dim < len(piece.shape):
         return dataclasses.replace(piece, mesh=mesh)
     stride = getattr(parameter, "partition_stride", 1)
-    shape = tuple(length * size if own == dim else length for own, length in enumerate(piece.shape))
+    shape = tuple(length * size if number == dim else length for number, length in enumerate(piece.shape))
     return positions.split(piece, shape, [(axis, positions.fused_shard(dim, stride), size, index)], mesh)
 
 
@@ -55,10 +62,6 @@ def megatron_prefixes(model: nn.Module) -> dict[str, str]:
     }
 
 
-def _flat(groups: Iterable[Iterable[Tensor]]) -> list[Tensor]:
-    return [each for group in groups for each in group]
-
-
 def axes() -> Axes:
     """Return the axes along which Megatron has laid out the ranks, if it has."""
     state = _megatron()
@@ -67,17 +70,29 @@ def axes() -> Axes:
     return {axis: positions.along(getattr(state, getter)()) for axis, getter in _MEGATRON_AXES.items()}
 
 
+def whole_master(parameter: Any) -> Tensor:
+    """Return the fp32 copy that an optimizer keeps of all of a parameter, or else the parameter itself."""
+    master = getattr(parameter, "main_param", None)
+    return parameter if master is None or hasattr(parameter, "main_param_sharded") else master
+
+
+def distributed_masters(optimizer: Any) -> Iterator[tuple[Tensor, Tensor, slice]]:
+    """Yield each parameter that a distributed optimizer updates on this rank, its master, and which elements it has."""
+    if hasattr(optimizer, "shard_fp32_groups"):  # a stub has none, nor has another framework's class of that name
+        parameters = itertools.chain(*optimizer.model_float16_groups, *optimizer.model_fp32_groups)
+        shards = itertools.chain(*optimizer.shard_fp32_from_float16_groups, *optimizer.shard_fp32_groups)
+        for parameter, master in zip(parameters, shards, strict=True):
+            within = optimizer._get_model_param_range_map(parameter)["param"]
+            yield parameter, master, slice(within.start, within.end)
+
+
 def masters(heap: Heap, holders: Sequence[Holder]) -> Iterator[tuple[Tensor, Slot]]:
     """Yield each master weight that Megatron has made, with what lies in it."""
     pieces = {id(holder.tensor): holder.slots[0].piece for holder in holders}
     for holder in holders:
-        parameter: Any = holder.tensor
-        if getattr(parameter, "main_param", None) is not None and not hasattr(parameter, "main_param_sharded"):
-            yield parameter.main_param, Slot(pieces[id(parameter)])
+        if (master := whole_master(holder.tensor)) is not holder.tensor:
+            yield master, Slot(holder.slots[0].piece)
     for optimizer in heap.named("DistributedOptimizer"):
-        if hasattr(optimizer, "shard_fp32_groups"):
-            parameters = [*optimizer.model_float16_groups, *optimizer.model_fp32_groups]
-            shards = [*optimizer.shard_fp32_from_float16_groups, *optimizer.shard_fp32_groups]
-            for parameter, master in zip(_flat(parameters), _flat(shards), strict=True):
-                within, piece = optimizer._get_model_param_range_map(parameter)["param"], pieces[id(parameter)]
-                yield master, Slot(positions.fragment(piece, within.start, within.size, "dp", piece.mesh), 0)
+        for parameter, master, elements in distributed_masters(optimizer):
+            piece, count = pieces[id(parameter)], elements.stop - elements.start
+            yield master, Slot(positions.fragment(piece, elements.start, count, "dp", piece.mesh), 0)

@@ -3,11 +3,11 @@
 import contextlib
 import functools
 import inspect
+import itertools
 import os
 import sys
 import traceback
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -17,8 +17,11 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from clipcheck import torch_private
-from clipcheck.capture import clips
+from clipcheck.capture import frameworks
+from clipcheck.capture.clips import Clip, Invocation
+from clipcheck.capture.frameworks import pytorch
 from clipcheck.core.importing import after_import
+from clipcheck.core.wrapping import Function, wrap, wrap_on_import
 from clipcheck.recording.rank.parking import park
 from clipcheck.recording.rank.writing import Writer
 from clipcheck.recording.records import REFUSED_FILE, Settings
@@ -26,23 +29,7 @@ from clipcheck.recording.records import REFUSED_FILE, Settings
 if TYPE_CHECKING:
     from clipcheck.recording.rank.recorder import Recorder
 
-Function = Callable[..., Any]
-_SCALERS = {"torch.amp.grad_scaler": "GradScaler", "torch.distributed.fsdp.sharded_grad_scaler": "ShardedGradScaler"}
 _SCALER_METHODS = ("scale", "unscale_", "get_scale", "update")
-
-
-def _replace(module: ModuleType, name: str, wrap: Callable[[Function], Function]) -> bool:
-    """Wrap a function or a method, given by its dotted name. Return whether the module has it."""
-    *path, last = name.split(".")
-    owner: Any = module
-    for part in path:
-        owner = getattr(owner, part, None)
-    found = vars(owner).get(last) if hasattr(owner, "__dict__") else None
-    if isinstance(found, staticmethod | classmethod):
-        setattr(owner, last, type(found)(functools.wraps(found.__func__)(wrap(found.__func__))))
-    elif callable(found):
-        setattr(owner, last, functools.wraps(found)(wrap(found)))
-    return callable(found) or isinstance(found, classmethod)
 
 
 class Hooks:
@@ -71,15 +58,14 @@ class Hooks:
         register_optimizer_step_pre_hook(lambda *given: self.tell("before_update", *given))
         register_optimizer_step_post_hook(torch_private.never_compiled(self._after_update))
         torch_private.wrap_backward(self._backward)
-        wrappers = [(clip.module, clip.name, functools.partial(self._clip, clip)) for clip in clips.KNOWN]
-        wrappers += [(module, name, functools.partial(self._norm)) for module, name in clips.NORM_FUNCTIONS]
-        wrappers += [(module, name, functools.partial(self._clip_by_value)) for module, name in clips.BY_VALUE]
-        for module, scaler in _SCALERS.items():
-            wrappers += [
-                (module, f"{scaler}.{each}", functools.partial(self._scaler, each)) for each in _SCALER_METHODS
-            ]
-        for module, name, wrap in wrappers:
-            after_import(module, functools.partial(_replace, name=name, wrap=wrap))
+        for clip in frameworks.CLIPS:
+            wrap_on_import(clip.module, clip.name, functools.partial(self._clip, clip))
+        for module, name in pytorch.NORM_FUNCTIONS:
+            wrap_on_import(module, name, self._norm)
+        for module, name in pytorch.CLIPS_BY_VALUE:
+            wrap_on_import(module, name, self._clip_by_value)
+        for (module, scaler), method in itertools.product(pytorch.SCALERS, _SCALER_METHODS):
+            wrap_on_import(module, f"{scaler}.{method}", functools.partial(self._scaler, method))
         if self._settings.named_clip:
             after_import(self._settings.named_clip.rpartition(":")[0], self._wrap_named_clip)
 
@@ -147,59 +133,46 @@ class Hooks:
             return False
         return self._recorder is None or self._recorder.is_watching
 
-    def _clip(self, clip: clips.Clip, function: Function) -> Function:
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            if not self._is_watching():
-                return function(*args, **kwargs)
-            call, result = clips.Call(function, args, kwargs), None
-            self.tell("before_clip", clip, call.arguments)
-            try:
-                result = function(*call.args, **call.kwargs)
-                return result
-            finally:
-                self.tell("after_clip", result)
-
-        return watched
-
-    def _norm(self, function: Function) -> Function:
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            if self._is_watching():
-                self.tell("note_norm_type", args[1] if len(args) > 1 else kwargs.get("norm_type", 2.0))
+    def _clip(self, clip: Clip, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        if not self._is_watching():
             return function(*args, **kwargs)
-
-        return watched
-
-    def _clip_by_value(self, function: Function) -> Function:
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            if self._is_watching():
-                self.tell("before_clip_by_value")
-            return function(*args, **kwargs)
-
-        return watched
-
-    def _scaler(self, method: str, function: Function) -> Function:
-        def watched(scaler: Any, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or not scaler.is_enabled():
-                return function(scaler, *args, **kwargs)
-            result = function(scaler, *args, **kwargs)
-            self.tell("after_scaler", method, scaler, next(iter([*args, *kwargs.values()]), None))
+        call, result = Invocation(function, args, kwargs), None
+        self.tell("before_clip", clip, call)
+        try:
+            result = function(*call.args, **call.kwargs)
             return result
+        finally:
+            self.tell("after_clip", result)
 
-        return watched
+    def _norm(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        if self._is_watching():
+            self.tell("note_norm_type", args[1] if len(args) > 1 else kwargs.get("norm_type", 2.0))
+        return function(*args, **kwargs)
+
+    def _clip_by_value(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        if self._is_watching():
+            self.tell("before_clip_by_value")
+        return function(*args, **kwargs)
+
+    def _scaler(self, method: str, function: Function, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = function(scaler, *args, **kwargs)
+        if not torch.compiler.is_compiling() and scaler.is_enabled():
+            self.tell("after_scaler", method, scaler, next(iter([*args, *kwargs.values()]), None))
+        return result
 
     def _wrap_named_clip(self, module: ModuleType) -> None:
         where, _, name = self._settings.named_clip.rpartition(":")
-        if _replace(module, name, functools.partial(self._clip, clips.Clip(where, name))):
+        if wrap(module, name, functools.partial(self._clip, Clip(where, name))):
             self._looks_for_named_clip = False
 
     def _find_named_clip(self) -> None:
         """The script itself is never imported, and a module may be named by its file, so those are looked for."""
         where = self._settings.named_clip.rpartition(":")[0]
         for module in list(sys.modules.values()):
-            own = vars(module) if inspect.ismodule(module) else {}
-            file = Path(own.get("__file__") or "")
-            is_script = own.get("__name__") in ("__main__", "__mp_main__")
-            names = ("__main__", file.stem, getattr(own.get("__spec__"), "name", None))
+            namespace = vars(module) if inspect.ismodule(module) else {}
+            file = Path(namespace.get("__file__") or "")
+            is_script = namespace.get("__name__") in ("__main__", "__mp_main__")
+            names = ("__main__", file.stem, getattr(namespace.get("__spec__"), "name", None))
             is_file = where.endswith(".py") and file.name == Path(where).name and file.resolve() == Path(where)
             if is_file or (is_script and where in names):
                 self._wrap_named_clip(module)

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from clipcheck.capture.clips import Arguments, Clip
+from clipcheck.capture.clips import Clip, Invocation
 from clipcheck.capture.heap import Heap
 from clipcheck.capture.parameters import Parameters, tensors_of
 from clipcheck.recording.rank import initial_weights, snapshots
@@ -125,7 +125,7 @@ class Recorder:
 
     def _stop_if_no_step_comes(self) -> None:
         self._passes += 1
-        if self._passes == _MOST_PASSES_WITHOUT_OPTIMIZER:
+        if self._passes == _MOST_PASSES_WITHOUT_OPTIMIZER and not self._heap.instances(torch.optim.Optimizer):
             self._heap.scan()
             if self._heap.instances(torch.optim.Optimizer):
                 return
@@ -239,17 +239,16 @@ class Recorder:
         if self._step is not None and not self._clip_depth and not self._has_ended:
             self._step.before_clip_by_value()
 
-    def before_clip(self, clip: Clip, arguments: Arguments) -> None:
+    def before_clip(self, clip: Clip, call: Invocation) -> None:
         """A clip is called, perhaps by another."""
         self._clip_depth += 1
         if not self._has_run_backward:
             self._begin_pass()
-        if self._step is not None and arguments:
-            request = clip.read(f"{clip.module}:{clip.name}", arguments)
+        if self._step is not None and call.values:
             if self._clip_depth == 1:
-                self._step.before_clip(request)
+                self._step.before_clip(clip.target, clip.read(call))
             else:
-                self._step.inner_clip(request)
+                self._step.inner_clip(clip.read(call))
 
     def after_clip(self, result: Any) -> None:
         """That call has returned or raised."""
@@ -322,14 +321,15 @@ class Recorder:
         """Earlier steps show how many optimizers there are. In the first, one may still hold gradients."""
         if self._most_updates or self._step is None:
             return self._updates == self._most_updates
-        optimized = [tensor for each in self._heap.instances(torch.optim.Optimizer) for tensor in tensors_of(each)]
+        optimized = [tensor for known in self._heap.instances(torch.optim.Optimizer) for tensor in tensors_of(known)]
         return not self._backward_depth and self._step.has_written(optimized)
 
 
 def _has_gradients(optimizer: Any) -> bool:
     with snapshots.reading():
-        return any(each.grad is not None and stored_values(local(each.grad)).any() for each in tensors_of(optimizer))
+        gradients = [tensor.grad for tensor in tensors_of(optimizer)]
+        return any(stored_values(local(gradient)).any() for gradient in gradients if gradient is not None)
 
 
 def _has_trainable_parameters(module: nn.Module) -> bool:
-    return any(each.requires_grad for each in nn.Module.parameters(module))
+    return any(parameter.requires_grad for parameter in nn.Module.parameters(module))

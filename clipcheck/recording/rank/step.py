@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from clipcheck import torch_private
 from clipcheck.capture import precision
-from clipcheck.capture.clips import Request
+from clipcheck.capture.clips import ClipRequest
 from clipcheck.capture.holders import Holder
 from clipcheck.capture.parameters import Parameters
 from clipcheck.recording.rank import snapshots
@@ -61,7 +61,7 @@ class Step:
         self._norms: Sequence[float] = L2
         self._found_by: Literal["clip", "norm", "backward", ""] = ""
         self._calls: list[_Call] = []
-        self._open: tuple[Request, _Call] | None = None
+        self._open: tuple[ClipRequest, _Call] | None = None
         self._clipped: set[str] = set()
         self._overlap = False
         self._by_hand: NormWatcher | None = None
@@ -115,7 +115,7 @@ class Step:
             self._before = snapshots.of_gradients(holders, self._loss_scale, _USUAL_NORMS, measured_norm=2.0)
             self._found_by, self._norms = "norm", _USUAL_NORMS
 
-    def before_clip(self, request: Request) -> None:
+    def before_clip(self, function: str, request: ClipRequest) -> None:
         """Take the gradients that an outermost clip is given, unless an earlier call has clipped them."""
         self.stop_listening()
         self.has_clip = True
@@ -147,10 +147,10 @@ class Step:
         self._look_for_16_bits(parameters, holders)
         pieces = tuple(self._writer.number(self._before[name].piece) for name in sorted(names) if name in self._before)
         is_given = request.given_norm is not None
-        record = ClipCall(request.function, pieces, max_norm, norm_type, is_given=is_given, loss_scale=carried)
+        record = ClipCall(function, pieces, max_norm, norm_type, is_given=is_given, loss_scale=carried)
         self._open = request, _Call(record, names)
 
-    def inner_clip(self, request: Request) -> None:
+    def inner_clip(self, request: ClipRequest) -> None:
         """A user's own clip that calls a known one shows its max_norm there."""
         if self._open is not None and self._open[1].record.max_norm is None:
             call = self._open[1]

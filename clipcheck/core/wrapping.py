@@ -1,0 +1,35 @@
+"""Replaces a function of a user's job with a wrapper around it."""
+
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from clipcheck.core.importing import after_import
+
+Function = Callable[..., Any]
+
+
+def wrap(module: ModuleType, name: str, wrapper: Function) -> bool:
+    """Have calls of a function, or of a `Class.method`, go to `wrapper(function, ...)`. Return whether it exists."""
+    *path, last = name.split(".")
+    owner: Any = module
+    for part in path:
+        owner = getattr(owner, part, None)
+    attribute: Any = getattr(owner, "__dict__", {}).get(last)
+    is_descriptor = isinstance(attribute, staticmethod | classmethod)
+    function = attribute.__func__ if is_descriptor else attribute
+    if not callable(function):
+        return False
+
+    @functools.wraps(function)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(function, *args, **kwargs)
+
+    setattr(owner, last, type(attribute)(wrapped) if is_descriptor else wrapped)
+    return True
+
+
+def wrap_on_import(module: str, name: str, wrapper: Function) -> None:
+    """Do so as soon as the module is imported, if it ever is."""
+    after_import(module, lambda loaded: wrap(loaded, name, wrapper))
