@@ -31,18 +31,18 @@ def _only_starts_ranks() -> bool:
 
 
 def _hook_into(folder: Path, torch: ModuleType) -> None:
+    where = f"{sys.executable} (torch {torch.__version__})"
     try:
-        _set_up(folder, torch)
+        _set_up(folder, where)
     except Exception as error:  # the job goes on without a recording, and the report says why
-        (folder / "not-loaded.txt").write_text(f"{sys.executable} (torch {torch.__version__}): {error!r}")
+        (folder / "not-loaded.txt").write_text(f"{where}: {error!r}")
 
 
-def _set_up(folder: Path, torch: ModuleType) -> None:
+def _set_up(folder: Path, where: str) -> None:
     """What needs NumPy is imported only now, since a script may first set the variables that NumPy reads."""
     from clipcheck.recording import records
 
     settings = records.settings_of(json.loads((folder / records.LAUNCH_FILE).read_text(encoding="utf-8")))
-    where = f"{sys.executable} (torch {torch.__version__})"
     if settings.device == "sim":
         try:
             sim.install(max(settings.gpus, int(os.environ.get("LOCAL_WORLD_SIZE", "1"))))

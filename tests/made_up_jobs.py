@@ -21,7 +21,7 @@ from clipcheck.core.geometry import PARTIAL, REPLICATE, Place
 from clipcheck.core.pieces import Piece
 from clipcheck.recording import records
 from clipcheck.recording.rank import snapshots
-from clipcheck.recording.rank.writing import Writer
+from clipcheck.recording.rank.writing import RankWriter
 from clipcheck.recording.records import ClipCall, Line, Passes, Process, Update, to_json
 
 SHAPES = {
@@ -50,7 +50,7 @@ def draw(shape, *key):
     return np.random.default_rng(zlib.crc32(repr(key).encode())).normal(size=shape)
 
 
-class RankWriter(Writer):
+class RankWriter(RankWriter):
     def __init__(self, folder, rank, size):
         super().__init__(folder)
         self._stem = folder / f"rank-{rank}-made-up"

@@ -12,11 +12,11 @@ import numpy as np
 from clipcheck.aligning.control import DOUBLED_STEP, PADDED_STEP
 from clipcheck.aligning.records import CALL, MODEL, Array, Feed, store_array
 from clipcheck.aligning.regrouping import Leaves, Samples
-from clipcheck.aligning.streams import LOADER, CannotFeed, Microbatch, Stream, find_streams
+from clipcheck.aligning.streams import LOADER, BatchStream, CannotFeed, SeenMicrobatch, find_streams
 from clipcheck.aligning.trials import Run
 
 
-def streams_of(run: Run, source: str) -> list[Stream]:
+def streams_of(run: Run, source: str) -> list[BatchStream]:
     """Return the streams of a run's recorded steps."""
     return find_streams(run.logs, source, run.recording.steps)
 
@@ -36,13 +36,13 @@ def _read(leaves: Leaves) -> Leaves:
     return {key: leaf.read() if isinstance(leaf, Array) else leaf for key, leaf in leaves.items()}
 
 
-def _reference_keys(theirs: Leaves, own: Leaves) -> dict[str, str]:
+def _reference_keys(job: Leaves, reference: Leaves) -> dict[str, str]:
     """Return the reference's key for each of the job's. Those that only one has are paired in order, by their dtype."""
-    keys = {key: key for key in theirs if key in own}
-    unpaired = [key for key, leaf in own.items() if key not in keys and isinstance(leaf, Array)]
-    for key, leaf in theirs.items():
+    keys = {key: key for key in job if key in reference}
+    unpaired = [key for key, leaf in reference.items() if key not in keys and isinstance(leaf, Array)]
+    for key, leaf in job.items():
         if key not in keys and isinstance(leaf, Array):
-            alike = [other for other in unpaired if own[other].dtype == leaf.dtype]
+            alike = [other for other in unpaired if reference[other].dtype == leaf.dtype]
             if alike:
                 keys[key] = alike[0]
                 unpaired.remove(alike[0])
@@ -60,19 +60,20 @@ class Feeder:
     """
 
     def __init__(
-        self, job: Sequence[Stream], reference: Sequence[Stream], source: str, cp_indices: Sequence[int]
+        self, job: Sequence[BatchStream], reference: Sequence[BatchStream], source: str, cp_indices: Sequence[int]
     ) -> None:
         self.source, self._reference = source, reference
         self.steps = sorted(set.intersection(*(set(stream.steps) for stream in job)))
         if not self.steps or not all(stream.steps for stream in reference):
             raise CannotFeed("no step has a batch on every rank")
-        first = self._own_microbatches(self.steps[0])[0]
+        first = self._reference_microbatches(self.steps[0])[0]
         keys = _reference_keys(job[0].steps[self.steps[0]][0].leaves, first.leaves)
         self._streams: list[dict[int, list[Leaves]]] = []
         for stream in job:
-            self._streams.append({step: [_renamed(each, keys) for each in stream.steps[step]] for step in self.steps})
-        self._own = [_read(each.leaves) for step in self.steps for each in self._own_microbatches(step)]
-        self._samples = Samples(self._all_batches(), self._own)
+            self._streams.append({step: [_renamed(batch, keys) for batch in stream.steps[step]] for step in self.steps})
+        self._replaced = [_read(batch.leaves) for step in self.steps for batch in self._reference_microbatches(step)]
+        """The batches that the reference had by itself."""
+        self._samples = Samples(self._all_batches(), self._replaced)
         self.has_guessed_order = False
         """Whether ranks hold parts of each sequence, and nothing says in which order."""
         self._join_sequences([cp_indices[stream.ranks[0]] for stream in job])
@@ -83,9 +84,9 @@ class Feeder:
         """By step, how many times as many samples the reference is fed as it would have had."""
         self._dealt = {step: self._deal(step, step) for step in self.steps}
         for step, batches in self._dealt.items():
-            self._compare_with_own(step, batches)
+            self._compare_with_reference(step, batches)
 
-    def _own_microbatches(self, step: int) -> list[Microbatch]:
+    def _reference_microbatches(self, step: int) -> list[SeenMicrobatch]:
         return [microbatch for stream in self._reference for microbatch in stream.microbatches(step)]
 
     def _all_batches(self) -> list[Leaves]:
@@ -94,11 +95,11 @@ class Feeder:
     def _join_sequences(self, cp_indices: list[int]) -> None:
         """Ranks split the sequence if all of the reference's batches are the same multiple of the job's in length."""
         main = self._samples.main
-        lengths = [{batch[main].shape[1:2] for batch in each} for each in (self._own, self._all_batches())]
-        if any(len(each) > 1 or each == {()} for each in lengths):
+        reference_lengths = {batch[main].shape[1:2] for batch in self._replaced}
+        job_lengths = {batch[main].shape[1:2] for batch in self._all_batches()}
+        if any(len(lengths) > 1 or lengths == {()} for lengths in (reference_lengths, job_lengths)):
             return
-        ((own_length,),), ((length,),) = lengths
-        count, rest = divmod(own_length, length)
+        count, rest = divmod(reference_lengths.pop()[0], job_lengths.pop()[0])
         if count < 2 or rest or len(self._streams) % count:
             return
         if len(set(cp_indices)) != count:
@@ -115,25 +116,25 @@ class Feeder:
                     joined[step].append(whole)
                     self.has_guessed_order |= not is_sure
             self._streams.append(joined)
-        self._samples = Samples(self._all_batches(), self._own)
+        self._samples = Samples(self._all_batches(), self._replaced)
 
-    def _own_sizes(self, step: int) -> list[int]:
-        return [self._samples.count(_read(microbatch.leaves)) for microbatch in self._own_microbatches(step)]
+    def _reference_sizes(self, step: int) -> list[int]:
+        return [self._samples.count(_read(microbatch.leaves)) for microbatch in self._reference_microbatches(step)]
 
-    def _deal(self, job_step: int, own_step: int) -> list[Leaves]:
+    def _deal(self, job_step: int, reference_step: int) -> list[Leaves]:
         """Each rank's first microbatch comes before any rank's second, as they do in time."""
         turns = itertools.zip_longest(*(stream[job_step] for stream in self._streams))
         batches = [batch for turn in turns for batch in turn if batch is not None]
-        return self._samples.regroup(batches, self._own_sizes(own_step))
+        return self._samples.regroup(batches, self._reference_sizes(reference_step))
 
-    def _compare_with_own(self, step: int, batches: Sequence[Leaves]) -> None:
-        self.growth[step] = sum(map(self._samples.count, batches)) / sum(self._own_sizes(step))
+    def _compare_with_reference(self, step: int, batches: Sequence[Leaves]) -> None:
+        self.growth[step] = sum(map(self._samples.count, batches)) / sum(self._reference_sizes(step))
         if self.source != MODEL:
             return
-        for microbatch, batch in zip(self._own_microbatches(step), batches, strict=True):
-            own = _read(microbatch.leaves)
+        for microbatch, batch in zip(self._reference_microbatches(step), batches, strict=True):
+            replaced = _read(microbatch.leaves)
             weighs_the_loss = any(not key.startswith(CALL) and leaf.dtype.kind == "f" for key, leaf in batch.items())
-            self.may_mislead |= weighs_the_loss or self._samples.fill(own) != self._samples.fill(own | batch)
+            self.may_mislead |= weighs_the_loss or self._samples.fill(replaced) != self._samples.fill(replaced | batch)
 
     @property
     def is_resized(self) -> bool:
@@ -160,7 +161,7 @@ class Feeder:
         return feed
 
     def _add(self, feed: Feed, store: Path, step: int, batches: Sequence[Leaves]) -> None:
-        for microbatch, batch in zip(self._own_microbatches(step), batches, strict=True):
+        for microbatch, batch in zip(self._reference_microbatches(step), batches, strict=True):
             stored: dict[str, Any] = {}
             for key, leaf in batch.items():
                 stored[key] = store_array(store, leaf) if isinstance(leaf, np.ndarray) else leaf
@@ -169,5 +170,5 @@ class Feeder:
                     feed.setdefault((rank, source, index), {})[path] = stored[key]
 
 
-def _renamed(microbatch: Microbatch, keys: dict[str, str]) -> Leaves:
+def _renamed(microbatch: SeenMicrobatch, keys: dict[str, str]) -> Leaves:
     return {keys[key]: leaf for key, leaf in _read(microbatch.leaves).items() if key in keys}

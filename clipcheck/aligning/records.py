@@ -97,7 +97,7 @@ class OtherState:
 
 
 @dataclass(frozen=True)
-class Batch:
+class SeenBatch:
     """Data that a DataLoader yielded, or that entered the model or its loss."""
 
     source: str
@@ -136,7 +136,7 @@ class Trouble:
     error: str
 
 
-Event = KeptWeights | KeptBuffers | OtherState | Batch | Trained | LoadedLate | Trouble
+Event = KeptWeights | KeptBuffers | OtherState | SeenBatch | Trained | LoadedLate | Trouble
 Feed = dict[tuple[int, str, int], dict[str, Any]]
 """The leaves that replace those of a batch, by its rank, source and index."""
 Weights = dict[int, dict[tuple[int, str], list[KeptPiece]]]

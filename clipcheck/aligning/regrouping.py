@@ -1,6 +1,6 @@
 """Deals the samples of some microbatches into others, of other sizes.
 
-Samples lie along the first dim. An array whose first dim is a multiple of theirs, as that of flattened labels is, has
+Samples lie along the first dim. An array whose first dim is a multiple of job, as that of flattened labels is, has
 that many entries for each.
 """
 
@@ -45,22 +45,23 @@ def _is_mask(arrays: Sequence[np.ndarray]) -> bool:
 class Samples:
     """Knows, from all the batches of both runs, which leaves belong to samples, and how they are padded."""
 
-    def __init__(self, theirs: Sequence[Leaves], own: Sequence[Leaves]) -> None:
-        self._batches = [*theirs, *own]
-        keys = [key for key in theirs[0] if len(_arrays(theirs, key)) == len(theirs) and _arrays(own, key)]
+    def __init__(self, job: Sequence[Leaves], reference: Sequence[Leaves]) -> None:
+        self._batches = [*job, *reference]
+        keys = [key for key in job[0] if len(_arrays(job, key)) == len(job) and _arrays(reference, key)]
         if not keys:
             raise CannotFeed("its batches and the reference's have no tensor in common")
-        varying = [key for key in keys if not (_is_constant(_arrays(theirs, key)) and _is_constant(_arrays(own, key)))]
-        self.main = min(varying or keys, key=lambda key: theirs[0][key].ndim < 2)
+        constant = {key for key in keys if _is_constant(_arrays(job, key)) and _is_constant(_arrays(reference, key))}
+        varying = [key for key in keys if key not in constant]
+        self.main = min(varying or keys, key=lambda key: job[0][key].ndim < 2)
         """The key of the input, whose first dim counts the samples."""
         self._keys = []
         for key in keys:
             divides = all(len(batch[key]) % self.count(batch) == 0 for batch in self._batches if key in batch)
-            has_equal_rows = _is_constant(list(theirs[0][key]))
+            has_equal_rows = _is_constant(list(job[0][key]))
             if divides and (key in varying or key == self.main or has_equal_rows):
                 self._keys.append(key)
-        self._flat = {key for key in self._keys if any(len(each[key]) != self.count(each) for each in theirs)}
-        self._lists = [key for key in theirs[0] if all(self._has_one_for_each(each, key) for each in theirs)]
+        self._flat = {key for key in self._keys if any(len(batch[key]) != self.count(batch) for batch in job)}
+        self._lists = [key for key in job[0] if all(self._has_one_for_each(batch, key) for batch in job)]
         self._counters = self._find_counters()
         self._strays = [key for key in varying if key not in self._keys and key not in self._counters]
         self.has_padded = False
@@ -126,7 +127,7 @@ class Samples:
         for key in self._keys:
             arrays = [self._by_sample(batch, key)[rows] for batch, rows in parts]
             shape = [max(sizes) for sizes in zip(*(array.shape[1:] for array in arrays), strict=True)]
-            gathered[key] = self._as_given(np.concatenate([self._padded(each, shape, key) for each in arrays]), key)
+            gathered[key] = self._as_given(np.concatenate([self._padded(part, shape, key) for part in arrays]), key)
         for key in self._lists:
             gathered[key] = [item for batch, rows in parts for item in batch[key][rows]]
         for key, (counted, count) in self._counters.items():
@@ -134,21 +135,21 @@ class Samples:
             gathered[key] = np.full_like(given, total) if isinstance(given, np.ndarray) else total
         return gathered
 
-    def regroup(self, batches: Sequence[Leaves], own_sizes: Sequence[int]) -> list[Leaves]:
+    def regroup(self, batches: Sequence[Leaves], sizes: Sequence[int]) -> list[Leaves]:
         """Return the samples in one batch for each of the reference's, whose sizes they keep if they can."""
-        if len(batches) == len(own_sizes):
+        if len(batches) == len(sizes):
             return list(batches)
         if self._strays:
             raise CannotFeed(
-                f"it has {len(batches)} microbatches in a step and the reference {len(own_sizes)}, and they cannot be "
+                f"it has {len(batches)} microbatches in a step and the reference {len(sizes)}, and they cannot be "
                 f"regrouped, since `{self._strays[0]}` has no entry for each sample"
             )
         left = collections.deque((batch, 0) for batch in batches)
         total = sum(map(self.count, batches))
-        if total != sum(own_sizes) and total % len(own_sizes):
-            raise CannotFeed(f"its {total} samples cannot be dealt evenly into {len(own_sizes)} microbatches")
+        if total != sum(sizes) and total % len(sizes):
+            raise CannotFeed(f"its {total} samples cannot be dealt evenly into {len(sizes)} microbatches")
         regrouped = []
-        for size in own_sizes if total == sum(own_sizes) else [total // len(own_sizes)] * len(own_sizes):
+        for size in sizes if total == sum(sizes) else [total // len(sizes)] * len(sizes):
             parts = []
             while size:
                 batch, start = left.popleft()
@@ -171,7 +172,7 @@ class Samples:
         padded = dict(batch)
         for key in self._keys:
             array = self._by_sample(batch, key)
-            if len({each.shape[1:] for each in self._all_by_sample(key)}) > 1:
+            if len({seen.shape[1:] for seen in self._all_by_sample(key)}) > 1:
                 shape = [longer if size == length else size for size in array.shape[1:]]
                 padded[key] = self._as_given(self._padded(array, shape, key), key)
         return padded

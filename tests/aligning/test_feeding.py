@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from clipcheck.aligning.feeding import Feeder
-from clipcheck.aligning.records import CALL, MODEL, Array, Batch, Trained, store_array
+from clipcheck.aligning.records import CALL, MODEL, Array, SeenBatch, Trained, store_array
 from clipcheck.aligning.regrouping import Samples
 from clipcheck.aligning.streams import LOADER, CannotFeed, find_streams
 
@@ -23,9 +23,9 @@ class Log(list):
         self.folder, self.backwards = folder, 0
 
     def add(self, source, step, leaves, **fields):
-        index = sum(isinstance(event, Batch) and event.source == source for event in self)
+        index = sum(isinstance(event, SeenBatch) and event.source == source for event in self)
         stored = {path: store_array(self.folder, np.asarray(leaf)) for path, leaf in leaves.items()}
-        self.append(Batch(source, index, step, stored, backwards=self.backwards, **fields))
+        self.append(SeenBatch(source, index, step, stored, backwards=self.backwards, **fields))
         return index
 
     def train(self, step, tokens, labels=None):

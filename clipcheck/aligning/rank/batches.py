@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from clipcheck import torch_private
 from clipcheck.aligning.rank import trees
-from clipcheck.aligning.records import CALL, MODEL, Array, Batch, Event, Instructions, Trained, store_array
+from clipcheck.aligning.records import CALL, MODEL, Array, Event, Instructions, SeenBatch, Trained, store_array
 from clipcheck.capture.tensors import own_rank
 
 _MOST_BATCHES_AHEAD, _MOST_BYTES_AHEAD = 1024, 1 << 30
@@ -108,7 +108,7 @@ class Batches:
             leaves: dict[str, Any] = {}
             if keeps:
                 trees.map_leaves(functools.partial(self._keep, leaves), tree, with_plain)
-            self._log(Batch(source, index, step, leaves if keeps else None, backwards=self.backwards, **fields))
+            self._log(SeenBatch(source, index, step, leaves if keeps else None, backwards=self.backwards, **fields))
         fed = self._instructions.feed.get((own_rank(), source, index))
         return trees.map_leaves(functools.partial(_replace, fed), tree, with_plain) if fed else tree
 

@@ -82,10 +82,10 @@ def to_numpy(values: Tensor | np.ndarray) -> np.ndarray:
     return values.detach().to("cpu", torch.float32 if is_narrow else values.dtype).numpy()
 
 
-def like(own: Any, values: np.ndarray) -> Any:
+def like(leaf: Any, values: np.ndarray) -> Any:
     """Return the values in the kind, dtype and device of the leaf that they replace, and with as many dims."""
-    if values.ndim != own.ndim:
-        values = values.reshape(-1, *own.shape[1:])
-    if isinstance(own, np.ndarray):
-        return values.astype(own.dtype)
-    return torch.from_numpy(np.array(values)).to(own.device, own.dtype)
+    if values.ndim != leaf.ndim:
+        values = values.reshape(-1, *leaf.shape[1:])
+    if isinstance(leaf, np.ndarray):
+        return values.astype(leaf.dtype)
+    return torch.from_numpy(np.array(values)).to(leaf.device, leaf.dtype)

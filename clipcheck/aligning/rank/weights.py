@@ -68,7 +68,7 @@ def load(holders: Iterable[Holder], kept: dict[tuple[int, str], list[KeptPiece]]
 
     def whole_of(piece: Piece) -> np.ndarray | None:
         pieces = kept.get((own_rank(), piece.name))
-        return regions.assemble([(each.piece, each.values.read()) for each in pieces]) if pieces else None
+        return regions.assemble([(part.piece, part.values.read()) for part in pieces]) if pieces else None
 
     initial_weights.load(holders, whole_of)
 

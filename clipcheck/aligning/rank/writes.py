@@ -74,7 +74,7 @@ class _Tree:
     def __init__(self, root: Path, launch: Path) -> None:
         self._root, self._temporary = str(root), tempfile.gettempdir()
         caches = [*filter(None, map(os.environ.get, _CACHE_VARIABLES)), *_CACHES]
-        self._free = {str(root.parent.parent), str(launch), *(str(Path(each).expanduser()) for each in caches)}
+        self._free = {str(root.parent.parent), str(launch), *(str(Path(cache).expanduser()) for cache in caches)}
         self._started = min((path.stat().st_mtime for path in root.parent.glob("*")), default=time.time())
         self.is_training = False
 
@@ -82,7 +82,7 @@ class _Tree:
         """The marks lie on disk, so that all ranks agree on them."""
         if not _exists(f"{self._root}/removed"):
             return False
-        return any(_exists(f"{self._root}/removed{each}.removed") for each in (real, *Path(real).parents))
+        return any(_exists(f"{self._root}/removed{path}.removed") for path in (real, *Path(real).parents))
 
     def _note_removed(self, real: str) -> None:
         mark = Path(f"{self._root}/removed{real}.removed")

@@ -23,7 +23,7 @@ from clipcheck.capture.frameworks import pytorch
 from clipcheck.core.importing import after_import
 from clipcheck.core.wrapping import Function, wrap, wrap_on_import
 from clipcheck.recording.rank.parking import park
-from clipcheck.recording.rank.writing import Writer
+from clipcheck.recording.rank.writing import RankWriter
 from clipcheck.recording.records import REFUSED_FILE, Settings
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class Hooks:
         os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
-        self._writer = Writer(self._folder)
+        self._writer = RankWriter(self._folder)
         self._recorder: Recorder | None = None
         self._has_failed = False
 

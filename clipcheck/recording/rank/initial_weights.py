@@ -13,7 +13,7 @@ from clipcheck.capture.holders import Held, Holder
 from clipcheck.capture.parameters import Parameters
 from clipcheck.core import regions
 from clipcheck.core.pieces import Piece
-from clipcheck.recording.rank.writing import Writer
+from clipcheck.recording.rank.writing import RankWriter
 from clipcheck.recording.records import NAMES_FILE, Kept, Line
 
 _CPU = torch.device("cpu")
@@ -23,7 +23,7 @@ def _weights(parameters: Parameters) -> list[Held]:
     return [held for holder in parameters for held in holder.weights()]
 
 
-def keep(parameters: Parameters, writer: Writer) -> None:
+def keep(parameters: Parameters, writer: RankWriter) -> None:
     """Write this rank's weights whole. Master weights come last, so that a reader prefers them."""
     kept = []
     for piece, values, _ in _weights(parameters):

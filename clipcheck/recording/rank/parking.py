@@ -10,13 +10,13 @@ import time
 from pathlib import Path
 from typing import NoReturn
 
-from clipcheck.recording.rank.writing import Writer
+from clipcheck.recording.rank.writing import RankWriter
 from clipcheck.recording.records import ENDING_FILE, LAUNCH_FILE
 
 _SILENT_SECONDS = 120
 
 
-def park(writer: Writer) -> NoReturn:
+def park(writer: RankWriter) -> NoReturn:
     """Wait to be stopped. Ending here would break the collectives of ranks that are still in the last step."""
     try:
         _flush_files()
@@ -30,7 +30,7 @@ def park(writer: Writer) -> NoReturn:
 
 def _flush_files() -> None:
     """The script's logs keep what it has written so far."""
-    files = [each for each in gc.get_objects() if type(each) in (io.TextIOWrapper, io.BufferedWriter)]
+    files = [thing for thing in gc.get_objects() if type(thing) in (io.TextIOWrapper, io.BufferedWriter)]
     for file in (sys.stdout, sys.stderr, *files):
         with contextlib.suppress(OSError, ValueError, AttributeError):
             file.flush()

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from clipcheck import torch_private
 from clipcheck.capture import precision
 from clipcheck.capture.summarising import mix
+from clipcheck.capture.tensors import dtype_name
 from clipcheck.core.floats import FORMATS, NAMES
 from clipcheck.recording.records import Passes
 
@@ -49,7 +50,7 @@ def _note_trimmed(passes: Passes, ids: np.ndarray) -> None:
 
 def _may_stall(layer: nn.LayerNorm, given: Tensor) -> bool:
     """torch's CPU kernel adds each row's gradient in the input's dtype. Past 2^digits rows, a term changes nothing."""
-    dtype = NAMES.get(str(given.dtype).removeprefix("torch."), "")
+    dtype = dtype_name(given)
     if given.device.type != "cpu" or dtype not in ("bf16", "fp16"):
         return False
     return torch_private.local(given).numel() > 2 ** FORMATS[dtype].digits * math.prod(layer.normalized_shape)
@@ -57,7 +58,7 @@ def _may_stall(layer: nn.LayerNorm, given: Tensor) -> bool:
 
 def graph_nodes(outputs: Iterable[Any]) -> Iterator[Any]:
     """Yield each node of the autograd graph that leads to some outputs."""
-    pending = [each.grad_fn for each in outputs if isinstance(each, Tensor) and each.grad_fn is not None]
+    pending = [output.grad_fn for output in outputs if isinstance(output, Tensor) and output.grad_fn is not None]
     seen = set(pending)
     while pending:
         node = pending.pop()
@@ -97,7 +98,7 @@ class PassWatcher:
         given = args[0] if args else None
         if isinstance(module, nn.LayerNorm) and isinstance(given, Tensor) and _may_stall(module, given):
             self.stalling_layers.add(id(module))
-        if isinstance(given, Tensor) and not given.is_floating_point() and "weight" in dict(_own_parameters(module)):
+        if isinstance(given, Tensor) and not given.is_floating_point() and _has_weight(module):
             self._note_input(given, getattr(module, "padding_idx", None))
 
     def leave_model(self, model: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
@@ -121,7 +122,7 @@ class PassWatcher:
                 return  # these are positions
             rows = (row for row in ids)
         self._has_input, bag = True, 0
-        for row in (each.numpy().astype(np.int64) for each in rows):
+        for row in (tensor.numpy().astype(np.int64) for tensor in rows):
             kept = row[(row != 0) & (row != (padding or 0))]
             if kept.size:
                 self.passes.rows.append(_hash(kept))
@@ -138,7 +139,7 @@ class PassWatcher:
         for node in graph_nodes(outputs):
             names.add(name := node.name())
             results = torch_private.forward_results(node)
-            dtypes.update(str(each.dtype) for each in results)
+            dtypes.update(str(result.dtype) for result in results)
             if name.startswith("LogSoftmax"):
                 softmaxes.append((np.prod(results[0].shape), node))
             is_on_gpu = bool(results) and precision.is_real_gpu(results[0].device)
@@ -151,7 +152,7 @@ class PassWatcher:
         self.passes.has_kinks |= any(name.startswith(_KINKS + _ROUTING) for name in names)
         self.is_opaque |= any(name.startswith("CompiledFunction") for name in names)
         if softmaxes:
-            max(softmaxes, key=lambda each: each[0])[1].register_prehook(self._note_token_weight)
+            max(softmaxes, key=lambda softmax: softmax[0])[1].register_prehook(self._note_token_weight)
 
     def _note_token_weight(self, gradients: Sequence[Tensor | None]) -> None:
         """The gradient of the log-probabilities is minus a token's weight at its target, and zero elsewhere."""
@@ -162,7 +163,6 @@ class PassWatcher:
                 self.passes.token_weights.append((weight, -float(values.sum())))
 
 
-def _own_parameters(module: nn.Module) -> Iterator[tuple[str, Any]]:
-    yield from nn.Module.named_parameters(module, recurse=False)
-    if isinstance(module, nn.Embedding):  # FSDP1 turns its weight into a plain attribute
-        yield "weight", None
+def _has_weight(module: nn.Module) -> bool:
+    """FSDP1 turns an embedding's weight into a plain attribute."""
+    return isinstance(module, nn.Embedding) or "weight" in dict(nn.Module.named_parameters(module, recurse=False))

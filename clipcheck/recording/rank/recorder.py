@@ -20,8 +20,8 @@ from clipcheck.capture.parameters import Parameters, tensors_of
 from clipcheck.recording.rank import initial_weights, snapshots
 from clipcheck.recording.rank.parking import park
 from clipcheck.recording.rank.returned import as_number
-from clipcheck.recording.rank.step import Step
-from clipcheck.recording.rank.writing import Writer
+from clipcheck.recording.rank.step import StepRecorder
+from clipcheck.recording.rank.writing import RankWriter
 from clipcheck.recording.records import FIRST_STEPS, UNRECORDED_FILE, Line, Settings
 from clipcheck.torch_private import local, stored_values
 
@@ -34,7 +34,9 @@ _MOST_PASSES_WITHOUT_OPTIMIZER, _MOST_PASSES_IN_A_STEP = 20, 2048
 class Recorder:
     """Each public method is an event, which `Hooks` passes on."""
 
-    def __init__(self, settings: Settings, writer: Writer, watch_modules: Callable[[bool], None], tell: Any) -> None:
+    def __init__(
+        self, settings: Settings, writer: RankWriter, watch_modules: Callable[[bool], None], tell: Any
+    ) -> None:
         self._settings, self._writer, self._watch_modules, self._tell = settings, writer, watch_modules, tell
         self._heap = Heap()
         self._parameters: Parameters | None = None
@@ -50,7 +52,7 @@ class Recorder:
         self._is_training = False
         """Whether the outermost module that is running takes part in a step."""
         self._scaler: Callable[[], Any] = lambda: None
-        self._step: Step | None = Step(1, writer, self._find)
+        self._step: StepRecorder | None = StepRecorder(1, writer, self._find)
         self._thread = threading.get_ident()
         self._module_depth = self._backward_depth = self._clip_depth = 0
         self._before_consuming: Callable[[int, Parameters], None] = lambda step, parameters: None
@@ -121,7 +123,7 @@ class Recorder:
         self._has_ended, self._passes = False, 0
         self._updates, self._most_updates = 0, max(self._updates, self._most_updates)
         if self._is_wanted(self._number):
-            self._step = Step(self._number, self._writer, self._find)
+            self._step = StepRecorder(self._number, self._writer, self._find)
 
     def _stop_if_no_step_comes(self) -> None:
         self._passes += 1

@@ -10,7 +10,7 @@ import torch
 from clipcheck import torch_private
 from clipcheck.capture.holders import Held, Holder
 from clipcheck.capture.summarising import Summariser, Summary, is_constant
-from clipcheck.recording.rank.writing import Writer
+from clipcheck.recording.rank.writing import RankWriter
 from clipcheck.recording.records import Block, row_type
 
 Snapshot = dict[str, Summary]
@@ -88,7 +88,7 @@ def _torch_error(gradient: torch.Tensor, p: float, norm: float) -> float:
     return error if error < 0.1 else 0.0  # the tensor holds more than its pieces, such as averaged Partial terms
 
 
-def write_block(writer: Writer, summaries: Sequence[Summary]) -> Block:
+def write_block(writer: RankWriter, summaries: Sequence[Summary]) -> Block:
     """Write summaries, with the powers that they all have."""
     norms = [p for p in (summaries[0].powers if summaries else L2) if all(p in each.powers for each in summaries)]
     is_wide = any(each.piece.dtype == "fp64" for each in summaries)

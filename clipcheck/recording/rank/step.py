@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
 
 from clipcheck import torch_private
 from clipcheck.capture import precision
@@ -21,7 +22,7 @@ from clipcheck.recording.rank.by_hand import NormWatcher
 from clipcheck.recording.rank.passes import PassWatcher
 from clipcheck.recording.rank.returned import LoggedNorms, as_number, read_norm
 from clipcheck.recording.rank.snapshots import L2, Snapshot
-from clipcheck.recording.rank.writing import Writer
+from clipcheck.recording.rank.writing import RankWriter
 from clipcheck.recording.records import ClipCall, LateClip, Line, Logged, Update
 
 _USUAL_NORMS = (2.0, 1.0, math.inf)
@@ -34,10 +35,10 @@ class _Call:
     names: set[str]
 
 
-class Step:
+class StepRecorder:
     """What is known of a step so far. A parameter is written when its optimizer has updated it."""
 
-    def __init__(self, number: int, writer: Writer, find: Callable[[Sequence[Tensor]], Parameters]) -> None:
+    def __init__(self, number: int, writer: RankWriter, find: Callable[[Sequence[Tensor]], Parameters]) -> None:
         self.number, self._writer, self._find = number, writer, find
         self.watcher = PassWatcher()
         self.norm_type: float | None = None
@@ -97,10 +98,10 @@ class Step:
     def before_reduction(self, args: Sequence[Any]) -> None:
         """The job may be about to compute a norm of its gradients by hand."""
         if self._by_hand is not None and self._by_hand.may_be_of_gradients(args):
-            self._by_hand.take(
-                lambda: self._find(()).with_gradients(),
-                lambda holders: snapshots.of_gradients(holders, self._loss_scale, _USUAL_NORMS, measured_norm=2.0),
-            )
+            self._by_hand.take(lambda: self._find(()).with_gradients(), self._with_usual_norms)
+
+    def _with_usual_norms(self, holders: Sequence[Holder]) -> Snapshot:
+        return snapshots.of_gradients(holders, self._loss_scale, _USUAL_NORMS, measured_norm=2.0)
 
     def _settle_hand_written_clip(self) -> None:
         by_hand, self._by_hand = self._by_hand, None
@@ -111,8 +112,7 @@ class Step:
         """Take the gradients, unless a clip already has. Like one that is written by hand, it shows no norm."""
         if self._found_by in ("", "backward"):
             self.stop_listening()
-            holders = self._find(()).with_gradients()
-            self._before = snapshots.of_gradients(holders, self._loss_scale, _USUAL_NORMS, measured_norm=2.0)
+            self._before = self._with_usual_norms(self._find(()).with_gradients())
             self._found_by, self._norms = "norm", _USUAL_NORMS
 
     def before_clip(self, function: str, request: ClipRequest) -> None:
@@ -121,8 +121,8 @@ class Step:
         self.has_clip = True
         parameters = self._find(request.parameters or ())
         holders = parameters.with_gradients() if request.parameters is None else parameters.of(request.parameters)
-        given = [each for each in holders if each.gradient is not None]
-        holders = [each for each in given if self._written.isdisjoint(each.names)]
+        given = [holder for holder in holders if holder.gradient is not None]
+        holders = [holder for holder in given if self._written.isdisjoint(holder.names)]
         names = {name for holder in holders for name in holder.names}
         max_norm, norm_type = as_number(request.max_norm), as_number(request.norm_type) or self.norm_type
         if given and not names and self._found_by != "clip" and max_norm is not None and norm_type in (None, 2):
@@ -181,13 +181,14 @@ class Step:
 
     def _look_for_16_bits(self, parameters: Parameters, holders: Sequence[Holder]) -> None:
         """Compiled code and DDP's communication hooks may round to 16 bits where no hook sees it."""
-        wrappers = [each for each in parameters.modules if isinstance(each, nn.parallel.DistributedDataParallel)]
+        wrappers = [module for module in parameters.modules if isinstance(module, DistributedDataParallel)]
         if self.watcher.is_opaque or any(map(torch_private.has_communication_hook, wrappers)):
-            gradients = [torch_private.local(each.gradient) for each in holders if each.gradient is not None]
             ranks = dist.get_world_size() if dist.is_initialized() else 1
-            votes = [
-                precision.came_from_16_bits(each, ranks) for each in gradients if each.ndim > 1 and not each.is_sparse
-            ]
+            votes = []
+            for holder in holders:
+                gradient = None if holder.gradient is None else torch_private.local(holder.gradient)
+                if gradient is not None and gradient.ndim > 1 and not gradient.is_sparse:
+                    votes.append(precision.came_from_16_bits(gradient, ranks))
             if votes.count(True) > votes.count(False):
                 self.watcher.note_dtypes(["bf16"])
 
@@ -206,7 +207,7 @@ class Step:
 
     def after_update(self, tensors: Sequence[Tensor], has_trained: bool, with_frozen: bool) -> bool:
         """Write what the optimizer has updated, and return whether any update so far has changed a weight."""
-        holders = [self._updating.pop(id(each)) for each in tensors if id(each) in self._updating]
+        holders = [self._updating.pop(id(tensor)) for tensor in tensors if id(tensor) in self._updating]
         if tensors and not holders and self._written:
             return has_trained
         has_trained = has_trained or snapshots.has_changed(holders, self._first_weights)
@@ -217,20 +218,21 @@ class Step:
         weights = [self._weights.pop(name) for name in names if name in self._weights]
         consumed = [self._consumed.pop(name) for name in names if name in self._consumed]
         if with_frozen and not self._written:
-            frozen = [each for each in parameters if not (each.tensor.requires_grad or each.is_master)]
-            weights += snapshots.of_weights(each for each in frozen if each not in holders).values()
+            frozen = [holder for holder in parameters if not (holder.tensor.requires_grad or holder.is_master)]
+            weights += snapshots.of_weights(holder for holder in frozen if holder not in holders).values()
         self._written.update(names)
-        self.watcher.note_dtypes([*precision.declared_dtypes(parameters.modules), *(s.piece.dtype for s in consumed)])
-        layers = [each for each in parameters.modules if id(each) in self.watcher.stalling_layers]
+        pieces = [summary.piece for summary in consumed]
+        self.watcher.note_dtypes([*precision.declared_dtypes(parameters.modules), *(piece.dtype for piece in pieces)])
+        layers = [module for module in parameters.modules if id(module) in self.watcher.stalling_layers]
         stalling = parameters.of(tensor for layer in layers for tensor in nn.Module.parameters(layer))
         stalled = {name for holder in stalling for name in holder.names}
         self._write(
             names,
-            device=next((torch_private.local(each).device.type for each in tensors), ""),
+            device=next((torch_private.local(tensor).device.type for tensor in tensors), ""),
             weights=snapshots.write_block(self._writer, weights),
             consumed=snapshots.write_block(self._writer, consumed),
             has_trained=has_trained,
-            stalled=tuple(self._writer.number(each.piece) for each in consumed if each.piece.name in stalled),
+            stalled=tuple(self._writer.number(piece) for piece in pieces if piece.name in stalled),
         )
         return has_trained
 

@@ -18,7 +18,7 @@ from clipcheck.recording.records import Line, Process, to_json
 from clipcheck.runners.introspection import backend_name
 
 
-class Writer:
+class RankWriter:
     """Appends to the files of this process, which are made when there is first something to write."""
 
     def __init__(self, folder: Path) -> None:
@@ -57,7 +57,7 @@ class Writer:
     def write(self, line: Line) -> None:
         """Append a line, after the pieces that have been numbered since the last."""
         lines = [Line(pieces=self._unwritten), line] if self._unwritten else [line]
-        self._append(".jsonl", (to_json(each).encode() for each in lines))
+        self._append(".jsonl", (to_json(entry).encode() for entry in lines))
         self._unwritten = []
 
     def mark(self, state: str) -> None:
