@@ -13,9 +13,9 @@ from pathlib import Path
 
 import numpy as np
 
+from clipcheck.core import recording_format as records
 from clipcheck.core.pieces import SIDE, Piece
-from clipcheck.recording import records
-from clipcheck.recording.records import Block, ClipCall, Line, Passes, Process, Update, to_json
+from clipcheck.core.recording_format import Block, ClipCall, Line, Passes, Process, Update, to_json
 
 PARAMS, FSDP, TP, STEPS = 1000, 32, 8, 3
 _WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from clipcheck.cli import main; sys.exit(main())"

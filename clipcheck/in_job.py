@@ -39,7 +39,7 @@ def _hook_into(folder: Path, torch: ModuleType) -> None:
 
 def _set_up(folder: Path, torch: ModuleType) -> None:
     """What needs NumPy is imported only now, since a script may first set the variables that NumPy reads."""
-    from clipcheck.recording import records
+    from clipcheck.core import recording_format as records
 
     settings = records.settings_of(json.loads((folder / records.LAUNCH_FILE).read_text(encoding="utf-8")))
     where = f"{sys.executable} (torch {torch.__version__})"

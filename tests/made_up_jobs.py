@@ -15,14 +15,15 @@ import torch
 from clipcheck import cli
 from clipcheck.capture import positions
 from clipcheck.capture.summarising import Summariser
+from clipcheck.core import recording_format as records
 from clipcheck.core import regions
+from clipcheck.core.endings import Ending
 from clipcheck.core.floats import FORMATS, round_to
 from clipcheck.core.geometry import PARTIAL, REPLICATE, Place
 from clipcheck.core.pieces import Piece
-from clipcheck.recording import records
+from clipcheck.core.recording_format import ClipCall, Line, Passes, Process, Update, to_json
 from clipcheck.recording.rank import snapshots
 from clipcheck.recording.rank.writing import Writer
-from clipcheck.recording.records import ClipCall, Line, Passes, Process, Update, to_json
 
 SHAPES = {
     "embed.weight": (23, 12),
@@ -138,7 +139,7 @@ class Job:
         launch.mkdir(parents=True)
         settings = records.Settings(self.steps)
         (launch / "launch.json").write_text(to_json(records.Launch(1, "", ("train",), "", "node", "", settings)))
-        (launch / "ending.json").write_text(to_json(records.Ending(self.ending, int(self.ending == "failed"))))
+        (launch / "ending.json").write_text(to_json(Ending(self.ending, int(self.ending == "failed"))))
         wheres = [
             dict(zip(self.mesh, each, strict=True)) for each in itertools.product(*map(range, self.mesh.values()))
         ]

@@ -16,7 +16,6 @@ from torch.nn.utils import clip_grad_norm_, get_total_norm
 
 import clipcheck
 from clipcheck.auditing.command import job_command
-from clipcheck.capture import precision
 from clipcheck.reports import reading
 from tests.recorded_jobs import VARIABLES
 from tests.subjects.audited import state, summary
@@ -292,19 +291,14 @@ def test_a_small_gradient_is_held_to_its_own_size_in_16_bits(factor, status):
     assert result.status == status, str(result)
 
 
-@pytest.mark.parametrize(
-    ("computed", "factor", "residuals", "rtol"),
-    [
-        ("fp32", 1.0, [0.01] * 3, 2**-12),
-        ("bf16", 1.0, [0.001] * 3, 12 * 2**-8),
-        ("bf16", 1.0, [0.01, 0.01, 0.9], 0.12),
-        ("bf16", 1.0, [0.05] * 3, 0.25),
-        ("bf16", 1.1, [0.01] * 3, 12 * 2**-8),
-        ("bf16", 1.0, [0.1] * 3, 12 * 2**-8),
-    ],
-)
-def test_only_what_looks_like_rounding_widens_the_comparison(computed, factor, residuals, rtol):
-    assert precision.default_rtol("fp32", computed, [factor] * 3, residuals) == pytest.approx(rtol)
+@pytest.mark.parametrize(("miss", "hint"), [(0.01, "pass rtol=0.06"), (0.5, "dropout is off")])
+def test_another_direction_than_the_reference_gets_a_hint(miss, hint):
+    model = trained()
+    grad = model[0].weight.grad
+    noise = torch.randn(grad.shape, generator=torch.Generator().manual_seed(0))
+    grad += noise * miss * grad.norm() / noise.norm()
+    result = clipcheck.audit(model, reference=trained())
+    assert (causes(result), hint in result.diagnosis) == (["unexplained"], True)
 
 
 UNUSED = {

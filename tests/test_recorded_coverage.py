@@ -11,11 +11,11 @@ import pytest
 import torch
 
 from clipcheck import cli
+from clipcheck.core.endings import Ending
 from clipcheck.core.floats import round_to
+from clipcheck.judge import comparable
 from clipcheck.recording import folders
-from clipcheck.recording.judging import comparable
 from clipcheck.recording.rank.passes import PassWatcher
-from clipcheck.recording.records import Ending
 from tests.made_up_jobs import FSDP, SHAPES, Job, compare, draw, power_of
 from tests.test_recorded_verdicts import (
     ON_DDP,
@@ -215,9 +215,7 @@ def passes_over(batches, padding, side):
     for batch in batches:
         ids = torch.nn.utils.rnn.pad_sequence(batch, True, padding, side)
         watcher.enter_module(torch.nn.Embedding(1, 1), [ids])
-    return types.SimpleNamespace(
-        number=1, passes=[watcher.passes], model=types.SimpleNamespace(recording=types.SimpleNamespace(name="one"))
-    )
+    return types.SimpleNamespace(name="one", number=1, passes=[watcher.passes])
 
 
 @pytest.mark.parametrize("side", ["left", "right"])

@@ -15,10 +15,10 @@ from clipcheck import cli
 from clipcheck.capture.positions import Declared, plain_piece
 from clipcheck.commands.options import declarations_of
 from clipcheck.core.errors import InputError
+from clipcheck.core.recording_format import Launch, Settings
 from clipcheck.recording import folders
 from clipcheck.recording.declarations import read_declarations
 from clipcheck.recording.reading import read_recording
-from clipcheck.recording.records import Launch, Settings
 from tests.conftest import ROOT, read_lines
 from tests.made_up_jobs import Job, compare
 from tests.test_action import as_variables

@@ -2,7 +2,7 @@
 
 import dataclasses
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,15 +12,15 @@ from clipcheck.aligning.following import Follower
 from clipcheck.aligning.records import DROPOUT_NOTE, Instructions
 from clipcheck.aligning.trials import Run, Trials
 from clipcheck.core.errors import cannot_write
+from clipcheck.core.recording_format import ALIGNMENT_FILE, Alignment, Settings, to_json
+from clipcheck.core.remarks import Note, Noted, Reason, Why
 from clipcheck.core.verdict import CheckName
+from clipcheck.judge.coverage.recordings import repeats_one_device
+from clipcheck.judge.joining.model import JobModel
 from clipcheck.recording import folders
-from clipcheck.recording.judging.gaps import repeats_one_device
-from clipcheck.recording.judging.jobs import JudgedJob
-from clipcheck.recording.judging.model import Model
-from clipcheck.recording.judging.together import judge
+from clipcheck.recording.judged_job import JudgedJob
 from clipcheck.recording.reading import read_recording
-from clipcheck.recording.records import ALIGNMENT_FILE, Alignment, Gap, Settings, to_json
-from clipcheck.reports.cause_text.phrases import some
+from clipcheck.recording.together import judge
 
 
 class Aligned(NamedTuple):
@@ -35,30 +35,27 @@ class Aligned(NamedTuple):
 
 def align(trials: Trials, store: Path, job: Run, reference: Run, record_again: Callable[[Settings], Run]) -> Aligned:
     """Make the runs that the comparison needs, and leave in the job's folder what the judge must know of them."""
-    gap = doubt = None
+    obstacle = doubt = None
     inferred = _infer_shards(job, reference)
     if inferred is not None and inferred.unknown:
-        gap = _ask_for_positions(job, inferred, f"Where the shards of {some(inferred.unknown)} lie cannot be told.")
+        obstacle = _ask_for_positions(job, inferred, Why.SHARDS_UNKNOWN, inferred.unknown)
     elif inferred is not None:
         print(f"{job.recording.name} holds plain shards, whose positions were inferred.", file=sys.stderr)
         declared = dataclasses.replace(inferred.declarations, rename=job.settings.declared.rename)
         job = record_again(dataclasses.replace(job.settings, declared=declared))
         if inferred.guessed:
-            why = f"The shards of {some(inferred.guessed)} were taken to lie in the order of the ranks, and none fused."
-            doubt = _ask_for_positions(job, inferred, why)
+            doubt = _ask_for_positions(job, inferred, Why.SHARDS_GUESSED, inferred.guessed)
 
     has_no_group = job.recording.stray_processes > 0 and job.recording.world_size == 1
     if inferred is None and (has_no_group or repeats_one_device(job.recording)):
-        why = "Its processes each train as one device would, so nothing shows whether gradients are summed over them."
-        gap = Gap(why, "Check that it joins them in a process group, wraps the model, and gives each its own data.")
+        obstacle = Reason(Why.EACH_TRAINS_ALONE)
 
     follower = Follower(trials, store, job, reference, doubt)
-    can_follow = gap is None and job.launched.ending.is_orderly
-    alignment = follower.follow() if can_follow else Alignment(reference.recording.command, gap=gap)
-    if inferred is not None and gap is None:
-        axes = some(list(dict.fromkeys(shard.axis for shard in inferred.declarations.shard)))
-        note = f"{alignment.note} Its plain shards were found to lie along {axes}."
-        alignment = dataclasses.replace(alignment, note=note.strip())
+    can_follow = obstacle is None and job.launched.ending.is_orderly
+    alignment = follower.follow() if can_follow else Alignment(reference.recording.command, obstacle=obstacle)
+    if inferred is not None and obstacle is None:
+        axes = tuple(dict.fromkeys(shard.axis for shard in inferred.declarations.shard))
+        alignment = dataclasses.replace(alignment, notes=(*alignment.notes, Note(Noted.SHARDS_FOUND, names=axes)))
     _write(job.recording.folder / ALIGNMENT_FILE, to_json(alignment))
     if names := unsummed.find(trials, job, judge([reference.recording, read_recording(job.recording.folder)])[1]):
         _write(job.recording.folder / ALIGNMENT_FILE, to_json(dataclasses.replace(alignment, unsummed=names)))
@@ -83,15 +80,15 @@ def _infer_shards(job: Run, reference: Run) -> shards.Inferred | None:
     """What the user has declared of the shards or of the mesh stands."""
     if job.settings.declared.shard or job.settings.declared.mesh:
         return None
-    theirs = Model(reference.recording)
+    theirs = JobModel(reference.recording)
     initial = [next(iter(weights.kept_by_step(run).values()), {}) for run in (job, reference)]
-    return shards.infer(Model(job.recording, theirs), theirs, initial[0], initial[1], batch_keys(job))
+    return shards.infer(JobModel(job.recording, theirs), theirs, initial[0], initial[1], batch_keys(job))
 
 
-def _ask_for_positions(job: Run, inferred: shards.Inferred, why: str) -> Gap:
+def _ask_for_positions(job: Run, inferred: shards.Inferred, why: Why, names: Sequence[str]) -> Reason:
     path = job.recording.folder / folders.SUGGESTED_DECLARATIONS
     _write(path, shards.as_toml(inferred))
-    return Gap(why, f"Check the marked entries of {path}, and add --declare {job.recording.name}=THAT_FILE.")
+    return Reason(why, names=tuple(names), path=str(path), job=job.recording.name)
 
 
 def _run_with_dropout(trials: Trials, job: Run, reference: JudgedJob | None) -> None:

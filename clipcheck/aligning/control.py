@@ -10,10 +10,10 @@ import enum
 
 import numpy as np
 
-from clipcheck.recording.judging.bounds import MEASURED_MULTIPLE
-from clipcheck.recording.judging.jobs import JudgedJob
-from clipcheck.recording.judging.outlines import Outline
-from clipcheck.recording.judging.pairs import Pair
+from clipcheck.core.precision import MEASURED_MULTIPLE
+from clipcheck.judge.outlines import StepOutline
+from clipcheck.judge.pairs import StepPair
+from clipcheck.recording.judged_job import JudgedJob
 
 PADDED_STEP, DOUBLED_STEP = 2, 3
 _SMALLEST_TOLERANCE = 1e-4
@@ -30,15 +30,15 @@ class Loss(enum.Enum):
     """It depends on something else too, or the run failed."""
 
 
-def _is_multiple(outline: Outline | None, first: Outline, factor: float) -> bool:
+def _is_multiple(outline: StepOutline | None, first: StepOutline, factor: float) -> bool:
     if outline is None:
         return False
-    pair = Pair(outline, first)
-    telling = pair.has_gradient & ~pair.before.is_noise
-    found = pair.before.differences
+    pair = StepPair(outline, first)
+    telling = pair.is_telling
+    differences = pair.before.differences
     tolerance = max(MEASURED_MULTIPLE * pair.precision.roundoff, _SMALLEST_TOLERANCE)
-    is_scaled = abs(np.median(found.factor[telling]) / factor - 1) <= tolerance
-    return bool(is_scaled and np.median(found.turn[telling]) <= pair.precision.distance / 2)
+    is_scaled = abs(np.median(differences.norm_ratio[telling]) / factor - 1) <= tolerance
+    return bool(is_scaled and np.median(differences.angle[telling]) <= pair.precision.rtol / 2)
 
 
 def read_control(control: JudgedJob, is_doubled: bool) -> Loss:

@@ -12,27 +12,23 @@ from clipcheck.aligning.feeding import Feeder, streams_of
 from clipcheck.aligning.records import MODEL, Instructions, LoadedLate, Trouble
 from clipcheck.aligning.streams import LOADER, CannotFeed
 from clipcheck.aligning.trials import Run, Trials
+from clipcheck.core.recording_format import Alignment
+from clipcheck.core.remarks import Note, Noted, Reason, Why
+from clipcheck.diagnosis.recorded_gradients import is_certain, is_common_factor
+from clipcheck.judge import comparable
+from clipcheck.judge.pairs import StepPair, total_token_weight
 from clipcheck.recording import folders
-from clipcheck.recording.judging import comparable
-from clipcheck.recording.judging.gaps import how_it_ended
-from clipcheck.recording.judging.gradient_causes import is_certain, is_common_factor
-from clipcheck.recording.judging.jobs import JudgedJob
-from clipcheck.recording.judging.pairs import Pair, total_token_weight
-from clipcheck.recording.records import Alignment, Gap
-from clipcheck.reports.cause_text.phrases import some, steps_in_words
+from clipcheck.recording.judged_job import JudgedJob
 
 _TOLERATED_DRIFT = 0.25
 """Weights agree while their drift adds no more than this share to the bound."""
 _SCALE_MARGIN = 4
-_SAME_BATCHES = "Give both runs the same global batches, or take the data from a DataLoader."
-_REPORT_IT = "Please report it, and meanwhile add --no-align."
-_SAME_SIZE = "Give the reference the job's global batch size."
 
 
 class Follower:
     """Call `follow` once. The run that it makes is recorded inside the job's folder, where the judge looks for it."""
 
-    def __init__(self, trials: Trials, store: Path, job: Run, reference: Run, doubt: Gap | None) -> None:
+    def __init__(self, trials: Trials, store: Path, job: Run, reference: Run, doubt: Reason | None) -> None:
         self._trials, self._store, self._job, self._reference = trials, store, job, reference
         self._name = reference.recording.name
         self._as_typed = JudgedJob(reference.recording, is_reference=True)
@@ -49,31 +45,27 @@ class Follower:
         if not pairs or comparable.other_model(pairs[0]) or self._as_ran.has_unusable_weights:
             return self._alignment
         if trouble := _trouble(self._job) or _trouble(self._reference):
-            return self._with(gap=self._gap(trouble, _REPORT_IT))
+            return self._give_up(Why.ALIGNING_FAILED, trouble)
         needs_data = any(comparable.other_data(pair) or not comparable.shows_data(pair) for pair in pairs)
         is_apart = [pair.job.number for pair in pairs if not _agree_on_weights(pair)]
         if not needs_data and not is_apart and len(pairs) == len(self._as_ran.steps):
-            return self._with(
-                note=f"It has the weights and batches of {self._name}, so both were compared as they ran."
-            )
+            return self._with(notes=(Note(Noted.COMPARED_AS_RAN, job=self._name),))
         if not needs_data and pairs[0].job.number not in is_apart and pairs[0].job.apart.size:
             return self._alignment  # its copies differ from then on, and one device cannot have both
         self._plan_weights(pairs[0])
         if unseen := [step for step in self._as_ran.steps if step not in self.instructions.weights]:
-            why = f"its weights were not found in {steps_in_words(unseen)}"
-            return self._with(gap=self._gap(why, _REPORT_IT))
+            return self._give_up(Why.ALIGNING_FAILED, Reason(Why.WEIGHTS_NOT_KEPT, steps=tuple(unseen)))
         feeder = None
         if needs_data:
             feeder = self._run_with_batches()
-        elif why := self._follow_with("weights"):
-            self._with(gap=self._gap(why, "Add --no-align to compare the first step."))
-        if self._alignment.gap is not None:
+        elif failure := self._run_following():
+            self._give_up(Why.WEIGHTS_NOT_FOLLOWED, failure)
+        if self._alignment.obstacle is not None:
             return self._alignment
-        self._with(note=self._note(is_apart, feeder), is_followed=True)
+        self._with(notes=self._notes(is_apart, feeder), is_followed=True)
         assert self.run is not None
         if is_apart[:1] == [pairs[0].job.number] and any(self.run.events(LoadedLate)):
-            why = f"{self._name} computes something from its weights before it calls a module, and so from its own."
-            self._doubt(Gap(why, "Seed both runs alike."))
+            self._doubt(Reason(Why.LOADED_LATE, job=self._name))
         if feeder is not None:
             self._check_feeding(feeder)
         return self._alignment
@@ -82,20 +74,18 @@ class Follower:
         self._alignment = dataclasses.replace(self._alignment, **changes)
         return self._alignment
 
-    def _gap(self, why: str, remedy: str) -> Gap:
-        return Gap(f"{self._name} could not be made to follow it: {why}.", remedy)
+    def _give_up(self, why: Why, failure: Reason, numbers: tuple[float, ...] = ()) -> Alignment:
+        return self._with(obstacle=Reason(why, failure, job=self._name, numbers=numbers))
 
-    def _doubt(self, doubt: Gap) -> None:
+    def _doubt(self, doubt: Reason) -> None:
         self._with(doubt_of_direction=self._alignment.doubt_of_direction or doubt)
 
-    def _plan_weights(self, first: Pair) -> None:
+    def _plan_weights(self, first: StepPair) -> None:
         other_state = weights.other_state(self._job, self._reference)
         if other_state:
-            why = f"The runs start with other values in {some(other_state)}, which no optimizer trains."
-            self._doubt(Gap(why, "Initialise those alike, also after `to_empty`."))
+            self._doubt(Reason(Why.OTHER_STATE, names=tuple(other_state)))
         if renamed := first.matched_by_place():
-            why = f"Only their order matches {some(renamed)} with parameters of {self._name}."
-            self._doubt(Gap(why, "Seed both runs alike, or map the names with [[rename]] in a file for --declare."))
+            self._doubt(Reason(Why.MATCHED_BY_ORDER, names=renamed, job=self._name))
         self.instructions = dataclasses.replace(
             self.instructions,
             weights=weights.plan_weights(self._job, self._as_ran.model, self._as_typed.model),
@@ -116,13 +106,13 @@ class Follower:
         settings = dataclasses.replace(self._reference.settings, steps=steps, keep_weights=False)
         return self._trials.run(folder, self._name, self._reference.command, settings, instructions)
 
-    def _follow_with(self, what: str) -> str:
+    def _run_following(self) -> Reason | None:
         """Run the reference by the instructions, and return what went wrong, if anything."""
-        recording = self._job.recording
-        how = f"with the {what} of {recording.name}"
+        recording, is_fed = self._job.recording, self.instructions.feed is not None
+        how = f"with the {'weights and batches' if is_fed else 'weights'} of {recording.name}"
         self.run = self._run(recording.folder / folders.FOLLOWING, self.instructions, recording.steps[-1], how)
         if not self.run.launched.ending.is_orderly:
-            return f"with its {what}, it {how_it_ended(self.run.launched.ending)}"
+            return Reason(Why.ENDED_WITH_BATCHES if is_fed else Why.ENDED_WITH_WEIGHTS, ending=self.run.launched.ending)
         return _trouble(self.run)
 
     def _judged(self) -> JudgedJob:
@@ -132,64 +122,62 @@ class Follower:
 
     def _run_with_batches(self) -> Feeder | None:
         """Feeding a DataLoader's batches misleads no script, so that is tried first."""
-        why, remedy = "", _SAME_BATCHES
+        cp_indices = [rank.axes.get("cp", (0, 1))[0] for rank in self._job.recording.ranks]
         for source in (LOADER, MODEL):
             try:
-                cp_indices = [rank.axes.get("cp", (0, 1))[0] for rank in self._job.recording.ranks]
                 feeder = Feeder(streams_of(self._job, source), streams_of(self._reference, source), source, cp_indices)
             except CannotFeed as error:
-                why = why if self.run else str(error)
+                if self.run is None:
+                    self._give_up(Why.BATCHES_NOT_FOLLOWED, Reason(Why.CANNOT_FEED, quoted=str(error)))
                 continue
             self.instructions = dataclasses.replace(self.instructions, feed=feeder.feed(self._store))
-            why = self._follow_with("weights and batches")
-            if why and feeder.is_resized:
-                why, remedy = f"{why}. They have {max(feeder.growth.values()):.3g} times its own samples", _SAME_SIZE
-            if not why and any(map(comparable.other_data, self._judged().pairs())):
-                why = "with its batches, other samples still reach the model"
-            if not why:
+            if failure := self._run_following():
+                why = Why.LARGER_BATCHES_NOT_FOLLOWED if feeder.is_resized else Why.BATCHES_NOT_FOLLOWED
+                self._give_up(why, failure, (max(feeder.growth.values()),))
+            elif any(map(comparable.other_data, self._judged().pairs())):
+                self._give_up(Why.BATCHES_NOT_FOLLOWED, Reason(Why.OTHER_SAMPLES_REMAIN))
+            else:
+                self._with(obstacle=None)
                 return feeder
-        self._with(gap=self._gap(why, remedy))
         return None
 
-    def _note(self, is_apart: list[int], feeder: Feeder | None) -> str:
-        steps = list(self._as_ran.steps)
+    def _notes(self, is_apart: list[int], feeder: Feeder | None) -> tuple[Note, ...]:
+        steps = tuple(self._as_ran.steps)
         if feeder is None:
-            later = [step for step in steps if step >= min(is_apart, default=steps[-1])]
-            return f"Aligned: {self._name} was given this job's weights for {steps_in_words(later)}. The batches agree."
-        where = "through its DataLoader" if feeder.source == LOADER else "as they enter the model and the loss"
-        note = f"Aligned: {self._name} was given this job's weights and batches for {steps_in_words(steps)}, {where}."
+            later = tuple(step for step in steps if step >= min(is_apart, default=steps[-1]))
+            return (Note(Noted.GIVEN_WEIGHTS, job=self._name, steps=later),)
+        notes = [
+            Note(Noted.FED_BY_LOADER if feeder.source == LOADER else Noted.FED_AT_MODEL, job=self._name, steps=steps)
+        ]
         if feeder.is_resized:
-            note += f" Those have {max(feeder.growth.values()):.3g} times as many samples as its own."
+            notes.append(Note(Noted.RESIZED, numbers=(max(feeder.growth.values()),)))
         if feeder.has_one_stream and len(self._job.recording.ranks) > 1:
-            note += " All ranks train on the same samples, which count once."
-        return note
+            notes.append(Note(Noted.ONE_STREAM))
+        return tuple(notes)
 
     def _check_feeding(self, feeder: Feeder) -> None:
         """Run the control where the reference's loss may have been misled, or may have grown with its batch."""
         if feeder.has_guessed_order:
-            why = "Its ranks hold parts of each sequence, which were joined in the order of the ranks."
-            self._doubt(Gap(why, "Give both runs the same global batches."))
+            self._doubt(Reason(Why.SEQUENCE_ORDER_GUESSED))
         judged = self._judged()
-        causes = judged.comparer.causes if judged.comparer else []
+        causes = judged.comparer.diagnosis.causes if judged.comparer else []
         is_accused = any(is_common_factor(cause) or not is_certain(cause) for cause in causes)
         may_have_grown = feeder.is_resized and not self._keeps_its_token_weight(judged)
         if not (is_accused or may_have_grown):
             return
         loss = self._control(feeder, judged, is_doubled=may_have_grown or feeder.may_mislead)
         if loss is Loss.MISLED or (loss is Loss.SUM and feeder.may_mislead and is_accused):
-            why = (
-                f"{self._name} takes something from its own batch, or from elsewhere, that was not replaced with the "
-                "batch, such as a count of tokens."
+            doubt = Reason(
+                Why.MISLED_BY_SIZE if may_have_grown and feeder.source == LOADER else Why.MISLED, job=self._name
             )
-            doubt = Gap(why, _SAME_SIZE if may_have_grown and feeder.source == LOADER else _SAME_BATCHES)
-            self._with(doubt_of_direction=doubt, doubt_of_scale=doubt, gap=doubt if may_have_grown else None)
+            self._with(doubt_of_direction=doubt, doubt_of_scale=doubt, obstacle=doubt if may_have_grown else None)
         if loss is Loss.SUM and may_have_grown:
             self._scale_the_sum(feeder)
 
     def _keeps_its_token_weight(self, judged: JudgedJob) -> bool:
         """Return whether the weights of the reference's tokens add up to what they did in its own, other batch."""
         assert judged.reference is not None
-        totals = [total_token_weight(each.first_outline) for each in (self._as_typed, judged.reference)]
+        totals = [total_token_weight(job.first_outline) for job in (self._as_typed, judged.reference)]
         return totals[0] is not None and totals[1] is not None and math.isclose(totals[0], totals[1], rel_tol=0.02)
 
     def _control(self, feeder: Feeder, judged: JudgedJob, is_doubled: bool) -> Loss:
@@ -219,27 +207,27 @@ class Follower:
         """Data parallelism averages over the ranks, so a sum is compared for each batch of the reference's own size."""
         factors = {step: 1 / growth for step, growth in feeder.growth.items()}
         self.instructions = dataclasses.replace(self.instructions, loss_factors=factors)
-        if why := self._follow_with("weights and batches"):
-            self._with(gap=self._gap(why, _SAME_SIZE))
-        note = f"{self._alignment.note} Its loss grows with their number, so it was divided by that."
-        self._with(note=note)
-        own_total = total_token_weight(self._as_typed.first_outline)
-        is_a_mean_by_itself = own_total is not None and math.isclose(own_total, 1, rel_tol=0.02)
+        if failure := self._run_following():
+            self._give_up(Why.LARGER_BATCHES_NOT_FOLLOWED, failure, (max(feeder.growth.values()),))
+        self._with(notes=(*self._alignment.notes, Note(Noted.LOSS_DIVIDED)))
+        typed_total = total_token_weight(self._as_typed.first_outline)
+        is_a_mean_by_itself = typed_total is not None and math.isclose(typed_total, 1, rel_tol=0.02)
         if not is_a_mean_by_itself and self._alignment.doubt_of_scale is None:
-            why = f"The loss of {self._name} is a sum over its samples, so its ranks may be meant to sum too."
-            self._with(doubt_of_scale=Gap(why, _SAME_SIZE), doubted_factor=max(feeder.growth.values()))
+            doubt = Reason(Why.LOSS_IS_A_SUM, job=self._name)
+            self._with(doubt_of_scale=doubt, doubted_factor=max(feeder.growth.values()))
 
 
-def _agree_on_weights(pair: Pair) -> bool:
+def _agree_on_weights(pair: StepPair) -> bool:
     if comparable.other_weights(pair) and not pair.is_later:
         return False
     return not pair.drift_slack or (
-        pair.drift_slack <= _TOLERATED_DRIFT * pair.precision.distance and not pair.precision.has_kinks
+        pair.drift_slack <= _TOLERATED_DRIFT * pair.precision.rtol and bool(pair.precision.is_smooth)
     )
 
 
-def _trouble(run: Run) -> str:
+def _trouble(run: Run) -> Reason | None:
     """Return why a run did not do as it was told, if it did not."""
     for rank, trouble in run.events(Trouble):
-        return f"rank {rank} of {run.recording.name} raised {trouble.error.strip().splitlines()[-1]}"
-    return ""
+        error = trouble.error.strip().splitlines()[-1]
+        return Reason(Why.RANK_RAISED, ranks=(rank,), job=run.recording.name, quoted=error)
+    return None

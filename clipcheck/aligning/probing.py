@@ -7,7 +7,7 @@ import sys
 from clipcheck.aligning.records import Instructions
 from clipcheck.aligning.trials import Run, Trials
 from clipcheck.recording import folders
-from clipcheck.recording.judging.jobs import JudgedJob
+from clipcheck.recording.judged_job import JudgedJob
 
 _ABOVE_THE_LIMIT = 4
 _ABOVE_ANY_LIMIT = {"fp16": 2.0**8}
@@ -24,17 +24,17 @@ def _loss_factor(job: JudgedJob, max_norms: set[float | None]) -> float:
     norm = job.first_outline.true_norm
     if max_norms and None not in max_norms:
         wanted = _ABOVE_THE_LIMIT * max(filter(None, max_norms), default=1.0)
-        norm = min((each.clipping.expected.norm or norm for each in job.shown.clippings), default=norm)
+        norm = min((clipping.expected.norm or norm for clipping in job.shown.clippings), default=norm)
     return 2.0 ** min(max(math.ceil(math.log2(wanted / norm)), 2), 48)
 
 
 def probe(trials: Trials, job: Run, judged: JudgedJob, reference: Run, following: Instructions) -> None:
     """Record that step inside the job's folder. The reference makes it too, unless it has the same known limit."""
     assert judged.reference is not None
-    first, own, theirs = judged.first_outline, judged.clip, judged.reference.clip
+    first, ours, theirs = judged.first_outline, judged.clip, judged.reference.clip
     if first is None or not 0 < first.true_norm < math.inf:
         return
-    factor = _loss_factor(judged, own.max_norms | theirs.max_norms)
+    factor = _loss_factor(judged, ours.max_norms | theirs.max_norms)
     folder = job.recording.folder / folders.PROBED
 
     def run(run: Run, instructions: Instructions, is_reference: bool) -> Run:

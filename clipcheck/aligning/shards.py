@@ -19,8 +19,8 @@ from clipcheck.aligning.weights import Kept, pieces_of
 from clipcheck.core import regions
 from clipcheck.core.declarations import Declarations, DeclaredShard
 from clipcheck.core.floats import FORMATS
-from clipcheck.recording.judging.copies import Tensor
-from clipcheck.recording.judging.model import Model, Param
+from clipcheck.judge.joining.model import JobModel, JobParam
+from clipcheck.judge.joining.tensors import MeshTensor
 
 _MOST_FUSED = 4
 _UNKNOWN_AXIS = "?"
@@ -42,9 +42,9 @@ class Axis:
 class _Split:
     """One parameter that the job holds in plain shards."""
 
-    param: Param
+    param: JobParam
     shape: tuple[int, ...]
-    tensors: dict[int, Tensor]
+    tensors: dict[int, MeshTensor]
     """By rank."""
     dim: int | None = None
     count: int = 0
@@ -70,7 +70,9 @@ class Inferred(NamedTuple):
     """The names whose positions only the gradients can confirm."""
 
 
-def infer(model: Model, reference: Model, kept: Kept, theirs: Kept, batch_of: Sequence[Hashable]) -> Inferred | None:
+def infer(
+    model: JobModel, reference: JobModel, kept: Kept, theirs: Kept, batch_of: Sequence[Hashable]
+) -> Inferred | None:
     """Return where the plain shards lie, or None if the job has none.
 
     Args:
@@ -140,7 +142,7 @@ def _fitting_axes(splits: Sequence[_Split], ranks: int, batch_of: Sequence[Hasha
         has_sizes = all(size == len(_indices(length, axis, rank)) for rank, size in split.lengths().items())
         return has_sizes and len(set(map(axis.index, split.tensors))) == count
 
-    def follows_index(figure: Callable[[Tensor], int]) -> Callable[[Axis, _Split], bool]:
+    def follows_index(figure: Callable[[MeshTensor], int]) -> Callable[[Axis, _Split], bool]:
         return lambda axis, split: len({(axis.index(r), figure(each)) for r, each in split.tensors.items()}) == count
 
     def shares_batches(axis: Axis, split: _Split) -> bool:
@@ -160,7 +162,7 @@ def _shares_batches(axis: Axis, batch_of: Sequence[Hashable]) -> bool:
 
 
 def _name_axes(
-    axes: Sequence[Axis], model: Model, batch_of: Sequence[Hashable]
+    axes: Sequence[Axis], model: JobModel, batch_of: Sequence[Hashable]
 ) -> tuple[dict[str, int], dict[Axis, str]]:
     """Return a mesh that has the axes which the job does not name itself, and the name of each axis."""
     names: dict[Axis, str] = {}
@@ -182,7 +184,7 @@ def _name_axes(
     return {renamed.get(other, other): size for other, size in mesh.items() if size > 1}, names | {axis: name}
 
 
-def _confirm(split: _Split, axis: Axis, reference: Model, kept: Kept, theirs: Kept) -> bool:
+def _confirm(split: _Split, axis: Axis, reference: JobModel, kept: Kept, theirs: Kept) -> bool:
     """Set the shards against the reference's weights. Return False if they are its elements, in an unknown order."""
     assert split.param.counterpart is not None and split.dim is not None
     pieces = pieces_of(reference.params[split.param.counterpart].parts[0], theirs)

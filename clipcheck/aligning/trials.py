@@ -15,9 +15,10 @@ from typing import TypeVar
 
 from clipcheck.aligning.records import INSTRUCTIONS_FILE, LOG_SUFFIX, Event, Instructions, read_log
 from clipcheck.core.errors import cannot_write
+from clipcheck.core.recording_format import Settings
+from clipcheck.core.recordings import Recording
 from clipcheck.recording.launching import Launched, launch
-from clipcheck.recording.reading import Recording, read_recording
-from clipcheck.recording.records import Settings
+from clipcheck.recording.reading import read_recording
 
 Kind = TypeVar("Kind")
 

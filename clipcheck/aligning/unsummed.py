@@ -11,8 +11,8 @@ from clipcheck.aligning.feeding import batch_keys
 from clipcheck.aligning.records import Instructions
 from clipcheck.aligning.trials import Run, Trials
 from clipcheck.core.causes import CauseKind
-from clipcheck.recording.judging.jobs import JudgedJob
-from clipcheck.recording.reading import Rank
+from clipcheck.core.recordings import RankLog
+from clipcheck.recording.judged_job import JudgedJob
 
 
 def find(trials: Trials, job: Run, judged: JudgedJob) -> tuple[str, ...]:
@@ -21,7 +21,7 @@ def find(trials: Trials, job: Run, judged: JudgedJob) -> tuple[str, ...]:
     if comparer is None or comparer.shown is None or len(set(keys)) == 1:
         return ()
     unexplained = {
-        name for cause in comparer.causes if cause.kind is CauseKind.UNEXPLAINED for name in cause.parameters
+        name for cause in comparer.diagnosis.causes if cause.kind is CauseKind.UNEXPLAINED for name in cause.parameters
     }
     suspects = [param for param in judged.model.params if param.name in unexplained]
     if not any(param.piece.size < param.size for param in suspects):
@@ -43,7 +43,7 @@ def find(trials: Trials, job: Run, judged: JudgedJob) -> tuple[str, ...]:
     return tuple(unsummed) if 2 * len(unsummed) > len(suspects) else ()
 
 
-def _with_gradients(rank: Rank, step: int) -> set[str]:
+def _with_gradients(rank: RankLog, step: int) -> set[str]:
     """Return the names of the gradients that are not all zeros on a rank."""
     names = set()
     for update in rank.updates[step]:

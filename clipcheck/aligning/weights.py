@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from clipcheck.aligning.records import Array, KeptBuffers, KeptPiece, KeptWeights, OtherState, Weights
 from clipcheck.aligning.trials import Run
-from clipcheck.recording.judging.copies import Copies, region_of
-from clipcheck.recording.judging.model import Model
+from clipcheck.judge.joining.model import JobModel
+from clipcheck.judge.joining.tensors import ReplicaSet, region_of
 
 Kept = dict[tuple[int, str], list[KeptPiece]]
 """The pieces of one step, by their rank and name."""
@@ -20,25 +20,25 @@ def kept_by_step(run: Run) -> dict[int, Kept]:
     return steps
 
 
-def holders_of(copies: Copies) -> list[tuple[int, str]]:
+def holders_of(replicas: ReplicaSet) -> list[tuple[int, str]]:
     """Return each rank that holds some of a tensor, with its name there."""
-    return sorted((rank, tensor.piece.name) for tensor in copies.tensors for rank in tensor.ranks)
+    return sorted((rank, tensor.piece.name) for tensor in replicas.tensors for rank in tensor.ranks)
 
 
-def pieces_of(copies: Copies, kept: Kept) -> list[KeptPiece]:
+def pieces_of(replicas: ReplicaSet, kept: Kept) -> list[KeptPiece]:
     """Return one copy of each part of a tensor, which is the first rank's. Master weights come last."""
     pieces: dict[tuple, KeptPiece] = {}
-    for holder in holders_of(copies):
+    for holder in holders_of(replicas):
         for piece in kept.get(holder, ()):
             pieces.setdefault((piece.is_master, region_of(piece.piece)), piece)
     return sorted(pieces.values(), key=lambda piece: piece.is_master)
 
 
-def _shapes(parts: Sequence[Copies]) -> list[tuple[int, ...]]:
+def _shapes(parts: Sequence[ReplicaSet]) -> list[tuple[int, ...]]:
     return [part.first.piece.shape for part in parts]
 
 
-def plan_weights(job: Run, model: Model, reference: Model) -> Weights:
+def plan_weights(job: Run, model: JobModel, reference: JobModel) -> Weights:
     """Return what each of the reference's ranks loads. Plain shards can follow only shards of the same shapes."""
     plan: Weights = {}
     for step, kept in kept_by_step(job).items():
@@ -54,11 +54,11 @@ def plan_weights(job: Run, model: Model, reference: Model) -> Weights:
 def other_state(job: Run, reference: Run) -> list[str]:
     """Return the names of the buffers and untrained weights that the two runs start with different values of."""
     digests: list[dict[tuple[str, tuple[int, ...]], set[str]]] = [{}, {}]
-    for run, found in zip((job, reference), digests, strict=True):
+    for run, of_run in zip((job, reference), digests, strict=True):
         for _, event in run.events(OtherState):
             for key, digest in event.digests.items():
-                found.setdefault(key, set()).add(digest)
-    return [key[0] for key, own in digests[0].items() if digests[1].get(key, own) != own]
+                of_run.setdefault(key, set()).add(digest)
+    return [key[0] for key, seen in digests[0].items() if digests[1].get(key, seen) != seen]
 
 
 def plan_buffers(job: Run, left_out: Sequence[str]) -> dict[int, dict[str, Array]]:

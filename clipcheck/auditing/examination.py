@@ -6,11 +6,12 @@ gradients would have. Where the job's own gradients give neither, the clip gets 
 
 import dataclasses
 import math
+import statistics
 from collections.abc import Mapping
 
 import torch
 
-from clipcheck.auditing import notes, stand_ins
+from clipcheck.auditing import stand_ins
 from clipcheck.auditing.disagreements import as_never_summed, cannot_judge
 from clipcheck.auditing.job_layout import UNNAMED, JobLayout
 from clipcheck.auditing.measuring import Measures, is_at
@@ -21,18 +22,22 @@ from clipcheck.capture import precision
 from clipcheck.core import bounds
 from clipcheck.core.causes import Cause, Diagnosis
 from clipcheck.core.expected import Expected
-from clipcheck.core.floats import FORMATS, ROUNDOFFS
+from clipcheck.core.floats import FORMATS
 from clipcheck.core.observation import Observation
 from clipcheck.core.outcome import Broken, Judged, NotJudged, Outcome
 from clipcheck.core.probing import NEVER_CLIPS
 from clipcheck.core.rank_states import RanksFailed
+from clipcheck.core.remarks import Note, Noted, Reason, Why
 from clipcheck.core.results import AdviceRecord, ParamRecord
 from clipcheck.core.verdict import CheckName, Verdict
-from clipcheck.diagnosis import attempt, diagnose_call, diagnose_failure, diagnose_synced
+from clipcheck.diagnosis import attempt, diagnose_call, diagnose_failure
 from clipcheck.diagnosis.loss_scale import diagnose_loss_scale
 from clipcheck.judge.calls import judge_call, merge
+from clipcheck.reports import audit_notes
+from clipcheck.reports.remark_text import note_words, reason_words
 
 _USUAL_IN_A_LONG_SUM = 0.01
+"""Rounding rarely takes the norm of a large fp32 tensor further than this."""
 _NOTHING = Verdict({})
 
 
@@ -53,11 +58,13 @@ class Examination:
         job, request = self._job, self._request
         self.notes = []
         if any(UNNAMED in param.axes for param in job.params):
-            self.notes.append(notes.UNNAMED_AXIS)
+            self.notes.append(audit_notes.UNNAMED_AXIS)
         if self._layout.absences:
             return cannot_judge(self._layout.absences, request.pp_mesh is not None)
         known_scale = job.scaling.scale
-        job.model.set_loss_scales({name: job.scaling.at_start(own.parameter) for name, own in job.model.params.items()})
+        job.model.set_loss_scales(
+            {name: job.scaling.at_start(param.parameter) for name, param in job.model.params.items()}
+        )
         measures = job.measure()
         with torch.no_grad():
             self._synced, differing = self._compare(), measures.disagreements()
@@ -93,14 +100,14 @@ class Examination:
 
     def _add_notes(self, measures: Measures, expected: Expected) -> None:
         if measures.loss_scale != 1:
-            self.notes.append(notes.loss_scale(measures.loss_scale, self._resolved.scaler is not None))
+            self.notes.append(audit_notes.loss_scale(measures.loss_scale, self._resolved.scaler is not None))
         if is_at(expected.norm, float(self._request.max_norm), expected):
-            self.notes.append(notes.AT_MAX_NORM)
+            self.notes.append(audit_notes.AT_MAX_NORM)
         if self._resolved.clipper is None:
-            self.notes.append(notes.NO_CLIP)
+            self.notes.append(audit_notes.NO_CLIP)
             return
         if measures.unequal_copies and math.isfinite(expected.norm):
-            self.notes.append(notes.UNEQUAL_COPIES)
+            self.notes.append(audit_notes.UNEQUAL_COPIES)
 
     def _observe(self, prober: JobProber) -> Observation | RanksFailed:
         try:
@@ -119,7 +126,7 @@ class Examination:
         if verdict.failed():
             return Judged(verdict, call, attempt(lambda: self._diagnose(call, verdict, prober, measures)))
         if reason := _why_only_within_the_worst_case(call, verdict):
-            return NotJudged("skip", reason)
+            return _skipped(reason)
         return Judged(verdict, call)
 
     def _diagnose(self, call: Observation, verdict: Verdict, prober: JobProber, measures: Measures) -> list[Cause]:
@@ -129,23 +136,19 @@ class Examination:
         causes = diagnose_loss_scale(call, verdict, measures.loss_scale, without_clipping)
         return causes or diagnose_call(call, verdict, prober)
 
-    def _on_stand_ins(self, first: Judged, own: Measures, own_expected: Expected) -> Outcome:
+    def _on_stand_ins(self, first: Judged, own_measures: Measures, own_expected: Expected) -> Outcome:
         """Judge a second call. The result shows it only if it fails."""
         job, request = self._job, self._request
         job.model.load()
         with torch.no_grad():
-            if unlike := stand_ins.unlike_weights(job, own):
+            if unlike := stand_ins.unlike_weights(job, own_measures):
                 return cannot_judge(unlike, request.pp_mesh is not None)
         max_norm = stand_ins.threshold(request.max_norm)
         job.model.use_stand_ins(stand_ins.make_stand_ins(job, float(max_norm)))
         measures = job.measure()
         if not stand_ins.tries_scaling(job.expected(measures, float(max_norm))):
-            reason = (
-                "Neither the job's gradients nor stand-ins for them can have a finite norm above max_norm, "
-                "so clipping was not tried. Audit a step whose gradients do."
-            )
-            return NotJudged("skip", reason)
-        self.notes.append(notes.stand_ins(own_expected, own.norms, float(max_norm)))
+            return _skipped(Reason(Why.NOT_CLIPPABLE))
+        self.notes.append(audit_notes.stand_ins(own_expected, own_measures.norms, float(max_norm)))
         prober = JobProber(job, lambda: measures, max_norm)
         second = self._judge(self._observe(prober), prober, measures)
         if not isinstance(second, Judged):
@@ -160,31 +163,30 @@ class Examination:
         factor, obstacle = 1.0, _why_incomparable(synced, expected)
         if not obstacle:
             if synced.judge().wrong and (obstacle := _why_already_clipped(synced, expected)):
-                factor = synced.typical_factor
+                factor = _typical_factor(synced)
             self._of_reference = synced.judge(factor)
-            if self._request.rtol is None and ROUNDOFFS[synced.computed_in] > ROUNDOFFS["fp32"]:
-                self.notes.append(notes.sixteen_bits(synced.computed_in, synced.rtol(factor)))
-        own = self._of_reference
-        if isinstance(outcome, NotJudged) and own.wrong:
+            if self._request.rtol is None and synced.precision.is_reduced:
+                self.notes.append(audit_notes.sixteen_bits(synced.precision.dtype, synced.rtol))
+        compared = self._of_reference
+        if isinstance(outcome, NotJudged) and compared.wrong:
             outcome = Judged(_NOTHING, None)
         if not isinstance(outcome, Judged):
             return outcome
-        if obstacle and not own.wrong:
+        if obstacle and not compared.wrong:
             if outcome.verdict.failed():
                 return outcome
-            return NotJudged("skip", f"{obstacle} The clip itself passed." if outcome.verdict.checks else obstacle)
-        verdict = dataclasses.replace(outcome.verdict, checks={**outcome.verdict.checks, **own.checks})
-        if not own.wrong:
+            return _skipped(obstacle, *([Note(Noted.CLIP_PASSED)] if outcome.verdict.checks else []))
+        verdict = dataclasses.replace(outcome.verdict, checks={**outcome.verdict.checks, **compared.checks})
+        if not compared.wrong:
             return dataclasses.replace(outcome, verdict=verdict)
-        axes, params = self._layout.axis_sizes, self._job.params
-        found = attempt(lambda: diagnose_synced(synced.pairs(factor), own, axes, synced.rtol(factor), params))
-        diagnosis = Diagnosis((*found.causes, *outcome.diagnosis.causes), found.error + outcome.diagnosis.error)
+        causes, error = attempt(lambda: synced.diagnose(factor, self._layout.axis_sizes))
+        diagnosis = Diagnosis((*causes, *outcome.diagnosis.causes), error + outcome.diagnosis.error)
         return dataclasses.replace(outcome, verdict=verdict, diagnosis=diagnosis)
 
     def figures(self) -> list[ParamRecord]:
         """Return what is known of every parameter: those at fault, the worst first, then the others in their order."""
         clip, reference, records = self._of_clip, self._of_reference, []
-        fits = self._synced.fits if self._synced else {}
+        factors = self._synced.factors if self._synced else {}
         for param in self._job.params:
             # As in every result, `error`, `ranks` and `factor` are those of the first check that the parameter fails.
             shown = reference if param.name in reference.wrong or not clip.params else clip
@@ -197,49 +199,48 @@ class Examination:
                 factor=next(iter(wrong.values()), None),
                 norm=self._norms.get(param.name),
                 reference_error=reference.params.get(param.name),
-                reference_factor=fits[param.name].factor if param.name in fits else None,
+                reference_factor=factors.get(param.name),
             )
             records.append(record)
-        return sorted(records, key=lambda each: -(each.error or 0.0) if each.ranks else math.inf)
+        return sorted(records, key=lambda record: -(record.error or 0.0) if record.ranks else math.inf)
 
 
-def _why_incomparable(synced: Synced, expected: Expected) -> str:
+def _skipped(reason: Reason, *notes: Note) -> NotJudged:
+    return NotJudged("skip", " ".join([*reason_words(reason), *map(note_words, notes)]))
+
+
+def _typical_factor(synced: Synced) -> float:
+    return statistics.median(synced.factors.values() or [1.0])
+
+
+def _why_incomparable(synced: Synced, expected: Expected) -> Reason | None:
     if not math.isfinite(expected.norm):
-        return "The job's gradients are not finite, so the reference was not compared. Audit a step where they are."
-    if not math.isfinite(synced.reference_length):
-        return "The reference's gradients are not finite, so it was not compared. Audit a step where they are."
-    if expected.norm == synced.reference_length == 0:
-        return "All the gradients are zero, the reference's too, so comparing them shows nothing. Audit another step."
-    return ""
+        return Reason(Why.NOT_FINITE)
+    if not math.isfinite(synced.reference_norm):
+        return Reason(Why.REFERENCE_NOT_FINITE)
+    return Reason(Why.ALL_ZERO) if expected.norm == synced.reference_norm == 0 else None
 
 
-def _why_already_clipped(synced: Synced, expected: Expected) -> str:
+def _why_already_clipped(synced: Synced, expected: Expected) -> Reason | None:
     """Gradients are taken as clipped if one side is smaller all through, and its norm is at a threshold."""
-    factor = synced.typical_factor
-    if factor <= 0 or abs(factor - 1) <= synced.rtol(factor):
-        return ""
-    whose, norm = ("job's", expected.norm) if factor < 1 else ("reference's", expected.norm / factor)
+    factor = _typical_factor(synced)
+    if factor <= 0 or abs(factor - 1) <= synced.precision.norm_rtol:
+        return None
+    whose, norm = ("job", expected.norm) if factor < 1 else ("reference", expected.norm / factor)
     thresholds = [expected.max_norm or 0.0]
     if expected.bounds.coefficient < 1e-4:  # then a norm of one digit is no chance, whatever max_norm is
         thresholds.append(float(f"{norm:.1g}"))
     if not any(is_at(norm, threshold, expected) for threshold in thresholds):
-        return ""
-    return (
-        f"The {whose} gradients are already clipped: their norm is {norm:.4g}, and they are "
-        f"{min(factor, 1 / factor):.4g} times the other side's. That would hide a factor that is wrong in all of them. "
-        "Call the audit before any clipping."
-    )
+        return None
+    return Reason(Why.ALREADY_CLIPPED, job=whose, numbers=(norm, min(factor, 1 / factor)))
 
 
-def _why_only_within_the_worst_case(call: Observation, verdict: Verdict) -> str:
+def _why_only_within_the_worst_case(call: Observation, verdict: Verdict) -> Reason | None:
     """The bound grows with the ranks and with the length of a sum, until a fault fits into it. Rounding rarely does."""
     roundoff = FORMATS[call.expected.dtype].roundoff
     for name, roundings in ((CheckName.NORM, 0), (CheckName.COEFFICIENT, bounds.COEFFICIENT + bounds.APPLYING)):
         error = (verdict.checks[name].error or 0.0) if name in verdict.checks else 0.0
         epsilon = call.expected.eps / call.expected.norm if roundings and call.expected.norm else 0.0
         if error > max((bounds.USUAL + roundings) * roundoff, _USUAL_IN_A_LONG_SUM) + epsilon:
-            return (
-                f"The {name} is {error:.2g} of itself off. Rounding could do that at worst, and so could a fault. "
-                "Take the norm in a wider dtype."
-            )
-    return ""
+            return Reason(Why.ONLY_WITHIN_WORST_CASE, quoted=name, numbers=(error,))
+    return None

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -51,13 +50,6 @@ class Products(NamedTuple):
     expected_squared: float
     miss_times_expected: float
     miss_squared: float
-
-    def in_a_plane(self) -> tuple[np.ndarray, np.ndarray]:
-        """Return the elements and the expected ones as vectors of two elements, with their true lengths and angle."""
-        length = math.sqrt(self.expected_squared)
-        along = self.miss_times_expected / length if length else 0.0
-        across = math.sqrt(max(self.miss_squared - along * along, 0.0))
-        return np.array([length + along, across]), np.array([length, 0.0])
 
 
 class RankComparison(NamedTuple):

@@ -16,7 +16,7 @@ from clipcheck.core import bounds, reference
 from clipcheck.core.expected import ClipArguments, Expected, expect_from_norms
 from clipcheck.core.floats import FORMATS
 from clipcheck.core.param_layout import ParamLayout
-from clipcheck.judge.tensors import MULTIPLE
+from clipcheck.core.precision import MULTIPLE
 
 _DIRECTIONS = 4
 

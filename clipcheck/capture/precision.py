@@ -1,8 +1,6 @@
-"""Finds out in how many bits a job computes, and so how far rounding can take its gradients from a reference's."""
+"""Finds out in how many bits a job computes. `core.precision` says what follows from that."""
 
-import math
-import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -10,12 +8,9 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
 from clipcheck import torch_private
-from clipcheck.core.floats import FORMATS, NAMES, ROUNDOFFS
+from clipcheck.core.floats import NAMES
 from clipcheck.core.simulated import is_simulated
-from clipcheck.judge.tensors import MULTIPLE
 
-WIDEST = 0.25
-"""A factor of 2, or one of two equal terms left out, is an error of at least 1/2. The bound stays at half of that."""
 _SAMPLE = 256
 _LOW_BITS = 0x3F
 _NEAR = 3
@@ -87,20 +82,3 @@ def came_from_16_bits(grad: Tensor, ranks: int = 1) -> bool | None:
         if np.mean((sums + _NEAR) & 0xFF <= 2 * _NEAR) > 0.4:
             return True
     return False
-
-
-def default_rtol(stored: str, computed: str, factors: Sequence[float], residuals: Sequence[float]) -> float:
-    """Return how far a right gradient may be from the reference's, as a share of that.
-
-    Each gradient is `factor` times the reference's, plus a `residual` at right angles to it. Rounding in 16 bits
-    leaves the typical factor at 1, and gives every parameter a residual that grows with the model's depth. A fault
-    changes the factor, or only some parameters, or most of the digits. So the median residual measures the rounding.
-    """
-    half_the_digits = math.sqrt(FORMATS[stored].roundoff)
-    roundoff = ROUNDOFFS[computed]
-    if roundoff <= ROUNDOFFS["fp32"] or not factors:
-        return max(half_the_digits, math.sqrt(roundoff))
-    measured = statistics.median_low(residuals)
-    is_rounding = measured <= math.sqrt(roundoff) and abs(statistics.median(factors) - 1) <= MULTIPLE * roundoff
-    allowed = MULTIPLE * (max(measured, roundoff) if is_rounding else roundoff)
-    return max(half_the_digits, min(allowed, WIDEST))

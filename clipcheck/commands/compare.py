@@ -10,9 +10,9 @@ from pathlib import Path
 from clipcheck import known
 from clipcheck.commands import reporting
 from clipcheck.core.errors import InputError
-from clipcheck.recording.judging.together import judge
+from clipcheck.core.recording_format import NO_CLIP
 from clipcheck.recording.reading import read_recording
-from clipcheck.recording.records import NO_CLIP
+from clipcheck.recording.together import judge
 from clipcheck.reports import writing
 
 

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from clipcheck.aligning.trials import Run
 from clipcheck.core.errors import InputError
+from clipcheck.core.recording_format import COUNTED_GPUS_FILE, CPU_UNLESS_NEEDED, LOOKED_FOR_GPUS_FILE, Settings
+from clipcheck.core.recordings import Recording
+from clipcheck.judge.coverage.recordings import repeats_one_device
 from clipcheck.recording import folders
-from clipcheck.recording.judging.gaps import repeats_one_device
-from clipcheck.recording.reading import Recording
-from clipcheck.recording.records import COUNTED_GPUS_FILE, CPU_UNLESS_NEEDED, LOOKED_FOR_GPUS_FILE, Settings
 
 USUAL_GPUS = 2
 """A script that starts a rank for each GPU then starts two."""

@@ -9,8 +9,8 @@ from typing import Any
 
 from clipcheck.core.declarations import Declarations
 from clipcheck.core.errors import InputError, suggest
+from clipcheck.core.recording_format import FIRST_STEPS, NO_CLIP
 from clipcheck.recording.declarations import read_declarations
-from clipcheck.recording.records import FIRST_STEPS, NO_CLIP
 
 _NAME = re.compile(r"\w[\w.+-]{0,99}")
 

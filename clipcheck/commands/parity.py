@@ -17,14 +17,14 @@ from clipcheck.commands import devices, reporting
 from clipcheck.commands.options import commands_of, declarations_of
 from clipcheck.commands.record import starting_from
 from clipcheck.core.causes import CauseKind
+from clipcheck.core.recording_format import CPU_UNLESS_NEEDED, FIRST_STEPS, Settings
 from clipcheck.core.secrets import masked
 from clipcheck.recording import folders
-from clipcheck.recording.judging.coverage import gaps_of, idle_clip
-from clipcheck.recording.judging.jobs import JudgedJob
-from clipcheck.recording.judging.together import judge
+from clipcheck.recording.coverage import idle_clip, not_judged_reasons
+from clipcheck.recording.judged_job import JudgedJob
 from clipcheck.recording.launching import Launched
 from clipcheck.recording.reading import read_recording
-from clipcheck.recording.records import CPU_UNLESS_NEEDED, FIRST_STEPS, Settings
+from clipcheck.recording.together import judge
 from clipcheck.reports import writing
 
 RECORDINGS = "recordings"
@@ -61,7 +61,7 @@ def parity(options: argparse.Namespace) -> int:
     unfinished = {}
     for judged, (name, launched) in zip(jobs, runs.launched.items(), strict=True):
         _show_suggested_declarations(judged)
-        if not launched.ending.is_orderly or (gaps_of(judged) and len(judged.recording.steps) < steps):
+        if not launched.ending.is_orderly or (not_judged_reasons(judged) and len(judged.recording.steps) < steps):
             unfinished[name] = launched
     return reporting.with_endings(code, unfinished)
 
@@ -78,7 +78,7 @@ def _say(text: str) -> None:
 
 def _show_suggested_declarations(job: JudgedJob) -> None:
     path = job.recording.folder / folders.SUGGESTED_DECLARATIONS
-    if any(str(path) in gap.unlock for gap in gaps_of(job)):
+    if any(str(path) == (reason.because or reason).path for reason in not_judged_reasons(job)):
         print(f"\n{path}, filled in as far as is known:\n\n{path.read_text(encoding='utf-8')}")
 
 
@@ -161,7 +161,7 @@ class _Runs:
 
     def _needs_probe(self, job: JudgedJob) -> bool:
         """A job that fails anyway needs none, unless that failure may be a known one."""
-        is_compared = job.comparer is not None and bool(job.comparer.verdicts) and job.alignment.gap is None
+        is_compared = job.comparer is not None and bool(job.comparer.verdicts) and job.alignment.obstacle is None
         return is_compared and idle_clip(job) is not None and (bool(self._options.known) or not job.verdict.failed())
 
     def _count_ranks_on_gpus(self, job: Run) -> None:
@@ -177,7 +177,7 @@ class _Runs:
         compared = aligned.reference.recording
         if folders.launches(compared.folder / folders.NUDGED):
             return
-        causes = jobs[1].comparer.causes if jobs[1].comparer else []
+        causes = jobs[1].comparer.diagnosis.causes if jobs[1].comparer else []
         may_be_rounding = any(cause.kind is CauseKind.UNEXPLAINED for cause in causes)
         if (self._options.measure or may_be_rounding) and jobs[0].first_outline is not None:
             _say(f"recording {compared.name} again, from weights moved by one rounding")

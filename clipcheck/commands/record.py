@@ -12,10 +12,10 @@ from clipcheck.aligning.records import Instructions
 from clipcheck.aligning.trials import Trials
 from clipcheck.commands import devices, reporting
 from clipcheck.core.errors import InputError
+from clipcheck.core.recording_format import Settings
 from clipcheck.recording.declarations import read_declarations
-from clipcheck.recording.judging.together import judge
-from clipcheck.recording.records import Settings
 from clipcheck.recording.starting import initial_weights
+from clipcheck.recording.together import judge
 from clipcheck.reports import writing
 
 

@@ -10,11 +10,11 @@ import numpy as np
 from clipcheck import known
 from clipcheck.core import exit_codes
 from clipcheck.core.results import BAD, End, Line
-from clipcheck.recording.judging.gaps import how_it_ended
-from clipcheck.recording.judging.jobs import JudgedJob
+from clipcheck.recording.judged_job import JudgedJob
 from clipcheck.recording.launching import Launched
 from clipcheck.recording.results import describe_run, result_of
 from clipcheck.reports import reading, terminal, views, writing
+from clipcheck.reports.remark_text import how_it_ended
 
 
 def show_ending(name: str, launched: Launched) -> None:

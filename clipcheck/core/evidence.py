@@ -458,21 +458,21 @@ class StepDiffers:
     """Whether the clipped gradients were seen to be right, so that only the optimizer is left."""
 
 
-@dataclass(frozen=True)
-class ReferenceDiffers:
-    """Gradients differ from those of a user's reference model."""
-
-    message: str
-    fits_16_bits: bool
-    """Whether computing in 16 bits would give differences of this size."""
+Hint = Literal["", "routing", "rounding", "early-clips", "other-inputs", "16-bits"]
 
 
 @dataclass(frozen=True)
 class RunsDiffer:
-    """A recorded job differs from its reference. The hint is what was seen of it that could be the reason."""
+    """Gradients differ from a reference's, in no way that is known. The hint is what could be the reason."""
 
-    message: str
-    hint: Literal["", "routing", "rounding", "early-clips"] = ""
+    error: float | None
+    """The largest distance, as a share of the reference's norm. It is None if some gradient is not finite."""
+    hint: Hint = ""
+
+
+@dataclass(frozen=True)
+class UnsummedShards:
+    """The shards of a gradient hold only their own rank's samples."""
 
 
 @dataclass(frozen=True)
@@ -502,7 +502,7 @@ StepEvidence = (
     | EarlierNorm
     | UnclippedUpdate
     | StepDiffers
-    | ReferenceDiffers
+    | UnsummedShards
     | RunsDiffer
     | OtherCoefficient
 )

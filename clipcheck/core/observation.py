@@ -10,6 +10,7 @@ import numpy as np
 from clipcheck.core.expected import Expected
 from clipcheck.core.floats import FORMATS
 from clipcheck.core.param_layout import ParamLayout
+from clipcheck.core.scalings import ScaledPiece
 from clipcheck.core.shards import ClippedShard, Shard, add_terms
 
 ALLOWED_RAISE = "raised on the non-finite norm:"
@@ -96,6 +97,8 @@ class Observation:
     clipped: Sequence[ClippedShard]
     """The shards that were seen both before and after the call, and have no flaw."""
     flaws: Sequence[Flaw]
+    scaled: Sequence[ScaledPiece] = ()
+    """A recording has these summaries, and no shards."""
 
     def powers(self, name: str, summed: bool) -> np.ndarray:
         """Return the power of each rank's part of a gradient before the call, with Partial terms added or not."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from clipcheck.core.floats import FORMATS
 from clipcheck.core.geometry import window
 from clipcheck.core.param_layout import Part
 
@@ -75,6 +76,34 @@ class ClippedShard(Shard):
     def before(self) -> np.ndarray:
         """The values that the clip was given."""
         return self.values
+
+    @property
+    def replica(self) -> Hashable:
+        """A key that is equal for the shards of a parameter which hold the same elements."""
+        return self.part.replica
+
+    @property
+    def factor(self) -> float:
+        """The factor that comes closest to what the clip did. The shard must not be all zeros."""
+        return float(self.after @ self.before / (self.before @ self.before))
+
+    @property
+    def size_after(self) -> float:
+        """The largest element after the clip. It is not finite if some element is not."""
+        return power(self.after, math.inf)
+
+    @property
+    def is_untouched(self) -> bool:
+        """Whether the clip left every element as it was."""
+        return bool((self.after == self.before).all())
+
+    def is_scaled_by(self, factor: float, rtol: float) -> bool:
+        """Return whether every element was multiplied by this factor, give or take `rtol` and underflow."""
+        noise = 2.0 ** FORMATS[self.dtype].lowest_exponent
+        if self.magnitude is not None:
+            noise += abs(factor) * self.terms * FORMATS[self.dtype].roundoff * self.magnitude.max()
+        scaled = factor * self.before
+        return bool((np.abs(self.after - scaled) <= noise + rtol * np.abs(scaled)).all())
 
 
 def add_terms(shards: Iterable[Shard]) -> list[Shard]:

@@ -8,7 +8,6 @@ from clipcheck.diagnosis.calls import diagnose_call, gravest, on_one_rank
 from clipcheck.diagnosis.guard import attempt
 from clipcheck.diagnosis.rank_failures import diagnose_failure, set_order
 from clipcheck.diagnosis.step_setup import StepSetup
-from clipcheck.diagnosis.syncing import diagnose_synced, never_summed
 from clipcheck.diagnosis.training import diagnose_step
 
 __all__ = [
@@ -17,9 +16,7 @@ __all__ = [
     "diagnose_call",
     "diagnose_failure",
     "diagnose_step",
-    "diagnose_synced",
     "gravest",
-    "never_summed",
     "on_one_rank",
     "set_order",
 ]

@@ -14,13 +14,14 @@ from clipcheck.core import evidence as ev
 from clipcheck.core import reference
 from clipcheck.core.causes import Basis, Cause, CauseKind
 from clipcheck.core.verdict import CheckName
-from clipcheck.diagnosis import syncing
+from clipcheck.diagnosis.factors import axis_divisors, matching_divisors, off_by
 from clipcheck.diagnosis.fields import based_on
 from clipcheck.diagnosis.pieces import diagnose_pieces
 from clipcheck.diagnosis.step_gradients import GradientSearch
 from clipcheck.diagnosis.step_norms import infer_norm
 from clipcheck.diagnosis.step_setup import StepSetup, explains, joined, loss_scales, tolerance_of
-from clipcheck.judge.tensors import length, with_expected
+from clipcheck.judge.differences import length
+from clipcheck.judge.tensors import with_expected
 from clipcheck.judge.training import JudgedRun
 
 _OUT_OF_REACH = 2.0**20
@@ -95,7 +96,7 @@ class _Update:
         if self._is(factor, self.max_norm / (self.exact.norm + self.eps)):
             return Cause(CauseKind.THRESHOLD, evidence=ev.Threshold("uncapped", self._scaling(factor)))
         if factor and (self._returns(abs(factor) * self.exact.norm) or self._clip_sees(factor, low)):
-            return search.off_by(list(self.exact.gradients), factor)
+            return search.all_off_by(factor)
         return Cause(CauseKind.UPDATE_FACTOR, factor=factor)
 
     def _clip_sees(self, factor: float, low: JudgedRun | None) -> bool:
@@ -192,9 +193,7 @@ class _Update:
             return Cause(CauseKind.OTHER_VALUE, factor=factor, evidence=ev.OtherValue("clipped-norm", values[0], true))
         if not 0 < factor < math.inf:
             return None
-        divisors = [*syncing.axis_divisors(self.setup.axes), ev.Divisor("microbatches", self.setup.microbatches[0])]
-        off_by = syncing.off_by((), factor, True, divisors, self.tolerance, ())
-        assert isinstance(off_by.evidence, ev.OffBy)
-        return dataclasses.replace(
-            off_by, kind=CauseKind.OTHER_VALUE, evidence=ev.ReturnedMultiple(off_by.evidence.matches)
-        )
+        divisors = [*axis_divisors(self.setup.axes), ev.Divisor("microbatches", self.setup.microbatches[0])]
+        matches = matching_divisors(factor, divisors, self.tolerance)
+        cause = off_by((), factor, ev.OffBy(True, matches), ())
+        return dataclasses.replace(cause, kind=CauseKind.OTHER_VALUE, evidence=ev.ReturnedMultiple(matches))

@@ -9,8 +9,8 @@ import numpy as np
 from clipcheck.core import evidence as ev
 from clipcheck.core import reference
 from clipcheck.core.causes import Cause, CauseKind
-from clipcheck.core.floats import FORMATS
-from clipcheck.core.shards import ClippedShard, power
+from clipcheck.core.scalings import ScaledPiece
+from clipcheck.core.shards import ClippedShard
 from clipcheck.core.verdict import CheckName
 from clipcheck.diagnosis import triggers
 from clipcheck.diagnosis.fields import furthest, ratio
@@ -21,7 +21,8 @@ from clipcheck.diagnosis.one_factor import OneFactor
 CHECKS = (CheckName.GRADS, CheckName.COEFFICIENT, CheckName.UNTOUCHED, CheckName.REPLICAS_AGREE)
 """The checks on the scaling, the gravest first."""
 
-_Factors = Sequence[tuple[ClippedShard, float]]
+_Clipped = ClippedShard | ScaledPiece
+_Factors = Sequence[tuple[_Clipped, float]]
 
 
 def side_effects(call: JudgedCall) -> list[Cause]:
@@ -38,46 +39,38 @@ def side_effects(call: JudgedCall) -> list[Cause]:
 
 def explain(call: JudgedCall, diagnose: Diagnose) -> Cause:
     """Return why the gradients are wrongly scaled, in a call with no side effect. Raises `ProbeFailed`."""
-    expected, clipped = call.expected, call.observation.clipped
+    expected, clipped, summaries = call.expected, call.observation.clipped, call.observation.scaled
     check = next(name for name in CHECKS if name in call.failed)
     if cause := triggers.carried_over(call, check):
         return cause
-    shards = [shard for shard in clipped if shard.before.any()]
+    shards: list[_Clipped] = [*(shard for shard in clipped if shard.before.any()), *summaries]
     if check is CheckName.REPLICAS_AGREE:
         return _copies_differ(call, shards)
-    if not all(np.isfinite(shard.after).all() for shard in clipped):
+    if not all(math.isfinite(shard.size_after) for shard in [*clipped, *shards]):
         setting = ev.Scaling(expected.norm, expected.max_norm, expected.eps, expected.coefficient, math.inf)
         return call.cause(CauseKind.NONFINITE_SCALING, check, setting)
     if not shards:
         return call.cause(CauseKind.UNEXPLAINED, check)
-    factors = [(shard, float(shard.after @ shard.before / (shard.before @ shard.before))) for shard in shards]
+    factors = [(shard, shard.factor) for shard in shards]
     slack = max(expected.bounds.element(shard.dtype) for shard in shards)
-    _, main = max(factors, key=lambda each: power(each[0].after, math.inf))  # the least blurred by subnormals
-    if all(_is_scaled(shard, main, slack) for shard in shards):
+    main = max(shards, key=lambda shard: shard.size_after).factor  # the least blurred by subnormals
+    if all(shard.is_scaled_by(main, slack) for shard in shards):
         return OneFactor(call, check, main, slack, diagnose).explain()
-    if all(_is_scaled(shard, factor, slack) for shard, factor in factors):
+    if all(shard.is_scaled_by(factor, slack) for shard, factor in factors):
         return _many_factors(call, check, factors, slack)
     error = call.verdict.checks[CheckName.GRADS].error
-    if error and narrower_format(error, expected.dtype) and all((each.after != each.before).any() for each in shards):
+    if error and narrower_format(error, expected.dtype) and not any(shard.is_untouched for shard in shards):
         return call.cause(CauseKind.PRECISION, check, ev.RoundedElements(error))
     return triggers.triggered(call, check) or call.cause(CauseKind.UNEVEN, check)
 
 
-def _copies_differ(call: JudgedCall, shards: Sequence[ClippedShard]) -> Cause:
+def _copies_differ(call: JudgedCall, shards: Sequence[_Clipped]) -> Cause:
     check = CheckName.REPLICAS_AGREE
-    idle = next((shard for shard in shards if (shard.after == shard.before).all()), None)
+    idle = next((shard for shard in shards if shard.is_untouched), None)
     if idle is None or CheckName.RANKS_AGREE in call.failed:
         return call.cause(CauseKind.RANK_ROUNDING, check)
     cause = call.cause(CauseKind.UNEVEN, check, ev.IdleCopy(call.quote(check).message))
     return dataclasses.replace(cause, parameters=(idle.param,), ranks=idle.ranks)
-
-
-def _is_scaled(shard: ClippedShard, factor: float, slack: float) -> bool:
-    noise = 2.0 ** FORMATS[shard.dtype].lowest_exponent
-    if shard.magnitude is not None:
-        noise += abs(factor) * shard.terms * FORMATS[shard.dtype].roundoff * shard.magnitude.max()
-    scaled = factor * shard.before
-    return bool((np.abs(shard.after - scaled) <= noise + slack * np.abs(scaled)).all())
 
 
 def _many_factors(call: JudgedCall, check: CheckName, factors: _Factors, slack: float) -> Cause:
@@ -111,14 +104,12 @@ def _many_factors(call: JudgedCall, check: CheckName, factors: _Factors, slack: 
     )
 
 
-def _follows_own_norm(
-    call: JudgedCall, factors: _Factors, slack: float, key: Callable[[ClippedShard], Hashable]
-) -> bool:
+def _follows_own_norm(call: JudgedCall, factors: _Factors, slack: float, key: Callable[[_Clipped], Hashable]) -> bool:
     """Return whether each shard is clipped by the norm of the shards that share its key."""
     expected, p = call.expected, call.expected.p
     powers: dict[Hashable, dict[Hashable, float]] = {}
     for shard, _ in factors:
-        powers.setdefault(key(shard), {})[shard.param, shard.part.replica] = shard.power(p)
+        powers.setdefault(key(shard), {})[shard.param, shard.replica] = shard.power(p)
     norms = {each: max(own.values()) if math.isinf(p) else sum(own.values()) ** (1 / p) for each, own in powers.items()}
     fitted = [reference.coefficient(norms[key(shard)], expected.max_norm, expected.eps) for shard, _ in factors]
     return bool(np.allclose(fitted, [factor for _, factor in factors], rtol=2 * slack, atol=0))

@@ -1,9 +1,9 @@
-"""Finds why the gradients of a training step were wrong before the clip."""
+"""The evidence on wrong gradients that only a trained case has: their elements, and those of each microbatch."""
 
 import dataclasses
 import itertools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -11,15 +11,17 @@ from clipcheck.core import evidence as ev
 from clipcheck.core import reference
 from clipcheck.core.causes import Cause, CauseKind
 from clipcheck.core.policies import LOSS_MEANS, token_weights
+from clipcheck.core.precision import Precision
 from clipcheck.core.shards import Shard
-from clipcheck.core.training import Contribution
-from clipcheck.diagnosis import syncing
+from clipcheck.core.training import Arrays, Contribution
+from clipcheck.diagnosis.factors import axis_divisors, matching_divisors, off_by
+from clipcheck.diagnosis.gradients import EXPLAINS, WithEarlier, WrongGradients, diagnose_gradients, never_summed
 from clipcheck.diagnosis.step_setup import StepSetup, explains, joined, loss_scales, tolerance_of
-from clipcheck.judge.tensors import length, with_expected
+from clipcheck.judge.differences import Differences, PieceDifference, length
+from clipcheck.judge.reference import TensorComparison, Tolerance
+from clipcheck.judge.replicas import unequal_axes
+from clipcheck.judge.tensors import piece_differences, with_expected
 from clipcheck.judge.training import JudgedRun
-
-_COPIES_DIFFER = 0.05
-"""Copies that are further apart than this share of their length differ by more than rounding."""
 
 
 class GradientSearch:
@@ -31,67 +33,118 @@ class GradientSearch:
         self.tolerance = tolerance_of(self.run, is_read_off=shards is self.step.update)
 
     def cause(self) -> Cause | None:
-        """Return the cause, or None if none fits."""
-        expected, shards = self.expected, self.shards
-        wrong = [name for name in self.step.verdict.wrong if name in expected] or list(expected)
-        if stray := [shard for shard in shards if shard.param not in expected and shard.values.any()]:
-            names = tuple(sorted({shard.param for shard in stray}))
-            return self._not_cleared(self.run.initial) or Cause(CauseKind.STRAY_GRADIENT, names, ranks=_ranks(stray))
-        present = {shard.param for shard in shards if shard.values.any()}
-        if lost := tuple(name for name in expected if name not in present and expected[name].any()):
-            return Cause(CauseKind.LOST_GRADIENT, lost)
-        if broken := [shard for shard in shards if shard.param in wrong and not np.isfinite(shard.values).all()]:
-            return self._overflow(wrong, broken)
-        found = self._one_factor(wrong) or self._unequal_copies(wrong) or self._not_cleared(wrong)
-        return found or self._mixed_shards(wrong) or self._reweighted()
+        """Return the first cause, or None if none fits. A stray or a lost gradient stands whatever else differs."""
+        causes = diagnose_gradients(self._evidence())
+        by_kind = {cause.kind: cause for cause in causes}
+        if stray := by_kind.get(CauseKind.STRAY_GRADIENT):
+            shards = [shard for shard in self.shards if shard.param in stray.parameters and shard.values.any()]
+            return dataclasses.replace(stray, ranks=_ranks(shards))
+        if CauseKind.UNEXPLAINED in by_kind:
+            return by_kind.get(CauseKind.LOST_GRADIENT)
+        return next(iter(causes), None)
 
-    def _overflow(self, wrong: Sequence[str], broken: Sequence[Shard]) -> Cause | None:
-        names = tuple(name for name in wrong if any(shard.param == name for shard in broken))
-        if self.run.reduce_dtypes:
-            dtype = self.run.reduce_dtypes.get(names[0], self.run.dtype)
-            return Cause(CauseKind.REDUCTION_OVERFLOW, names, dtype=dtype, ranks=_ranks(broken))
-        return None
+    def _evidence(self) -> WrongGradients:
+        """A gradient that either side lacks counts as zeros. Every replica counts, so that all must fit a cause."""
+        strays = sorted({shard.param for shard in self.shards if shard.values.any()} - self.expected.keys())
+        right = {**self.expected, **{name: np.zeros_like(self.run.initial[name]) for name in strays}}
+        names, pieces = list(right), piece_differences(with_expected(self.shards, right), self.run.weight_dtype)
+        for name in right.keys() - {piece.param for piece in pieces}:
+            pieces.append(PieceDifference.of_zeros(name, length(right[name])))
+        differences = Differences.of_pieces(names, pieces)
+        comparison = TensorComparison(names, np.array([right[name].size for name in names]), differences, Tolerance())
 
-    def _one_factor(self, wrong: Sequence[str]) -> Cause | None:
-        pairs = with_expected(self.shards, {name: self.expected[name] for name in wrong})
-        factors = syncing.common_factors(pairs, self.tolerance)
-        if not factors or None in factors.values():
-            return None
-        names, factor = syncing.alike(factors, wrong[0], self.tolerance)
-        got, right = joined([pair for pair in pairs if pair[0].param in names])
-        return self.off_by(names, factor) if explains(got, factor * right, right, math.inf) else None
+        failed = [name for name in self.step.verdict.wrong if name in self.expected] or list(self.expected)
+        is_stray, has_failed = np.isin(names, strays), np.isin(names, failed) & (differences.distance > 0)
+        with np.errstate(all="ignore"):
+            error = np.divide(
+                length(differences.distance[has_failed]),
+                length((differences.norm_ratio * differences.reference_norm)[has_failed]),
+            )
+        if strays and not self.step.verdict.wrong:  # the judge has looked no further
+            has_failed &= differences.error > self.tolerance
+        return WrongGradients(
+            comparison,
+            is_wrong=has_failed | is_stray | (differences.norm_ratio == 0),
+            is_stray=is_stray,
+            is_telling=~comparison.is_noise,
+            is_placed=np.ones(len(names), bool),
+            max_angle=np.full(len(names), np.fmin(self.tolerance, EXPLAINS * error if error else self.tolerance)),
+            factor_rtol=np.full(len(names), self.tolerance),
+            divisors=self._divisors(),
+            params=self.step.observation.params,
+            step=self.number,
+            earlier=self._with_earlier(right),
+            explain_angles=self._explain_angles,
+        )
 
-    def off_by(self, names: Sequence[str], factor: float) -> Cause:
-        """Return the cause of gradients that are off by a factor. After right steps, only what changed can give it."""
+    def _with_earlier(self, right: Arrays) -> list[list[WithEarlier]]:
+        """The step before leaves its gradients clipped or, in a buffer that is not cleared, as they were before."""
+        earlier = self.run.exact[self.number - 1]
+        if not self.number or not earlier.gradients:
+            return []
+        rows = []
+        for name, values in right.items():
+            shards = [shard for shard in self.shards if shard.param == name]
+            seen, expected = joined(with_expected(shards, {name: values}))
+            _, left_over = joined(with_expected(shards, {name: earlier.gradients.get(name, np.zeros_like(values))}))
+            rows.append(WithEarlier(seen, expected, left_over))
+        return [[row._replace(earlier=earlier.coefficient * row.earlier) for row in rows], rows]
+
+    def _divisors(self) -> list[ev.Divisor]:
+        """Return the numbers that could give a factor. After right steps, only what has changed can."""
         used, following = loss_scales(self.trial, self.number)
         counts = self.setup.microbatches
-        if self.number:
-            earlier, _ = loss_scales(self.trial, self.number - 1)
-            divisors = [
-                ev.Divisor("scale-change", _larger_over_smaller(used, following)),
-                ev.Divisor("earlier-scale-change", _larger_over_smaller(used, earlier)),
-                ev.Divisor("short-window", max(counts) / counts[self.number]),
+        if not self.number:
+            return [
+                *axis_divisors(self.setup.axes),
+                ev.Divisor("microbatches", counts[0]),
+                ev.Divisor("loss-scale", used),
             ]
-        else:
-            divisors = syncing.axis_divisors(self.setup.axes)
-            divisors += [ev.Divisor("microbatches", counts[0]), ev.Divisor("loss-scale", used)]
-        params = self.step.observation.params
-        cause = syncing.off_by(names, factor, len(names) == len(self.expected), divisors, self.tolerance, params)
-        assert isinstance(cause.evidence, ev.OffBy)
-        return dataclasses.replace(cause, evidence=dataclasses.replace(cause.evidence, step=self.number))
+        earlier, _ = loss_scales(self.trial, self.number - 1)
+        return [
+            ev.Divisor("scale-change", _larger_over_smaller(used, following)),
+            ev.Divisor("earlier-scale-change", _larger_over_smaller(used, earlier)),
+            ev.Divisor("short-window", max(counts) / counts[self.number]),
+        ]
 
-    def _unequal_copies(self, names: Sequence[str]) -> Cause | None:
-        params = {param.name: param for param in self.step.observation.params}
-        differing: dict[str, list[str]] = {}
-        for name in names:
-            for one, other in itertools.combinations([shard for shard in self.shards if shard.param == name], 2):
-                if one.part.box != other.part.box:
-                    continue
-                apart = params[name].axes_between(one.ranks[0], other.ranks[0])
-                if len(apart) == 1 and length(one.values - other.values) > _COPIES_DIFFER * length(one.values):
-                    differing.setdefault(apart[0], []).append(name)
-        axis = next(iter(differing), None)
-        return None if axis is None else syncing.never_summed(list(dict.fromkeys(differing[axis])), axis)
+    def all_off_by(self, factor: float) -> Cause:
+        """Return the cause of one factor on every gradient."""
+        evidence = ev.OffBy(True, matching_divisors(factor, self._divisors(), self.tolerance), step=self.number)
+        return off_by(list(self.expected), factor, evidence, self.step.observation.params)
+
+    def _explain_angles(self, gradients: WrongGradients, mask: np.ndarray) -> list[Cause]:
+        names = gradients.comparison.names_of(mask)
+        if broken := [shard for shard in self.shards if shard.param in names and not np.isfinite(shard.values).all()]:
+            return self._overflow(names, broken)
+        if unsummed := self._unequal_replicas(names):
+            return unsummed
+        cause = self._mixed_shards(names) or self._reweighted()
+        return [cause] if cause else []
+
+    def _overflow(self, wrong: Sequence[str], broken: Sequence[Shard]) -> list[Cause]:
+        if not self.run.reduce_dtypes:
+            return []
+        names = tuple(name for name in wrong if any(shard.param == name for shard in broken))
+        dtype = self.run.reduce_dtypes.get(names[0], self.run.dtype)
+        return [Cause(CauseKind.REDUCTION_OVERFLOW, names, dtype=dtype, ranks=_ranks(broken))]
+
+    def _unequal_replicas(self, names: Sequence[str]) -> list[Cause]:
+        params, rtol = {param.name: param for param in self.step.observation.params}, Precision(self.run.dtype).rtol
+        replica_sets: dict[tuple[str, object], list[Shard]] = {}
+        for shard in self.shards:
+            if shard.param in names:
+                replica_sets.setdefault((shard.param, shard.part.box), []).append(shard)
+        axes_by_name: dict[str, dict[str, None]] = {}
+        for (name, _), shards in replica_sets.items():
+            ranks, values = np.array([shard.ranks[0] for shard in shards]), np.array([shard.values for shard in shards])
+            allowed = np.full(len(shards), rtol * max(map(length, values)))
+            for axis in unequal_axes(
+                params[name].axes, params[name].ranks, ranks, np.zeros(len(shards)), values, allowed
+            ):
+                axes_by_name.setdefault(name, {})[axis] = None
+        return never_summed(
+            {name: list(axes_by_name[name]) for name in names if name in axes_by_name}, list(params.values())
+        )
 
     def _mixed_shards(self, names: Sequence[str]) -> Cause | None:
         """Return a cause if, cut along some axis, each shard of a gradient is a multiple of the sum of all of them."""
@@ -107,22 +160,6 @@ class GradientSearch:
                         mixed.append(name)
         return Cause(CauseKind.SHARDS_MIXED, tuple(dict.fromkeys(mixed))) if mixed else None
 
-    def _not_cleared(self, names: Collection[str]) -> Cause | None:
-        earlier = self.run.exact[self.number - 1]
-        if not self.number or not earlier.gradients:
-            return None
-        stale = {name: values for name, values in earlier.gradients.items() if name in names}
-        if not stale:
-            return None
-        right = {name: self.expected.get(name, np.zeros_like(values)) for name, values in stale.items()}
-        got, expected = joined(with_expected(self.shards, right))
-        _, left_over = joined(with_expected(self.shards, stale))
-        # A buffer that is not cleared holds them from before the clip.
-        if any(explains(got, expected + c * left_over, expected, self.tolerance) for c in (earlier.coefficient, 1)):
-            some = tuple(stale) if len(stale) < len(earlier.gradients) else ()
-            return Cause(CauseKind.STALE, some, evidence=ev.NotCleared())
-        return None
-
     def own_norms(self) -> Cause | None:
         """Return a cause if each rank returns the norm of what its own tokens give, so that nothing was summed."""
         norms = [reading.norm for reading in self.step.observation.readings]
@@ -137,7 +174,7 @@ class GradientSearch:
             expected = len(norms) * reference.norm(np.asarray(own), self.run.arguments.p)
             if not math.isclose(norm or 0, expected, rel_tol=self.tolerance / 4):
                 return None
-        return syncing.never_summed(list(self.expected), axes[0])
+        return never_summed(dict.fromkeys(self.expected, axes), self.step.observation.params)[0]
 
     def weights_of_parts(self) -> list[tuple[Contribution, float]]:
         """Fit the gradients as a weighted sum of those of each rank's microbatches. It is empty if that fails."""

@@ -9,15 +9,15 @@ import numpy as np
 from clipcheck.core.causes import Cause
 from clipcheck.core.training import Arrays, Contribution, ReferenceRun
 from clipcheck.core.verdict import Verdict
-from clipcheck.judge.tensors import Compared, length
+from clipcheck.diagnosis.gradients import EXPLAINS
+from clipcheck.judge.differences import length
+from clipcheck.judge.tensors import Compared
 from clipcheck.judge.training import JudgedRun
 
 _TOLERANCES = {"fp64": 1e-9, "fp32": 1e-4, "fp16": 5e-2, "bf16": 5e-2}
 """How closely a fit must match the gradients, by the dtype of the computation."""
 _READ_OFF = {"fp64": 1e-9, "fp32": 2e-3}
 """The same for gradients that are read off an update, by the dtype of the weights into which it was rounded."""
-_EXPLAINS = 0.25
-"""A fit may leave at most this share of the difference that it is meant to explain."""
 
 
 class StepSetup(NamedTuple):
@@ -45,7 +45,7 @@ def tolerance_of(run: ReferenceRun, is_read_off: bool = False) -> float:
 
 def joined(pairs: Sequence[Compared]) -> tuple[np.ndarray, np.ndarray]:
     """Return all the values that were seen as one vector, and those that were expected as another."""
-    got, expected = np.concatenate([[shard.values, right] for shard, right in pairs], axis=1)
+    got, expected = np.concatenate([np.zeros((2, 0)), *([shard.values, right] for shard, right in pairs)], axis=1)
     return got, expected
 
 
@@ -53,7 +53,7 @@ def explains(got: np.ndarray, fitted: np.ndarray, expected: np.ndarray, toleranc
     """Return whether a fit matches what was seen, and does so far better than the right values do."""
     with np.errstate(invalid="ignore", over="ignore"):
         left = length(got - fitted)
-        return math.isfinite(left) and left <= min(tolerance * length(got), _EXPLAINS * length(got - expected))
+        return math.isfinite(left) and left <= min(tolerance * length(got), EXPLAINS * length(got - expected))
 
 
 def loss_scales(trial: JudgedRun, number: int) -> tuple[float, float]:

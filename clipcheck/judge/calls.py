@@ -20,10 +20,10 @@ def judge_call(call: Observation) -> Verdict:
     return dataclasses.replace(verdict, checks={**norms.check_norms(call), **verdict.checks})
 
 
-def merge(verdicts: Sequence[Verdict], label: str, numbers: Sequence[int] = ()) -> tuple[Verdict, int]:
+def merge(verdicts: Sequence[Verdict], label: str = "", numbers: Sequence[int] = ()) -> tuple[Verdict, int]:
     """Return the worst result of each check over several calls or steps, and the index of the one to show.
 
-    Messages count them from 1, unless they are given `numbers`.
+    Messages count them from 1, unless they are given `numbers`. Without a label, messages stay as they are.
     """
     shown = next((i for i, verdict in enumerate(verdicts) if verdict.failed()), len(verdicts) - 1)
     checks: dict[CheckName, Check] = {}
@@ -31,7 +31,7 @@ def merge(verdicts: Sequence[Verdict], label: str, numbers: Sequence[int] = ()) 
         for name, check in verdict.checks.items():
             held = checks.get(name)
             if held is None or (held.grade != OUTSIDE and check.severity > held.severity):
-                prefix = f"{label} {number}: " if len(verdicts) > 1 and check.message else ""
+                prefix = f"{label} {number}: " if label and len(verdicts) > 1 and check.message else ""
                 checks[name] = dataclasses.replace(check, message=prefix + check.message)
     return dataclasses.replace(verdicts[shown], checks=checks), shown
 

@@ -1,5 +1,6 @@
 """The checks on what the call did: `coefficient`, `grads`, `replicas_agree` and `untouched`."""
 
+import dataclasses
 import math
 from collections.abc import Hashable, Iterable, Sequence
 
@@ -8,13 +9,20 @@ import numpy as np
 from clipcheck.core.expected import Expected
 from clipcheck.core.floats import FORMATS, round_to, spacing
 from clipcheck.core.observation import Observation
+from clipcheck.core.scalings import ScaledPiece
 from clipcheck.core.shards import ClippedShard, Shard
 from clipcheck.core.text import name_ranks
 from clipcheck.core.verdict import BITWISE, BOUNDED, OUTSIDE, Check, CheckName, Verdict
+from clipcheck.judge.norms import relative_error
+
+_Row = tuple[ClippedShard | ScaledPiece, float | None, float, bool]
+"""A piece, the factor on it if that shows, its relative error, and whether it is outside its bound."""
 
 
 def check_gradients(call: Observation) -> Verdict:
-    """Make the four checks on a call whose expected norm is finite."""
+    """Make the four checks on a call whose expected norm is finite. Summaries decide only two of them."""
+    if call.scaled:
+        return _check_summaries(call)
     shards = [shard for shard in call.clipped if shard.before.size]
     checks = {
         CheckName.REPLICAS_AGREE: check_replicas((shard, shard.after) for shard in shards),
@@ -26,21 +34,52 @@ def check_gradients(call: Observation) -> Verdict:
     ]
     checks[CheckName.GRADS] = _check_flaws(call) or _worst([table.check_elements() for table in tables])
     checks[CheckName.COEFFICIENT] = _worst([table.check_factors() for table in tables])
+    return _verdict(checks, [row for table in tables for row in table.rows()], call.expected.coefficient)
+
+
+def _verdict(checks: dict[CheckName, Check], rows: Iterable[_Row], coefficient: float) -> Verdict:
     coefficients: dict[int, float] = {}
     params: dict[str, float] = {}
     wrong: dict[str, dict[int, float]] = {}
-    coefficient = call.expected.coefficient
-    for table in tables:
-        for shard, factor, error, outside in table.rows():
-            params[shard.param] = max(params.get(shard.param, 0.0), error)
-            for rank in shard.ranks:
-                if outside:
-                    wrong.setdefault(shard.param, {})[rank] = math.nan if factor is None else factor
-                if factor is not None and not abs(factor - coefficient) < abs(
-                    coefficients.get(rank, coefficient) - coefficient
-                ):
-                    coefficients[rank] = factor
+    for shard, factor, error, outside in rows:
+        params[shard.param] = max(params.get(shard.param, 0.0), error)
+        for rank in shard.ranks:
+            if outside:
+                wrong.setdefault(shard.param, {})[rank] = math.nan if factor is None else factor
+            furthest = abs(coefficients.get(rank, coefficient) - coefficient)
+            if factor is not None and not abs(factor - coefficient) < furthest:
+                coefficients[rank] = factor
     return Verdict(checks, coefficients, params, wrong)
+
+
+def _check_summaries(call: Observation) -> Verdict:
+    """Make `coefficient` and `grads`. A ratio of two norms is not exact, so neither is bitwise."""
+    coefficient = call.expected.coefficient
+    rows: list[_Row] = []
+    factors, angles = [], []
+    for piece in call.scaled:
+        bound, error = call.expected.bounds.element(piece.dtype), relative_error(piece.factor, coefficient)
+        place = f"{piece.param} on {name_ranks(piece.ranks)}"
+        is_off = not piece._replace(angle=0.0).is_scaled_by(coefficient, bound)
+        message = f"{place} was scaled by {piece.factor!r}; should be {coefficient!r}"
+        factors.append(
+            Check(OUTSIDE, error, bound, None, message, piece.ranks) if is_off else Check(BOUNDED, error, bound)
+        )
+        if piece.angle:
+            message = (
+                f"the optimizer consumed a gradient for {place} that is no multiple of the one that the clip was given"
+            )
+            angles.append(Check(OUTSIDE, piece.angle, message=message, ranks=piece.ranks))
+        rows.append((piece, piece.factor, math.hypot(error, piece.angle), is_off or piece.angle > 0))
+
+    def joined(checks: Sequence[Check]) -> Check:
+        return dataclasses.replace(
+            _worst(checks), ranks=tuple(sorted({rank for check in checks for rank in check.ranks}))
+        )
+
+    return _verdict(
+        {CheckName.COEFFICIENT: joined(factors), CheckName.GRADS: joined(angles or factors)}, rows, coefficient
+    )
 
 
 def worst_elements(shard: ClippedShard, expected: Expected) -> list[int]:
@@ -94,7 +133,7 @@ class _Table:
         best = np.flatnonzero(score == np.repeat(np.maximum.reduceat(score, self.starts), sizes))
         return best[np.searchsorted(best, self.starts)]
 
-    def rows(self) -> list[tuple[ClippedShard, float | None, float, bool]]:
+    def rows(self) -> list[_Row]:
         at = self.witnesses
         factors = [a / b if b else None for a, b in zip(self.after[at].tolist(), self.before[at].tolist(), strict=True)]
         errors = np.maximum.reduceat(self.error, self.starts).tolist()

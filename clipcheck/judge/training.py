@@ -13,15 +13,17 @@ from clipcheck.core.floats import FORMATS
 from clipcheck.core.observation import Observation, assemble
 from clipcheck.core.outcome import WholeFigures
 from clipcheck.core.param_layout import ParamLayout
+from clipcheck.core.precision import allowance
 from clipcheck.core.shards import Shard
 from clipcheck.core.training import Arrays, ObservedStep, ReferenceRun
 from clipcheck.core.verdict import OUTSIDE, Check, CheckName, Verdict
 from clipcheck.judge import skipping
 from clipcheck.judge.calls import judge_call
+from clipcheck.judge.differences import length
 from clipcheck.judge.gradients import check_replicas
 from clipcheck.judge.norms import check_norms, compare
 from clipcheck.judge.skipping import Response
-from clipcheck.judge.tensors import allowance, compare_tensors, length, with_expected
+from clipcheck.judge.tensors import compare_tensors
 from clipcheck.judge.wholes import common_coefficient, summarise
 
 
@@ -218,8 +220,7 @@ class _StepJudge:
             if shard.param not in wholes and shard.values.any():
                 message = f"{shard.param} has a gradient on rank {shard.ranks[0]}; on one device it has none"
                 return Verdict({check: Check(OUTSIDE, message=message, ranks=shard.ranks[:1])})
-        sizes = {name: length(values) for name, values in wholes.items()}
-        return compare_tensors(check, with_expected(shards, wholes), sizes, allowed, self.run.weight_dtype)
+        return compare_tensors(check, shards, wholes, allowed, self.run.weight_dtype)
 
     def _synced(self, before: Sequence[Shard]) -> Verdict:
         allowed = {name: self._allowed(name) for name in self.exact.gradients}

@@ -12,8 +12,8 @@ from clipcheck.core.results import GradientRecord
 from clipcheck.core.shards import Shard
 from clipcheck.core.training import Arrays
 from clipcheck.core.verdict import BITWISE, BOUNDED, OUTSIDE, Verdict
+from clipcheck.judge.differences import Miss, length
 from clipcheck.judge.gradients import check_replicas
-from clipcheck.judge.tensors import length
 
 
 def summarise(
@@ -25,11 +25,11 @@ def summarise(
     """
     records = []
     for name, right in expected.items():
-        own = [shard for shard in shards if shard.param == name]
-        whole = _worst_copies(own, right)
+        pieces = [shard for shard in shards if shard.param == name]
+        whole = _worst_replicas(pieces, right)
         factor, rest = _nearest_multiple(whole, right)
         bound = allowed[name] / length(right) if right.any() else 0.0
-        copies_differ = has_bits and check_replicas((shard, shard.values) for shard in own).grade == OUTSIDE
+        copies_differ = has_bits and check_replicas((shard, shard.values) for shard in pieces).grade == OUTSIDE
         is_wrong = name in verdict.wrong if name in verdict.params else not math.hypot(factor - 1, rest) <= bound
         grade = OUTSIDE if is_wrong else BITWISE if has_bits and np.array_equal(whole, right) else BOUNDED
         digest = hashlib.blake2b(whole.tobytes(), digest_size=8).hexdigest() if has_bits and not copies_differ else ""
@@ -47,7 +47,7 @@ def summarise(
     return records
 
 
-def _worst_copies(shards: Iterable[Shard], right: np.ndarray) -> np.ndarray:
+def _worst_replicas(shards: Iterable[Shard], right: np.ndarray) -> np.ndarray:
     """Join shards into a whole. Of the copies of an element, the furthest from the right value is kept."""
     whole, miss = np.zeros(right.shape), np.full(right.shape, -1.0)
     for shard in shards:
@@ -61,14 +61,13 @@ def _worst_copies(shards: Iterable[Shard], right: np.ndarray) -> np.ndarray:
 
 
 def _nearest_multiple(whole: np.ndarray, right: np.ndarray) -> tuple[float, float]:
-    """Return the multiple of the right gradient that is nearest, and the length of the rest as a share of it."""
+    """Return the multiple of the right gradient that is nearest, and the norm of the rest as a share of it."""
     if not np.isfinite(whole).all():
         return math.nan, math.inf
     if not right.any():
         return 1.0, math.inf if whole.any() else 0.0
-    direction, difference = right / length(right), (whole - right) / length(right)
-    along = float((difference * direction).sum())
-    return 1 + along, length(difference - along * direction)
+    miss = Miss.of_elements(whole, right)
+    return miss.factor, miss.across / miss.reference_norm
 
 
 def common_coefficient(call: Observation) -> float | None:

@@ -14,8 +14,9 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
+from clipcheck.core.endings import Ending
 from clipcheck.core.errors import cannot_write, not_ours
-from clipcheck.recording.records import ALIGNMENT_FILE, ENDING_FILE, LAUNCH_FILE, NAMES_FILE, Ending, Launch, to_json
+from clipcheck.core.recording_format import ALIGNMENT_FILE, ENDING_FILE, LAUNCH_FILE, NAMES_FILE, Launch, to_json
 
 WEIGHTS = "initial-weights"
 """The folder of the whole initial weights, which exists once another run has started from them."""

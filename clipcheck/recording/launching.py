@@ -19,21 +19,14 @@ from typing import NamedTuple
 
 import psutil
 
+from clipcheck.core.endings import Ending
 from clipcheck.core.errors import InputError
+from clipcheck.core.recording_format import FORMAT, LAUNCH_VARIABLE, REFUSED_FILE, UNRECORDED_FILE, Launch, Settings
 from clipcheck.core.secrets import masked, masked_words
 from clipcheck.core.simulated import what_is_lacking
 from clipcheck.core.version import __version__
 from clipcheck.recording import folders, guardian
 from clipcheck.recording.progress import STRAGGLER_SECONDS, Progress
-from clipcheck.recording.records import (
-    FORMAT,
-    LAUNCH_VARIABLE,
-    REFUSED_FILE,
-    UNRECORDED_FILE,
-    Ending,
-    Launch,
-    Settings,
-)
 from clipcheck.recording.signals import Signals
 
 _HERE = Path(__file__).resolve().parent

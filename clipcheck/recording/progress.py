@@ -7,8 +7,8 @@ from pathlib import Path
 
 import psutil
 
+from clipcheck.core.recording_format import HOOKED_FILE, LAUNCH_FILE, NOT_LOADED_FILE
 from clipcheck.core.secrets import masked_command
-from clipcheck.recording.records import HOOKED_FILE, LAUNCH_FILE, NOT_LOADED_FILE
 
 STRAGGLER_SECONDS = 60
 """Ranks get this long to catch up with one that waits to be stopped, and other nodes to end their launches."""

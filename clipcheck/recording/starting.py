@@ -10,9 +10,10 @@ import numpy as np
 from clipcheck.core import regions
 from clipcheck.core.errors import InputError, cannot_write
 from clipcheck.core.pieces import Piece
+from clipcheck.core.recording_format import NAMES_FILE, Kept
+from clipcheck.core.recordings import RankLog, Recording
 from clipcheck.recording import folders
-from clipcheck.recording.reading import Rank, Recording, read_recording
-from clipcheck.recording.records import NAMES_FILE, Kept
+from clipcheck.recording.reading import read_recording
 
 
 def initial_weights(folder: Path) -> Path:
@@ -35,7 +36,7 @@ def initial_weights(folder: Path) -> Path:
     return target
 
 
-def _values(rank: Rank, kept: Kept) -> np.ndarray:
+def _values(rank: RankLog, kept: Kept) -> np.ndarray:
     return rank.values(kept.offset, rank.pieces[kept.piece].size, "<f8" if kept.is_wide else "<f4")
 
 

@@ -15,6 +15,8 @@ _HINTS = {
         "gives such differences, and so does a limit on the capacity of experts."
     ),
     "rounding": "Rounding can give differences this small in a sensitive model. `clipcheck parity` measures that.",
+    "other-inputs": "Check that the reference had the same weights and global batch, and that dropout is off.",
+    "16-bits": "Differences this small also come from computing in 16 bits or TF32; if so, pass rtol=0.06.",
 }
 _OWN_OPTIMIZER = (
     "The clipped gradients are right. If the optimizer is not the one that `job.optimizer` describes, "
@@ -94,15 +96,19 @@ def sentence(cause: Cause, evidence: ev.StepEvidence) -> str:
         case ev.StepDiffers(step, message, check, is_optimizer):
             text = no_known_cause(f"`{check}` fails in step {step + 1}: {message}")
             return f"{text} {_OWN_OPTIMIZER}" if is_optimizer else text
-        case ev.ReferenceDiffers(message, fits_16_bits):
-            hint = "Check that the reference had the same weights and global batch, and that dropout is off"
-            if fits_16_bits:
-                hint = "Differences this small also come from computing in 16 bits or TF32; if so, pass rtol=0.06"
-            return no_known_cause(f"{message}. {hint}")
-        case ev.RunsDiffer(message, "early-clips"):
-            return f"It clips before the last backward pass of a step, while the gradients are incomplete: {message}."
-        case ev.RunsDiffer(message, hint):
-            return f"{no_known_cause(message)} {_HINTS[hint]}".rstrip()
+        case ev.RunsDiffer(error, hint):
+            how = "are not finite, and the reference's are"
+            if error is not None:
+                how = f"differ from the reference's by up to {error:.2g} of their norm"
+            seen = f"the gradients of {some(cause.parameters)} {how}"
+            if hint == "early-clips":
+                return f"It clips before the last backward pass of a step, while the gradients are incomplete: {seen}."
+            return f"{no_known_cause(seen)} {_HINTS[hint]}".rstrip()
+        case ev.UnsummedShards():
+            return (
+                f"A gradient is never summed over the ranks: the shards of {some(cause.parameters)} hold only their "
+                "own rank's samples, as if a reduce-scatter were missing."
+            )
         case ev.OtherCoefficient(lowest, highest, expected):
             return _other_coefficient(cause, lowest, highest, expected)
 

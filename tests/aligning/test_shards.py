@@ -8,8 +8,8 @@ from clipcheck.aligning.records import KeptPiece, store_array
 from clipcheck.core import regions
 from clipcheck.core.declarations import DeclaredShard
 from clipcheck.core.geometry import REPLICATE, Place
+from clipcheck.judge.joining.model import JobModel
 from clipcheck.recording.declarations import read_declarations
-from clipcheck.recording.judging.model import Model
 from clipcheck.recording.reading import read_recording
 from tests.made_up_jobs import SHAPES, Job
 
@@ -31,7 +31,7 @@ def recorded(job, folder, keeps_axes=False):
 def infer(folder, job, batches, keeps_axes=False):
     reference, theirs = recorded(Job(), folder / "one")
     recording, kept = recorded(job, folder / "job", keeps_axes)
-    return shards.infer(Model(recording, Model(reference)), Model(reference), kept, theirs, batches)
+    return shards.infer(JobModel(recording, JobModel(reference)), JobModel(reference), kept, theirs, batches)
 
 
 def along(axis, up=ROWS, **more):

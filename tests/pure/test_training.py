@@ -8,13 +8,12 @@ import numpy as np
 import pytest
 
 from clipcheck.core.causes import Basis
+from clipcheck.core.evidence import OffBy
 from clipcheck.core.geometry import shard
 from clipcheck.core.observation import RankCapture, Reading
-from clipcheck.core.shards import Shard
-from clipcheck.core.verdict import CheckName
-from clipcheck.diagnosis import StepSetup, diagnose_step, diagnose_synced
+from clipcheck.diagnosis import StepSetup, diagnose_step
+from clipcheck.diagnosis.factors import axis_divisors, matching_divisors, off_by
 from clipcheck.judge.calls import judge_call
-from clipcheck.judge.tensors import compare_tensors
 from clipcheck.judge.training import JudgedRun, judge_run
 from clipcheck.reports.cause_text import sentence
 from tests.pure import numpy_faults as faults
@@ -191,28 +190,13 @@ def test_a_clip_that_makes_up_for_wrong_gradients_is_no_second_fault():
     assert [cause.kind for cause in causes] == ["gradient-factor"]
 
 
-def against_a_reference(sketches, expert=False):
-    """Diagnose parameters whose gradients should each be (1, 0), on a grid with an expert axis."""
-    grid = (("fsdp", 2), ("ep", 2))
-    params = [lay_out(grid, name, (4,), expert=expert, ep=shard(0)) for name in sketches]
-    pairs = [(Shard(p.name, (0,), "fp32", p.parts[0], np.array(sketches[p.name])), np.array([1.0, 0])) for p in params]
-    verdict = compare_tensors(
-        CheckName.SYNCED, pairs, dict.fromkeys(sketches, 1), dict.fromkeys(sketches, 1e-3), "fp32"
-    )
-    return diagnose_synced(pairs, verdict, dict(grid), 1e-3, params)
-
-
 @pytest.mark.parametrize(("expert", "axis"), [(False, "fsdp"), (True, "ep")])
 def test_the_factor_of_experts_is_matched_with_their_own_axis(expert, axis):
-    (cause,) = against_a_reference({"w": [2.0, 0], "v": [1.0, 0]}, expert)
+    grid = (("fsdp", 2), ("ep", 2))
+    params = [lay_out(grid, name, (4,), expert=expert, ep=shard(0)) for name in ("w", "v")]
+    evidence = OffBy(False, matching_divisors(2.0001, axis_divisors(dict(grid)), 1e-3))
+    cause = off_by(["w"], 2.0001, evidence, params)
     assert (cause.kind, cause.parameters, cause.factor, cause.axes) == ("gradient-factor", ("w",), 2, (axis,))
-
-
-@pytest.mark.parametrize(("miss", "hint"), [(0.01, "pass rtol=0.06"), (0.5, "dropout is off")])
-def test_another_direction_than_the_reference_gets_a_hint(miss, hint):
-    (cause,) = against_a_reference({"w": [1.0, miss]})
-    assert cause.kind == "unexplained"
-    assert hint in sentence(cause)
 
 
 @pytest.mark.parametrize("first", [None, 0.0])

@@ -21,10 +21,10 @@ from clipcheck.aligning.records import INSTRUCTIONS_FILE, LOG_SUFFIX, Event, Ins
 from clipcheck.capture.parameters import Parameters, tensors_of
 from clipcheck.capture.tensors import own_rank
 from clipcheck.core.errors import NO_ROOM
+from clipcheck.core.recording_format import REFUSED_FILE
 from clipcheck.recording.rank import snapshots
 from clipcheck.recording.rank.hooks import Hooks
 from clipcheck.recording.rank.passes import graph_nodes
-from clipcheck.recording.records import REFUSED_FILE
 
 Function = Callable[..., Any]
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from clipcheck.recording.records import COUNTED_GPUS_FILE, LOOKED_FOR_GPUS_FILE
+from clipcheck.core.recording_format import COUNTED_GPUS_FILE, LOOKED_FOR_GPUS_FILE
 
 
 def _marking(function: Callable[[], Any], mark: Path) -> Callable[[], Any]:

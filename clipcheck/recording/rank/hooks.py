@@ -19,9 +19,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from clipcheck import torch_private
 from clipcheck.capture import clips
 from clipcheck.core.importing import after_import
+from clipcheck.core.recording_format import REFUSED_FILE, Settings
 from clipcheck.recording.rank.parking import park
 from clipcheck.recording.rank.writing import Writer
-from clipcheck.recording.records import REFUSED_FILE, Settings
 
 if TYPE_CHECKING:
     from clipcheck.recording.rank.recorder import Recorder

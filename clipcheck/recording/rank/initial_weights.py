@@ -13,8 +13,8 @@ from clipcheck.capture.holders import Held, Holder
 from clipcheck.capture.parameters import Parameters
 from clipcheck.core import regions
 from clipcheck.core.pieces import Piece
+from clipcheck.core.recording_format import NAMES_FILE, Kept, Line
 from clipcheck.recording.rank.writing import Writer
-from clipcheck.recording.records import NAMES_FILE, Kept, Line
 
 _CPU = torch.device("cpu")
 

@@ -10,8 +10,8 @@ import time
 from pathlib import Path
 from typing import NoReturn
 
+from clipcheck.core.recording_format import ENDING_FILE, LAUNCH_FILE
 from clipcheck.recording.rank.writing import Writer
-from clipcheck.recording.records import ENDING_FILE, LAUNCH_FILE
 
 _SILENT_SECONDS = 120
 

@@ -13,7 +13,7 @@ from clipcheck import torch_private
 from clipcheck.capture import precision
 from clipcheck.capture.summarising import mix
 from clipcheck.core.floats import FORMATS, NAMES
-from clipcheck.recording.records import Passes
+from clipcheck.core.recording_format import Passes
 
 _KINKS = ("Relu", "LeakyRelu", "Threshold", "Hardtanh", "MaxPool", "AdaptiveMaxPool", "Clamp", "Abs", "L1Loss")
 _ROUTING = ("Topk", "MaxBackward0", "Sort")

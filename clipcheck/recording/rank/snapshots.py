@@ -10,8 +10,8 @@ import torch
 from clipcheck import torch_private
 from clipcheck.capture.holders import Held, Holder
 from clipcheck.capture.summarising import Summariser, Summary, is_constant
+from clipcheck.core.recording_format import Block, row_type
 from clipcheck.recording.rank.writing import Writer
-from clipcheck.recording.records import Block, row_type
 
 Snapshot = dict[str, Summary]
 """Summaries by the name of their parameter."""

@@ -16,13 +16,13 @@ from clipcheck.capture import precision
 from clipcheck.capture.clips import Request
 from clipcheck.capture.holders import Holder
 from clipcheck.capture.parameters import Parameters
+from clipcheck.core.recording_format import ClipCall, LateClip, Line, Logged, Update
 from clipcheck.recording.rank import snapshots
 from clipcheck.recording.rank.by_hand import NormWatcher
 from clipcheck.recording.rank.passes import PassWatcher
 from clipcheck.recording.rank.returned import LoggedNorms, as_number, read_norm
 from clipcheck.recording.rank.snapshots import L2, Snapshot
 from clipcheck.recording.rank.writing import Writer
-from clipcheck.recording.records import ClipCall, LateClip, Line, Logged, Update
 
 _USUAL_NORMS = (2.0, 1.0, math.inf)
 """Where a clip does not say which norm it takes, all of these are recorded."""

@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 
 from clipcheck.core.pieces import Piece
+from clipcheck.core.recording_format import Line, Process, to_json
 from clipcheck.core.secrets import masked
-from clipcheck.recording.records import Line, Process, to_json
 from clipcheck.runners.introspection import backend_name
 
 

@@ -1,0 +1,131 @@
+"""A recording once it has been opened: what each rank wrote, and what is known of the whole job."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from clipcheck.core.endings import Ending
+from clipcheck.core.errors import InputError
+from clipcheck.core.pieces import Piece
+from clipcheck.core.recording_format import Alignment, Block, Kept, Launch, Process, Update, row_type
+from clipcheck.core.secrets import masked_words
+from clipcheck.core.simulated import is_simulated
+
+
+def damaged(path: Path, how: object) -> InputError:
+    """Return the error for a file of a recording that cannot be read."""
+    return InputError(f"{path} is damaged: {how}. Copy the recording again, whole, or record the job again.")
+
+
+@dataclass(eq=False)
+class RankLog:
+    """What one process wrote."""
+
+    path: Path
+    process: Process
+    axes: dict[str, tuple[int, int]] = field(default_factory=dict)
+    pieces: list[Piece] = field(default_factory=list)
+    kept: list[Kept] = field(default_factory=list)
+    updates: dict[int, list[Update]] = field(default_factory=dict)
+    """By step."""
+    logged: dict[int, list[float]] = field(default_factory=dict)
+    late_clips: dict[int, float] = field(default_factory=dict)
+    """The max_norm of a clip that came after the update, by step."""
+    notes: list[str] = field(default_factory=list)
+    error: str = ""
+
+    @property
+    def all_updates(self) -> list[Update]:
+        """The updates of every step, in order."""
+        return [update for step in sorted(self.updates) for update in self.updates[step]]
+
+    def values(self, offset: int, count: int, dtype: Any) -> np.ndarray:
+        """Return an array in the binary file. It is read only as it is used."""
+        path = self.path.with_suffix(".bin")
+        if not count:
+            return np.zeros(0, dtype)
+        try:
+            return np.asarray(np.memmap(path, dtype, "r", offset, (count,)))
+        except OSError as error:
+            raise damaged(path, error.strerror) from error
+        except (ValueError, OverflowError) as error:
+            raise damaged(path, "it is too short") from error
+
+    def rows(self, block: Block) -> np.ndarray:
+        """Return the rows of a block."""
+        rows = self.values(block.offset, block.count, row_type(len(block.norms), block.is_wide))
+        if rows["piece"].max(initial=0) >= max(len(self.pieces), 1):
+            raise damaged(self.path.with_suffix(".bin"), "it names a piece that does not exist")
+        return rows
+
+
+@dataclass(eq=False)
+class Recording:
+    """One job, as far as it was recorded."""
+
+    name: str
+    folder: Path
+    launches: list[Launch]
+    endings: list[Ending | None]
+    ranks: list[RankLog]
+    """In the order of their ranks. Some may be missing."""
+    notes: list[str]
+    not_loaded: str
+    """Why some process could not load the recorder."""
+    alignment: Alignment | None
+    stray_processes: int
+    """How many more processes trained than the job has ranks."""
+    unrecorded: str
+    """Why it was stopped before its steps."""
+    lost: list[str]
+    """What it held when it was made, and now lacks in whole or in part."""
+
+    @property
+    def command(self) -> tuple[str, ...]:
+        """The words that started it, without their secrets. They are never run."""
+        return masked_words(self.launches[0].command)
+
+    @property
+    def world_size(self) -> int:
+        """How many ranks the job had."""
+        return self.ranks[0].process.world_size if self.ranks else 0
+
+    @property
+    def missing_ranks(self) -> list[int]:
+        """The ranks that left no step."""
+        return sorted(set(range(self.world_size)) - {rank.process.rank for rank in self.ranks if rank.updates})
+
+    @property
+    def devices(self) -> list[str]:
+        """The types of device on which its first rank trained. That of simulated GPUs is "sim"."""
+        types = [update.device for rank in self.ranks[:1] for update in rank.all_updates]
+        return list(dict.fromkeys("sim" if is_simulated(name) else name for name in types if name))
+
+    @property
+    def is_simulated(self) -> bool:
+        """Whether the job was given simulated GPUs. It may have kept its weights on the CPU all the same."""
+        return self.launches[0].settings.device == "sim" or "sim" in self.devices
+
+    @property
+    def is_orderly(self) -> bool:
+        """Whether the job ran to its end on every node, or to the step at which it was to be stopped."""
+        return all(ending is not None and ending.is_orderly for ending in self.endings)
+
+    @property
+    def disorderly_ending(self) -> Ending | None:
+        """The ending of the first node on which it did not end in order. That may have none."""
+        return next(ending for ending in self.endings if ending is None or not ending.is_orderly)
+
+    @property
+    def steps(self) -> list[int]:
+        """The steps that every rank finished."""
+        if not self.ranks or self.missing_ranks:
+            return []
+        steps = sorted(set.intersection(*(set(rank.updates) for rank in self.ranks)))
+        if len(steps) > 1 and not self.is_orderly:  # the job may have ended between two optimizers
+            before, last = steps[-2:]
+            if any(len(rank.updates[last]) < len(rank.updates[before]) for rank in self.ranks):
+                return steps[:-1]
+        return steps

@@ -1,0 +1,169 @@
+"""The whole model of a recorded job: its parameters, and to which of them each piece of each rank belongs."""
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from clipcheck.core.axes import JobAxes
+from clipcheck.core.geometry import Place
+from clipcheck.core.param_layout import Placement
+from clipcheck.core.pieces import Piece
+from clipcheck.core.recordings import Recording
+from clipcheck.core.text import name_ranks
+from clipcheck.judge.joining.matching import match
+from clipcheck.judge.joining.tensors import ReplicaSet, find_replica_sets, region_of
+
+
+@dataclass(eq=False)
+class JobParam:
+    """One parameter of the whole model."""
+
+    name: str
+    parts: list[ReplicaSet]
+    """There are several if ranks hold different tensors under its name, and do not say where those lie."""
+    counterpart: int | None = None
+    """Its number in the reference's model."""
+    is_shard: bool = False
+    """Whether the reference shows that its tensors are not all of it."""
+    piece: Piece = field(init=False)
+    """A piece of its gradient, if it has one, and otherwise of its weights."""
+
+    def __post_init__(self) -> None:
+        self.piece = self.parts[0].first.piece
+
+    @property
+    def is_placed(self) -> bool:
+        """Whether the position of every element is known."""
+        return len(self.parts) == 1 and not self.is_shard
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the whole, if it is placed."""
+        return self.parts[0].first.piece.shape
+
+    @property
+    def size(self) -> int:
+        """The number of its elements."""
+        return sum(math.prod(part.first.piece.shape) for part in self.parts)
+
+    @property
+    def is_doubtful(self) -> bool:
+        """Whether its parts may really be replicas."""
+        return len(self.parts) > 1 and not self.is_shard and any(part.is_doubtful for part in self.parts)
+
+    @property
+    def placement(self) -> Placement:
+        """How its gradient lies."""
+        return Placement(
+            self.piece.axes, tuple(Place(*place) for place in self.piece.places), not self.piece.is_dtensor
+        )
+
+
+class JobModel:
+    """The parameters of a recorded job, under its reference's names if it has one.
+
+    Pieces that hold the same elements of a parameter, on whichever ranks, share one number: their slot.
+    """
+
+    def __init__(self, recording: Recording, reference: "JobModel | None" = None) -> None:
+        self.recording, self.ranks = recording, recording.ranks
+        self.axes = JobAxes([rank.axes for rank in self.ranks])
+        self.replica_sets = _without_untrained_models(find_replica_sets(self.ranks, self.axes.stages))
+        self.params = (
+            _by_name(self.replica_sets) if reference is None else _by_counterpart(self.replica_sets, reference)
+        )
+        self._number_slots()
+
+    def _number_slots(self) -> None:
+        owners: list[dict[str, tuple[int, int]]] = [{} for _ in self.ranks]
+        for number, param in enumerate(self.params):
+            for index, part in enumerate(param.parts):
+                for tensor in part.tensors:
+                    for holder in tensor.ranks:
+                        owners[holder][tensor.piece.name] = number, index
+        numbers: dict[tuple, int] = {}
+        sizes: list[int] = []
+        self.slots: list[np.ndarray] = []
+        self.teams: list[np.ndarray] = []
+        for rank, owner_of in zip(self.ranks, owners, strict=True):
+            slots = []
+            for piece in rank.pieces:
+                if piece.name not in owner_of or not piece.size:
+                    slots.append(-1)
+                    continue
+                slots.append(numbers.setdefault((owner_of[piece.name], region_of(piece)), len(numbers)))
+                if len(numbers) > len(sizes):
+                    sizes.append(piece.size)
+                    if (param := self.params[owner_of[piece.name][0]]).piece.team is None:
+                        param.piece = piece
+                elif piece.team is not None:
+                    self.params[owner_of[piece.name][0]].piece = piece
+            self.slots.append(np.array(slots, int))
+            self.teams.append(np.array([-1 if piece.team is None else piece.team for piece in rank.pieces], int))
+        self.slot_params = np.array([number for (number, _), _ in numbers], int)
+        self.slot_sizes = np.array(sizes, int)
+
+    @functools.cached_property
+    def sizes(self) -> np.ndarray:
+        """The number of elements of each parameter."""
+        return np.array([param.size for param in self.params], float)
+
+    def names(self, chosen: np.ndarray) -> tuple[str, ...]:
+        """Return the names of some parameters, which are given by their numbers or by a mask."""
+        return tuple(self.params[number].name for number in np.arange(len(self.params))[chosen])
+
+
+def _without_untrained_models(replica_sets: list[ReplicaSet]) -> list[ReplicaSet]:
+    """Drop a teacher or an average of the weights, which the recorder takes in until it has seen an optimizer."""
+    trained = {
+        replicas.first.piece.order[0]
+        for replicas in replica_sets
+        if any(tensor.is_trained for tensor in replicas.tensors)
+    }
+    return [replicas for replicas in replica_sets if replicas.first.piece.order[0] in trained or not trained]
+
+
+def _by_name(replica_sets: Sequence[ReplicaSet]) -> list[JobParam]:
+    parts: dict[tuple[str, int], list[ReplicaSet]] = {}
+    for replicas in replica_sets:
+        parts.setdefault((replicas.first.piece.name, replicas.first.stage), []).append(replicas)
+    stages = Counter(name for name, _ in parts)
+    return [
+        JobParam(f"{name} (stage {at})" if stages[name] > 1 else name, namesakes)
+        for (name, at), namesakes in parts.items()
+    ]
+
+
+def _by_counterpart(replica_sets: Sequence[ReplicaSet], reference: JobModel) -> list[JobParam]:
+    """Return the parameters under the reference's names and in its order, and then those that it lacks."""
+    numbers = {part: number for number, param in enumerate(reference.params) for part in param.parts}
+    matches = match(replica_sets, reference.replica_sets)
+    matched: dict[int, list[ReplicaSet]] = {}
+    for replicas in replica_sets:
+        if replicas in matches:
+            matched.setdefault(numbers[matches[replicas]], []).append(replicas)
+    wholes = {
+        number
+        for number, parts in matched.items()
+        if reference.params[number].is_placed
+        and all(part.first.piece.shape == reference.params[number].shape for part in parts)
+    }
+    differ = any(len({part.first.weight_bits for part in matched[number]}) > 1 for number in wholes)
+    if differ and len(matched) < len(reference.params):
+        return _by_name(replica_sets)  # ranks use one name for different tensors, and no weights show which is which
+    params = []
+    for number, parts in sorted(matched.items()):
+        theirs = reference.params[number]
+        if number in wholes:
+            parts = [ReplicaSet([tensor for part in parts for tensor in part.tensors])]
+        params.append(JobParam(theirs.name, parts, number, is_shard=theirs.is_placed and number not in wholes))
+    others = _by_name([replicas for replicas in replica_sets if replicas not in matches])
+    taken = {param.name for param in params}
+    for param in others:
+        if param.name in taken:
+            param.name += f" ({name_ranks(param.parts[0].first.ranks)})"
+    return params + others

@@ -1,0 +1,219 @@
+"""One recorded step on all ranks: its weights, and its gradients before and after the clip."""
+
+import functools
+import itertools
+import math
+from collections.abc import Collection
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from clipcheck.core.floats import FORMATS, coarsest
+from clipcheck.core.precision import Precision, noise_floors
+from clipcheck.judge.joining.model import JobModel
+from clipcheck.judge.joining.replicas import Replicas, compare_replicas
+from clipcheck.judge.joining.snapshots import (
+    ANGLE_ROUNDINGS,
+    NORMS,
+    SKETCH_ROUNDINGS,
+    SKETCH_RTOL,
+    JobSnapshot,
+    lengths,
+    read_snapshot,
+)
+
+_SMALLEST_NORM = 1e-15
+"""Below this, the squares of a gradient's elements underflow in fp32."""
+_WHOLE_NUMBER_TOLERANCE = 5e-7
+
+Rounding = Literal["usual", "worst", "none"]
+"""How much of a norm's rounding in 16 bits is allowed for."""
+
+
+class Scalings(NamedTuple):
+    """What became of each row of the gradients before the clip."""
+
+    factor: np.ndarray
+    """NaN where it does not show: the gradient is zero or tiny, or no optimizer consumed those very elements."""
+    angle: np.ndarray
+    """About the angle by which it turned, or 0 if rounding explains that."""
+    is_untouched: np.ndarray
+
+
+class RecordedStep:
+    """One step of a recorded job. Its snapshots are read as they are needed."""
+
+    def __init__(
+        self,
+        model: JobModel,
+        number: int,
+        is_first: bool = False,
+        may_be_unclipped: Collection[int] | None = None,
+        rounding: Rounding = "usual",
+    ) -> None:
+        """`may_be_unclipped` holds the parameters that the reference, if any, leaves out of its clip."""
+        self.model, self.number, self.is_first = model, number, is_first
+        self.may_be_unclipped, self.rounding = may_be_unclipped, rounding
+        self.updates = [rank.updates[number] for rank in model.ranks]
+        self.passes = [updates[-1].passes for updates in self.updates]
+        self.skipping = [
+            rank for rank, updates in enumerate(self.updates) if all(update.is_skipped for update in updates)
+        ]
+        self.precision = Precision.of(self.passes)
+        self._found_by: set[str] = set()
+        norms = dict.fromkeys(NORMS)
+        for update in itertools.chain.from_iterable(self.updates):
+            self._found_by.add(update.found_by)
+            for block in filter(None, (update.before, update.consumed)):
+                norms |= dict.fromkeys(block.norms)
+        self._norms = tuple(norms)
+        self.has_known_clip = "clip" in self._found_by
+
+    @functools.cached_property
+    def weights(self) -> JobSnapshot:
+        """The weights that the step started from."""
+        return read_snapshot(self.model, [[update.weights for update in updates] for updates in self.updates])
+
+    @functools.cached_property
+    def consumed(self) -> JobSnapshot:
+        """The gradients that the optimizers were given."""
+        return read_snapshot(
+            self.model, [[update.consumed for update in updates] for updates in self.updates], self._norms
+        )
+
+    @functools.cached_property
+    def _taken(self) -> JobSnapshot | None:
+        """The gradients as a clip found them, or None if no clip was seen."""
+        blocks = [
+            [update.before if update.found_by == "clip" or not self.has_known_clip else None for update in updates]
+            for updates in self.updates
+        ]
+        taken = read_snapshot(self.model, blocks, self._norms)
+        return taken if self.has_known_clip or self._was_clipped_by_hand(taken) else None
+
+    @property
+    def has_clip(self) -> bool:
+        """Whether a clip was seen, be it a known one or one that is written by hand."""
+        return self._taken is not None
+
+    @functools.cached_property
+    def before(self) -> JobSnapshot:
+        """The gradients before the clip. Where no clip was seen, they are the consumed ones."""
+        return self.consumed if self._taken is None else self._taken.completed_by(self.consumed)
+
+    @functools.cached_property
+    def dtypes(self) -> list[str]:
+        """The coarsest dtype in which each parameter's gradient is held, before or after the clip."""
+        dtypes: list[set[str]] = [set() for _ in self.model.params]
+        for snapshot in (self.before, self.consumed):
+            for number, row in zip(*np.unique(snapshot.param, return_index=True), strict=True):
+                dtypes[number].add(snapshot.dtype(row))
+        return [coarsest(held_in & FORMATS.keys()) for held_in in dtypes]
+
+    @functools.cached_property
+    def stalled(self) -> frozenset[int]:
+        """The numbers of the parameters whose gradients are sums in 16 bits that may have stopped growing."""
+        stalled: set[int] = set()
+        for slots, updates in zip(self.model.slots, self.updates, strict=True):
+            stalled_slots = slots[[piece for update in updates for piece in update.stalled]]
+            stalled.update(self.model.slot_params[stalled_slots[stalled_slots >= 0]].tolist())
+        return frozenset(stalled)
+
+    @functools.cached_property
+    def atol(self) -> np.ndarray:
+        """How large each parameter's gradient can be before the clip, if it is zero but for rounding."""
+        shapes = [(param.name, param.shape) for param in self.model.params]
+        return noise_floors(shapes, self.model.sizes, self.before.wholes.norm, self.precision.roundoff)
+
+    @functools.cached_property
+    def replicas(self) -> Replicas:
+        """How the replicas of the gradients differ before the clip."""
+        return compare_replicas(self.before, self.precision.rtol, self.atol)
+
+    @functools.cached_property
+    def consumed_replicas(self) -> Replicas:
+        """How the replicas of the consumed gradients differ."""
+        return compare_replicas(self.consumed, self.precision.rtol)
+
+    @functools.cached_property
+    def is_summed_after_the_clip(self) -> bool:
+        """Whether the replicas that differ before the clip are equal when the optimizers get them."""
+        apart = self.replicas.params
+        return self.has_clip and apart.size > 0 and not np.isin(apart, self.consumed_replicas.params).any()
+
+    @functools.cached_property
+    def scaled(self) -> Scalings:
+        """What the clip did to each row of `before`."""
+        return _scaled(self.before, self.consumed, self.dtypes)
+
+    def _was_clipped_by_hand(self, taken: JobSnapshot) -> bool:
+        """Return whether what became of the gradients was a clip. A script may also just sum or divide them."""
+        if not len(taken):
+            return False
+        scaled = _scaled(taken, self.consumed, [self._dtype_of_all(taken)] * len(self.model.params))
+        factors = scaled.factor[np.isfinite(scaled.factor)]
+        slack = SKETCH_RTOL + 2 * FORMATS[self._dtype_of_all(taken)].roundoff
+        is_uniform = factors.size > 0 and not scaled.angle.any() and np.ptp(factors) <= slack * factors.max()
+        computes_norm = "norm" in self._found_by
+        if not is_uniform:
+            return computes_norm and not self._was_only_summed_later(taken)
+        divisor = 1 / np.median(factors)
+        if math.isclose(divisor, 1, rel_tol=slack):
+            return computes_norm
+        return 1 < divisor < math.inf and not self._is_a_divisor(float(divisor), slack)
+
+    def _dtype_of_all(self, taken: JobSnapshot) -> str:
+        dtypes: set[str] = set()
+        for snapshot in (taken, self.consumed):
+            _, first_rows = np.unique(snapshot.param, return_index=True)
+            dtypes.update(map(snapshot.dtype, first_rows))
+        return coarsest(dtypes & FORMATS.keys())
+
+    def _is_a_divisor(self, divisor: float, slack: float) -> bool:
+        """Return whether the gradients were divided by an integer, such as a token count, and not clipped."""
+        counts = {*self.model.axes.sizes.values(), len(self.model.ranks), 1}
+        is_usual = round(divisor) in {one * other for one in counts for other in (1, self.passes[0].backwards)}
+        return math.isclose(divisor, round(divisor), rel_tol=slack if is_usual else _WHOLE_NUMBER_TOLERANCE)
+
+    def _was_only_summed_later(self, taken: JobSnapshot) -> bool:
+        """Return whether replicas that differed when a norm was computed, as for a log, were then simply added up."""
+        rows = self.consumed.rows_in(taken)
+        differs = (taken.sketch != taken.sketch[taken.first_replica]).any(1)
+        summed = np.flatnonzero((rows >= 0) & np.isin(self.consumed.slot, taken.slot[differs]) & self.consumed.is_first)
+        got_differs = (self.consumed.sketch != self.consumed.sketch[self.consumed.first_replica]).any(1)
+        summed = summed[
+            ~np.isin(self.consumed.slot[summed], self.consumed.slot[got_differs])
+        ]  # a sum leaves them equal
+        if not summed.size:
+            return False
+        sums = np.array([taken.sketch[taken.slot == slot].sum(0, dtype=float) for slot in self.consumed.slot[summed]])
+        got = self.consumed.sketch[summed].astype(float)
+        angles = lengths(got / lengths(got)[:, None] - sums / lengths(sums)[:, None])
+        return bool(np.nanmedian(angles) <= self.precision.half_digits)
+
+
+def _scaled(before: JobSnapshot, after: JobSnapshot, dtypes: list[str]) -> Scalings:
+    """Return the factor and the angle that take each row of one snapshot to its like in another."""
+    if after is before or not len(after):
+        return Scalings(np.full(len(before), 1.0 if after is before else math.nan), *np.zeros((2, len(before)), bool))
+    rows = before.rows_in(after)
+    sketches = after.sketch[rows]
+    is_untouched = (rows >= 0) & before.has_checksum & after.has_checksum[rows]
+    is_untouched &= before.checksum == after.checksum[rows]
+    along = np.einsum("ij,ij->i", sketches, before.sketch, dtype=float)
+    factor = np.sign(along) * after.norm[rows] / before.norm
+    is_estimate = (before.doubt > 0) | (after.doubt[rows] > 0)
+    factor = np.where(is_estimate, along / np.einsum("ij,ij->i", before.sketch, before.sketch, dtype=float), factor)
+    factor = np.where(is_untouched, 1.0, np.where(np.isfinite(after.norm[rows]), factor, math.inf))
+    sketches -= before.sketch * factor[:, None].astype(sketches.dtype)
+    formats = [FORMATS[dtype] for dtype in dtypes]
+    roundoffs = np.array([format.roundoff for format in formats])[before.param]
+    smallest = np.array([2.0**format.lowest_exponent for format in formats])[before.param]
+    # The terms of a Partial tensor are rounded one by one, and may be far larger than their sum.
+    magnitude = np.maximum(before.norm, np.sqrt(before.own_powers[:, 0]) * np.where(before.team >= 0, 4, 1))
+    angle = lengths(sketches) / np.abs(factor * magnitude)
+    is_turned = angle > ANGLE_ROUNDINGS * roundoffs + SKETCH_ROUNDINGS * np.minimum(roundoffs, FORMATS["fp32"].roundoff)
+    underflows = np.sqrt(before.model.slot_sizes[before.slot]) * smallest > roundoffs * after.norm[rows]
+    is_hidden = (rows < 0) | ~(before.norm > _SMALLEST_NORM) | (underflows & (after.norm[rows] > 0))
+    is_hidden |= magnitude > 8 * before.norm
+    return Scalings(np.where(is_hidden, math.nan, factor), np.where(is_turned & ~is_hidden, angle, 0.0), is_untouched)

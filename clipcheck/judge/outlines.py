@@ -1,0 +1,85 @@
+"""What a comparison needs of one step. It is small, whatever the number of ranks."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from clipcheck.core.recording_format import Passes
+from clipcheck.core.verdict import CheckName
+from clipcheck.judge.clip_history import ClippedNorm, clipped_norm
+from clipcheck.judge.joining.model import JobModel
+from clipcheck.judge.joining.snapshots import Wholes
+from clipcheck.judge.step_checks import CheckedStep
+
+
+@dataclass(frozen=True, eq=False)
+class StepOutline:
+    """One step of one job, by parameter."""
+
+    model: JobModel
+    number: int
+    passes: list[Passes]
+    weights: Wholes
+    before: Wholes
+    consumed: Wholes
+    atol: np.ndarray
+    """How large each gradient can be before the clip, if it is zero but for rounding."""
+    has_clip: bool
+    is_clip_wrong: bool
+    apart: np.ndarray
+    """The numbers of the parameters whose replicas differ before the clip."""
+    unclipped: frozenset[int]
+    """The numbers of those that were given to no clip."""
+    norms: list[float | None]
+    logged: list[float | None]
+    """What each rank returned and logged. They are empty unless the step has one clip, which shows its norm."""
+    coefficient: float
+    """The factor on the whole gradient, as the optimizers got it."""
+    clip_bound: float
+    """How far rounding can take the clip's norm and coefficient."""
+    clipped_norm: ClippedNorm | None
+    stalled: frozenset[int]
+
+    @property
+    def name(self) -> str:
+        """That of the job."""
+        return self.model.recording.name
+
+    @property
+    def true_norm(self) -> float:
+        """The L2 norm of the gradients before the clip."""
+        return math.hypot(*self.before.norm)
+
+
+def outline_of(checked: CheckedStep) -> StepOutline:
+    """Return the outline of a step that was not skipped."""
+    step, clippings = checked.step, checked.clippings
+    before, consumed = step.before.wholes, step.consumed.wholes
+    shows_norm = len(clippings) == 1 and clippings[0].shows_norm
+    clipped = {int(number) for clipping in clippings for number in np.flatnonzero(clipping.members)}
+    exact = consumed.exists & ~before.is_estimate & ~consumed.is_estimate
+    sizes = [math.hypot(*wholes.norm[exact]) for wholes in (consumed, before)]
+    failed = set(checked.verdict.failed())
+    bounds = [
+        clipping.expected.bounds.element(clipping.expected.dtype) for clipping in clippings
+    ]  # wide, if replicas differ
+    return StepOutline(
+        step.model,
+        step.number,
+        step.passes,
+        step.weights.wholes,
+        before,
+        consumed,
+        step.atol,
+        step.has_clip,
+        bool(failed & {CheckName.COEFFICIENT, CheckName.GRADS}),
+        step.replicas.params,
+        frozenset(range(len(step.model.params))) - clipped,
+        clippings[0].norms if shows_norm else [],
+        clippings[0].logged if shows_norm else [],
+        sizes[0] / sizes[1] if sizes[1] else 1.0,
+        0.0 if step.replicas.params.size else max(bounds, default=0.0),
+        clipped_norm(checked),
+        step.stalled,
+    )

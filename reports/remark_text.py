@@ -1,0 +1,364 @@
+"""The words for why something was not judged, with its remedy, and for the notes on a recorded job."""
+
+import shlex
+from typing import Any
+
+from clipcheck.core.endings import Ending
+from clipcheck.core.recording_format import ENDING_FILE
+from clipcheck.core.remarks import Note, Noted, Reason, Remark, Why
+from clipcheck.core.text import name_ranks
+from clipcheck.reports.cause_text.phrases import some, steps_in_words
+
+_COPY_AGAIN = "Copy the recording again, whole, or record the job again."
+_HOW_TO_BE_SEEN = (
+    "The job must call `step` on a torch.optim.Optimizer, in a Python process that inherits PYTHONPATH and "
+    "CLIPCHECK_RECORDING, and has no -I, -E or -S. With ssh, a container or a cluster's queue, run `clipcheck record` "
+    "on the far side."
+)
+_ENDED = "The job {ending}. {steps_so_far} recorded on every rank."
+_MAKE_IT_ACT = "`clipcheck parity` makes it act, unless given --no-align. Or record more steps, or lower max_norm."
+_SAME_MODEL = (
+    "Train the same model. If only the names differ, seed both runs alike, since equal weights are matched, "
+    "or map the names with [[rename]] in a file for --declare."
+)
+_SAME_WEIGHTS = (
+    "Seed both runs alike, and draw the weights before they are sharded. "
+    "Or record the reference with --keep-weights, and this job with --start-from {path_in_shell}."
+)
+_SAME_BATCHES = "Give both runs the same global batches, or take the data from a DataLoader."
+_SAME_SIZE = "Give the reference the job's global batch size."
+_CHECK_DECLARATIONS = "Check the marked entries of {path}, and add --declare {job}=THAT_FILE."
+_NOT_FOLLOWED = "{job} could not be made to follow it: {because}."
+_MISLED = (
+    "{job} takes something from its own batch, or from elsewhere, that was not replaced with the batch, "
+    "such as a count of tokens."
+)
+
+_REASONS = {
+    Why.LOST_PARTS: ("Its recording has lost all or part of {names}.", _COPY_AGAIN),
+    Why.STRAY_PROCESSES: (
+        "{numbers[0]:.0f} processes trained, and the job has a world size of {numbers[1]:.0f}. Only the first process "
+        "of each rank was judged.",
+        "Record one job in each command, and give each its own folder.",
+    ),
+    Why.RECORDER_FAILED: (
+        "The recorder gave up on {ranks}: {quoted}.",
+        "Unless the disk was full, please report it, with the last line of {path}.",
+    ),
+    Why.RECORDER_NOT_LOADED: (
+        "The recorder could not be loaded into {quoted}.",
+        "The job needs Python 3.11 or later, torch 2.9 or later, and NumPy.",
+    ),
+    Why.STEPS_UNSEEN: ("It was stopped, since its steps cannot be seen: {quoted}.", _HOW_TO_BE_SEEN),
+    Why.NO_OPTIMIZER_STEP: ("No optimizer step was seen.", f"If its output does not say why: {_HOW_TO_BE_SEEN}"),
+    Why.ENDED_EARLY: (_ENDED, "Mend the job, and run it again."),
+    Why.NOT_SIMULATED: (_ENDED, "Turn that off in the job's own options, or run it on a GPU."),
+    Why.NO_ENDING: (_ENDED, f"Wait for it to end. Otherwise: {_COPY_AGAIN}"),
+    Why.MISSING_RANKS: (
+        "There is no step of {ranks} of {numbers[0]:.0f}.",
+        "If other nodes recorded them, copy their launch-* folders into this one, and compare it.",
+    ),
+    Why.UNINITIALISED: (
+        "Its gradients are not finite, since the weights of {names} were never initialised: before the first step, "
+        "they hold NaN or whatever the memory held.",
+        "Initialise or load every parameter after `to_empty` or `torch.empty`.",
+    ),
+    Why.NO_GRADIENTS: (
+        "Nothing was trained: in no recorded step did an optimizer get a finite gradient other than zero.",
+        "Check that the optimizer holds the model's parameters, or record more steps.",
+    ),
+    Why.NO_UPDATE: (
+        "Nothing was trained: no recorded step changed a weight.",
+        "Check the learning rate. If it warms up from 0, record more steps.",
+    ),
+    Why.MAYBE_REPLICAS: (
+        "Ranks hold equal weights and different gradients under {names}. They were taken for different tensors, but "
+        "may be copies that are never summed.",
+        "Compare the job with one device, or say with --declare where its plain shards lie.",
+    ),
+    Why.ALWAYS_ZERO: (
+        "The gradients of {names} were zero in every step that was judged, so a fault in them would not show.",
+        "Take more --steps. Freeze a parameter that never gets a gradient.",
+    ),
+    Why.EACH_TRAINS_ALONE: (
+        "Its processes each train as one device would, so nothing shows whether gradients are summed over them.",
+        "Check that it joins them in a process group, wraps the model, and gives each its own data.",
+    ),
+    Why.NAMED_CLIP_NOT_CALLED: (
+        "{quoted}, which --clip names, was never called.",
+        "Name the function that the job does call, or give --clip none if it has no clip.",
+    ),
+    Why.CLIP_IDLE: (
+        "Its clip never acted, since the norm was never clearly above max_norm. So the scaling was not judged.",
+        _MAKE_IT_ACT,
+    ),
+    Why.NO_CLIP_ACTED: (
+        "No clip changed the gradients, so it may have none, or one that did not act.",
+        f"If it has none, give --clip none. If it has one, {_MAKE_IT_ACT}",
+    ),
+    Why.CLIP_IDLE_IN_PROBE: ("{because} A larger loss did not show more.", "Lower max_norm, or give --clip none."),
+    Why.CLIP_LATE: (
+        "It calls its clip only after the optimizer's step, where it can change nothing.",
+        "Clip before the step. To only measure the norm, use a max_norm of inf.",
+    ),
+    Why.CLIP_UNREAD: (
+        "Its clip could not be read: the norm that it takes, or its max_norm, is not known.",
+        "Name the function with --clip, or compare the job with one device.",
+    ),
+    Why.CLIP_WITHOUT_LIMIT: (
+        "Its clip could not be read, and leaves another norm in each step, such as {numbers[0]:.4g} and "
+        "{numbers[1]:.4g}.",
+        "Name the function with --clip, and have it return its norm.",
+    ),
+    Why.NORM_IN_16_BITS: (
+        "Its norm is further off than sums in 16 bits usually are, but no further than they can be.",
+        "Take the norm in fp32, or run the job with fp32 gradients.",
+    ),
+    Why.LARGE_PARTIAL_TERMS: (
+        "The Partial terms of {names} are too large to keep, so its norm is not known.",
+        "Redistribute those gradients before the clip, or try a smaller model.",
+    ),
+    Why.UNCLIPPED_BY_PLACEMENT: (
+        "Its clip is not given {names}, which lie otherwise over the ranks than those that it is given.",
+        "Compare the job with one device, which shows whether that is meant.",
+    ),
+    Why.REFERENCE_WITHOUT_STEPS: ("Its reference, {job}, has no step to compare it with.", "Mend the reference."),
+    Why.REFERENCE_SKIPPED: (
+        "{job} made no update in {steps}, or one that is not finite.",
+        "Record it for as many steps, from a loss scale that does not overflow.",
+    ),
+    Why.REFERENCE_REPLICAS_DIFFER: (
+        "The reference's own copies differ, so it is no guide.",
+        "Mend the reference first.",
+    ),
+    Why.REFERENCE_CLIP_WRONG: (
+        "The reference's own clip is wrong, so the clips were not compared.",
+        "Mend the reference.",
+    ),
+    Why.OTHER_OVERFLOWS: (
+        "It is not comparable with the reference: they skip different steps for an overflow, so their weights part.",
+        "Start both with a loss scale at which nothing overflows.",
+    ),
+    Why.NOTHING_MATCHED: (
+        "It is not comparable with {job}: no parameter can be matched, by its weights or by a name that stands for "
+        "one tensor.",
+        _SAME_MODEL,
+    ),
+    Why.LACKS_PARAMETERS: ("It is not comparable with {job}: it has no {names}.", _SAME_MODEL),
+    Why.EXTRA_PARAMETERS: ("It is not comparable with {job}: the reference has no {names}.", _SAME_MODEL),
+    Why.OTHER_PARAMETERS: (
+        "It is not comparable with {job}: it has no {names}, and the reference has no {other_names}.",
+        _SAME_MODEL,
+    ),
+    Why.OTHER_SIZE: (
+        "It is not comparable with {job}: {names} has {numbers[0]:,.0f} elements, and there {numbers[1]:,.0f}.",
+        "Train the same model. If ranks hold shards of it, say so with [[shard]] in a file for --declare.",
+    ),
+    Why.OTHER_WEIGHTS: ("It is not comparable with {job}: it starts from other weights in {names}.", _SAME_WEIGHTS),
+    Why.OTHER_PLAIN_SHARDS: (
+        "It is not comparable with {job}: it starts from other weights in {names}.",
+        f"{_SAME_WEIGHTS} Plain shards can be loaded only once --declare says where they lie.",
+    ),
+    Why.OTHER_SAMPLES: (
+        "It is not comparable with {job}: {steps} has other data, with {numbers[0]:.0f} different rows where the "
+        "reference has {numbers[1]:.0f}, and {numbers[2]:.0f} in common.",
+        "Give both runs the same global batches: the same order of samples, and the same product of data-parallel "
+        "ranks, batch size and accumulation.",
+    ),
+    Why.RANDOM_FORWARD: (
+        "It is not comparable with {job}: the gradients differ, and the forward pass draws random numbers, as dropout "
+        "does.",
+        "Turn dropout and other noise off in both runs.",
+    ),
+    Why.BATCH_NORM: (
+        "It is not comparable with {job}: the gradients differ, and BatchNorm takes its statistics over each rank's "
+        "and microbatch's own samples.",
+        "Put BatchNorm in eval mode, or use SyncBatchNorm without accumulation.",
+    ),
+    Why.STEPS_NOT_COMPARED: (
+        "It was not compared in {steps}: {because}.",
+        "`clipcheck parity` compares every step, unless given --no-align. Or take fewer --steps.",
+    ),
+    Why.STEPS_AFTER_A_FAULT: (
+        "It was not compared in {steps}: {because}.",
+        "Mend the fault, or give --steps 1 to judge the first step alone.",
+    ),
+    Why.STALLED_SUMS: (
+        "The gradients of {names} differ from the reference's, but that need not be its fault. On the CPU, torch adds "
+        "a LayerNorm's rows in 16 bits, and a sum of so many stops growing.",
+        "Give each pass at most 256 rows, or run on real or simulated GPUs, which add in fp32.",
+    ),
+    Why.CLIP_NOT_FOUND: (
+        "The optimizers consume the reference's gradients, but the clip of {job} was not found. An active clip hides "
+        "a common factor, so the gradients before it must be compared too.",
+        "Name the function that clips with --clip.",
+    ),
+    Why.LIMIT_IN_16_BITS: (
+        "Its clip leaves another norm than the reference's. Rounding in 16 bits could do that, and so could a fault.",
+        "Name the function with --clip, and have it return its norm in fp32.",
+    ),
+    Why.ONLY_NORMS: (
+        "Where the ranks' parts of {names} lie is unknown, so only norms were compared.",
+        "Say where they lie, with [[shard]] in a file for --declare.",
+    ),
+    Why.TOO_SENSITIVE: (
+        "Rounding alone moves the gradients of {names} too far to tell a fault from it.",
+        "Compare the runs in a finer precision.",
+    ),
+    Why.SHARDS_UNKNOWN: ("Where the shards of {names} lie cannot be told.", _CHECK_DECLARATIONS),
+    Why.SHARDS_GUESSED: (
+        "The shards of {names} were taken to lie in the order of the ranks, and none fused.",
+        _CHECK_DECLARATIONS,
+    ),
+    Why.ALIGNING_FAILED: (_NOT_FOLLOWED, "Please report it, and meanwhile add --no-align."),
+    Why.WEIGHTS_NOT_FOLLOWED: (_NOT_FOLLOWED, "Add --no-align to compare the first step."),
+    Why.BATCHES_NOT_FOLLOWED: (_NOT_FOLLOWED, _SAME_BATCHES),
+    Why.LARGER_BATCHES_NOT_FOLLOWED: (
+        f"{_NOT_FOLLOWED} They have {{numbers[0]:.3g}} times its own samples.",
+        _SAME_SIZE,
+    ),
+    Why.LOADED_LATE: (
+        "{job} computes something from its weights before it calls a module, and so from its own.",
+        "Seed both runs alike.",
+    ),
+    Why.OTHER_STATE: (
+        "The runs start with other values in {names}, which no optimizer trains.",
+        "Initialise those alike, also after `to_empty`.",
+    ),
+    Why.MATCHED_BY_ORDER: (
+        "Only their order matches {names} with parameters of {job}.",
+        "Seed both runs alike, or map the names with [[rename]] in a file for --declare.",
+    ),
+    Why.SEQUENCE_ORDER_GUESSED: (
+        "Its ranks hold parts of each sequence, which were joined in the order of the ranks.",
+        "Give both runs the same global batches.",
+    ),
+    Why.MISLED: (_MISLED, _SAME_BATCHES),
+    Why.MISLED_BY_SIZE: (_MISLED, _SAME_SIZE),
+    Why.LOSS_IS_A_SUM: (
+        "The loss of {job} is a sum over its samples, so its ranks may be meant to sum too.",
+        _SAME_SIZE,
+    ),
+    Why.NOT_CLIPPABLE: (
+        "Neither the job's gradients nor stand-ins for them can have a finite norm above max_norm, so clipping was "
+        "not tried.",
+        "Audit a step whose gradients do.",
+    ),
+    Why.NOT_FINITE: (
+        "The job's gradients are not finite, so the reference was not compared.",
+        "Audit a step where they are.",
+    ),
+    Why.REFERENCE_NOT_FINITE: (
+        "The reference's gradients are not finite, so it was not compared.",
+        "Audit a step where they are.",
+    ),
+    Why.ALL_ZERO: (
+        "All the gradients are zero, the reference's too, so comparing them shows nothing.",
+        "Audit another step.",
+    ),
+    Why.ALREADY_CLIPPED: (
+        "The {job}'s gradients are already clipped: their norm is {numbers[0]:.4g}, and they are {numbers[1]:.4g} "
+        "times the other side's. That would hide a factor that is wrong in all of them.",
+        "Call the audit before any clipping.",
+    ),
+    Why.ONLY_WITHIN_WORST_CASE: (
+        "The {quoted} is {numbers[0]:.2g} of itself off. Rounding could do that at worst, and so could a fault.",
+        "Take the norm in a wider dtype.",
+    ),
+    Why.IN_FURTHER_RUN: ("In its {path}: {because}", ""),
+    Why.IN_FOLLOWING_RUN: ("As {job} followed it: {because}", ""),
+    Why.IN_PROBE: ("With a larger loss: {because}", ""),
+    Why.IN_DOUBT: ("Its gradients differ from the reference's, but that need not be its fault. {because}", ""),
+    Why.STARTS_APART: ("its copies differ, and one device cannot have two values for a weight", ""),
+    Why.REPLICAS_PARTED: ("copies of the weights differ by then", ""),
+    Why.DRIFTED: ("by then the weight {names} differs by {numbers[0]:.2g} of its norm", ""),
+    Why.RANK_RAISED: ("{ranks} of {job} raised {quoted}", ""),
+    Why.WEIGHTS_NOT_KEPT: ("its weights were not found in {steps}", ""),
+    Why.ENDED_WITH_WEIGHTS: ("with its weights, it {ending}", ""),
+    Why.ENDED_WITH_BATCHES: ("with its weights and batches, it {ending}", ""),
+    Why.CANNOT_FEED: ("{quoted}", ""),
+    Why.OTHER_SAMPLES_REMAIN: ("with its batches, other samples still reach the model", ""),
+}
+"""The sentence and the remedy of each. One with no remedy takes that of the reason which it cites."""
+
+_NOTES = {
+    Noted.JUDGED_ALONE: ("Judged by itself in {steps}."),
+    Noted.COMPARED: ("Judged by itself in {steps}, and against {job} in {other_steps}."),
+    Noted.ENDED_LATER: ("After the recorded steps, the job {ending}."),
+    Noted.SIMULATED: ("It ran on simulated GPUs. No GPU was used."),
+    Noted.BOUND_DERIVED: ("The bound is {numbers[0]:.2g}, derived from {quoted}."),
+    Noted.BOUND_WITH_KINKS: ("The bound is {numbers[0]:.2g}, derived from {quoted} and from kinks such as ReLU's."),
+    Noted.BOUND_BY_NUDGE: (
+        "The bound is {numbers[0]:.2g}, measured: one rounding of the weights moves a gradient by {numbers[1]:.2g}."
+    ),
+    Noted.BOUND_BY_ANGLE: ("The bound is {numbers[0]:.2g}, measured: rounding in {quoted} turns the median gradient."),
+    Noted.NUDGE_MEASURED: ("One rounding of the weights was measured to move a gradient by {numbers[0]:.2g}."),
+    Noted.CLIPS_LATE: ("It clips after the optimizer's step."),
+    Noted.CLIPS_EARLY_TOO: ("It also clips before the last backward pass of a step. Only the last clip is judged."),
+    Noted.HAS_NO_CLIP: ("It has no clip: a norm of {numbers[0]:.2g} reached the optimizer unchanged."),
+    Noted.CLIP_PASSED: "The clip itself passed.",
+    Noted.NO_NORM_CLIP: (
+        "Its clip is not judged by itself: it does not give one factor to each set of gradients, once."
+    ),
+    Noted.UNKNOWN_CLIP: (
+        "No known clip is called, so only the factors on its gradients are judged. --clip names a function."
+    ),
+    Noted.NO_NORM_RETURNED: ("Its clip returns no norm, so only the factors that it applies are judged."),
+    Noted.NO_GRADIENT_GIVEN: ("Its clip is given no gradient, as happens with a generator that is already used up."),
+    Noted.PROBED: ("Its clip did not act in those steps, so it was made to in a further run, with a larger loss."),
+    Noted.UNCLIPPED: ("It leaves {names} out of its clip, which is taken as meant."),
+    Noted.NORM_ESTIMATED: (
+        "The Partial terms of {names} are too large to keep, so the norm is judged only within {numbers[0]:.2g}."
+    ),
+    Noted.UNPLACED: ("Ranks hold different tensors under {names}, at unknown positions. Each counts once."),
+    Noted.COMPARED_AS_RAN: ("It has the weights and batches of {job}, so both were compared as they ran."),
+    Noted.GIVEN_WEIGHTS: ("Aligned: {job} was given this job's weights for {steps}. The batches agree."),
+    Noted.FED_BY_LOADER: (
+        "Aligned: {job} was given this job's weights and batches for {steps}, through its DataLoader."
+    ),
+    Noted.FED_AT_MODEL: (
+        "Aligned: {job} was given this job's weights and batches for {steps}, as they enter the model and the loss."
+    ),
+    Noted.RESIZED: ("Those have {numbers[0]:.3g} times as many samples as its own."),
+    Noted.ONE_STREAM: ("All ranks train on the same samples, which count once."),
+    Noted.LOSS_DIVIDED: ("Its loss grows with their number, so it was divided by that."),
+    Noted.SHARDS_FOUND: ("Its plain shards were found to lie along {names}."),
+}
+
+
+def reason_words(reason: Reason) -> tuple[str, str]:
+    """Return why something was not judged, and what would get it judged."""
+    sentence, remedy = _REASONS[reason.why]
+    cited, cited_remedy = reason_words(reason.because) if reason.because else ("", "")
+    words = _in_words(reason) | {"because": cited}
+    return sentence.format(**words), remedy.format(**words) or cited_remedy
+
+
+def note_words(*notes: Note) -> str:
+    """Return the sentences of some notes, as one paragraph."""
+    return " ".join(_NOTES[note.kind].format(**_in_words(note)) for note in notes)
+
+
+def _in_words(remark: Remark) -> dict[str, Any]:
+    return vars(remark) | {
+        "names": some(remark.names),
+        "other_names": some(remark.other_names),
+        "steps": steps_in_words(remark.steps),
+        "other_steps": steps_in_words(remark.other_steps),
+        "steps_so_far": f"Steps up to {remark.steps[-1]} were" if remark.steps else "No step was",
+        "ranks": name_ranks(remark.ranks),
+        "path_in_shell": shlex.quote(remark.path),
+        "ending": how_it_ended(remark.ending),
+    }
+
+
+def how_it_ended(ending: Ending | None) -> str:
+    """Return words such as 'failed with exit code 1'."""
+    if ending is None:
+        return f"has no {ENDING_FILE} that can be read, so it is still running or its `record` was killed"
+    if ending.not_simulated:
+        return f"cannot run on simulated GPUs: {ending.not_simulated}"
+    if ending.how == "failed":
+        return f"failed with exit code {ending.code}"
+    words = {"timed out": "ran past --timeout", "interrupted": "was interrupted", "stopped": "was stopped"}
+    return words.get(ending.how, "ended")
