@@ -28,7 +28,6 @@ RESULTS = reading.read([RELEASE])
 RUN = RESULTS.sections[0].run
 FAILURES = {result.impl: result for result in RESULTS.sections[0].results if result.status in BAD}
 VANISHED = "vanished, or moved to other ranks"
-RESHAPED = "became torch.float32 of local shape (2, 3)"
 
 
 def printed(capsys, *arguments):
@@ -104,26 +103,14 @@ def test_each_quoted_message_is_one_that_the_release_wrote():
     assert {check for entry in entries for check in entry.checks} == {*NAMES["checks"], "error", "hang", "crash"}
 
 
-@pytest.mark.parametrize(
-    ("suite", "written", "quoted", "matches"),
-    [
-        ("trained", VANISHED, VANISHED, True),
-        ("trained", "became None", VANISHED, True),
-        ("trained", RESHAPED, VANISHED, True),
-        ("trained", "became torch.float32 of local shape ()", "embed.weight on rank 0 vanished", True),
-        ("trained", "became None", "became None", True),
-        ("trained", RESHAPED, RESHAPED, True),
-        ("trained", RESHAPED, "became None", False),
-        ("trained", "became None", f"on rank 1 {VANISHED}", False),
-        ("trained", "was None, and no longer is", VANISHED, False),
-        ("planted", "became None", VANISHED, False),
-    ],
-)
-def test_an_entry_matches_whichever_wording_it_quotes(suite, written, quoted, matches):
+@pytest.mark.parametrize("written", ["became None", "became torch.float32 of local shape (2, 3)"])
+def test_an_entry_that_quotes_an_old_wording_says_so_and_matches_once_it_is_upgraded(written):
     check = CheckRecord(grade="outside", message=f"step 1: the gradient of embed.weight on rank 0 {written}")
-    result = replace(FAILURES["wrong_clips.py:DropsAGradient"], suite=suite, failed=["grads"], checks={"grads": check})
-    entry = known.Entry(impl=(result.impl,), cases=("*",), checks=("grads",), reason="Lost.", message=quoted)
-    assert known.Matcher([entry], RUN).mark(result).known == matches
+    result = replace(FAILURES["wrong_clips.py:DropsAGradient"], failed=["grads"], checks={"grads": check})
+    old = known.Entry(impl=(result.impl,), cases=("*",), checks=("grads",), reason="Lost.", message=VANISHED)
+    marked = known.Matcher([old], RUN).mark(result)
+    assert not marked.known and f"its message does not hold {VANISHED!r}" in marked.unlike_known
+    assert known.Matcher([dataclasses.replace(old, message="on rank 0 became")], RUN).mark(result).known
 
 
 def test_every_case_id_still_exists(capsys):

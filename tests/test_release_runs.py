@@ -1,12 +1,14 @@
 """The adapters and known-failure files of the first release, commit 338c143, still work on real ranks."""
 
+import dataclasses
+
 import pytest
 
 from clipcheck import known
 from clipcheck.core.results import BAD
 from clipcheck.reports import reading
 from tests.samples import RELEASE
-from tests.test_release_files import for_any_cause
+from tests.test_release_files import VANISHED, for_any_cause
 
 RELEASED = reading.read([RELEASE]).sections[0]
 FAILURES = [result for result in RELEASED.results if result.status in BAD]
@@ -33,4 +35,6 @@ def test_the_known_files_match_the_same_failure_today(lab, monkeypatch, released
         today
     )
     quoting = [entry for entry in known.read_entries([RELEASE / "known-by-message.toml"]) if today.impl in entry.impl]
-    assert [entry.message for entry in quoting if not entry.explains(today)] == [], today
+    # CHANGELOG.md gives this step.
+    upgraded = [dataclasses.replace(entry, message=entry.message.replace(VANISHED, "became")) for entry in quoting]
+    assert [entry.message for entry in upgraded if not entry.explains(today)] == [], today

@@ -13,7 +13,6 @@ from clipcheck.core.results import CauseRecord, Result, Run
 from clipcheck.core.torch_versions import release_before
 from clipcheck.known import sizes
 from clipcheck.known.cause_patterns import CausePattern, causes_of
-from clipcheck.known.wordings import wordings
 
 ANY_CAUSE = "any"
 
@@ -84,7 +83,8 @@ class Entry:
 
     def difference(self, result: Result, problem: str) -> str:
         """Return how one problem of the result differs from the entry's fault, or nothing if it is that fault."""
-        if self.message and not any(self.message in text for text in wordings(result)):
+        messages = [result.trouble, *(check.message for check in result.checks.values())]
+        if self.message not in " ".join(messages):
             return f"its message does not hold {self.message!r}"
         causes = causes_of(result)
         if self.causes and not any(map(self.covers, causes)):
