@@ -10,7 +10,6 @@ from clipcheck.core.causes import CauseKind
 from clipcheck.core.results import BAD, JUDGED, Result, Run
 from clipcheck.core.verdict import BITWISE, BOUNDED
 from clipcheck.known import Matcher, deriving, matching
-from clipcheck.known.cause_patterns import causes_of
 from clipcheck.reports import tally
 from clipcheck.reports.case_traits import ordinary_first
 from clipcheck.reports.reading import Results
@@ -180,7 +179,7 @@ def _causes(change: Change) -> tuple[str, ...]:
     result = change.result
     if change.kind in (ChangeKind.GONE, ChangeKind.LOST_BITWISE):
         return ()
-    return tuple(dict.fromkeys(cause.kind for cause in causes_of(result)))
+    return tuple(dict.fromkeys(cause.kind for cause in result.causes))
 
 
 def _alike_lines(alike: Sequence[Change], every_case: bool) -> Iterator[str]:

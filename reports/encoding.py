@@ -1,5 +1,6 @@
 """Turns records into strict JSON, which has no non-finite numbers."""
 
+import functools
 import json
 import math
 from collections.abc import Mapping
@@ -7,33 +8,7 @@ from typing import Any
 
 import msgspec
 
-from clipcheck.core.results import (
-    CallRecord,
-    CauseRecord,
-    CheckRecord,
-    End,
-    GradientRecord,
-    ImplRecord,
-    ParamRecord,
-    RankRecord,
-    Result,
-    StepRecord,
-)
-
-ALWAYS_WRITTEN: dict[type, tuple[str, ...]] = {
-    Result: ("failed", "known", "diagnosis", "seconds"),
-    CheckRecord: ("grade",),
-    ParamRecord: ("name",),
-    GradientRecord: ("name",),
-    CallRecord: ("number",),
-    StepRecord: ("norm", "loss", "due_norm", "due_loss"),
-    RankRecord: (),
-    CauseRecord: (),
-    ImplRecord: ("kind", "eps", "package", "version", "shim", "target", "keywords"),
-    End: ("seconds", "harness_errors", "now_passing"),
-}
-"""These records leave out their other empty fields. A record that is not listed writes every field."""
-_DEFAULTS = {kind: {field.name: field.default for field in msgspec.structs.fields(kind)} for kind in ALWAYS_WRITTEN}
+from clipcheck.core.results import ALWAYS_PRESENT, Result
 
 
 def to_json_value(value: Any) -> Any:
@@ -50,26 +25,23 @@ def to_json_value(value: Any) -> Any:
 
 
 def _written_fields(record: msgspec.Struct) -> dict[str, Any]:
-    fields, kind = msgspec.structs.asdict(record), type(record)
-    if kind in ALWAYS_WRITTEN:
-        fields = {name: value for name, value in fields.items() if _is_written(kind, name, value)}
-    if isinstance(record, Result) and record.first_step:
-        # In schema 1, every check of the first step has these two fields, even where they are empty.
-        fields["first_step"] = {
-            name: _written_fields(check) | {"values": check.values, "due": check.due}
-            for name, check in record.first_step.items()
-        }
-    if tag := record.__struct_config__.tag:
-        return {"kind": tag, **fields}
-    return fields
+    """Return a record's tag and fields. msgspec's own `omit_defaults` would keep a list where the default is ()."""
+    config, fields = record.__struct_config__, msgspec.structs.asdict(record)
+    for name, default in _optional_fields(type(record)).items():
+        value = fields[name]
+        is_default = not value if isinstance(value, list | tuple | dict) else value == default
+        if is_default:
+            del fields[name]
+    return {config.tag_field: config.tag, **fields} if config.tag_field else fields
 
 
-def _is_written(kind: type, name: str, value: Any) -> bool:
-    if name in ALWAYS_WRITTEN[kind]:
-        return True
-    if isinstance(value, list | tuple | dict):
-        return bool(value)
-    return value != _DEFAULTS[kind][name]
+@functools.cache
+def _optional_fields(kind: type[msgspec.Struct]) -> dict[str, Any]:
+    """Return the fields that are left out where they tell nothing, with their defaults."""
+    if not kind.__struct_config__.omit_defaults:
+        return {}
+    kept = ALWAYS_PRESENT if kind is Result else ()
+    return {field.name: field.default for field in msgspec.structs.fields(kind) if field.name not in kept}
 
 
 def to_json(value: Any) -> str:

@@ -155,10 +155,8 @@ class _Member(NamedTuple):
 
 
 def _causes(result: Result) -> Sequence[CauseRecord]:
-    """The first release wrote only one cause, and no list."""
-    return result.causes or [
-        CauseRecord(kind=result.cause, detail=result.cause_detail, sentence=result.diagnosis or "")
-    ]
+    """Return a failure's causes. If none was found, one without a kind stands in, so that it still makes a finding."""
+    return result.causes or [CauseRecord(kind="", sentence=result.diagnosis or "")]
 
 
 def _narrowed(run: Run, result: Result, causes: Sequence[CauseRecord]) -> _Member:

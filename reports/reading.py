@@ -12,8 +12,8 @@ import msgspec
 
 from clipcheck.core.errors import InputError
 from clipcheck.core.results import SCHEMA, End, Line, Result, Run
-from clipcheck.core.secrets import masked
 from clipcheck.core.text_files import MIB, parse_nested, read_text
+from clipcheck.reports.upgrading import upgraded_result, upgraded_run
 from clipcheck.reports.writing import FILE_NAME
 
 MOST_BYTES = 1024 * MIB
@@ -78,13 +78,12 @@ def _read_file(path: Path, results: Results) -> None:
         kind = data.get("kind") if isinstance(data, dict) else None
         if kind == "run":
             _check_schema(data.get("schema"), where)
-            run = parse_record(data, where)
-            section = Section(msgspec.structs.replace(run, command=masked(run.command)))
+            section = Section(upgraded_run(parse_record(data, where)))
             results.sections.append(section)
         elif section is None:
             raise _not_results(path)
         elif kind == "result":
-            section.results.append(parse_record(data, where))
+            section.results.append(upgraded_result(parse_record(data, where)))
         elif kind == "end":
             section.end = parse_record(data, where)
         else:

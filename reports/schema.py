@@ -8,12 +8,9 @@ from typing import Any
 
 import msgspec
 
-from clipcheck.core.results import NON_FINITE, SCHEMA, End, ImplRecord, Line, Run
-from clipcheck.reports.encoding import ALWAYS_WRITTEN
+from clipcheck.core.results import ALWAYS_PRESENT, NON_FINITE, SCHEMA, Line
 
-_IN_EVERY_RUN = ("schema", "versions", "device", "backend", "seed", "command")
-_REQUIRED = ALWAYS_WRITTEN | {Run: _IN_EVERY_RUN, ImplRecord: (), End: ()}
-"""The first release's audit wrote only some fields of the last two."""
+_REQUIRED = {"Run": ("schema", "versions", "device", "backend", "seed", "command"), "Result": ALWAYS_PRESENT}
 
 
 def _allow_non_finite(node: dict[str, Any]) -> dict[str, Any]:
@@ -27,7 +24,7 @@ def line_schema() -> dict[str, Any]:
     """Return the schema of what is written. It requires more fields than the reader does."""
     schema = json.loads(json.dumps(msgspec.json.schema(Line)), object_hook=_allow_non_finite)
     for record, names in _REQUIRED.items():
-        schema["$defs"][record.__name__]["required"].extend(names)
+        schema["$defs"][record]["required"].extend(names)
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": f"One line of a clipcheck results file, schema {SCHEMA}",

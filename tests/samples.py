@@ -31,6 +31,15 @@ def write(path, results, torch="2.13.0", end=FINISHED, **fields):
     return path
 
 
+def holds(written, kept):
+    """Return whether JSON has every value of some that was kept. It may add fields, and leave out empty ones."""
+    if isinstance(kept, dict):
+        return all(holds(written[key], kept[key]) if key in written else kept[key] in (None, "", []) for key in kept)
+    if isinstance(kept, list):
+        return len(written) == len(kept) and all(map(holds, written, kept))
+    return written == kept
+
+
 def case(where, status="pass", impl="mine", **fields):
     """Return the result of a planted case, such as "fsdp2/L2/fp32/basic"."""
     layout, norm, dtype, _ = where.split("/")

@@ -15,7 +15,7 @@ from clipcheck.reports import markdown, parity, reading, tally
 from clipcheck.reports.parity import words
 from clipcheck.reports.parity.figures import GRADIENTS, Agreement, Quantity, agreement
 from clipcheck.reports.reading import Results, Section
-from clipcheck.reports.shown_calls import shown_calls
+from clipcheck.reports.upgrading import upgraded_result
 from tests import samples
 from tests.made_up_jobs import Job, compare
 from tests.made_up_results import BOUND, COEFFICIENT, NAMES, ROOT_2, compared, layouts_to_compare, shard_of, trained
@@ -223,7 +223,7 @@ def test_older_results_mark_only_what_is_wrong_in_the_call_that_they_show():
         "nonfinite": CheckRecord(grade="outside", message="call 2: got 4.0", ranks=[0, 1]),
     }
     fields = {"norms": [4.0, 4.0], "logged": [2.0, 4.0], "expected": ExpectedRecord(norm=4.0)}
-    (call,) = shown_calls(samples.result("nan", "fail", failed=list(checks), checks=checks, **fields))
+    (call,) = upgraded_result(samples.result("nan", "fail", failed=list(checks), checks=checks, **fields)).calls
     assert (call.number, call.failed) == (1, {"logged": [0]})
 
 

@@ -21,7 +21,7 @@ from clipcheck.reports import reading
 from clipcheck.reports.cause_text import TITLES
 from clipcheck.reports.writing import to_line
 from tests.conftest import ROOT, read_lines
-from tests.samples import RELEASE
+from tests.samples import RELEASE, holds
 
 NAMES = json.loads((RELEASE / "names.json").read_text())
 RESULTS = reading.read([RELEASE])
@@ -43,10 +43,7 @@ def test_the_results_have_every_status_and_suite():
 def test_every_field_survives_reading_and_writing():
     records = [record for section in RESULTS.sections for record in (section.run, *section.results, section.end)]
     for record, kept in zip(records, read_lines(RELEASE), strict=True):
-        again = json.loads(to_line(record))
-        for name, declared in kept.get("impls", {}).items():  # an audit wrote only some of these fields
-            again["impls"][name] = {key: again["impls"][name][key] for key in declared}
-        assert again == kept
+        assert holds(json.loads(to_line(record)), kept), kept
 
 
 def test_every_line_fits_the_schema():

@@ -53,7 +53,7 @@ def test_written_lines_fit_the_schema_and_read_back(tmp_path):
     assert read_lines(tmp_path)[1]["causes"][0]["axes"] == ["ddp"]
 
 
-@pytest.mark.parametrize("change", [{"status": "fine"}, {"norms": ["big"]}, {"checks": {"norm": {}}}, {"suite": "x"}])
+@pytest.mark.parametrize("change", [{"status": "fine"}, {"norms": ["big"]}, {"ranks": [{}]}, {"suite": "x"}])
 def test_the_schema_refuses_what_is_never_written(change):
     line = json.loads(to_line(samples.result()))
     assert VALIDATOR.is_valid(line) and not VALIDATOR.is_valid(line | change)
@@ -91,7 +91,7 @@ def test_a_file_of_schema_1_opens_whole():
     (section,) = reading.read([path]).sections
     again = [json.loads(to_line(record)) for record in (section.run, *section.results, section.end)]
     for line, kept in zip(again, map(json.loads, path.read_text().splitlines()), strict=True):
-        assert {name: line[name] for name in kept} == kept
+        assert samples.holds(line, kept), kept
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,9 @@ GENERATED = "generated"
 
 ON_SHARED_GPUS, ON_SIMULATED_GPUS = "shared GPUs", "simulated GPUs"
 
+ALWAYS_PRESENT = ("failed", "known", "diagnosis", "seconds")
+"""A result is written with these fields even where they have their defaults."""
+
 NON_FINITE = "^(nan|inf|-inf)$"
 Number = Annotated[float, Meta(extra_json_schema={"pattern": NON_FINITE})]
 """A float that may be non-finite, and is then written as a string that matches NON_FINITE."""
@@ -34,7 +37,7 @@ _Grade = Annotated[str, Meta(extra_json_schema={"enum": ["bitwise", "within boun
 _State = Annotated[str, Meta(extra_json_schema={"enum": ["returned", "raised", "died", "waiting", "running"]})]
 
 
-class CheckRecord(Struct, frozen=True, kw_only=True):
+class CheckRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The outcome of one check."""
 
     grade: _Grade = ""
@@ -59,7 +62,7 @@ class ExpectedRecord(Struct, frozen=True, kw_only=True):
     max_norm: Number | None = None
 
 
-class ParamRecord(Struct, frozen=True, kw_only=True):
+class ParamRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How far one parameter's gradient is from the expected one."""
 
     name: str = ""
@@ -83,7 +86,7 @@ class ParamRecord(Struct, frozen=True, kw_only=True):
     """In a recorded job, whether ranks hold different gradients for the same elements before the clip."""
 
 
-class GradientRecord(Struct, frozen=True, kw_only=True):
+class GradientRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One parameter's whole gradient, beside that of one device or of the reference job."""
 
     name: str = ""
@@ -100,7 +103,7 @@ class GradientRecord(Struct, frozen=True, kw_only=True):
     copies_differ: bool = False
 
 
-class CallRecord(Struct, frozen=True, kw_only=True):
+class CallRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The values of one among several calls or steps."""
 
     number: int = 0
@@ -113,7 +116,7 @@ class CallRecord(Struct, frozen=True, kw_only=True):
     """The checks that fail in this very call, each with the ranks at fault."""
 
 
-class StepRecord(Struct, frozen=True, kw_only=True):
+class StepRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One step of training, beside the same step on one device or in the reference job."""
 
     norm: Number | None = None
@@ -126,7 +129,7 @@ class StepRecord(Struct, frozen=True, kw_only=True):
     """In a recorded job, whose steps need not follow one another."""
 
 
-class RankRecord(Struct, frozen=True, kw_only=True):
+class RankRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What became of one rank, and what it printed."""
 
     rank: int
@@ -136,7 +139,7 @@ class RankRecord(Struct, frozen=True, kw_only=True):
     output: str = ""
 
 
-class CauseRecord(Struct, frozen=True, kw_only=True):
+class CauseRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One cause of a failure, as a sentence and as data."""
 
     kind: str
@@ -238,7 +241,7 @@ class Run(Struct, frozen=True, kw_only=True, tag_field="kind", tag="run"):
         return shlex.join([*self.rerun, "--impl", impl, "--case", case_id])
 
 
-class Result(Struct, frozen=True, kw_only=True, tag_field="kind", tag="result"):
+class Result(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="kind", tag="result"):
     """What one implementation did on one case."""
 
     id: str
@@ -258,7 +261,9 @@ class Result(Struct, frozen=True, kw_only=True, tag_field="kind", tag="result"):
     cause_detail: str = ""
     """The detail of the first cause."""
     causes: Sequence[CauseRecord] = ()
-    """Every cause that was found. Files of the first release have only `cause` and `diagnosis`."""
+    """Every cause that was found."""
+    only_first_cause: bool = False
+    """Whether it comes from the first release, which kept only the first cause."""
     diagnosis_error: str = ""
     """The traceback of an exception in the diagnosis. The verdict stands."""
     reason: str = ""
@@ -343,6 +348,17 @@ class Result(Struct, frozen=True, kw_only=True, tag_field="kind", tag="result"):
     def check(self, name: str) -> CheckRecord:
         """Return the named check, or an empty record if the result does not have it."""
         return self.checks.get(name, CheckRecord())
+
+    def as_call(self, number: int, failed: Sequence[str]) -> CallRecord:
+        """Return the result's own values as those of a call in which these checks failed."""
+        return CallRecord(
+            number=number,
+            expected=self.expected,
+            norms=self.norms,
+            logged=self.logged,
+            coefficients=self.coefficients,
+            failed={name: self.check(name).ranks for name in failed},
+        )
 
 
 class End(Struct, frozen=True, kw_only=True, tag_field="kind", tag="end"):

@@ -3,11 +3,10 @@
 import dataclasses
 import math
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from clipcheck.core.causes import CauseKind
-from clipcheck.core.results import CauseRecord, Result
+from clipcheck.core.results import CauseRecord
 
 ROUNDING = frozenset({CauseKind.PRECISION, CauseKind.RANK_ROUNDING, CauseKind.NOT_BITWISE})
 """The size of these faults is a matter of chance, up to a limit."""
@@ -67,13 +66,6 @@ class CausePattern:
     def without_parameters(self) -> "CausePattern":
         """Return the pattern for the same fault in any model."""
         return dataclasses.replace(self, parameters=())
-
-
-def causes_of(result: Result) -> Sequence[CauseRecord]:
-    """Return the result's causes. A file of the first release has only the first one's kind and detail."""
-    if result.causes or not result.cause:
-        return result.causes
-    return [CauseRecord(kind=result.cause, detail=result.cause_detail)]
 
 
 def without_line_numbers(text: str) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from clipcheck.core.causes import CauseKind
 from clipcheck.core.results import GENERATED, CauseRecord, Result, Run
 from clipcheck.known import sizes
-from clipcheck.known.cause_patterns import COUNTING, ROUNDING, CausePattern, causes_of, without_line_numbers
+from clipcheck.known.cause_patterns import COUNTING, ROUNDING, CausePattern, without_line_numbers
 from clipcheck.known.entries import Entry
 
 _OF_THE_STEP = frozenset(
@@ -24,10 +24,10 @@ _OF_THE_STEP = frozenset(
 
 def entry_for(run: Run, result: Result, reason: str = "") -> Entry:
     """Return the entry for one failure."""
-    causes = tuple(dict.fromkeys(map(_pattern, causes_of(result))))
+    causes = tuple(dict.fromkeys(map(_pattern, result.causes)))
     kinds = {cause.kind for cause in causes}
-    if result.failed and not result.causes:
-        causes = ()  # the first release kept only one of a wrong value's causes
+    if result.failed and result.only_first_cause:
+        causes = ()  # a wrong value may have had others
     factors, errors = {}, {}
     for check in result.failed:
         factor, error = sizes.factor_of(result, check), sizes.error_of(result, check)

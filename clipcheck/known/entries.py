@@ -12,7 +12,7 @@ from packaging.version import InvalidVersion, Version
 from clipcheck.core.results import CauseRecord, Result, Run
 from clipcheck.core.torch_versions import release_before
 from clipcheck.known import sizes
-from clipcheck.known.cause_patterns import CausePattern, causes_of
+from clipcheck.known.cause_patterns import CausePattern
 
 ANY_CAUSE = "any"
 
@@ -86,7 +86,7 @@ class Entry:
         messages = [result.trouble, *(check.message for check in result.checks.values())]
         if self.message not in " ".join(messages):
             return f"its message does not hold {self.message!r}"
-        causes = causes_of(result)
+        causes = result.causes
         if self.causes and not any(map(self.covers, causes)):
             if not causes:
                 return "it has no cause"

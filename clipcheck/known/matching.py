@@ -9,7 +9,6 @@ import msgspec
 from clipcheck.core.results import BAD, JUDGED, LooseEntry, NowPassing, Result, Run
 from clipcheck.core.verdict import TROUBLES
 from clipcheck.known import deriving, seeds
-from clipcheck.known.cause_patterns import causes_of
 from clipcheck.known.entries import Entry
 from clipcheck.known.writing import as_toml
 
@@ -121,7 +120,7 @@ def difference(result: Result, entries: Sequence[Entry]) -> str:
         if all(differences):
             return differences[0]
     explaining = [entry for entry in entries if entry.explains(result)]
-    for cause in causes_of(result):
+    for cause in result.causes:
         if not any(entry.covers(cause) for entry in explaining):
             return f"it also has the cause `{cause.kind}`" + (f" on {cause.placement}" if cause.placement else "")
     return ""

@@ -15,7 +15,6 @@ from clipcheck.reports.failures import DIAGNOSIS_FAILED, check_lines, ranks_at_f
 from clipcheck.reports.findings import Finding
 from clipcheck.reports.html.comparisons import VOCABULARY, comparisons_of, steps_of, three_digits
 from clipcheck.reports.not_judged import Withheld
-from clipcheck.reports.shown_calls import shown_calls
 from clipcheck.reports.summary_text import plural
 
 CASES_IN_A_BLOCK = 400
@@ -56,7 +55,9 @@ def sentence_of(result: Result) -> str:
 def _details(run: Run, result: Result, sentences: Mapping[int, str]) -> dict[str, Any]:
     fields = to_json_value(msgspec.structs.replace(result, before=(), after=(), first_step={}, causes=()))
     details = {name: fields[name] for name in _PLAIN_DETAILS if name in fields}
-    details |= {"rerun": run.rerun_command(result.impl, result.id), "calls": shown_calls(result)}
+    details |= {"rerun": run.rerun_command(result.impl, result.id), "calls": result.calls}
+    if result.norms and not result.calls:  # the only call of a planted case has the number 0
+        details["calls"] = [result.as_call(len(result.steps), result.failed)]
     details["checks"] = {
         name: _shortened(check) | {"grade": terms.grade_in_words(result.checks[name])}
         for name, check in details.get("checks", {}).items()
