@@ -150,7 +150,7 @@ def _is_only_explained_better(old: Result, new: Result) -> bool:
 def _gaps(name: str, results: Results) -> Iterator[str]:
     if results.cut_short:
         yield f"The {name} run was cut short, so cases are missing."
-    if errors := sum(section.end.harness_errors for section in results.sections if section.end):
+    if errors := results.harness_errors:
         yield f"In the {name} run the harness itself failed on {plural(errors, 'case')}."
     if left_out := sum(result.is_left_out for _, result in results):
         yield f"The {name} run left out {plural(left_out, 'case')} after repeated timeouts."

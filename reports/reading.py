@@ -1,8 +1,6 @@
 """Reads results files, forgiving what can be forgiven and naming the cause of what cannot."""
 
 import json
-import os
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +10,7 @@ import msgspec
 
 from clipcheck.core.errors import InputError
 from clipcheck.core.results import SCHEMA, End, Line, Result, Run
-from clipcheck.core.text_files import MIB, parse_nested, read_text
+from clipcheck.core.text_files import MIB, read_text
 from clipcheck.reports.upgrading import upgraded_result, upgraded_run
 from clipcheck.reports.writing import FILE_NAME
 
@@ -26,6 +24,8 @@ class Section:
     run: Run
     results: list[Result] = field(default_factory=list)
     end: End | None = None
+    lines: list[str] = field(default_factory=list)
+    """Its lines as they were read, with any fields that this version does not know."""
 
 
 @dataclass
@@ -38,6 +38,16 @@ class Results:
 
     def __iter__(self) -> Iterator[tuple[Run, Result]]:
         return ((section.run, result) for section in self.sections for result in section.results)
+
+    @property
+    def ends(self) -> list[End]:
+        """Return the last line of each run that has one."""
+        return [section.end for section in self.sections if section.end]
+
+    @property
+    def harness_errors(self) -> int:
+        """Return how many cases the harness itself failed on."""
+        return sum(end.harness_errors for end in self.ends)
 
     @property
     def cut_short(self) -> bool:
@@ -63,12 +73,10 @@ def _read_file(path: Path, results: Results) -> None:
     section = None
     for index, (number, line) in enumerate(lines):
         where = f"{path}, line {number}"
+        line = line.removeprefix("\ufeff")  # files that were joined keep their byte order marks
         try:
-            # Files that were joined keep their byte order marks.
-            data = parse_nested(json.loads, line.removeprefix("\ufeff"), where)
-        except InputError:
-            raise
-        except ValueError as error:
+            data = json.loads(line)
+        except (ValueError, RecursionError) as error:
             if section is None:
                 raise _not_results(path) from error
             if index < len(lines) - 1:
@@ -88,6 +96,7 @@ def _read_file(path: Path, results: Results) -> None:
             section.end = parse_record(data, where)
         else:
             raise InputError(f"{where} is not a run, a result or an end. Restore the file, or delete that line.")
+        section.lines.append(line)
 
 
 def _not_results(path: Path) -> InputError:
@@ -114,15 +123,3 @@ def parse_record(data: dict[str, Any], where: str) -> Any:
         raise InputError(
             f"{where}: {error}. Restore the file, or delete that line. If a later clipcheck wrote it, upgrade."
         ) from error
-
-
-def check_appendable(path: Path) -> None:
-    """Raise InputError unless the file is new, or is a results file whose last line is whole."""
-    if not path.exists() or not path.stat().st_size:
-        return
-    with path.open("rb") as file:
-        first = file.readline(1 << 20)
-        file.seek(-1, os.SEEK_END)
-        is_whole = file.read() == b"\n"
-    if not is_whole or not re.search(rb'"kind":\s*"run"', first):
-        raise InputError(f"{path} is not a whole results file, so nothing was added to it. Choose another path.")

@@ -68,7 +68,7 @@ def _gaps(results: Results, groups: Sequence[tally.Group]) -> list[str]:
         gaps.append(f"Cases of {listed(skipping)} were skipped.")
     if results.cut_short:
         gaps.append("The run was cut short, so cases are missing.")
-    if errors := sum(section.end.harness_errors for section in results.sections if section.end):
+    if errors := results.harness_errors:
         gaps.append(f"The harness itself failed on {plural(errors, 'case')}, which no implementation is charged with.")
     return gaps
 
@@ -129,8 +129,7 @@ def _diagnosis_errors(groups: Sequence[tally.Group]) -> list[str]:
 
 def tight_entries(results: Results) -> str:
     """Return the TOML that should replace the known failures that name no cause."""
-    ends = [section.end for section in results.sections if section.end]
-    return "\n".join(dict.fromkeys(loose.replacement for end in ends for loose in end.loose_known)).strip()
+    return "\n".join(dict.fromkeys(loose.replacement for end in results.ends for loose in end.loose_known)).strip()
 
 
 def notices(results: Results, groups: Sequence[tally.Group], repeats: int) -> list[str]:
@@ -139,8 +138,7 @@ def notices(results: Results, groups: Sequence[tally.Group], repeats: int) -> li
     lines += dict.fromkeys(line for section in results.sections for line in untried_torch(section.run))
     if repeats:
         lines.append(f"{plural(repeats, 'result')} repeated a case; the worst result of each case is shown.")
-    ends = [section.end for section in results.sections if section.end]
-    for search in (search for end in ends for search in end.searches if search.repeats):
+    for search in (search for end in results.ends for search in end.searches if search.repeats):
         lines.append(
             f"Of the {plural(search.examples, 'example')} for {search.impl}, {search.repeats:,} more failed as a "
             "listed case does. Each fault is listed once."
@@ -151,12 +149,12 @@ def notices(results: Results, groups: Sequence[tally.Group], repeats: int) -> li
         if policies := group.run.declared(group.impl).policies:
             declared = ", ".join(f"{name} = {value}" for name, value in policies.items())
             lines.append(f"{group.label} is held to its declared policies: {declared}")
-    for loose in dict.fromkeys(loose for end in ends for loose in end.loose_known):
+    for loose in dict.fromkeys(loose for end in results.ends for loose in end.loose_known):
         text = f"Entries for {loose.impl} in {loose.file} name no cause, so they could hide any other fault."
         if loose.replacement:
             text += f" They do not cover {plural(loose.count, 'failure')}. Replace them with the entries below."
         lines.append(text)
-    passing = [entry for end in ends for entry in end.now_passing]
+    passing = [entry for end in results.ends for entry in end.now_passing]
     for entry in passing[:MOST_NOTICES]:
         lines.append(
             f"Known failure now passes: {entry.impl} on {entry.cases} "

@@ -273,7 +273,7 @@ def test_one_process_needs_no_group_and_never_writes_into_another_file(tmp_path)
     result = clipcheck.audit(model.named_parameters(), torch.nn.utils.clip_grad_norm_)
     assert (result.ok, result.norm, model.weight.grad.tolist()) == (True, 5.0, [[3.0, 4.0]])
     (tmp_path / "notes.txt").write_text("mine\n")
-    with pytest.raises(ValueError, match="not a whole results file"):
+    with pytest.raises(ValueError, match="not a clipcheck results file"):
         result.save(tmp_path / "notes.txt")
     assert (tmp_path / "notes.txt").read_text() == "mine\n"
 

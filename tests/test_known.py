@@ -114,8 +114,8 @@ def test_a_file_saved_on_windows_reads_the_same(read):
     assert read(ENTRY.replace("\n", "\r\n"), "utf-8-sig") == read(ENTRY)
 
 
-def test_a_file_that_powershell_wrote_is_refused_with_the_way_out(read):
-    with pytest.raises(InputError, match=r"line 1, is not UTF-8.*PowerShell.*UTF-16.*-Encoding utf8"):
+def test_a_utf_16_file_is_refused_with_the_way_out(read):
+    with pytest.raises(InputError, match=r"line 1, is not UTF-8.*Save the file as UTF-8"):
         read(ENTRY, "utf-16")
 
 
@@ -128,26 +128,30 @@ def test_a_file_in_another_encoding_is_refused_with_its_line(read):
     ("old", "new", "cause"),
     [
         ('"mine"', "mine", "not valid TOML.*line 3"),
-        ("[[known]]", "[known]", r"\[\[known\]\]"),
-        ("[[known]]", "[[knwon]]", "unknown key, 'knwon'"),
+        ("[[known]]", "[known]", r"Expected `array`.*`\$.known`"),
+        ("[[known]]", "[[knwon]]", "unknown field `knwon`"),
         ("[[known]]", "schema = 2\n[[known]]", "Upgrade"),
         ("checks", "check", "Did you mean 'checks'"),
         ('"logged"', '"loged"', "Did you mean 'logged'"),
         ('"sharded"', '"shards"', "unknown feature"),
         ('">=1,<2"', '"1.5"', "version range"),
-        ('">=1,<2"', "1.5", "in quotes"),
+        ('">=1,<2"', "1.5", r"Expected `str`.*`\$.versions`"),
         ('"gloo"', '"mpi"', "unknown backend"),
-        ("reason", "#reason", "has no reason"),
+        ("reason", "#reason", "missing required field `reason`"),
         ('causes = "any"', 'causes = ["overflo"]', "Did you mean 'overflow'"),
         ('causes = "any"', "causes = []", "to cover every cause"),
-        ('causes = "any"', 'causes = [{ exception = "KeyError" }]', "has no kind"),
+        ('causes = "any"', 'causes = [{ exception = "KeyError" }]', "in a cause: .*missing required field `kind`"),
         ('causes = "any"', 'causes = [{ kind = "raises", exeption = "KeyError" }]', "Did you mean 'exception'"),
-        ('causes = "any"', 'causes = [{ kind = "over-counted", factor = "2" }]', "as a number"),
-        ("reason", "factors = { logged = 2 }\nreason", "its least and its most"),
+        ('causes = "any"', 'causes = [{ kind = "over-counted", factor = "2" }]', r"Expected `float.*`\$.factor`"),
+        ('causes = "any"', 'causes = [{ kind = "over-counted", factor = nan }]', "as a number"),
+        ('causes = "any"', 'causes = [{ kind = "raises", exception = " " }]', r"length >= 1.*`\$.exception`"),
+        ('"mine"', "[]", r"length >= 1.*`\$.impl`"),
+        ("reason", f"errors = {{ logged = [0, {10**400}] }}\nreason", "out of range"),
+        ("reason", "factors = { logged = 2 }\nreason", r"Expected `array`.*`\$.factors"),
         ("reason", "factors = { logged = [2, 1] }\nreason", "its least and its most"),
         ("reason", "errors = { logged = [0, nan] }\nreason", "its least and its most"),
         ("reason", "errors = { norm = [0, 1] }\nreason", "unknown check in errors 'norm'"),
-        ("reason", "seed = true\nreason", "whole number"),
+        ("reason", "seed = true\nreason", r"Expected `int.*`\$.seed`"),
         ("reason", 'file = "x"\nreason', "unknown key 'file'"),
     ],
 )

@@ -128,7 +128,7 @@ def test_a_last_line_may_be_cut_off_at_any_byte(tmp_path):
 def test_a_utf_16_file_is_refused_with_the_way_out(kept, tmp_path, capsys):
     (tmp_path / "results.jsonl").write_text(kept.read_text(), encoding="utf-16")
     assert cli.main(["known", str(tmp_path)]) == 4
-    assert "iconv -f UTF-16 -t UTF-8" in capsys.readouterr().err
+    assert "Save the file as UTF-8" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -166,13 +166,12 @@ def test_a_bad_file_gets_a_message_and_exit_4(tmp_path, capsys, text, words):
     assert words in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("depth", [101, 100_000])
-def test_a_file_that_is_nested_too_deeply_is_refused(kept, tmp_path, capsys, depth):
-    nested = "[" * depth + "]" * depth
-    (tmp_path / "results.jsonl").write_text(kept.read_text() + f'{{"kind": "end", "later": {nested}}}')
-    assert (cli.main(["known", str(tmp_path)]), "limit of 100 levels" in capsys.readouterr().err) == (4, True)
+def test_a_file_that_is_nested_too_deeply_is_refused(kept, tmp_path, capsys):
+    nested = "[" * 100_000 + "]" * 100_000
+    (tmp_path / "results.jsonl").write_text(kept.read_text() + f'{{"kind": "end", "later": {nested}}}\n{{}}')
+    assert (cli.main(["known", str(tmp_path)]), "line 15 is not JSON" in capsys.readouterr().err) == (4, True)
     (tmp_path / "known.toml").write_text(f"schema = {nested}")
-    with pytest.raises(InputError, match="limit of 100 levels"):
+    with pytest.raises(InputError, match="not valid TOML"):
         read_entries([tmp_path / "known.toml"])
 
 

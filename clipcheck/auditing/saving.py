@@ -2,14 +2,13 @@
 
 import contextlib
 import fcntl
-import json
 import os
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from clipcheck.core.errors import InputError
 from clipcheck.core.results import End, Result, Run
-from clipcheck.core.text_files import read_text
+from clipcheck.core.text_files import write_whole
 from clipcheck.reports import reading
 from clipcheck.reports.writing import to_line
 
@@ -18,36 +17,26 @@ def save_audit(file: Path, run: Run, result: Result) -> None:
     """Write the audit. The file's other runs keep their lines, and a failure loses nothing."""
     file = file.resolve()
     file.parent.mkdir(parents=True, exist_ok=True)
-    lines = to_line(run) + to_line(result) + to_line(End(seconds=result.seconds))
     with _locked(file.parent):
-        reading.check_appendable(file)
-        kept = ""
-        if file.exists() and file.stat().st_size:
-            kept = "".join(text for text, held in _sections(file) if held != {(result.impl, result.id)})
-        new = file.with_name(f".{file.name}.{os.getpid()}")
-        try:
-            new.write_text(kept + lines, encoding="utf-8")
-            if file.exists():
-                shutil.copymode(file, new)
-            new.replace(file)
-        finally:
-            new.unlink(missing_ok=True)
+        kept = _other_lines(file, result) if file.exists() and file.stat().st_size else []
+        write_whole(file, [*kept, to_line(run), to_line(result), to_line(End(seconds=result.seconds))])
 
 
-def _sections(file: Path) -> list[tuple[str, set[tuple[str, str]]]]:
-    """Return the text of each run in the file, with the implementation and id of each of its results."""
-    held = [{(each.impl, each.id) for each in section.results} for section in reading.read([file]).sections]
-    texts: list[list[str]] = []
-    for line in filter(str.strip, read_text(file).split("\n")):
-        if '"run"' in line and json.loads(line.removeprefix("\ufeff"))["kind"] == "run":
-            texts.append([])
-        texts[-1].append(line + "\n")
-    return list(zip(map("".join, texts), held, strict=True))
+def _other_lines(file: Path, audit: Result) -> list[str]:
+    """Return the lines of a results file as they are, without those of a run that holds only this audit."""
+    earlier = reading.read([file])
+    if earlier.warnings:
+        raise InputError(f"{file} is not a whole results file, so nothing was added to it. Choose another path.")
+    lines = []
+    for section in earlier.sections:
+        if {(result.impl, result.id) for result in section.results} != {(audit.impl, audit.id)}:
+            lines += [f"{line}\n" for line in section.lines]
+    return lines
 
 
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """Keep other jobs from saving into the folder meanwhile, where its file system has locks."""
+    """Keep other jobs from saving into the folder meanwhile, where its file system has locks. No lock file is left."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         with contextlib.suppress(OSError):

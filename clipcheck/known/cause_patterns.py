@@ -4,9 +4,15 @@ import dataclasses
 import math
 import re
 from dataclasses import dataclass
+from typing import Annotated
+
+from msgspec import Meta
 
 from clipcheck.core.causes import CauseKind
 from clipcheck.core.results import CauseRecord
+
+Text = Annotated[str, Meta(min_length=1)]
+"""A file may leave a key out, but not empty."""
 
 ROUNDING = frozenset({CauseKind.PRECISION, CauseKind.RANK_ROUNDING, CauseKind.NOT_BITWISE})
 """The size of these faults is a matter of chance, up to a limit."""
@@ -31,14 +37,14 @@ class CausePattern:
     """One item of an entry's `causes`. A field that is empty matches anything."""
 
     kind: str
-    exception: str = ""
-    detail: str = ""
-    form: str = ""
-    placement: str = ""
-    axes: tuple[str, ...] = ()
+    exception: Text = ""
+    detail: Text = ""
+    form: Text = ""
+    placement: Text = ""
+    axes: tuple[Text, ...] = ()
     factor: float | None = None
-    dtype: str = ""
-    parameters: tuple[str, ...] = ()
+    dtype: Text = ""
+    parameters: tuple[Text, ...] = ()
     """The cause may name any of these, and no others."""
 
     def difference(self, cause: CauseRecord) -> str:
@@ -46,7 +52,8 @@ class CausePattern:
         if cause.kind != self.kind:
             return f"its cause is `{cause.kind}`, not `{self.kind}`"
         for name in ("exception", "detail", "form", "placement", "dtype"):
-            listed, seen = (without_line_numbers(getattr(each, name)) for each in (self, cause))
+            listed = without_line_numbers(getattr(self, name))
+            seen = without_line_numbers(getattr(cause, name))
             if listed and seen != listed:
                 return f"its {name} is {seen!r}, not {listed!r}"
         if self.axes and set(cause.axes) != set(self.axes):

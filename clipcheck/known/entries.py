@@ -3,41 +3,47 @@
 import fnmatch
 import functools
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Annotated
 
+from msgspec import Meta
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from clipcheck.core.results import CauseRecord, Result, Run
 from clipcheck.core.torch_versions import release_before
 from clipcheck.known import sizes
-from clipcheck.known.cause_patterns import CausePattern
+from clipcheck.known.cause_patterns import CausePattern, Text
 
 ANY_CAUSE = "any"
+_Texts = Annotated[tuple[Text, ...], Meta(min_length=1)]
 
 
 @dataclass(frozen=True)
 class Entry:
-    """One `[[known]]` table. docs/known-failures.md describes its keys."""
+    """One `[[known]]` table. docs/known-failures.md describes its keys. The keyword-only fields are no keys."""
 
-    impl: tuple[str, ...]
-    cases: tuple[str, ...]
-    checks: tuple[str, ...]
-    reason: str
-    versions: str = ""
-    torch: str = ""
-    backend: str = ""
-    features: tuple[str, ...] = ()
-    message: str = ""
+    impl: _Texts
+    cases: _Texts
+    checks: _Texts
+    reason: Text
+    versions: Text = ""
+    torch: Text = ""
+    backend: Text = ""
+    features: tuple[Text, ...] = ()
+    message: Text = ""
     causes: tuple[CausePattern, ...] = ()
     factors: Mapping[str, sizes.Range] = field(default_factory=dict)
     errors: Mapping[str, sizes.Range] = field(default_factory=dict)
-    seed: int | None = None
+    seed: Annotated[int, Meta(ge=0)] | None = None
+    _: KW_ONLY
     file: str = field(default="", compare=False)
-    """Where the entry was read from. This is no key."""
+    """Where the entry was read from."""
     is_loose: bool = False
-    """Whether its file leaves `causes` out, where it could have said "any". Then it covers nothing. This is no key."""
+    """Whether its file leaves `causes` out, where it could have said "any". Then it covers nothing."""
+    is_shipped: bool = False
+    """Whether it ships with clipcheck. Then it allows for a nightly or an NGC build that predates a release's fixes."""
 
     def applies_to(self, run: Run, impl: str) -> bool:
         """Return whether the entry is for this implementation, on the run's backend and versions."""
@@ -45,15 +51,12 @@ class Entry:
             return False
         torch, declared = run.versions.get("torch"), run.declared(impl)
         is_of_torch = declared.version == torch or not (declared.version or declared.package)
-        for release in self._releases(torch):
+        earlier = release_before(torch or "") if self.is_shipped else []
+        for release in (torch, *earlier):
             version = release if is_of_torch else declared.version
             if _within(version, self.versions) and _within(release, self.torch):
                 return True
         return False
-
-    def _releases(self, torch: str | None) -> Sequence[str | None]:
-        """Return the releases of torch that the installed one is taken for."""
-        return [torch]
 
     @functools.cached_property
     def _patterns(self) -> tuple[frozenset[str], list[tuple[str, re.Pattern[str]]]]:
@@ -100,13 +103,6 @@ class Entry:
                 seen = "unknown" if size is None else f"{size:.8g}"
                 return f"the {name} of `{problem}` is {seen}, not {ranges[problem]}"
         return ""
-
-
-class ShippedEntry(Entry):
-    """An entry that ships with clipcheck. It allows for a nightly or an NGC build that predates a release's fixes."""
-
-    def _releases(self, torch: str | None) -> Sequence[str | None]:
-        return [torch, *release_before(torch or "")]
 
 
 def _holds(feature: str, result: Result) -> bool:

@@ -2,17 +2,14 @@
 
 import dataclasses
 import re
-import tomllib
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
-from clipcheck.core.errors import InputError, suggest
-from clipcheck.core.text_files import parse_nested, read_text
+from clipcheck.core.errors import InputError, check_names
+from clipcheck.core.text_files import convert, read_toml
 from clipcheck.recording.records import Declarations, DeclaredShard, Rename
 
-_HELP = "docs/recording.md describes the file."
+_PAGE = "recording.md"
 
 
 def read_declarations(*paths: Path) -> Declarations:
@@ -29,23 +26,18 @@ def read_declarations(*paths: Path) -> Declarations:
 
 
 def _read_file(path: Path) -> Declarations:
-    try:
-        data = parse_nested(tomllib.loads, read_text(path), str(path))
-        declared = msgspec.convert(data, Declarations)
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}. Mend that line and run again.") from error
-    except msgspec.ValidationError as error:
-        raise InputError(f"{path}: {error}. {_HELP}") from error
-    _check_keys(str(path), data, Declarations)
+    data = read_toml(path)
+    declared = convert(data, Declarations, path, _PAGE)
+    check_names(path, "key", data, _keys(Declarations))
     for key, kind in (("shard", DeclaredShard), ("rename", Rename)):
         for number, table in enumerate(data.get(key, ()), 1):
-            _check_keys(f"{path}, {key} {number}", table, kind)
+            check_names(f"{path}, {key} {number}", "key", table, _keys(kind))
     if declared == Declarations():
-        raise InputError(f"{path} declares nothing. Give it a [mesh], a [[shard]] or a [[rename]]. {_HELP}")
-    sizes = [*declared.mesh.values(), *(each.length for each in declared.shard if each.length is not None)]
-    sizes += [each.fused for each in declared.shard]
+        raise InputError(f"{path} declares nothing. Give it a [mesh], a [[shard]] or a [[rename]]. See docs/{_PAGE}.")
+    sizes = [*declared.mesh.values(), *(shard.length for shard in declared.shard if shard.length is not None)]
+    sizes += [shard.fused for shard in declared.shard]
     if min(sizes, default=1) < 1:
-        raise InputError(f"{path} has a size of {min(sizes)}. Give each axis, `length` and `fused` at least 1.")
+        raise InputError(f"{path} has a size of {min(sizes)}. Give shard axis, `length` and `fused` at least 1.")
     for rule in declared.rename:
         try:
             re.sub(rule.pattern, rule.to, "")
@@ -57,8 +49,6 @@ def _read_file(path: Path) -> Declarations:
     return declared
 
 
-def _check_keys(where: str, table: dict[str, Any], kind: Any) -> None:
-    keys = [field.name for field in dataclasses.fields(kind)]
-    for key in table:
-        if key not in keys:
-            raise InputError(f"{where}: unknown key {key!r}.{suggest(key, keys)} The keys are {', '.join(keys)}.")
+def _keys(kind: Any) -> list[str]:
+    """Return the fields of a dataclass. A job's processes load these types, so they cannot be msgspec's Structs."""
+    return [field.name for field in dataclasses.fields(kind)]

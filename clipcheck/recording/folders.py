@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from clipcheck.core.errors import cannot_write, not_ours
+from clipcheck.core.text_files import write_whole
 from clipcheck.recording.records import ALIGNMENT_FILE, ENDING_FILE, LAUNCH_FILE, NAMES_FILE, Ending, Launch, to_json
 
 WEIGHTS = "initial-weights"
@@ -51,9 +52,9 @@ def check_replaceable(recording: Path) -> None:
         if not _has_key(launch / LAUNCH_FILE, "clipcheck"):
             raise not_ours(launch)
     for folder in (recording / name for name in _FURTHER_RUNS):
-        if folder.exists() and (folder.is_file() or (any(folder.iterdir()) and not launches(folder))):
+        if folder.is_file() or (any(folder.glob("*")) and not launches(folder)):
             raise not_ours(folder)
-        if folder.exists():
+        if folder.is_dir():
             check_replaceable(folder)
     weights = recording / WEIGHTS
     names = [path.name for path in weights.glob("*")]
@@ -113,24 +114,23 @@ def beat(folder: Path) -> None:
 
 def contents(folder: Path) -> dict[str, int]:
     """Return how many lines each rank of a launch has written, and which further runs lie beside it."""
-    found: Counter[str] = Counter()
+    counts: Counter[str] = Counter()
     for file in sorted(folder.glob("rank-*.jsonl")):
         with file.open("rb") as opened:
-            found["-".join(file.stem.split("-")[:2])] += sum(line.rstrip().endswith(b"}") for line in opened)
+            counts["-".join(file.stem.split("-")[:2])] += sum(line.rstrip().endswith(b"}") for line in opened)
     for name in _FURTHER_RUNS:
-        found[name] = len(launches(folder.parent / name))
-    found[ALIGNMENT_FILE] = int((folder.parent / ALIGNMENT_FILE).is_file())
-    return dict(+found)
+        counts[name] = len(launches(folder.parent / name))
+    counts[ALIGNMENT_FILE] = int((folder.parent / ALIGNMENT_FILE).is_file())
+    return dict(+counts)
 
 
 def end_launch(folder: Path, ending: Ending) -> None:
     """Write how a launch ended, and its contents, by which a later loss of any of them shows."""
     try:
-        draft = folder / "ending.tmp"
-        draft.write_text(to_json(dataclasses.replace(ending, contents=contents(folder))), encoding="utf-8")
-        draft.replace(folder / ENDING_FILE)
+        ending = dataclasses.replace(ending, contents=contents(folder))
     except OSError as error:
         raise cannot_write(folder, error) from error
+    write_whole(folder / ENDING_FILE, [to_json(ending)])
 
 
 def note_further_runs(recording: Path, ending: Ending) -> None:
