@@ -22,7 +22,7 @@ from clipcheck.reports.findings import ranked_findings
 
 
 @dataclass(frozen=True)
-class Finding:
+class ReportedFinding:
     """One fault, and the cases that show it."""
 
     title: str
@@ -38,7 +38,7 @@ class RunResult:
     """What a command found. It is true if `ok` is, and it prints as the command's output."""
 
     exit_code: int
-    findings: tuple[Finding, ...]
+    findings: tuple[ReportedFinding, ...]
     """The worst comes first."""
     results: tuple[Result, ...] = field(compare=False)
     """One for each case or job, as docs/results.md describes them."""
@@ -119,7 +119,7 @@ def _call(words: Sequence[str], options: dict[str, Any]) -> RunResult:
         raise InputError(done.stdout.strip())
     results = reading.Results() if _written_at(file) in (earlier, None) else reading.read([file])
     findings = tuple(
-        Finding(
+        ReportedFinding(
             each.heading,
             each.example.cause,
             each.example.diagnosis or "",

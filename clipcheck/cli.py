@@ -61,14 +61,14 @@ def _report(options: argparse.Namespace) -> int:
 
 def _diff(options: argparse.Namespace) -> int:
     old, new = reading.read([options.old]), reading.read([options.new])
-    found = diff.compare(old, new)
-    regressions = found.regressions(options.bitwise, options.allow_missing)
-    print("\n".join(diff.lines(old, new, found, regressions, options.all)))
+    changes = diff.compare(old, new)
+    regressions = changes.regressions(options.bitwise, options.allow_missing)
+    print("\n".join(diff.lines(old, new, changes, regressions, options.all)))
     if regressions:
         return 1
-    if found.gaps:
+    if changes.gaps:
         return NOT_JUDGED
-    if not found.compared:
+    if not changes.compared:
         raise InputError("no case was judged in both. Compare runs of the same --impl, with the same options.")
     return 0
 
@@ -146,7 +146,10 @@ def _command(arguments: list[str]) -> int:
         if isinstance(sys.stdout.buffer, io.FileIO):  # under PYTHONUNBUFFERED, a short write would go unnoticed
             sys.stdout = os.fdopen(sys.stdout.fileno(), "w", encoding=sys.stdout.encoding, closefd=False)
         sys.stdout.reconfigure(errors="backslashreplace")  # diagnoses hold × and √, which an ASCII locale lacks
-    options = _parser().parse_args(arguments, argparse.Namespace(words=["clipcheck", *arguments]))
+    try:
+        options = _parser().parse_args(arguments, argparse.Namespace(words=["clipcheck", *arguments]))
+    except SystemExit as stop:  # it has printed its help, or refused the options
+        return int(stop.code or 0)
     try:
         return options.action(options)
     except InputError as error:

@@ -72,7 +72,9 @@ class Diff:
         return len({(change.pair, change.result.id) for change in self.changes if change.kind in kinds})
 
 
-def _pairs(olds: Sequence[tally.Group], news: Sequence[tally.Group]) -> Iterator[tuple[tally.Group | None, ...]]:
+def _pairs(
+    olds: Sequence[tally.ImplResults], news: Sequence[tally.ImplResults]
+) -> Iterator[tuple[tally.ImplResults | None, ...]]:
     """Pair each implementation with itself across versions. Where both sides hold several, labels must match."""
     for impl in dict.fromkeys(group.impl for group in (*olds, *news)):
         before, after = ({g.label: g for g in groups if g.impl == impl} for groups in (olds, news))
@@ -82,10 +84,10 @@ def _pairs(olds: Sequence[tally.Group], news: Sequence[tally.Group]) -> Iterator
             yield from ((before.get(label), after.get(label)) for label in before | after)
 
 
-class _Pair:
+class _OldAndNew:
     """One implementation's old and new results."""
 
-    def __init__(self, before: tally.Group | None, after: tally.Group | None) -> None:
+    def __init__(self, before: tally.ImplResults | None, after: tally.ImplResults | None) -> None:
         self.label = " to ".join(dict.fromkeys(group.label for group in (before, after) if group))
         self.olds, self.news = (group.cases if group else {} for group in (before, after))
         self.seeds_differ = bool(before and after and before.run.seed != after.run.seed)
@@ -159,7 +161,7 @@ def _gaps(name: str, results: Results) -> Iterator[str]:
 def compare(old: Results, new: Results) -> Diff:
     """Return what changed, case by case."""
     olds, news = tally.groups_of(old)[0], tally.groups_of(new)[0]
-    pairs = [_Pair(before, after) for before, after in _pairs(olds, news)]
+    pairs = [_OldAndNew(before, after) for before, after in _pairs(olds, news)]
     notes = [
         f"{pair.label}: the seeds differ, so the gradients do, and grades may too."
         for pair in pairs

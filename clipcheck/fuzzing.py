@@ -6,7 +6,6 @@ import importlib.metadata
 import importlib.util
 import itertools
 import math
-import signal
 import sys
 import time
 from collections import Counter
@@ -17,7 +16,7 @@ from typing import Any
 import msgspec
 
 from clipcheck import known
-from clipcheck.core import exit_codes
+from clipcheck.core import command_line, exit_codes
 from clipcheck.core.errors import InputError
 from clipcheck.core.layouts import MOST_RANKS
 from clipcheck.core.rank_states import HarnessError
@@ -36,7 +35,7 @@ from clipcheck.fixtures.searching.search import Search
 from clipcheck.fixtures.selection import Selection
 from clipcheck.reports import cause_text, reading, tally, terminal, views
 from clipcheck.reports.summary_text import plural
-from clipcheck.reports.writing import Writer, to_line
+from clipcheck.reports.writing import ResultsWriter, to_line
 
 DEFAULT_SECONDS = 60.0
 CASE_TIMEOUT = 30.0
@@ -59,15 +58,22 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         if name not in ("--case", "--profile", "--bitwise", "--nnodes", "--node-rank", "--rdzv-endpoint"):
             parser.add_argument(name, **settings)
 
-    add("--seconds", type=float, metavar="S", help="search each implementation this long (default: 60)")
-    add("--examples", type=int, metavar="N", help="stop after this many cases. Alone, it lifts the limit on time")
+    add("--seconds", type=command_line.seconds, metavar="S", help="search each implementation this long (default: 60)")
+    add(
+        "--examples",
+        type=command_line.whole_number(1),
+        metavar="N",
+        help="stop after this many cases. Alone, it lifts the limit on time",
+    )
     options.add_options(add)
     parser.set_defaults(**_NOT_TAKEN)
 
 
 def fuzz(given: argparse.Namespace) -> int:
     """Run the command, and return its exit code."""
-    seconds = _check_limits(given)
+    if importlib.util.find_spec("hypothesis") is None:
+        raise InputError("it needs Hypothesis, which is not installed here. Run `pip install hypothesis`.")
+    seconds = given.seconds or (math.inf if given.examples else DEFAULT_SECONDS)
     selection, entries, wanted = check_input(given)
     if too_large := [layout for layout in selection.layouts if layout.ranks > MOST_RANKS]:
         raise InputError(
@@ -94,10 +100,9 @@ def fuzz(given: argparse.Namespace) -> int:
         )
         versions = {**run.versions, "hypothesis": importlib.metadata.version("hypothesis")}
         run = msgspec.structs.replace(run, versions=versions)
-        writer = stack.enter_context(contextlib.closing(Writer(Path(given.report_dir).expanduser().resolve())))
+        writer = stack.enter_context(contextlib.closing(ResultsWriter(Path(given.report_dir).expanduser().resolve())))
         runner = stack.enter_context(contextlib.closing(CaseRunner(target, given.seed, given.case_timeout, False)))
-        # A cancelled CI job gets SIGTERM. Stop as for Ctrl-C, so that its report is still written.
-        stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
+        stack.enter_context(command_line.sigterm_interrupts())
         print("\n".join(terminal.header(run)), flush=True)
         session = _Session(run, selection, entries, writer, runner, root.folder)
         try:
@@ -107,17 +112,6 @@ def fuzz(given: argparse.Namespace) -> int:
         except KeyboardInterrupt:
             session.is_interrupted = True
         return session.report(needs_each=bool(given.impl))
-
-
-def _check_limits(given: argparse.Namespace) -> float:
-    """Return the seconds that each search may take."""
-    if given.seconds is not None and not 0 < given.seconds < math.inf:
-        raise InputError(f"--seconds {given.seconds:g}: give a number of seconds above 0.")
-    if given.examples is not None and given.examples < 1:
-        raise InputError(f"--examples {given.examples}: give a whole number from 1 up.")
-    if importlib.util.find_spec("hypothesis") is None:
-        raise InputError("it needs Hypothesis, which is not installed here. Run `pip install hypothesis`.")
-    return given.seconds or (math.inf if given.examples else DEFAULT_SECONDS)
 
 
 def _without_trainers(impls: Sequence[LoadedImplementation], were_named: bool) -> list[LoadedImplementation]:
@@ -138,7 +132,7 @@ class _Session:
         run: Run,
         selection: Selection,
         entries: Sequence[known.Entry],
-        writer: Writer,
+        writer: ResultsWriter,
         runner: CaseRunner,
         scratch: Path,
     ) -> None:
@@ -153,9 +147,9 @@ class _Session:
 
     def search(self, impl: LoadedImplementation, seconds: float, examples: int | None) -> None:
         """Search one implementation, until either limit is reached."""
-        progress, deadline = _Progress(impl.subject.name), time.monotonic() + seconds
+        progress, deadline = _ProgressLine(impl.subject.name), time.monotonic() + seconds
         search = Search(
-            self._runner, impl, self._selection, self._matcher, progress.found, deadline + SHRINKING_SECONDS
+            self._runner, impl, self._selection, self._matcher, progress.show_failure, deadline + SHRINKING_SECONDS
         )
         seen: set[str] = set()
         try:
@@ -230,7 +224,7 @@ def _new(cases: Iterator[PlantedCase], seen: set[str]) -> Iterator[PlantedCase]:
             yield case
 
 
-class _Progress:
+class _ProgressLine:
     """A terminal gets one line that is kept up to date, and a log gets a line every few seconds."""
 
     def __init__(self, impl: str) -> None:
@@ -244,7 +238,7 @@ class _Progress:
         if time.monotonic() - self._shown_at >= (0.2 if self._is_terminal else _PROGRESS_SECONDS):
             self._print(self._counts(), stays=not self._is_terminal)
 
-    def found(self, result: Result) -> None:
+    def show_failure(self, result: Result) -> None:
         title = cause_text.title(result.cause, result.cause_detail)
         self._print(f"{self._lead()} found{', and known' if result.known else ''}: {title}\n    {result.id}")
 

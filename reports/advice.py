@@ -8,10 +8,10 @@ from clipcheck.reports import tally
 from clipcheck.reports.case_traits import awkwardness, ordinary_first
 
 
-class Advice(NamedTuple):
+class GroupedAdvice(NamedTuple):
     """One kind of advice for one implementation, as its most ordinary case gave it."""
 
-    group: tally.Group
+    group: tally.ImplResults
     run: Run
     example: Result
     record: AdviceRecord
@@ -39,7 +39,7 @@ class Advice(NamedTuple):
         return self.run.rerun_command(self.example.impl, self.example.id)
 
 
-def advice_of(groups: Iterable[tally.Group]) -> list[Advice]:
+def advice_of(groups: Iterable[tally.ImplResults]) -> list[GroupedAdvice]:
     """Return the advice for all implementations, that on ordinary inputs first."""
     found = []
     for group in groups:
@@ -50,5 +50,5 @@ def advice_of(groups: Iterable[tally.Group]) -> list[Advice]:
         for members in kinds.values():
             members.sort(key=lambda member: ordinary_first(member[1]))
             results = {result.id: result for _, result, _ in members}
-            found.append(Advice(group, *members[0], results=list(results.values())))
+            found.append(GroupedAdvice(group, *members[0], results=list(results.values())))
     return sorted(found, key=lambda advice: (awkwardness(advice.example), -advice.cases, advice.heading))

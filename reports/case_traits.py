@@ -1,7 +1,6 @@
 """How ordinary a case is, and what sets some failing cases apart from those that passed."""
 
 import enum
-import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -115,14 +114,10 @@ def is_rare(result: Result) -> bool:
 
 def ordinary_first(result: Result) -> tuple:
     """Return a sort key that puts the most ordinary case first, and of those the one with the fewest ranks."""
-    has_idle_axis = 1 in _axes(result).values()
+    has_idle_axis = any(size == 1 for _, size in tally.layout_axes(result.layout))
     size = tally.layout_order(result.layout)[:2]
     plain = ("cp" in result.layout, result.layout, result.suite != "planted", result.dtype != "fp32")
     return awkwardness(result), result.suite == "trained", has_idle_axis, *size, *plain, len(result.features), result.id
-
-
-def _axes(result: Result) -> dict[str, int]:
-    return {axis: int(size) for axis, size in re.findall(r"([a-z]+)(\d{1,9})", result.layout)}
 
 
 class _About(enum.IntEnum):
@@ -138,35 +133,35 @@ class _About(enum.IntEnum):
     VARIANT = enum.auto()
 
 
-class _Trait(NamedTuple):
+class _CaseTrait(NamedTuple):
     about: _About
     order: int
     words: str
     is_ordinary: bool
 
 
-def _traits(result: Result) -> set[_Trait]:
+def _traits(result: Result) -> set[_CaseTrait]:
     found = {
-        _Trait(_About.DTYPE, 0, f"in {result.dtype}", result.dtype == "fp32"),
-        _Trait(_About.NORM, 0, f"with the {tally.norm_title(result.norm)} norm", result.norm == "2"),
+        _CaseTrait(_About.DTYPE, 0, f"in {result.dtype}", result.dtype == "fp32"),
+        _CaseTrait(_About.NORM, 0, f"with the {tally.norm_title(result.norm)} norm", result.norm == "2"),
     }
-    for axis, size in _axes(result).items():
+    for axis, size in tally.layout_axes(result.layout):
         if size > 1:  # nearly every layout has fsdp, so any other axis says more
-            found.add(_Trait(_About.AXIS, int(axis == "fsdp"), f"with `{axis}`", True))
+            found.add(_CaseTrait(_About.AXIS, int(axis == "fsdp"), f"with `{axis}`", True))
     if {"fp16", "bf16"} & set(result.dtype.split("+")):
-        found.add(_Trait(_About.WIDTH, 0, "in 16 bits", False))
+        found.add(_CaseTrait(_About.WIDTH, 0, "in 16 bits", False))
     if result.norm != "inf":
-        found.add(_Trait(_About.FINITE_NORM, 0, "with a norm other than inf", True))
+        found.add(_CaseTrait(_About.FINITE_NORM, 0, "with a norm other than inf", True))
     is_described = result.suite == GENERATED or ".clips-" in result.variant  # by its features
     if result.variant not in _ORDINARY_VARIANTS and not is_described:
-        found.add(_Trait(_About.VARIANT, 0, f"in the {result.variant} cases", False))
+        found.add(_CaseTrait(_About.VARIANT, 0, f"in the {result.variant} cases", False))
     for feature in result.features:
         if result.suite == GENERATED and feature == "fsdp-replicated":  # shrinking makes it so wherever it can
             continue
         is_ordinary = feature in _ORDINARY_FEATURES
         about = _About.ORDINARY_FEATURE if is_ordinary else _About.AWKWARD_FEATURE
         found.add(
-            _Trait(about, _ORDER.get(feature, len(_ORDER)), _FEATURES.get(feature, f"with {feature}"), is_ordinary)
+            _CaseTrait(about, _ORDER.get(feature, len(_ORDER)), _FEATURES.get(feature, f"with {feature}"), is_ordinary)
         )
     return found
 
@@ -190,7 +185,7 @@ class PassedCases:
         against a passed case that differs from a failure in little else.
         """
         near = set().union(*map(_neighbourhoods, failures))
-        excluded: dict[_Trait, set[int]] = {}
+        excluded: dict[_CaseTrait, set[int]] = {}
         for trait in sorted(set.intersection(*map(_traits, failures))):
             excluded[trait] = {
                 number

@@ -26,6 +26,11 @@ def check_lines(result: Result) -> list[str]:
     return lines
 
 
+def sentence_of(result: Result) -> str:
+    """Return the diagnosis of a failure or, if it has none, what was seen."""
+    return result.diagnosis or "; ".join(check_lines(result))
+
+
 def rank_blocks(result: Result) -> list[tuple[str, str]]:
     """Return a heading and a text for each distinct stack or output."""
     groups: dict[tuple[str, str], list[int]] = {}

@@ -40,7 +40,7 @@ class Form(enum.Enum):
     PLAIN_SHARD = enum.auto()
 
 
-class Site(NamedTuple):
+class FaultSite(NamedTuple):
     """Where a fault lies. A field is empty if the fault does not depend on it."""
 
     kind: str
@@ -52,7 +52,7 @@ class Site(NamedTuple):
     """For a wrong factor, whether it is the size of some axes."""
 
     @property
-    def anywhere(self) -> "Site":
+    def anywhere(self) -> "FaultSite":
         """Return the site of the same fault on every placement."""
         return self._replace(form=Form.ANY, shard="")
 
@@ -69,22 +69,22 @@ def _form(placement: str, axis: str) -> tuple[Form, str]:
     return Form.SHARDED if "Shard" in dtensor[1] else Form.REPLICATED, ""
 
 
-def _sites(cause: CauseRecord) -> list[Site]:
+def _sites(cause: CauseRecord) -> list[FaultSite]:
     """A fault along two axes is a fault along each. For most kinds, the site is only where a fault happened to show."""
     if cause.kind in _BY_DIVISOR:
-        return [Site(cause.kind, fits_an_axis=bool(cause.axes), axis="ep" if tuple(cause.axes) == ("ep",) else "")]
+        return [FaultSite(cause.kind, fits_an_axis=bool(cause.axes), axis="ep" if tuple(cause.axes) == ("ep",) else "")]
     if cause.kind not in _BY_AXIS:
-        return [Site(cause.kind)]
+        return [FaultSite(cause.kind)]
     found = []
     for axis in cause.axes or [""]:
         form, shard = _form(cause.placement if cause.kind in _BY_PLACEMENT else "", axis)
         # A plain tensor names no axis, so within a stage, code treats it alike along all of them.
         is_incidental = form in (Form.PLAIN, Form.PLAIN_SHARD) and axis != "pp"
-        found.append(Site(cause.kind, "" if is_incidental else _SAME_AXIS.get(axis, axis), form, shard))
+        found.append(FaultSite(cause.kind, "" if is_incidental else _SAME_AXIS.get(axis, axis), form, shard))
     return found
 
 
-class Sites:
+class FaultSites:
     """Locates the causes of one implementation, given those of each of its failures.
 
     A fault does not depend on the placement if one case shows it on every parameter or on two kinds of shard, or if
@@ -92,10 +92,10 @@ class Sites:
     """
 
     def __init__(self, failures: Iterable[Sequence[CauseRecord]]) -> None:
-        self._anywhere: set[Site] = set()
-        for_parameter: dict[tuple[str, str], Site] = {}
+        self._anywhere: set[FaultSite] = set()
+        for_parameter: dict[tuple[str, str], FaultSite] = {}
         for causes in failures:
-            for_axis: dict[Site, Site] = {}
+            for_axis: dict[FaultSite, FaultSite] = {}
             for cause in causes:
                 for site in _sites(cause):
                     earlier = []
@@ -106,6 +106,6 @@ class Sites:
                     if site.form is Form.ANY or any(other != site for other in earlier):
                         self._anywhere.add(site.anywhere)
 
-    def of(self, cause: CauseRecord) -> set[Site]:
+    def of(self, cause: CauseRecord) -> set[FaultSite]:
         """Return the sites of a cause. Causes that share one are the same fault."""
         return {site.anywhere if site.anywhere in self._anywhere else site for site in _sites(cause)}

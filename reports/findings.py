@@ -12,11 +12,9 @@ from clipcheck.core.verdict import CheckName
 from clipcheck.reports import cause_text, tally
 from clipcheck.reports.case_traits import PassedCases, awkwardness, is_rare, ordinary_first
 from clipcheck.reports.cause_text.phrases import capitalised, listed
-from clipcheck.reports.fault_sites import Form, Site, Sites
+from clipcheck.reports.fault_sites import FaultSite, FaultSites, Form
 from clipcheck.reports.harm import Harm, harm_of
 from clipcheck.reports.summary_text import plural
-
-__all__ = ["Finding", "findings_of", "ranked_findings"]
 
 _COMMON_FORMS = (Form.ANY, Form.SPLIT_HERE, Form.SHARDED, Form.PLAIN)
 
@@ -28,12 +26,12 @@ class Finding:
     Its results are narrowed to that fault: their `cause`, `cause_detail` and `diagnosis` speak of no other.
     """
 
-    group: tally.Group
+    group: tally.ImplResults
     run: Run
     example: Result
     """The most ordinary of the cases that do the worst harm."""
     results: list[Result]
-    site: Site
+    site: FaultSite
     placements: list[str]
     """Every placement that its causes name, that of the most ordinary case first."""
     shared: str
@@ -117,10 +115,10 @@ class Finding:
         return next((result.unlike_known for result in self.results if result.unlike_known), "")
 
 
-class _Fault(NamedTuple):
+class _FindingKey(NamedTuple):
     """What the failures of one finding have in common."""
 
-    site: Site
+    site: FaultSite
     known: bool
     detail: tuple[str, ...]
     """The cause's detail or, if no cause was found, the failed checks."""
@@ -167,7 +165,7 @@ def _narrowed(run: Run, result: Result, causes: Sequence[CauseRecord]) -> _Membe
     return _Member(run, own, causes)
 
 
-def _finding(group: tally.Group, site: Site, members: Iterable[_Member], passed: PassedCases) -> Finding:
+def _finding(group: tally.ImplResults, site: FaultSite, members: Iterable[_Member], passed: PassedCases) -> Finding:
     ordered = sorted(members, key=lambda member: member.order)
     results = [member.result for member in ordered]
     placements = dict.fromkeys(cause.placement for member in ordered for cause in member.causes if cause.placement)
@@ -181,23 +179,23 @@ def _worst_first(finding: Finding) -> tuple:
     return *gravity, -len(finding.results), result.id, finding.title
 
 
-def findings_of(group: tally.Group) -> list[Finding]:
+def findings_of(group: tally.ImplResults) -> list[Finding]:
     """Return an implementation's findings, the worst first. A failure counts under each of its faults."""
     failures = [(run, result) for run, result in group.cases.values() if result.status in BAD]
-    sites = Sites(_causes(result) for _, result in failures)
-    members: dict[_Fault, list[_Member]] = {}
+    sites = FaultSites(_causes(result) for _, result in failures)
+    members: dict[_FindingKey, list[_Member]] = {}
     for run, result in failures:
-        faults: dict[_Fault, list[CauseRecord]] = {}
+        faults: dict[_FindingKey, list[CauseRecord]] = {}
         for cause in _causes(result):
             detail = tuple(result.problems) if cause.kind in ("", "unexplained") else (cause.detail,)
             for site in sites.of(cause):
-                faults.setdefault(_Fault(site, result.known, detail), []).append(cause)
+                faults.setdefault(_FindingKey(site, result.known, detail), []).append(cause)
         for fault, causes in faults.items():
             members.setdefault(fault, []).append(_narrowed(run, result, causes))
     passed = PassedCases(group.results if failures and not group.has_jobs else [])
     return sorted((_finding(group, fault.site, own, passed) for fault, own in members.items()), key=_worst_first)
 
 
-def ranked_findings(groups: Iterable[tally.Group]) -> list[Finding]:
+def ranked_findings(groups: Iterable[tally.ImplResults]) -> list[Finding]:
     """Return the findings of all implementations: new before known, rare inputs last, and then by harm."""
     return sorted((finding for group in groups for finding in findings_of(group)), key=_worst_first)

@@ -36,7 +36,7 @@ class Withheld(NamedTuple):
         return f"{self.example.reason.rstrip('. ') or 'no reason was recorded'}."
 
 
-def withheld_from(group: tally.Group) -> list[Withheld]:
+def withheld_from(group: tally.ImplResults) -> list[Withheld]:
     """Return what was not judged of an implementation, the commonest reason first."""
     reasons: dict[tuple[str, str, str], list[Result]] = {}
     for result in group.results:
@@ -46,7 +46,7 @@ def withheld_from(group: tally.Group) -> list[Withheld]:
     return sorted(found, key=lambda withheld: (-withheld.cases, withheld.reason))
 
 
-def nothing_judged(group: tally.Group) -> str:
+def nothing_judged(group: tally.ImplResults) -> str:
     """Return what stands in place of the counts of an implementation that has no judged case."""
     if group.cases:
         return f"NOT JUDGED: {tally.in_words(tally.count(group.results))}"

@@ -22,7 +22,7 @@ class Cell(NamedTuple):
     error: float = 0.0
 
 
-class Row(NamedTuple):
+class JobsRow(NamedTuple):
     """One quantity or parameter."""
 
     label: str
@@ -34,19 +34,19 @@ class Row(NamedTuple):
         return any(cell.mood == "wrong" for cell in self.cells)
 
 
-class Table(NamedTuple):
+class JobsTable(NamedTuple):
     """The rows about whole jobs, and one for each parameter."""
 
     results: list[Result]
-    summary: list[Row]
-    params: list[Row]
+    summary: list[JobsRow]
+    params: list[JobsRow]
 
     @property
-    def about_jobs(self) -> list[Row]:
+    def about_jobs(self) -> list[JobsRow]:
         """The rows that hold no figure, for a view that compares the figures elsewhere."""
         return [row for row in self.summary if row.label in ("verdict", "ranks", "step")]
 
-    def rows(self, most_params: int) -> list[Row]:
+    def rows(self, most_params: int) -> list[JobsRow]:
         """Return all the rows. Past a number of parameters, the wrong ones come first, and one row has the others."""
         if len(self.params) <= most_params:
             return [*self.summary, *self.params]
@@ -57,7 +57,9 @@ class Table(NamedTuple):
         for rest in (wrong[len(rows) :], [row for row in self.params if not row.is_wrong]):
             if rest:
                 label = f"worst of {plural(len(rest), 'more parameter' if rows else 'parameter')}"
-                rows.append(Row(label, [_worst(column) for column in zip(*(row.cells for row in rest), strict=True)]))
+                rows.append(
+                    JobsRow(label, [_worst(column) for column in zip(*(row.cells for row in rest), strict=True)])
+                )
         return [*self.summary, *rows]
 
     @property
@@ -149,7 +151,7 @@ def _outcome(result: Result) -> Cell:
     return Cell(text, "wrong" if result.outcome == "fail" else "unjudged" if result.outcome == "skip" else "")
 
 
-def _own_references(results: Sequence[Result]) -> list[Row]:
+def _own_references(results: Sequence[Result]) -> list[JobsRow]:
     """Return a row for the jobs that the reference followed, if its norm was then not the one in its own column."""
     norms = [result.first_step.get(CheckName.NORM, CheckRecord()) for result in results]
     shown = norms[0].values[0] if norms and norms[0].values else None
@@ -157,27 +159,27 @@ def _own_references(results: Sequence[Result]) -> list[Row]:
     for result, norm in zip(results, norms, strict=True):
         is_other = _is_compared(result) and norm.due is not None and f"{norm.due:.6g}" != f"{shown or 0:.6g}"
         cells.append(Cell(f"{norm.due:.9g}" if is_other else ""))
-    return [Row("norm of the reference", cells)]
+    return [JobsRow("norm of the reference", cells)]
 
 
-def table_of(group: tally.Group) -> Table:
+def table_of(group: tally.ImplResults) -> JobsTable:
     """Return the table of a group's recorded jobs."""
     results = [result for result in group.results if result.suite == RECORDED]
-    summary = [Row("ranks", list(map(_ranks, results)))]
+    summary = [JobsRow("ranks", list(map(_ranks, results)))]
     if len({result.step for result in results} - {0}) > 1 or any(result.step > 1 for result in results):
-        summary.append(Row("step", [Cell(str(result.step or "")) for result in results]))
-    values = {name: Row(label, [_value(result, name) for result in results]) for name, label in _VALUES.items()}
+        summary.append(JobsRow("step", [Cell(str(result.step or "")) for result in results]))
+    values = {name: JobsRow(label, [_value(result, name) for result in results]) for name, label in _VALUES.items()}
     pairs = zip(values[CheckName.LOGGED].cells, values[CheckName.NORM].cells, strict=True)
     if all(logged == norm or not logged.text for logged, norm in pairs):
         del values[CheckName.LOGGED]
-    summary += [*_own_references(results), *values.values(), Row("clipped gradients", list(map(_clipped, results)))]
+    summary += [*_own_references(results), *values.values(), JobsRow("clipped gradients", list(map(_clipped, results)))]
     summary = [
-        Row("verdict", list(map(_outcome, results))),
+        JobsRow("verdict", list(map(_outcome, results))),
         *(row for row in summary if any(map(_has_text, row.cells))),
     ]
     by_name = [{param.name: param for param in result.params} for result in results]
     names = dict.fromkeys(name for own in by_name for name in own)
-    return Table(results, summary, [Row(name, [_param(own.get(name)) for own in by_name]) for name in names])
+    return JobsTable(results, summary, [JobsRow(name, [_param(own.get(name)) for own in by_name]) for name in names])
 
 
 def _has_text(cell: Cell) -> bool:

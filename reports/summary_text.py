@@ -44,7 +44,7 @@ def untried_torch(run: Run) -> list[str]:
     ]
 
 
-def want_of_gpus(groups: Sequence[tally.Group]) -> str:
+def want_of_gpus(groups: Sequence[tally.ImplResults]) -> str:
     """Return what a verdict must add if some cases had more ranks than there are GPUs."""
     results = [result for group in groups for result in group.results]
     places = Counter(result.ran_on for result in results if result.ran_on)
@@ -54,7 +54,7 @@ def want_of_gpus(groups: Sequence[tally.Group]) -> str:
     return f"For want of GPUs, {listed(fates)}." if fates else ""
 
 
-def _gaps(results: Results, groups: Sequence[tally.Group]) -> list[str]:
+def _gaps(results: Results, groups: Sequence[tally.ImplResults]) -> list[str]:
     """Return a sentence for each reason why the results do not answer what was asked."""
     gaps = []
     if jobs := [result.layout for group in groups for result in group.results if result.is_unjudged_job]:
@@ -73,7 +73,7 @@ def _gaps(results: Results, groups: Sequence[tally.Group]) -> list[str]:
     return gaps
 
 
-def is_partial(results: Results, groups: Sequence[tally.Group]) -> bool:
+def is_partial(results: Results, groups: Sequence[tally.ImplResults]) -> bool:
     """Return whether the verdict must not look like a pass, even if no case failed."""
     return bool(not groups or _gaps(results, groups))
 
@@ -94,7 +94,7 @@ def _outcomes(counts: Counter[str], has_gaps: bool) -> str:
     return f"All {judged:,} judged cases passed" if judged > 1 else "The one judged case passed"
 
 
-def verdict(results: Results, groups: Sequence[tally.Group]) -> str:
+def verdict(results: Results, groups: Sequence[tally.ImplResults]) -> str:
     """Return the whole report in a few sentences. What is missing from it comes first."""
     counts = tally.count(result for group in groups for result in group.results)
     gaps = _gaps(results, groups)
@@ -115,7 +115,7 @@ def _environments(results: Results) -> str:
     return f"{versions} of torch on {'; '.join(dict.fromkeys(map(hardware, runs)))}"
 
 
-def _diagnosis_errors(groups: Sequence[tally.Group]) -> list[str]:
+def _diagnosis_errors(groups: Sequence[tally.ImplResults]) -> list[str]:
     results = [result for group in groups for result in group.results if result.diagnosis_error]
     if not results:
         return []
@@ -132,7 +132,7 @@ def tight_entries(results: Results) -> str:
     return "\n".join(dict.fromkeys(loose.replacement for end in results.ends for loose in end.loose_known)).strip()
 
 
-def notices(results: Results, groups: Sequence[tally.Group], repeats: int) -> list[str]:
+def notices(results: Results, groups: Sequence[tally.ImplResults], repeats: int) -> list[str]:
     """Return a line for each thing that qualifies the verdict."""
     lines = list(results.warnings)
     lines += dict.fromkeys(line for section in results.sections for line in untried_torch(section.run))

@@ -15,7 +15,7 @@ OTHER_NORMS = "other"
 
 
 @dataclass
-class Group:
+class ImplResults:
     """One implementation in one environment."""
 
     label: str
@@ -94,18 +94,18 @@ def natural_order(label: str) -> list[str]:
     return [part.zfill(9) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", label))]
 
 
-def groups_of(results: Results) -> tuple[list[Group], int]:
+def groups_of(results: Results) -> tuple[list[ImplResults], int]:
     """Return the groups, and how many results repeated a case. The worst repeat is kept, so none is hidden.
 
     An implementation that a run names has a group even if it got no case.
     """
-    groups: dict[tuple, Group] = {}
+    groups: dict[tuple, ImplResults] = {}
     repeats = 0
     for section in results.sections:
         keys: dict[str, tuple] = {}
         for impl in dict.fromkeys([*section.run.impls, *(result.impl for result in section.results)]):
             keys[impl] = (impl, *_environment(section.run, impl).values())
-            groups.setdefault(keys[impl], Group(impl, section.run, impl))
+            groups.setdefault(keys[impl], ImplResults(impl, section.run, impl))
         for result in section.results:
             cases = groups[keys[result.impl]].cases
             earlier = cases.get(result.id)
@@ -137,14 +137,15 @@ def is_red(counts: Counter[str]) -> bool:
     return any(counts[status] for status in BAD)
 
 
-def layout_ranks(layout: str) -> int:
-    """Return how many ranks a layout such as 'fsdp2-tp2' has."""
-    return math.prod(int(size) for axis, size in re.findall(r"([a-z]+)(\d{1,9})", layout) if axis != "ep")
+def layout_axes(layout: str) -> list[tuple[str, int]]:
+    """Return the name and size of each axis in a layout such as 'fsdp2-tp2'. An audit's axes may have any names."""
+    return [(axis, int(size)) for axis, size in re.findall(r"([a-z]+)(\d{1,9})", layout)]
 
 
 def layout_order(layout: str) -> tuple[int, int, str]:
     """Return a sort key that puts the fewest ranks first, and then the fewest axes."""
-    return layout_ranks(layout), layout.count("-"), layout
+    ranks = math.prod(size for axis, size in layout_axes(layout) if axis != "ep")
+    return ranks, layout.count("-"), layout
 
 
 def norm_column(result: Result) -> str:

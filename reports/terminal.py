@@ -9,8 +9,8 @@ from typing import Literal
 
 from clipcheck.core.results import BAD, JUDGED, Result, Run
 from clipcheck.reports import recorded, tally
-from clipcheck.reports.advice import Advice, advice_of
-from clipcheck.reports.failures import check_lines
+from clipcheck.reports.advice import GroupedAdvice, advice_of
+from clipcheck.reports.failures import sentence_of
 from clipcheck.reports.findings import Finding, ranked_findings
 from clipcheck.reports.not_judged import nothing_judged, withheld_from
 from clipcheck.reports.reading import Results
@@ -69,7 +69,7 @@ def _colour(counts: Counter[str]) -> Style:
     return "green" if counts["pass"] else ""
 
 
-def _implementation(group: tally.Group) -> Iterator[Line]:
+def _implementation(group: tally.ImplResults) -> Iterator[Line]:
     counts = tally.count(group.results)
     if group.is_judged:
         yield f"{group.label}: {tally.in_words(counts)}", _colour(counts)
@@ -85,7 +85,7 @@ def _implementation(group: tally.Group) -> Iterator[Line]:
         yield f"  {cases} not judged, for {plural(len(rest), 'other reason')}. The report has them.", ""
 
 
-def _jobs(group: tally.Group) -> Iterator[Line]:
+def _jobs(group: tally.ImplResults) -> Iterator[Line]:
     table = recorded.table_of(group)
     rows = [["", *(result.layout for result in table.results)]]
     styles: list[Style] = ["bold"]
@@ -100,7 +100,7 @@ def _jobs(group: tally.Group) -> Iterator[Line]:
     yield from ((gap, "yellow") for gap in table.gaps)
 
 
-def _matrix(group: tally.Group) -> Iterator[Line]:
+def _matrix(group: tally.ImplResults) -> Iterator[Line]:
     def cell(results: Iterable[Result]) -> str:
         failed = [result.status in BAD for result in results if result.status in JUDGED]
         return f"{sum(failed)}/{len(failed)}" if failed else "-"
@@ -119,7 +119,7 @@ def _matrix(group: tally.Group) -> Iterator[Line]:
         yield "  " + "   ".join([first.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]), style
 
 
-def _last_screen(findings: Sequence[Finding], advice: Sequence[Advice], notes: int, ending: Line) -> list[Line]:
+def _last_screen(findings: Sequence[Finding], advice: Sequence[GroupedAdvice], notes: int, ending: Line) -> list[Line]:
     """Show the worst finding in full, then name as many others as fit, then give as many as fit in full."""
     width = max(shutil.get_terminal_size().columns, _NARROWEST)
 
@@ -156,7 +156,7 @@ def _findings(findings: Sequence[Finding], named: int, in_full: int) -> Iterator
             yield rank, "bold"
         yield f"{number:3}. {finding.heading} [{finding.count}]", "yellow" if result.known else "red"
         if number <= in_full:
-            yield _sentence(result.diagnosis or "; ".join(check_lines(result)))
+            yield _sentence(sentence_of(result))
             if finding.remark:
                 yield _sentence(finding.remark)
             if finding.unlike_known:
@@ -171,7 +171,7 @@ def _findings(findings: Sequence[Finding], named: int, in_full: int) -> Iterator
         yield f"{plural(len(rest), 'more finding')}: {', '.join(parts)}.", "red" if new else "yellow"
 
 
-def _advice(advice: Sequence[Advice], named: int, in_full: int) -> Iterator[Line]:
+def _advice(advice: Sequence[GroupedAdvice], named: int, in_full: int) -> Iterator[Line]:
     """If there is no room to name each, one line has their titles."""
     lead = "Advice, which fails nothing"
     if not advice:

@@ -48,7 +48,7 @@ def to_line(record: Line) -> str:
     return to_json(record) + "\n"
 
 
-class Writer:
+class ResultsWriter:
     """Claims a report folder. An earlier report there is kept until the first line is written.
 
     Call `check_replaceable` before the work starts. If the folder is taken by now, one inside it is used.

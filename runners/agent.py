@@ -19,80 +19,43 @@ from typing import cast
 import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-from torch.distributed.elastic.rendezvous import (
-    RendezvousHandler,
-    RendezvousInfo,
-    RendezvousParameters,
-    RendezvousStoreInfo,
-    rendezvous_handler_registry,
-)
+from torch.distributed.elastic.rendezvous import RendezvousParameters, rendezvous_handler_registry
 from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-from clipcheck.runners import devices, placement, rank, signed_connection
+from clipcheck.runners import leases, placement, rank, signed_connection
 from clipcheck.runners.devices import Target
 from clipcheck.runners.launcher import end_group, lifeline, read_tail, run_folder
 from clipcheck.runners.messages import AgentRequest, AgentSpec, Liveness, RankReports
 
 LOOPBACK = "127.0.0.1"
+_BACKEND = "static-client"
 _MEET_SECONDS = 86_400  # a later node may be waiting for its GPUs; the pool keeps the deadlines
 _MOST_READ = 1 << 20
 _MOST_KEPT = 6000
 
 
-class LoopbackRendezvous(RendezvousHandler):
-    """Joins the ranks of one node. The agent runs no store thread, since a fork could catch it holding a lock.
-
-    Rank 0 serves the ranks' store instead, on a socket that is already bound to loopback.
-    """
-
-    def __init__(self, parameters: RendezvousParameters) -> None:
-        self._run_id = parameters.run_id
-        self._port = int(parameters.get("port"))
-
-    def get_backend(self) -> str:
-        """Return the name under which this handler is registered."""
-        return "loopback"
-
-    def next_rendezvous(self) -> RendezvousInfo:
-        """Return a world of one agent, whose ranks meet on loopback."""
-        return RendezvousInfo(dist.HashStore(), 0, 1, RendezvousStoreInfo(LOOPBACK, self._port))
-
-    def is_closed(self) -> bool:
-        """Return false, since this rendezvous is never closed."""
-        return False
-
-    def set_closed(self) -> None:
-        """Nobody else can join, so there is nothing to close."""
-
-    def num_nodes_waiting(self) -> int:
-        """Return zero, since no other node can join."""
-        return 0
-
-    def get_run_id(self) -> str:
-        """Return the id that the pool gave this run."""
-        return self._run_id
-
-    def shutdown(self) -> bool:
-        """Report success, since there is nothing to release."""
-        return True
-
-
 class StaticRendezvous(StaticTCPRendezvous):
-    """Joins several nodes by torchrun's static rendezvous. Its c10d one would unpickle whatever is in the store.
+    """Joins agents by torchrun's static rendezvous. Its c10d one would unpickle whatever is in the store.
 
-    Every agent is a client of the store, which has a process of its own, for the same reason as above.
+    No agent runs a store thread, since a fork could catch it holding a lock. Several nodes meet in a store that has a
+    process of its own. On one node, rank 0 serves the ranks' store, on a socket that is already bound to loopback.
     """
 
     def __init__(self, parameters: RendezvousParameters) -> None:
         spec: AgentSpec = parameters.get("spec")
-        assert spec.store is not None
-        super().__init__(*spec.store, spec.node, spec.nodes, spec.run_id, _MEET_SECONDS)
-        self._store = dist.TCPStore(*spec.store, timeout=self.timeout)
+        host, port = spec.store or (LOOPBACK, parameters.get("port"))
+        super().__init__(host, port, spec.node, spec.nodes, spec.run_id, _MEET_SECONDS)
+        self._store = dist.TCPStore(host, port, timeout=self.timeout) if spec.store else dist.HashStore()
 
     def get_backend(self) -> str:
         """Return the name under which this handler is registered."""
-        return "static-client"
+        return _BACKEND
+
+    @property
+    def use_agent_store(self) -> bool:
+        """Return whether the ranks meet in the same store as the agents."""
+        return self.world_size > 1
 
 
 def serve_store(pool: Connection, host: str) -> None:
@@ -111,7 +74,7 @@ def run(pool: Connection, spec: AgentSpec, target: Target) -> None:
     answering = threading.Thread(target=_answer_pool, args=(pool, folder), daemon=True)
     answering.start()
     try:
-        lease = devices.reserve(target, spec.ranks, run_folder())  # the ranks hold it too, until all are gone
+        lease = leases.reserve(target, spec.ranks, run_folder())  # the ranks hold it too, until all are gone
         pool.send("")
         _launch(folder, spec, target, lease.descriptors() if lease else [])
     except ChildFailedError:
@@ -123,15 +86,13 @@ def run(pool: Connection, spec: AgentSpec, target: Target) -> None:
 
 def _launch(folder: Path, spec: AgentSpec, target: Target, lease: list[int]) -> None:
     listener = None if spec.store else socket.create_server((LOOPBACK, 0), backlog=max(128, spec.ranks))
-    handler = LoopbackRendezvous if listener else StaticRendezvous
-    backend = "loopback" if listener else "static-client"
-    rendezvous_handler_registry.register(backend, handler)
+    rendezvous_handler_registry.register(_BACKEND, StaticRendezvous)
     config = LaunchConfig(
         min_nodes=spec.nodes,
         max_nodes=spec.nodes,
         nproc_per_node=spec.ranks,
         run_id=spec.run_id,
-        rdzv_backend=backend,
+        rdzv_backend=_BACKEND,
         rdzv_configs={"port": listener and listener.getsockname()[1], "spec": spec},
         local_addr=LOOPBACK,
         start_method="fork",

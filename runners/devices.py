@@ -1,4 +1,4 @@
-"""Chooses, leases and binds devices. Torch is imported only inside the functions that need it.
+"""Chooses and binds devices. Torch is imported only inside the functions that need it.
 
 Simulated GPUs answer to "cuda" and "nccl", so they take the same paths as real ones.
 """
@@ -8,11 +8,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from clipcheck.core.rank_states import raised_state
-from clipcheck.runners.leases import Lease
 
 if TYPE_CHECKING:
     from torch.distributed import Store
@@ -131,16 +129,6 @@ def visible_gpus(count: int) -> list[str]:
     """Return the GPUs that torch has counted, under the names that CUDA_VISIBLE_DEVICES knows them by."""
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     return [name.strip() for name in listed.split(",")][:count] if listed else [str(i) for i in range(count)]
-
-
-def reserve(target: Target, ranks: int, run_folder: Path) -> Lease | None:
-    """Wait for GPUs, and hide all others from the ranks to come: frameworks pick a GPU by LOCAL_RANK."""
-    if not target.gpus:
-        return None
-    folder = run_folder if target.device == "sim" else None  # each run has simulated GPUs of its own
-    lease = Lease(visible_gpus(target.gpus), min(ranks, target.gpus), folder)
-    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(lease.devices)
-    return lease
 
 
 def join_group(target: Target, store: "Store") -> None:

@@ -114,7 +114,7 @@ def starved_seconds() -> float:
         return 0.0
 
 
-class Snapshot:
+class TorchState:
     """Remembers the parts of torch that a job could patch, which would change the jobs after it."""
 
     def __init__(self) -> None:

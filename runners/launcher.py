@@ -231,10 +231,7 @@ def main(descriptor: str, imports: str) -> NoReturn:
 
 def listen(address: str) -> socket.socket:
     """Return a Unix socket that listens at the address."""
-    listener = socket.socket(socket.AF_UNIX)
-    listener.bind(address)
-    listener.listen(128)
-    return listener
+    return socket.create_server(address, family=socket.AF_UNIX, backlog=128)
 
 
 def _receive(connection: Connection) -> Any:

@@ -1,6 +1,7 @@
 """Gives exclusive use of devices, across all the workers and runs of one user on one machine.
 
-A lease is a set of file locks, so it ends with the last process that holds it, however that ends.
+A lease is a set of file locks, so it ends with the last process that holds it, however that ends. They are taken
+with `flock` itself, since their descriptors are passed on to the ranks.
 """
 
 import fcntl
@@ -12,6 +13,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
 from urllib.parse import quote
+
+from filelock import FileLock
+
+from clipcheck.runners.devices import Target, visible_gpus
 
 _POLL_SECONDS = 0.02
 
@@ -27,8 +32,7 @@ class Lease:
             raise ValueError(f"cannot lease {count} of {len(set(devices))} devices")
         folder = folder or _private_folder()
         self._held: dict[str, IO[str]] = {}
-        with (folder / f"line-{_digest(devices)}").open("a") as line:
-            fcntl.flock(line, fcntl.LOCK_EX)
+        with FileLock(folder / f"line-{_digest(devices)}"):
             while not self._collect(devices, count, folder):
                 time.sleep(_POLL_SECONDS)
         self.devices = [device for device in dict.fromkeys(devices) if device in self._held]
@@ -56,6 +60,16 @@ class Lease:
         """Give up this process's hold on the devices."""
         while self._held:
             self._held.popitem()[1].close()
+
+
+def reserve(target: Target, ranks: int, run_folder: Path) -> Lease | None:
+    """Wait for GPUs, and hide all others from the ranks to come: frameworks pick a GPU by LOCAL_RANK."""
+    if not target.gpus:
+        return None
+    folder = run_folder if target.device == "sim" else None  # each run has simulated GPUs of its own
+    lease = Lease(visible_gpus(target.gpus), min(ranks, target.gpus), folder)
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(lease.devices)
+    return lease
 
 
 def _digest(devices: Sequence[str]) -> str:

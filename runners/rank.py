@@ -54,7 +54,7 @@ def main(spec: RankSpec, parent: int, worker: int, listener: int | None) -> NoRe
     try:
         pool = Client(agent.pool, "AF_UNIX") if isinstance(agent.pool, str) else signed_connection.connect(agent.pool)
         pool.send((number, worker))
-        rank = _Rank(number, pool, log, parent, target)
+        rank = _RankServer(number, pool, log, parent, target)
         devices.join_group(target, _open_store(number, listener))
         rank.serve()
     except SystemExit as stop:
@@ -132,7 +132,7 @@ def die_with_parent() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-class _Rank:
+class _RankServer:
     def __init__(
         self, number: int, pool: signed_connection.Channel, log: Path, parent: int, target: devices.Target
     ) -> None:
@@ -155,7 +155,7 @@ class _Rank:
     def serve(self) -> None:
         """Run each job that arrives, and send back its result, until the pool hangs up."""
         self._device_is_busy = devices.queue_watcher(self._target)
-        snapshot = introspection.Snapshot()
+        snapshot = introspection.TorchState()
         reply: Done | Raised | None = None
         while True:
             try:
@@ -172,7 +172,7 @@ class _Rank:
                 self._started = None
                 self._pool.send(reply)
 
-    def _run(self, function: Callable[..., Any], args: tuple, snapshot: introspection.Snapshot) -> Done | Raised:
+    def _run(self, function: Callable[..., Any], args: tuple, snapshot: introspection.TorchState) -> Done | Raised:
         before = introspection.operations()
         try:
             value = function(*args)

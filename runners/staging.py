@@ -21,7 +21,7 @@ _libraries: list[torch.library.Library] = []
 """A library's kernels last only as long as it does."""
 
 
-class Request:
+class OperatorCall:
     """Holds one call of a c10d operator. Its first argument holds the tensors that it writes."""
 
     def __init__(self, name: str, args: tuple[Any, ...]) -> None:
@@ -33,7 +33,7 @@ class Request:
         self.group = dist.ProcessGroup.unbox(self.named["process_group"])
 
 
-Kernel = Callable[[Request], dist.Work]
+Kernel = Callable[[OperatorCall], dist.Work]
 
 
 class Pending(dist.Work):
@@ -63,14 +63,14 @@ class Pending(dist.Work):
         return cls(lambda: [work.wait() for work in works])
 
 
-def finished(request: Request) -> dist.Work:
+def finished(request: OperatorCall) -> dist.Work:
     """Return a completed work. Its future holds the written tensors, since DDP reads its result there."""
     future: torch.futures.Future = torch.futures.Future()
     future.set_result(torch_private.tree_leaves(request.args[0]))
     return torch_private.work_from_future(future)
 
 
-def through_host(request: Request) -> dist.Work:
+def through_host(request: OperatorCall) -> dist.Work:
     """Run the request on CPU copies. A collective is complete on return, and a send or a receive after `wait`."""
     copies = torch_private.map_tensors(lambda tensor: tensor.data.cpu().contiguous(), request.args)
     result = request.operator(*copies)
@@ -106,7 +106,7 @@ def replace_kernels(dispatch_key: str, kernel: Kernel) -> None:
     """Send every communication of that device's tensors to `kernel`."""
 
     def call(name: str, *args: Any) -> Any:
-        request = Request(name, args)
+        request = OperatorCall(name, args)
         with torch_private.without_torch_function():
             work = kernel(request).boxed()
         return (args[0], work) if len(request.schema.returns) == 2 else work

@@ -56,6 +56,6 @@ jobs:
         with:
           pattern: results-*
           path: results
-      - run: pip install --constraint requirements/dev.txt jinja2 msgspec numpy packaging pytest # reports need no torch
+      - run: pip install --constraint requirements/dev.txt filelock jinja2 msgspec numpy packaging psutil pytest # reports need no torch
       - run: python -m clipcheck report results/*/results.jsonl --out clipcheck-report
       - uses: ./.github/actions/publish

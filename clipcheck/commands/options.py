@@ -2,28 +2,18 @@
 
 import argparse
 import ast
-import math
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from clipcheck.core.command_line import seconds, whole_number
 from clipcheck.core.errors import InputError, suggest
 from clipcheck.recording.declarations import read_declarations
 from clipcheck.recording.records import FIRST_STEPS, NO_CLIP, Declarations
 
+_COUNT = whole_number(1)
 _NAME = re.compile(r"\w[\w.+-]{0,99}")
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
-    return int(text)
-
-
-def _seconds(text: str) -> float:
-    if not re.fullmatch(r"[\d.e]+", text) or not 0 < float(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
-    return float(text)
 
 
 def _names_in(file: Path) -> set[str] | None:
@@ -63,7 +53,7 @@ class _Once(argparse.Action):
         setattr(namespace, self.dest, value)
 
 
-def _add_for_jobs(add: Any) -> None:
+def _add_for_jobs(add: Callable[..., Any]) -> None:
     add(
         "--clip",
         action=_Once,
@@ -72,24 +62,24 @@ def _add_for_jobs(add: Any) -> None:
         help="a clip that is written by hand, as pkg.mod:name or file.py:name; or none, for a job that has no clip",
     )
     add("--device", choices=("sim", "cpu", "cuda"), help="sim gives the job simulated GPUs, and cpu hides real ones")
-    add("--timeout", type=_seconds, metavar="S", help="end a job that runs longer than this")
+    add("--timeout", type=seconds, metavar="S", help="end a job that runs longer than this")
 
 
-def _add_known(add: Any) -> None:
+def _add_known(add: Callable[..., Any]) -> None:
     add("--known", action="append", default=[], type=Path, metavar="FILE", help="known failures, in TOML. Repeatable.")
 
 
-def _add_for_comparisons(add: Any) -> None:
+def _add_for_comparisons(add: Callable[..., Any]) -> None:
     _add_known(add)
     add("--bitwise", action="store_true", help="fail whatever differs from the reference in any bit")
     add("--report-dir", type=Path, default=Path("clipcheck-report"), metavar="DIR", help="default: clipcheck-report")
 
 
-def add_record_options(add: Any) -> None:
+def add_record_options(add: Callable[..., Any]) -> None:
     """Add the options of `record`, with argparse's function for adding one."""
     add("--out", type=Path, required=True, metavar="DIR", help="the folder of the recording and of its report")
-    add("--steps", type=_count, metavar="N", help=f"stop the job after N steps. Otherwise {FIRST_STEPS} are recorded.")
-    add("--every", type=_count, metavar="N", help="after the first steps, record every N-th")
+    add("--steps", type=_COUNT, metavar="N", help=f"stop the job after N steps. Otherwise {FIRST_STEPS} are recorded.")
+    add("--every", type=_COUNT, metavar="N", help="after the first steps, record every N-th")
     _add_for_jobs(add)
     add("--declare", action="append", default=[], type=Path, metavar="FILE", help="plain shards and names, in TOML")
     add("--start-from", type=Path, metavar="DIR", help="load the initial weights of this recording")
@@ -98,7 +88,7 @@ def add_record_options(add: Any) -> None:
     add("job", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="the command that starts the job")
 
 
-def add_compare_options(add: Any) -> None:
+def add_compare_options(add: Callable[..., Any]) -> None:
     """Add the options of `compare`."""
     add("reference", type=Path, metavar="REFERENCE_DIR", help="a recording. By itself, it is judged alone.")
     add("others", nargs="*", type=Path, metavar="DIR", help="the recordings to compare with it")
@@ -106,10 +96,10 @@ def add_compare_options(add: Any) -> None:
     _add_for_comparisons(add)
 
 
-def add_parity_options(add: Any) -> None:
+def add_parity_options(add: Callable[..., Any]) -> None:
     """Add the options of `parity`."""
     add("--run", action="append", default=[], metavar="NAME=COMMAND", help="a job. The first is the reference.")
-    add("--steps", type=_count, metavar="N", help="stop each job after N steps (default: 3)")
+    add("--steps", type=_COUNT, metavar="N", help="stop each job after N steps (default: 3)")
     _add_for_jobs(add)
     add("--declare", action="append", default=[], metavar="[NAME=]FILE", help="as for record, for one job or for all")
     add("--start-from", metavar="NAME|DIR", help="load the initial weights of the first job, or of a recording")
@@ -157,4 +147,4 @@ def declarations_of(given: list[str], names: list[str]) -> dict[str, Declaration
             for_one[name].append(Path(file))
         else:
             raise InputError(f"--declare {word}: no --run is named {name!r}.{suggest(name, names)} Check the name.")
-    return {name: read_declarations(*own, *for_all) for name, own in for_one.items()}
+    return {name: read_declarations(*files, *for_all) for name, files in for_one.items()}

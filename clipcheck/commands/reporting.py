@@ -46,7 +46,7 @@ def report(
     seconds = round(sum(result.seconds for result in results) + time.monotonic() - started, 2)
     passing = matcher.now_passing(lambda _: [result.id for result in results])
     end = End(seconds=seconds, now_passing=passing, loose_known=matcher.loose())
-    writer = writing.Writer(folder)
+    writer = writing.ResultsWriter(folder)
     try:
         lines: list[Line] = [run, *results, end]
         for line in lines:

@@ -44,7 +44,7 @@ def as_toml(entry: Entry) -> str:
     return "\n".join(["[[known]]", *lines, ""])
 
 
-def _entries(group: tally.Group) -> Iterator[Entry]:
+def _entries(group: tally.ImplResults) -> Iterator[Entry]:
     """Yield an entry for each failure. Its reason is that of its finding or, with several causes, of them all."""
     reasons: dict[str, list[str]] = {}
     for finding in findings_of(group):

@@ -6,19 +6,19 @@ import dataclasses
 import os
 import re
 import shutil
-import signal
 import socket
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
+from clipcheck.core.command_line import sigterm_interrupts
 from clipcheck.core.errors import InputError
 from clipcheck.core.secrets import masked, masked_words
 from clipcheck.core.simulated import what_is_lacking
@@ -76,7 +76,7 @@ def launch(
         FORMAT, __version__, masked_words(command), str(Path.cwd()), socket.gethostname(), started, settings
     )
     with folders.new_launch(recording, record) as folder:
-        launched = _Job(folder, command, settings, is_in_front, keep_open).run(timeout)
+        launched = _GuardedJob(folder, command, settings, is_in_front, keep_open).run(timeout)
         folders.end_launch(folder, launched.ending)
     if (folder / REFUSED_FILE).exists():
         raise InputError((folder / REFUSED_FILE).read_text(encoding="utf-8"))
@@ -108,16 +108,7 @@ def _with_recorder(command: Sequence[str]) -> tuple[list[str], dict[str, str]]:
     return words, {"PYTHONUNBUFFERED": "1", **os.environ, "PYTHONPATH": path}
 
 
-@contextlib.contextmanager
-def _sigterm_interrupts() -> Iterator[None]:
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)
-
-
-class _Job:
+class _GuardedJob:
     """One running command, under its guardian."""
 
     def __init__(
@@ -141,7 +132,7 @@ class _Job:
         for descriptor in (lifeline, stdout, stderr):
             os.close(descriptor)
         self._copiers = [
-            threading.Thread(target=self._copy, args=each, daemon=True) for each in ((output, 1), (errors, 2))
+            threading.Thread(target=self._copy, args=ends, daemon=True) for ends in ((output, 1), (errors, 2))
         ]
         for copier in self._copiers:
             copier.start()
@@ -181,7 +172,7 @@ class _Job:
 
     def _run_behind(self, timeout: float | None) -> Ending:
         try:
-            with _sigterm_interrupts():
+            with sigterm_interrupts():
                 return self._finish(self._watch(timeout, set))
         except KeyboardInterrupt:
             return self._finish(Ending("interrupted"))

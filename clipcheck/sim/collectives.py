@@ -15,7 +15,7 @@ from torch import Tensor
 from clipcheck import torch_private
 from clipcheck.core.rank_states import CollectiveMismatch, NotSimulated
 from clipcheck.core.text import name_ranks
-from clipcheck.runners.staging import Pending, Request, finished
+from clipcheck.runners.staging import OperatorCall, Pending, finished
 from clipcheck.sim.device import on_host
 from clipcheck.sim.wire import Message, Wire
 
@@ -84,7 +84,7 @@ def _read(tensor: Tensor) -> Tensor:
 class _Collective:
     """Carries out one call on one rank. The public methods are named after c10d's operators."""
 
-    def __init__(self, request: Request, wire: Wire) -> None:
+    def __init__(self, request: OperatorCall, wire: Wire) -> None:
         self._wire = wire
         self._group = request.group
         self._root: int = request.named.get("root_rank", 0)
@@ -245,7 +245,7 @@ class _Collective:
         raise RuntimeError("ProcessGroupNCCL does not support allgather_coalesced")
 
 
-def run(request: Request, wire: Wire) -> dist.Work:
+def run(request: OperatorCall, wire: Wire) -> dist.Work:
     """Carry out one c10d call as NCCL would, or raise what NCCL would raise."""
     for tensor in (leaf for leaf in torch_private.tree_leaves(request.args) if isinstance(leaf, Tensor)):
         if tensor.is_cpu:

@@ -67,7 +67,7 @@ def _wire_of(group: dist.ProcessGroup) -> Wire | None:
     return _wires.get(torch_private.backend_for(group, torch.device(NAME)))
 
 
-def _communicate(request: staging.Request) -> dist.Work:
+def _communicate(request: staging.OperatorCall) -> dist.Work:
     wire = _wire_of(request.group)
     return collectives.run(request, wire) if wire else staging.through_host(request)
 

@@ -11,9 +11,9 @@ from markupsafe import Markup
 
 from clipcheck.reports import recorded, summary_text, tally, terms
 from clipcheck.reports.advice import advice_of
-from clipcheck.reports.failures import DIAGNOSIS_FAILED
+from clipcheck.reports.failures import DIAGNOSIS_FAILED, sentence_of
 from clipcheck.reports.findings import ranked_findings
-from clipcheck.reports.html.packing import Summaries, pack, sentence_of
+from clipcheck.reports.html.packing import Summaries, pack
 from clipcheck.reports.not_judged import nothing_judged, withheld_from
 from clipcheck.reports.reading import Results
 

@@ -37,7 +37,7 @@ def steps_of(result: Result) -> list[list[float | None]]:
     return [[step.number or at, step.norm, step.logged, step.due_norm] for at, step in enumerate(result.steps, 1)]
 
 
-def _column(table: parity.Table, column: Column, names: dict[Quantity, list[str]]) -> dict[str, Any]:
+def _column(table: parity.ParityTable, column: Column, names: dict[Quantity, list[str]]) -> dict[str, Any]:
     steps = steps_of(column.result) if column.result and column is not table.reference else []
     return {
         "label": column.label,
@@ -51,7 +51,7 @@ def _column(table: parity.Table, column: Column, names: dict[Quantity, list[str]
     }
 
 
-def _table(table: parity.Table) -> dict[str, Any]:
+def _table(table: parity.ParityTable) -> dict[str, Any]:
     columns = [table.reference, *table.columns]
     numbers = {column: number for number, column in enumerate(columns)}
     names = {quantity: table.names(quantity) for quantity in GRADIENTS}
@@ -67,6 +67,6 @@ def _table(table: parity.Table) -> dict[str, Any]:
     }
 
 
-def comparisons_of(group: tally.Group) -> list[dict[str, Any]]:
+def comparisons_of(group: tally.ImplResults) -> list[dict[str, Any]]:
     """Return every set of gradients that gave values on some layout. The reference is each one's first column."""
     return [_table(table) for table in parity.tables(group) if table.with_values]

@@ -9,9 +9,9 @@ import msgspec
 
 from clipcheck.core.results import BAD, Result, Run
 from clipcheck.reports import tally, terms
-from clipcheck.reports.advice import Advice
+from clipcheck.reports.advice import GroupedAdvice
 from clipcheck.reports.encoding import to_json, to_json_value
-from clipcheck.reports.failures import DIAGNOSIS_FAILED, check_lines, ranks_at_fault
+from clipcheck.reports.failures import DIAGNOSIS_FAILED, ranks_at_fault, sentence_of
 from clipcheck.reports.findings import Finding
 from clipcheck.reports.html.comparisons import VOCABULARY, comparisons_of, steps_of, three_digits
 from clipcheck.reports.not_judged import Withheld
@@ -39,17 +39,12 @@ class Summaries(NamedTuple):
     """The parts of the page that each stand for some cases, and are counted again under every filter."""
 
     findings: Sequence[Finding]
-    advice: Sequence[Advice]
-    withheld: Sequence[tuple[tally.Group, Withheld]]
+    advice: Sequence[GroupedAdvice]
+    withheld: Sequence[tuple[tally.ImplResults, Withheld]]
 
 
 def _block(value: Any) -> str:
     return base64.b64encode(gzip.compress(to_json(value).encode(), 6, mtime=0)).decode()
-
-
-def sentence_of(result: Result) -> str:
-    """Return the diagnosis of a failure or, if it has none, what was seen."""
-    return result.diagnosis or "; ".join(check_lines(result))
 
 
 def _details(run: Run, result: Result, sentences: Mapping[int, str]) -> dict[str, Any]:
@@ -99,7 +94,7 @@ def _members(summaries: Summaries, numbers: Mapping[tuple[str, str], int]) -> di
     }
 
 
-def pack(groups: Sequence[tally.Group], summaries: Summaries, glyphs: Mapping[str, str]) -> Packed:
+def pack(groups: Sequence[tally.ImplResults], summaries: Summaries, glyphs: Mapping[str, str]) -> Packed:
     """Pack the cases for the page. Failures come first, so they are the last to lose their values."""
     cases = [(number, run, result) for number, group in enumerate(groups) for run, result in group.cases.values()]
     cases.sort(key=lambda case: (case[2].outcome not in BAD, case[2].status not in BAD, case[0], case[2].id))

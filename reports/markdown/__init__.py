@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from clipcheck.reports import recorded, summary_text, tally, terms
-from clipcheck.reports.advice import Advice, advice_of
+from clipcheck.reports.advice import GroupedAdvice, advice_of
 from clipcheck.reports.failures import DIAGNOSIS_FAILED, check_lines
 from clipcheck.reports.findings import Finding, ranked_findings
 from clipcheck.reports.markdown import comparisons
@@ -40,14 +40,14 @@ def _findings(findings: Sequence[Finding]) -> Iterator[str]:
                 yield folded(f"On {undiagnosed.id}, {DIAGNOSIS_FAILED}", traceback)
 
 
-def _advice(advice: Sequence[Advice]) -> Iterator[str]:
+def _advice(advice: Sequence[GroupedAdvice]) -> Iterator[str]:
     for each in advice:
         yield f"### {prose(each.heading)}"
         yield prose(f"{each.record.sentence} Seen in {summary_text.plural(each.cases, 'case')}.")
         yield fenced(each.rerun)
 
 
-def _implementations(groups: Sequence[tally.Group]) -> str:
+def _implementations(groups: Sequence[tally.ImplResults]) -> str:
     rows = []
     for group in groups:
         cases = _counts(tally.count(group.results)) if group.is_judged else f"**{nothing_judged(group)}**"
@@ -60,13 +60,13 @@ def _withheld(reasons: Sequence[Withheld]) -> str:
     return table(["cases", "reason", "to have them judged", "for example"], rows)
 
 
-def _matrix(group: tally.Group) -> str:
+def _matrix(group: tally.ImplResults) -> str:
     layouts, norms, cells = group.matrix()
     rows = ([text(layout), *(_counts(cells.get((layout, n), Counter())) for n in norms)] for layout in layouts)
     return table(["layout", *(text(tally.norm_title(norm)) for norm in norms)], rows)
 
 
-def _jobs(group: tally.Group) -> Iterator[str]:
+def _jobs(group: tally.ImplResults) -> Iterator[str]:
     def cell(own: recorded.Cell) -> str:
         return f"**{text(own.text)}**" if own.mood else text(own.text)
 

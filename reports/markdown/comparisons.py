@@ -15,7 +15,7 @@ MOST_IN_FULL = 5
 MOST_ROWS, MOST_COLUMNS = 12, 6
 
 
-def blocks(groups: Sequence[tally.Group]) -> Iterator[str]:
+def blocks(groups: Sequence[tally.ImplResults]) -> Iterator[str]:
     """Yield the whole section, or nothing if no implementation has anything to compare."""
     found = [(group, tables) for group in groups if (tables := list(filter(_is_telling, parity.tables(group))))]
     if not found:
@@ -28,7 +28,9 @@ def blocks(groups: Sequence[tally.Group]) -> Iterator[str]:
     yield from body
 
 
-def _implementations(found: Sequence[tuple[tally.Group, list[parity.Table]]], names_them: bool) -> Iterator[str]:
+def _implementations(
+    found: Sequence[tuple[tally.ImplResults, list[parity.ParityTable]]], names_them: bool
+) -> Iterator[str]:
     for group, tables in found:
         if names_them:
             yield f"### {text(group.label)}"
@@ -41,21 +43,21 @@ def _implementations(found: Sequence[tuple[tally.Group, list[parity.Table]]], na
             yield folded(f"{plural(len(others), 'more set')} of gradients", "\n".join(lines))
 
 
-def _is_telling(found: parity.Table) -> bool:
+def _is_telling(found: parity.ParityTable) -> bool:
     """A right case of the suite that ran on only one layout has nothing to add to the counts."""
     is_of_suite = found.reference.label == parity.ONE_DEVICE
     return bool(found.wrong) or len(found.with_values) > (1 if is_of_suite else 0)
 
 
-def _title(found: parity.Table) -> str:
+def _title(found: parity.ParityTable) -> str:
     return f"{found.title}: {len(found.wrong)} wrong" if found.wrong else found.title
 
 
-def _sentences(found: parity.Table) -> str:
+def _sentences(found: parity.ParityTable) -> str:
     return " ".join([*words.sentences(found, found.baseline), *words.notes(found)])
 
 
-def _in_full(found: parity.Table) -> Iterator[str]:
+def _in_full(found: parity.ParityTable) -> Iterator[str]:
     baseline = found.baseline
     yield "\n".join(f"- {prose(sentence)}" for sentence in [*words.sentences(found, baseline), *words.notes(found)])
     yield _quantities(found, baseline)
@@ -75,7 +77,7 @@ def _cell(figure: Figure | None, baseline: Figure | None, cell: str) -> str:
     return f"**{text(cell)}**" if is_apart else text(cell)
 
 
-def _quantities(found: parity.Table, baseline: Column) -> str:
+def _quantities(found: parity.ParityTable, baseline: Column) -> str:
     """Layouts that are equal in every bit share a row."""
     quantities = [quantity for quantity in Quantity if any(quantity in column.figures for column in found.columns)]
     rows = []
@@ -86,7 +88,7 @@ def _quantities(found: parity.Table, baseline: Column) -> str:
     return table([f"against {text(baseline.label)}", *quantities], rows)
 
 
-def _by_parameter(found: parity.Table, baseline: Column, quantity: Quantity) -> Iterator[str]:
+def _by_parameter(found: parity.ParityTable, baseline: Column, quantity: Quantity) -> Iterator[str]:
     """Yield the parameters and layouts that differ. Those of a layer that differ alike share a row."""
     theirs, names = baseline.params.get(quantity, {}), found.names(quantity)
 

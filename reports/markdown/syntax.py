@@ -21,10 +21,10 @@ def prose(value: str) -> str:
     return "".join(pieces)
 
 
-def fenced(code: str) -> str:
+def fenced(code: str, language: str = "") -> str:
     """Return a code block whose fence is longer than any run of backticks in the code."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
-    return f"{fence}\n{code}\n{fence}"
+    return f"{fence}{language}\n{code}\n{fence}"
 
 
 def table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -16,7 +16,7 @@ ONE_DEVICE = "one device"
 
 
 @dataclass(frozen=True)
-class Table:
+class ParityTable:
     """The results of one implementation on one set of gradients."""
 
     title: str
@@ -65,7 +65,7 @@ def layer_of(name: str) -> str:
     return numbered[1] if numbered else name.rpartition(".")[0] or name
 
 
-def tables(group: tally.Group) -> list[Table]:
+def tables(group: tally.ImplResults) -> list[ParityTable]:
     """Return one table for each set of logical gradients."""
     found = [*_of_suite(group.results), *_of_jobs(group.results), *_of_audits(group.results)]
     for table in found:
@@ -81,7 +81,7 @@ def _by_layout(columns: Sequence[Column]) -> list[Column]:
     return sorted(columns, key=lambda column: (tally.layout_order(column.label.partition(" ")[0]), column.label))
 
 
-def _of_suite(results: Sequence[Result]) -> Iterator[Table]:
+def _of_suite(results: Sequence[Result]) -> Iterator[ParityTable]:
     sets: dict[tuple[str, str, str], list[Column]] = {}
     for result in results:
         if result.suite in ("parity", "trained"):
@@ -92,7 +92,9 @@ def _of_suite(results: Sequence[Result]) -> Iterator[Table]:
     for key in sorted(sets, key=lambda key: (key[0], key[1] != "fp32", key[1], tally.norm_order(key[2]))):
         title = f"{key[0]}, {tally.norm_title(key[2])}, {key[1]}"
         for number, columns in enumerate(_with_one_reference(_by_layout(sets[key])), 1):
-            yield Table(f"{title} (size {number})" if number > 1 else title, _reference(ONE_DEVICE, columns), columns)
+            yield ParityTable(
+                f"{title} (size {number})" if number > 1 else title, _reference(ONE_DEVICE, columns), columns
+            )
 
 
 def _expected(column: Column) -> dict[Quantity, float]:
@@ -129,14 +131,14 @@ def _reference(label: str, columns: Sequence[Column], result: Result | None = No
     return Column(label, result, figures, params)
 
 
-def _alone(title: str, columns: list[Column]) -> Table:
+def _alone(title: str, columns: list[Column]) -> ParityTable:
     reference = _reference("its own true values", columns)
     for figure in reference.figures.values():
         figure.value = None
-    return Table(title, reference, columns, share_gradients=False)
+    return ParityTable(title, reference, columns, share_gradients=False)
 
 
-def _of_jobs(results: Sequence[Result]) -> Iterator[Table]:
+def _of_jobs(results: Sequence[Result]) -> Iterator[ParityTable]:
     """A job shows the first step at which it fails, so jobs with one reference may need several tables."""
     jobs = {result.layout: result for result in results if result.suite == RECORDED}
     compared = [job for job in jobs.values() if (job.reference and CheckName.SYNCED in job.checks) or job.before]
@@ -144,7 +146,7 @@ def _of_jobs(results: Sequence[Result]) -> Iterator[Table]:
     for (name, step), own in itertools.groupby(by_step, lambda job: (job.reference, job.step)):
         columns = [column_of(job.layout, job) for job in own]
         _share_derived_numbers(columns)
-        yield Table(f"recorded step {step}, against {name}", _reference(name, columns, jobs.get(name)), columns)
+        yield ParityTable(f"recorded step {step}, against {name}", _reference(name, columns, jobs.get(name)), columns)
     guides = {job.reference for job in compared if job.reference in jobs and not jobs[job.reference].failed}
     alone = [column_of(job.layout, job) for job in jobs.values() if job not in compared and job.layout not in guides]
     if any(column.figures for column in alone):
@@ -167,7 +169,7 @@ def _share_derived_numbers(columns: Sequence[Column]) -> None:
                 column.figures[quantity] = first.setdefault((quantity, bits), column.figures[quantity])
 
 
-def _of_audits(results: Sequence[Result]) -> Iterator[Table]:
+def _of_audits(results: Sequence[Result]) -> Iterator[ParityTable]:
     sets: dict[tuple[str, str], list[Column]] = {}
     for result in results:
         if result.suite == "audit":
@@ -177,7 +179,7 @@ def _of_audits(results: Sequence[Result]) -> Iterator[Table]:
         yield _alone(f"audits, {tally.norm_title(norm)}, {dtype}", _by_layout(columns))
 
 
-def _classify(table: Table) -> None:
+def _classify(table: ParityTable) -> None:
     for quantity in Quantity:
         columns = [column for column in table.columns if quantity in column.figures]
         classify([column.figures[quantity] for column in columns])

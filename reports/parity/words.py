@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from clipcheck.reports.cause_text.phrases import capitalised, listed, some
-from clipcheck.reports.parity import Table
+from clipcheck.reports.parity import ParityTable
 from clipcheck.reports.parity.columns import Column
 from clipcheck.reports.parity.figures import AGREEMENTS, NUMBERS, Agreement, Figure, Quantity, agreement, ratio
 
@@ -113,7 +113,7 @@ def _nouns(quantities: Sequence[Quantity]) -> str:
     return listed(nouns, len(nouns))
 
 
-def sentences(table: Table, baseline: Column) -> list[str]:
+def sentences(table: ParityTable, baseline: Column) -> list[str]:
     """Return a sentence for each way in which layouts stand to the baseline, the furthest first."""
     if not table.share_gradients:
         return []
@@ -138,7 +138,7 @@ def sentences(table: Table, baseline: Column) -> list[str]:
     return texts
 
 
-def notes(table: Table) -> Iterator[str]:
+def notes(table: ParityTable) -> Iterator[str]:
     """Yield what limits the comparison."""
     if not table.share_gradients:
         yield "Nothing says that these had the same gradients, so each is set against its own true values."

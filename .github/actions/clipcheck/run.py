@@ -6,7 +6,6 @@ No shell sees any input but the commands in `parity`.
 import contextlib
 import io
 import os
-import re
 import shlex
 import shutil
 import sys
@@ -17,6 +16,7 @@ from clipcheck.core.errors import InputError, cannot_write
 from clipcheck.core.results import BAD
 from clipcheck.fixtures.plugin.gaps import gaps
 from clipcheck.reports import reading
+from clipcheck.reports.markdown.syntax import fenced
 
 FOLDER = Path("clipcheck-report")
 REPORT, RESULTS, KEPT_BASELINE = FOLDER / "report.md", FOLDER / "results.jsonl", FOLDER / "baseline.jsonl"
@@ -67,10 +67,7 @@ def written_at() -> int | None:
 def run_diff(baseline: Path, options: list[str]) -> tuple[int, str]:
     """Return the exit code and the output of `clipcheck diff`."""
     with contextlib.redirect_stdout(io.StringIO()) as output, contextlib.redirect_stderr(output):
-        try:
-            code = cli.main(["diff", *options, str(baseline), str(RESULTS)])
-        except SystemExit:  # the options were refused
-            code = cli.USAGE_ERROR
+        code = cli.main(["diff", *options, str(baseline), str(RESULTS)])
     return code, output.getvalue()
 
 
@@ -104,8 +101,7 @@ def as_block(output: str) -> str:
     text = encoded[:MOST_DIFF_BYTES].decode(errors="ignore").strip()
     if len(encoded) > MOST_DIFF_BYTES:
         text += "\n... The step's log has the rest."
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{fence}text\n{text}\n{fence}"
+    return fenced(text, "text")
 
 
 def command(inputs: dict[str, str]) -> list[str]:
