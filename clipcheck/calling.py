@@ -65,7 +65,7 @@ def run(*impls: str | Callable[..., Any], args: Sequence[str] = (), **options: A
     pytest's. The report goes to a new temporary folder, unless `report_dir` is given. Bad input raises `ValueError`.
     """
     if impls:
-        options["impl"] = [each if isinstance(each, str) else _name_of(each) for each in impls]
+        options["impl"] = [impl if isinstance(impl, str) else _name_of(impl) for impl in impls]
     return _call(["run", "-q", *args], options)
 
 
@@ -76,7 +76,9 @@ def parity(
 
     Each command is a line for the shell, or a list of words. Keywords are options, as for `run`.
     """
-    lines = {name: own if isinstance(own, str) else shlex.join(map(str, own)) for name, own in runs.items()}
+    lines = {
+        name: command if isinstance(command, str) else shlex.join(map(str, command)) for name, command in runs.items()
+    }
     return _call(["parity", *(f"--run={name}={line}" for name, line in lines.items()), *args], options)
 
 
@@ -96,7 +98,7 @@ def _words(options: Mapping[str, Any]) -> Iterator[str]:
         elif value is False and name in ("measure", "align", "share-gpus"):
             yield f"--no-{name}"
         elif isinstance(value, list | tuple):
-            yield from (f"--{name}={each}" for each in value)
+            yield from (f"--{name}={item}" for item in value)
         elif value is not None and value is not False:
             yield f"--{name}={value}"
 
@@ -120,13 +122,13 @@ def _call(words: Sequence[str], options: dict[str, Any]) -> RunResult:
     results = reading.Results() if _written_at(file) in (earlier, None) else reading.read([file])
     findings = tuple(
         ReportedFinding(
-            each.heading,
-            each.example.cause,
-            each.example.diagnosis or "",
-            tuple(result.id for result in each.results),
-            each.example.known,
+            finding.heading,
+            finding.example.cause,
+            finding.example.diagnosis or "",
+            tuple(result.id for result in finding.results),
+            finding.example.known,
         )
-        for each in ranked_findings(tally.groups_of(results)[0])
+        for finding in ranked_findings(tally.groups_of(results)[0])
     )
     return RunResult(done.returncode, findings, tuple(result for _, result in results), folder, done.stdout.strip())
 

@@ -100,7 +100,9 @@ class _OldAndNew:
     def compared(self) -> int:
         """Return how many cases were judged on both sides."""
         both = self.olds.keys() & self.news.keys()
-        return sum(self.olds[each][1].status in JUDGED and self.news[each][1].status in JUDGED for each in both)
+        return sum(
+            self.olds[case_id][1].status in JUDGED and self.news[case_id][1].status in JUDGED for case_id in both
+        )
 
     def changes(self) -> Iterator[Change]:
         """Yield every change of every case."""
@@ -145,7 +147,7 @@ class _OldAndNew:
 
 def _is_only_explained_better(old: Result, new: Result) -> bool:
     """Return whether the same values got no cause before, as when clipcheck itself was upgraded in between."""
-    old_values, new_values = ([each.check(name).message for name in each.failed] for each in (old, new))
+    old_values, new_values = ([side.check(name).message for name in side.failed] for side in (old, new))
     return old.cause == CauseKind.UNEXPLAINED and all(old_values) and old_values == new_values
 
 

@@ -41,7 +41,7 @@ class GroupedAdvice(NamedTuple):
 
 def advice_of(groups: Iterable[tally.ImplResults]) -> list[GroupedAdvice]:
     """Return the advice for all implementations, that on ordinary inputs first."""
-    found = []
+    grouped = []
     for group in groups:
         kinds: dict[str, list[tuple[Run, Result, AdviceRecord]]] = {}
         for run, result in group.cases.values():
@@ -50,5 +50,5 @@ def advice_of(groups: Iterable[tally.ImplResults]) -> list[GroupedAdvice]:
         for members in kinds.values():
             members.sort(key=lambda member: ordinary_first(member[1]))
             results = {result.id: result for _, result, _ in members}
-            found.append(GroupedAdvice(group, *members[0], results=list(results.values())))
-    return sorted(found, key=lambda advice: (awkwardness(advice.example), -advice.cases, advice.heading))
+            grouped.append(GroupedAdvice(group, *members[0], results=list(results.values())))
+    return sorted(grouped, key=lambda advice: (awkwardness(advice.example), -advice.cases, advice.heading))

@@ -141,29 +141,29 @@ class _CaseTrait(NamedTuple):
 
 
 def _traits(result: Result) -> set[_CaseTrait]:
-    found = {
+    traits = {
         _CaseTrait(_About.DTYPE, 0, f"in {result.dtype}", result.dtype == "fp32"),
         _CaseTrait(_About.NORM, 0, f"with the {tally.norm_title(result.norm)} norm", result.norm == "2"),
     }
     for axis, size in tally.layout_axes(result.layout):
         if size > 1:  # nearly every layout has fsdp, so any other axis says more
-            found.add(_CaseTrait(_About.AXIS, int(axis == "fsdp"), f"with `{axis}`", True))
+            traits.add(_CaseTrait(_About.AXIS, int(axis == "fsdp"), f"with `{axis}`", True))
     if {"fp16", "bf16"} & set(result.dtype.split("+")):
-        found.add(_CaseTrait(_About.WIDTH, 0, "in 16 bits", False))
+        traits.add(_CaseTrait(_About.WIDTH, 0, "in 16 bits", False))
     if result.norm != "inf":
-        found.add(_CaseTrait(_About.FINITE_NORM, 0, "with a norm other than inf", True))
+        traits.add(_CaseTrait(_About.FINITE_NORM, 0, "with a norm other than inf", True))
     is_described = result.suite == GENERATED or ".clips-" in result.variant  # by its features
     if result.variant not in _ORDINARY_VARIANTS and not is_described:
-        found.add(_CaseTrait(_About.VARIANT, 0, f"in the {result.variant} cases", False))
+        traits.add(_CaseTrait(_About.VARIANT, 0, f"in the {result.variant} cases", False))
     for feature in result.features:
         if result.suite == GENERATED and feature == "fsdp-replicated":  # shrinking makes it so wherever it can
             continue
         is_ordinary = feature in _ORDINARY_FEATURES
         about = _About.ORDINARY_FEATURE if is_ordinary else _About.AWKWARD_FEATURE
-        found.add(
+        traits.add(
             _CaseTrait(about, _ORDER.get(feature, len(_ORDER)), _FEATURES.get(feature, f"with {feature}"), is_ordinary)
         )
-    return found
+    return traits
 
 
 def _neighbourhoods(result: Result) -> set[tuple[str, ...]]:
@@ -194,7 +194,9 @@ class PassedCases:
             }
         # A trait is dropped if the others set the same cases apart. The variant would replace all of them.
         for trait in sorted(excluded, reverse=True):
-            others = [own for other, own in excluded.items() if other != trait and other.about is not _About.VARIANT]
+            others = [
+                numbers for other, numbers in excluded.items() if other != trait and other.about is not _About.VARIANT
+            ]
             if excluded[trait] <= set().union(*others):
                 del excluded[trait]
         return f"only {listed([trait.words for trait in excluded][:_MOST_TRAITS])}" if excluded else ""

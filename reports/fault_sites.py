@@ -75,13 +75,13 @@ def _sites(cause: CauseRecord) -> list[FaultSite]:
         return [FaultSite(cause.kind, fits_an_axis=bool(cause.axes), axis="ep" if tuple(cause.axes) == ("ep",) else "")]
     if cause.kind not in _BY_AXIS:
         return [FaultSite(cause.kind)]
-    found = []
+    sites = []
     for axis in cause.axes or [""]:
         form, shard = _form(cause.placement if cause.kind in _BY_PLACEMENT else "", axis)
         # A plain tensor names no axis, so within a stage, code treats it alike along all of them.
         is_incidental = form in (Form.PLAIN, Form.PLAIN_SHARD) and axis != "pp"
-        found.append(FaultSite(cause.kind, "" if is_incidental else _SAME_AXIS.get(axis, axis), form, shard))
-    return found
+        sites.append(FaultSite(cause.kind, "" if is_incidental else _SAME_AXIS.get(axis, axis), form, shard))
+    return sites
 
 
 class FaultSites:

@@ -161,8 +161,8 @@ def _narrowed(run: Run, result: Result, causes: Sequence[CauseRecord]) -> _Membe
     causes = sorted(causes, key=lambda cause: len(cause.axes))
     first = causes[0]
     sentences = " ".join(cause.sentence for cause in causes if len(cause.axes) == len(first.axes))
-    own = msgspec.structs.replace(result, cause=first.kind, cause_detail=first.detail, diagnosis=sentences or None)
-    return _Member(run, own, causes)
+    narrowed = msgspec.structs.replace(result, cause=first.kind, cause_detail=first.detail, diagnosis=sentences or None)
+    return _Member(run, narrowed, causes)
 
 
 def _finding(group: tally.ImplResults, site: FaultSite, members: Iterable[_Member], passed: PassedCases) -> Finding:
@@ -193,7 +193,7 @@ def findings_of(group: tally.ImplResults) -> list[Finding]:
         for fault, causes in faults.items():
             members.setdefault(fault, []).append(_narrowed(run, result, causes))
     passed = PassedCases(group.results if failures and not group.has_jobs else [])
-    return sorted((_finding(group, fault.site, own, passed) for fault, own in members.items()), key=_worst_first)
+    return sorted((_finding(group, fault.site, cases, passed) for fault, cases in members.items()), key=_worst_first)
 
 
 def ranked_findings(groups: Iterable[tally.ImplResults]) -> list[Finding]:

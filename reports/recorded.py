@@ -69,7 +69,7 @@ class JobsTable(NamedTuple):
         for result in self.results:
             for note in [*result.notes, *(() if result.known else result.not_judged)]:
                 names.setdefault(note, []).append(result.layout)
-        return [f"{', '.join(own)}: {note}" for note, own in names.items()]
+        return [f"{', '.join(jobs)}: {note}" for note, jobs in names.items()]
 
     @property
     def gaps(self) -> list[str]:
@@ -178,8 +178,10 @@ def table_of(group: tally.ImplResults) -> JobsTable:
         *(row for row in summary if any(map(_has_text, row.cells))),
     ]
     by_name = [{param.name: param for param in result.params} for result in results]
-    names = dict.fromkeys(name for own in by_name for name in own)
-    return JobsTable(results, summary, [JobsRow(name, [_param(own.get(name)) for own in by_name]) for name in names])
+    names = dict.fromkeys(name for params in by_name for name in params)
+    return JobsTable(
+        results, summary, [JobsRow(name, [_param(params.get(name)) for params in by_name]) for name in names]
+    )
 
 
 def _has_text(cell: Cell) -> bool:

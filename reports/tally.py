@@ -113,10 +113,10 @@ def groups_of(results: Results) -> tuple[list[ImplResults], int]:
             if earlier is None or OUTCOMES.index(result.outcome) <= OUTCOMES.index(earlier[1].outcome):
                 cases[result.id] = (section.run, result)
     for group in groups.values():
-        own = _environment(group.run, group.impl)
+        setting = _environment(group.run, group.impl)
         peers = [_environment(peer.run, peer.impl) for peer in groups.values() if peer.impl == group.impl]
-        differing = [text for key, text in own.items() if key != "version" and len({p[key] for p in peers}) > 1]
-        group.label = f"{group.impl} {own['version']}".strip()
+        differing = [text for key, text in setting.items() if key != "version" and len({p[key] for p in peers}) > 1]
+        group.label = f"{group.impl} {setting['version']}".strip()
         if any(differing):
             group.label += f" ({', '.join(filter(None, differing))})"
     return sorted(groups.values(), key=lambda group: natural_order(group.label)), repeats

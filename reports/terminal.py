@@ -109,9 +109,9 @@ def _matrix(group: tally.ImplResults) -> Iterator[Line]:
     rows = [["failed/judged", *map(tally.norm_title, norms), "known", "not judged"]]
     styles: list[Style] = [""]
     for layout in layouts:
-        own = [result for result in group.results if result.layout == layout]
-        counts = tally.count(own)
-        cells = [cell(result for result in own if tally.norm_column(result) == norm) for norm in norms]
+        results = [result for result in group.results if result.layout == layout]
+        counts = tally.count(results)
+        cells = [cell(result for result in results if tally.norm_column(result) == norm) for norm in norms]
         rows.append([layout, *cells, str(counts["known"]), str(counts["unsupported"] + counts["skip"])])
         styles.append(_colour(counts))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -177,12 +177,12 @@ def _advice(advice: Sequence[GroupedAdvice], named: int, in_full: int) -> Iterat
     if not advice:
         return
     if named < len(advice):
-        titles = "; ".join(dict.fromkeys(each.title for each in advice))
+        titles = "; ".join(dict.fromkeys(item.title for item in advice))
         yield textwrap.shorten(f"{lead}: {titles}.", 2 * _NARROWEST, placeholder=" ..."), ""
         return
     yield lead, "bold"
-    for number, each in enumerate(advice, 1):
-        yield f"   - {each.heading} [{plural(each.cases, 'case')}]", ""
+    for number, item in enumerate(advice, 1):
+        yield f"   - {item.heading} [{plural(item.cases, 'case')}]", ""
         if number <= in_full:
-            yield _sentence(each.record.sentence)
-            yield f"     {each.rerun}", ""
+            yield _sentence(item.record.sentence)
+            yield f"     {item.rerun}", ""

@@ -83,8 +83,8 @@ def stack_reader() -> Callable[[], list[traceback.FrameSummary]]:
         with tempfile.TemporaryFile() as file:
             dump(file.fileno(), state)
             file.seek(0)
-            found = re.findall(r'File "(.*)", line (\d+) in (.*)', file.read().decode("unicode_escape", "replace"))
-        return [traceback.FrameSummary(path, int(line), name, lookup_line=False) for path, line, name in found[::-1]]
+            frames = re.findall(r'File "(.*)", line (\d+) in (.*)', file.read().decode("unicode_escape", "replace"))
+        return [traceback.FrameSummary(path, int(line), name, lookup_line=False) for path, line, name in frames[::-1]]
 
     return read
 

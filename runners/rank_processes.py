@@ -107,9 +107,9 @@ class RankProcesses:
         """Ask the agents for each rank's exit code and last output."""
         report: RankReports = {}
         for agent, share in zip(self._agents, self._shares, strict=True):
-            own = range(len(report), len(report) + share)
+            numbers = range(len(report), len(report) + share)
             try:
-                report |= _ask(agent, "examine", {n: (self._pids[n], liveness[n]) for n in own})
+                report |= _ask(agent, "examine", {n: (self._pids[n], liveness[n]) for n in numbers})
             except (EOFError, OSError) as error:
                 raise HarnessError("torchrun's agent has gone; was it, or its node, killed?") from error
         return report

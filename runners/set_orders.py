@@ -32,10 +32,10 @@ def _has_a_seeded_hash(member: Any) -> bool:
 
 
 def _iterate(members: Any) -> Iterator[Any]:
-    own = set.__iter__ if isinstance(members, set) else frozenset.__iter__
-    listed = list(own(members))
+    usual_iter = set.__iter__ if isinstance(members, set) else frozenset.__iter__
+    listed = list(usual_iter(members))
     if len(listed) < 2 or not all(map(_has_a_seeded_hash, listed)):
-        return own(members)
+        return usual_iter(members)
     return iter(sorted(listed, key=_name_of, reverse=bool(_is_reversed)))
 
 

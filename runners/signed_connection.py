@@ -43,13 +43,13 @@ class SignedConnection:
                 raise NotAuthentic(f"the other end does not hold the same {SECRET}") from error
 
     def _shake_hands(self, is_server: bool) -> None:
-        own = secrets.token_bytes(_BYTES)
-        self._connection.send_bytes(own)
+        nonce = secrets.token_bytes(_BYTES)
+        self._connection.send_bytes(nonce)
         other = self._connection.recv_bytes(_BYTES)
         if len(other) != _BYTES:
             raise NotAuthentic
         secret = os.fsencode(os.environ[SECRET])
-        nonces = own + other if is_server else other + own
+        nonces = nonce + other if is_server else other + nonce
         server_key, client_key = (hmac.digest(secret, side + nonces, "sha256") for side in (b"server", b"client"))
         self._own_key = server_key if is_server else client_key
         self._other_key = client_key if is_server else server_key

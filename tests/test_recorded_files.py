@@ -26,11 +26,7 @@ from tests.test_recorded_verdicts import ON_DDP, ON_FSDP, ON_FSDP_TP, NeverSumme
 
 
 def refusal(capsys, *arguments):
-    try:
-        code = cli.main(list(map(str, arguments)))
-    except SystemExit as exit:
-        code = exit.code
-    assert code == 4
+    assert cli.main(list(map(str, arguments))) == 4
     return capsys.readouterr().err
 
 

@@ -70,7 +70,7 @@ def merged(entries: Iterable[Entry]) -> list[Entry]:
 
 def _magnitudes(ranges: Mapping[str, sizes.Range], right: float) -> Hashable:
     """Return the direction of each range from the right value, and its distance as a power of ten."""
-    misses = {check: each.most - right for check, each in ranges.items()}
+    misses = {check: span.most - right for check, span in ranges.items()}
     return tuple(
         (
             check,
@@ -85,7 +85,7 @@ def _magnitudes(ranges: Mapping[str, sizes.Range], right: float) -> Hashable:
 def _joined(members: Sequence[Entry]) -> Entry:
     first = members[0]
     causes = tuple(
-        dataclasses.replace(same[0], parameters=tuple(sorted({name for each in same for name in each.parameters})))
+        dataclasses.replace(same[0], parameters=tuple(sorted({name for cause in same for name in cause.parameters})))
         for same in zip(*(member.causes for member in members), strict=True)
     )
     return dataclasses.replace(

@@ -22,8 +22,10 @@ class Matcher:
     def __init__(self, entries: Sequence[Entry], run: Run) -> None:
         self._run = run
         applying = {impl: [entry for entry in entries if entry.applies_to(run, impl)] for impl in run.impls}
-        self._entries = {impl: [seeds.on_listed_cases(entry, run) for entry in own] for impl, own in applying.items()}
-        self._by_chance = {impl: seeds.on_other_cases(own, run) for impl, own in applying.items()}
+        self._entries = {
+            impl: [seeds.on_listed_cases(entry, run) for entry in listed] for impl, listed in applying.items()
+        }
+        self._by_chance = {impl: seeds.on_other_cases(listed, run) for impl, listed in applying.items()}
         self._passed: Counter[Key] = Counter()
         self._failed: set[Key] = set()
         self._seen: defaultdict[str, set[str]] = defaultdict(set)
@@ -104,11 +106,11 @@ class Matcher:
 
     def loose(self) -> list[LooseEntry]:
         """Return the files whose entries list failures without naming their causes, and what should replace those."""
-        found = []
+        records = []
         for (impl, file), tight in sorted(self._loose.items()):
             replacement = "\n".join(map(as_toml, deriving.merged(tight)))
-            found.append(LooseEntry(impl=impl, file=file, count=len(tight), replacement=replacement))
-        return found
+            records.append(LooseEntry(impl=impl, file=file, count=len(tight), replacement=replacement))
+        return records
 
 
 def difference(result: Result, entries: Sequence[Entry]) -> str:

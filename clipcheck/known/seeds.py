@@ -37,9 +37,9 @@ def on_listed_cases(entry: Entry, run: Run) -> Entry:
         return entry
     spread = _SPREAD_OF_A_SHARE if entry.has_cause(COUNTING) else _SPREAD
     factors = {
-        check: _at_most_counted(entry, sizes.widen_factors(each, spread)) for check, each in entry.factors.items()
+        check: _at_most_counted(entry, sizes.widen_factors(span, spread)) for check, span in entry.factors.items()
     }
-    errors = {check: sizes.widen_errors(each, spread) for check, each in entry.errors.items()}
+    errors = {check: sizes.widen_errors(span, spread) for check, span in entry.errors.items()}
     return dataclasses.replace(entry, factors=factors, errors=errors)
 
 
@@ -68,8 +68,8 @@ def on_other_cases(entries: Iterable[Entry], run: Run) -> list[Entry]:
             dataclasses.replace(
                 entry,
                 cases=tuple(f"*/{layout}/*" for layout in layouts),
-                factors={check: sizes.spanning([each, sizes.Range(1, 1)]) for check, each in entry.factors.items()},
-                errors={check: sizes.Range(0, each.most) for check, each in entry.errors.items()},
+                factors={check: sizes.spanning([span, sizes.Range(1, 1)]) for check, span in entry.factors.items()},
+                errors={check: sizes.Range(0, span.most) for check, span in entry.errors.items()},
             )
         )
     return reaching

@@ -51,8 +51,8 @@ def _entries(group: tally.ImplResults) -> Iterator[Entry]:
         reason = finding.example.reason or finding.example.diagnosis or finding.title
         for result in finding.results:
             reasons.setdefault(result.id, []).append(reason)
-    for case_id, own in reasons.items():
-        yield deriving.entry_for(*group.cases[case_id], " ".join(dict.fromkeys(own)))
+    for case_id, sentences in reasons.items():
+        yield deriving.entry_for(*group.cases[case_id], " ".join(dict.fromkeys(sentences)))
 
 
 def known_file(results: Results) -> str:

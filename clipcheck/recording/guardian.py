@@ -59,8 +59,8 @@ class Descendants:
 
     def alive(self) -> set[psutil.Process]:
         """Return them. Where orphans do not come to this process, only those that an earlier call saw are found."""
-        found, self._known = self._known | set(psutil.Process().children(recursive=True)), set()
-        for process in found - self._others:
+        seen, self._known = self._known | set(psutil.Process().children(recursive=True)), set()
+        for process in seen - self._others:
             with contextlib.suppress(psutil.Error):
                 if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
                     self._known.add(process)

@@ -26,8 +26,8 @@ def why_unsupported(subject: Subject, case: Case) -> NotJudged | None:
         obstacles = _of_clipper(case, loaded.keywords, instance.measures)
     else:
         obstacles = _of_trainer(case, instance)
-    found = next(obstacles, None) or next(_declared(case, instance), None)
-    return NotJudged("unsupported", found[0], unlock=found[1]) if found else None
+    obstacle = next(obstacles, None) or next(_declared(case, instance), None)
+    return NotJudged("unsupported", obstacle[0], unlock=obstacle[1]) if obstacle else None
 
 
 def _of_function(case: Case, keywords: Collection[str]) -> _Obstacles:

@@ -66,8 +66,8 @@ def _import_module(name: str) -> ModuleType:
         return importlib.import_module(name)
     for depth in range(1, len(parts)):
         _claim_namespace(parts[:depth])
-    found = importlib.util.find_spec(name)
-    if found is None or Path(found.origin or "").resolve() != local.resolve():
+    specification = importlib.util.find_spec(name)
+    if specification is None or Path(specification.origin or "").resolve() != local.resolve():
         return _instead_of_another_copy(name, local)
     return importlib.import_module(name)
 
@@ -77,8 +77,8 @@ def _claim_namespace(parts: list[str]) -> None:
     name, folder = ".".join(parts), Path.cwd().joinpath(*parts)
     if name in sys.modules or (folder / "__init__.py").is_file():
         return
-    found = importlib.util.find_spec(name)
-    if found and found.origin:
+    installed = importlib.util.find_spec(name)
+    if installed and installed.origin:
         specification = importlib.machinery.ModuleSpec(name, None, is_package=True)
         specification.submodule_search_locations = [str(folder)]
         sys.modules[name] = importlib.util.module_from_spec(specification)
@@ -97,7 +97,7 @@ def _instead_of_another_copy(name: str, local: Path) -> ModuleType:
 
 def location(module: str) -> str:
     """Return the file that a top-level module comes from or, for a namespace package, its first folder."""
-    found = importlib.util.find_spec(module)
-    if found is None:
+    specification = importlib.util.find_spec(module)
+    if specification is None:
         return ""
-    return found.origin or next(iter(found.submodule_search_locations or ()), "")
+    return specification.origin or next(iter(specification.submodule_search_locations or ()), "")

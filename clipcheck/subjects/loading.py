@@ -93,37 +93,35 @@ class Loaded:
     keywords: tuple[str, ...] = ()
 
 
-def adapt(found: Any) -> Loaded:
+def adapt(impl: Any) -> Loaded:
     """Work out which kind of implementation an object is, and check its signature."""
-    if isinstance(found, Trainer):
-        return Loaded(lambda: found, "trainer")
-    if isinstance(found, type) and issubclass(found, Trainer):
-        return Loaded(found, "trainer")
-    if isinstance(found, Clipper) or (isinstance(found, type) and issubclass(found, Clipper)):
-        make = found if isinstance(found, type) else lambda: found
+    kind, make = (impl, impl) if isinstance(impl, type) else (type(impl), lambda: impl)
+    if issubclass(kind, Trainer):
+        return Loaded(make, "trainer")
+    if issubclass(kind, Clipper):
         binding = bind(make().clip, CLIPPER_ROLES)
         return Loaded((lambda: _Reordered(make(), binding)) if binding.keywords else make, "clipper", binding.names)
-    if isinstance(found, type):
-        raise InputError(f"{found.__name__} is a class. Make it a subclass of clipcheck.Clipper or clipcheck.Trainer.")
-    if not callable(found):
-        raise InputError(f"it is a {type(found).__name__}, not a function. Name a function or a Clipper.")
-    if inspect.iscoroutinefunction(found) or inspect.isgeneratorfunction(found):
+    if isinstance(impl, type):
+        raise InputError(f"{impl.__name__} is a class. Make it a subclass of clipcheck.Clipper or clipcheck.Trainer.")
+    if not callable(impl):
+        raise InputError(f"it is a {type(impl).__name__}, not a function. Name a function or a Clipper.")
+    if inspect.iscoroutinefunction(impl) or inspect.isgeneratorfunction(impl):
         raise InputError("calling it would not run it. Make it an ordinary function that returns the norm.")
-    binding = bind(found, FUNCTION_ROLES)
-    return Loaded(lambda: BareFunction(found, binding), "function", binding.names)
+    binding = bind(impl, FUNCTION_ROLES)
+    return Loaded(lambda: BareFunction(impl, binding), "function", binding.names)
 
 
 @functools.cache
 def load(subject: Subject) -> Loaded:
     """Import an implementation, once in each process, and adapt it."""
     source, _, attribute = subject.target.rpartition(":")
-    found: Any = import_source(source, subject.is_local)
+    impl: Any = import_source(source, subject.is_local)
     for part in attribute.split("."):
-        if not hasattr(found, part):
-            public = [name for name in dir(found) if callable(getattr(found, name, None))]
+        if not hasattr(impl, part):
+            public = [name for name in dir(impl) if callable(getattr(impl, name, None))]
             raise InputError(f"{source} has no {part!r}.{suggest(part, public) or ' Check the name.'}")
-        found = getattr(found, part)
-    return adapt(found)
+        impl = getattr(impl, part)
+    return adapt(impl)
 
 
 def policies_of(instance: Implementation) -> Policies:
@@ -131,7 +129,7 @@ def policies_of(instance: Implementation) -> Policies:
     if not isinstance(instance, Trainer):
         return Policies()
     try:
-        return Policies(**{each.name: getattr(instance, each.name) for each in dataclasses.fields(Policies)})
+        return Policies(**{policy.name: getattr(instance, policy.name) for policy in dataclasses.fields(Policies)})
     except ValueError as error:
         raise InputError(str(error).replace("Policies.", "its ", 1)) from error
 

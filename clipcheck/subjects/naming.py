@@ -45,7 +45,7 @@ def clashes() -> dict[str, str]:
     for point in importlib.metadata.entry_points(group=ENTRY_POINTS):
         owner = point.dist.name if point.dist else "a package"
         meanings.setdefault(point.name, {}).setdefault(_target(point), f"{_target(point)}, registered by {owner}")
-    return {name: " and ".join(found.values()) for name, found in meanings.items() if len(found) > 1}
+    return {name: " and ".join(targets.values()) for name, targets in meanings.items() if len(targets) > 1}
 
 
 def is_installed(adapter: Adapter) -> bool:
@@ -59,7 +59,7 @@ def resolve(names: Iterable[str]) -> list[Subject]:
     wanted: list[str] = []
     for name in names:
         if name == "all":
-            wanted += [*clashing, *(each for each, adapter in adapters.items() if is_installed(adapter))]
+            wanted += [*clashing, *(key for key, adapter in adapters.items() if is_installed(adapter))]
         else:
             wanted.append(name.strip())
     for name in wanted or DEFAULTS:

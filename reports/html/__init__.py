@@ -57,7 +57,7 @@ def render(results: Results) -> str:
         hardware=summary_text.hardware,
         nothing_judged=nothing_judged,
     )
-    withheld = [(group, each) for group in groups for each in withheld_from(group)]
+    withheld = [(group, reason) for group in groups for reason in withheld_from(group)]
     summaries = Summaries(findings, advice_of(groups), sorted(withheld, key=lambda pair: -pair[1].cases))
     packed = pack(groups, summaries, GLYPHS)
     return environment.get_template("report.html.jinja").render(
@@ -67,7 +67,9 @@ def render(results: Results) -> str:
         notices=[*summary_text.notices(results, groups, repeats), *packed.notices],
         tight_entries=summary_text.tight_entries(results),
         groups=list(zip(groups, counts, strict=True)),
-        ranks=[(rank, list(own)) for rank, own in itertools.groupby(enumerate(findings), lambda pair: pair[1].rank)],
+        ranks=[
+            (rank, list(members)) for rank, members in itertools.groupby(enumerate(findings), lambda pair: pair[1].rank)
+        ],
         advice=summaries.advice,
         withheld=summaries.withheld,
         jobs=[(group, recorded.table_of(group)) for group in groups if group.has_jobs],

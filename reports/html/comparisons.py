@@ -44,7 +44,8 @@ def _column(table: parity.ParityTable, column: Column, names: dict[Quantity, lis
         "id": column.result.id if column.result else None,
         "figures": [_figure(column.figures.get(quantity)) for quantity in Quantity] if column.figures else None,
         "params": {
-            quantity: [_figure(own.get(name)) for name in names[quantity]] for quantity, own in column.params.items()
+            quantity: [_figure(by_name.get(name)) for name in names[quantity]]
+            for quantity, by_name in column.params.items()
         },
         "steps": steps if table.share_gradients else [[*step[:3], None] for step in steps],
         "sentences": words.sentences(table, column) if column.figures else [],
@@ -62,7 +63,7 @@ def _table(table: parity.ParityTable) -> dict[str, Any]:
         "wrong": len(table.wrong),
         "notes": list(words.notes(table)),
         "rows": [[numbers[column] for column in row] for row in table.rows],
-        "names": {quantity: [[parity.layer_of(name), name] for name in own] for quantity, own in names.items()},
+        "names": {quantity: [[parity.layer_of(name), name] for name in params] for quantity, params in names.items()},
         "columns": [_column(table, column, names) for column in columns],
     }
 

@@ -89,8 +89,8 @@ def _members(summaries: Summaries, numbers: Mapping[tuple[str, str], int]) -> di
         "reason": [(group, withheld.results) for group, withheld in summaries.withheld],
     }
     return {
-        kind: [[numbers[group.label, result.id] for result in results] for group, results in own]
-        for kind, own in kinds.items()
+        kind: [[numbers[group.label, result.id] for result in results] for group, results in parts]
+        for kind, parts in kinds.items()
     }
 
 
@@ -100,11 +100,11 @@ def pack(groups: Sequence[tally.ImplResults], summaries: Summaries, glyphs: Mapp
     cases.sort(key=lambda case: (case[2].outcome not in BAD, case[2].status not in BAD, case[0], case[2].id))
     keys = [(groups[number].label, result.id) for number, _, result in cases]
     comparisons = [comparisons_of(group) for group in groups]
-    blocks = {f"parity-{number}": _block(own) for number, own in enumerate(comparisons)}
+    blocks = {f"parity-{number}": _block(tables) for number, tables in enumerate(comparisons)}
     compared = {
         (group.label, column["id"])
-        for group, own in zip(groups, comparisons, strict=True)
-        for table in own
+        for group, tables in zip(groups, comparisons, strict=True)
+        for table in tables
         for column in table["columns"]
     }
     results = [result for _, _, result in cases]
@@ -131,8 +131,8 @@ def pack(groups: Sequence[tally.ImplResults], summaries: Summaries, glyphs: Mapp
     blocks["index"] = _block(index | VOCABULARY)
     size, sentences = sum(map(len, blocks.values())), _sentences(summaries.findings)
     for start in range(0, len(cases), CASES_IN_A_BLOCK):
-        own = range(start, min(start + CASES_IN_A_BLOCK, len(cases)))
-        block = _block([_details(*cases[number][1:], sentences.get(keys[number], {})) for number in own])
+        numbers = range(start, min(start + CASES_IN_A_BLOCK, len(cases)))
+        block = _block([_details(*cases[number][1:], sentences.get(keys[number], {})) for number in numbers])
         size += len(block)
         if size > DETAIL_BYTES:
             notice = f"To keep this page small, {plural(len(cases) - start, 'case')} are listed without their values."

@@ -23,9 +23,9 @@ def _counts(counts: Counter[str]) -> str:
 
 
 def _findings(findings: Sequence[Finding]) -> Iterator[str]:
-    for rank, own in itertools.groupby(findings, lambda finding: finding.rank):
+    for rank, members in itertools.groupby(findings, lambda finding: finding.rank):
         yield f"### {rank}"
-        for finding in own:
+        for finding in members:
             result = finding.example
             yield f"#### {prose(finding.heading)}"
             sentences = (result.diagnosis, finding.remark, finding.unlike_known, result.reason)
@@ -41,10 +41,10 @@ def _findings(findings: Sequence[Finding]) -> Iterator[str]:
 
 
 def _advice(advice: Sequence[GroupedAdvice]) -> Iterator[str]:
-    for each in advice:
-        yield f"### {prose(each.heading)}"
-        yield prose(f"{each.record.sentence} Seen in {summary_text.plural(each.cases, 'case')}.")
-        yield fenced(each.rerun)
+    for item in advice:
+        yield f"### {prose(item.heading)}"
+        yield prose(f"{item.record.sentence} Seen in {summary_text.plural(item.cases, 'case')}.")
+        yield fenced(item.rerun)
 
 
 def _implementations(groups: Sequence[tally.ImplResults]) -> str:
@@ -56,7 +56,7 @@ def _implementations(groups: Sequence[tally.ImplResults]) -> str:
 
 
 def _withheld(reasons: Sequence[Withheld]) -> str:
-    rows = ([each.counted, prose(each.reason), prose(each.example.unlock), text(each.example.id)] for each in reasons)
+    rows = ([item.counted, prose(item.reason), prose(item.example.unlock), text(item.example.id)] for item in reasons)
     return table(["cases", "reason", "to have them judged", "for example"], rows)
 
 
@@ -67,14 +67,14 @@ def _matrix(group: tally.ImplResults) -> str:
 
 
 def _jobs(group: tally.ImplResults) -> Iterator[str]:
-    def cell(own: recorded.Cell) -> str:
-        return f"**{text(own.text)}**" if own.mood else text(own.text)
+    def cell(shown: recorded.Cell) -> str:
+        return f"**{text(shown.text)}**" if shown.mood else text(shown.text)
 
-    found = recorded.table_of(group)
-    rows = ([text(row.label), *map(cell, row.cells)] for row in found.about_jobs)
+    jobs = recorded.table_of(group)
+    rows = ([text(row.label), *map(cell, row.cells)] for row in jobs.about_jobs)
     yield "## Recorded jobs"
-    yield table(["", *(text(result.layout) for result in found.results)], rows)
-    yield from (prose(note) for note in [*found.notes, *found.gaps])
+    yield table(["", *(text(result.layout) for result in jobs.results)], rows)
+    yield from (prose(note) for note in [*jobs.notes, *jobs.gaps])
 
 
 def _blocks(results: Results) -> Iterator[str]:

@@ -67,10 +67,10 @@ def layer_of(name: str) -> str:
 
 def tables(group: tally.ImplResults) -> list[ParityTable]:
     """Return one table for each set of logical gradients."""
-    found = [*_of_suite(group.results), *_of_jobs(group.results), *_of_audits(group.results)]
-    for table in found:
+    all_tables = [*_of_suite(group.results), *_of_jobs(group.results), *_of_audits(group.results)]
+    for table in all_tables:
         _classify(table)
-    return found
+    return all_tables
 
 
 def _label(result: Result, remark: str) -> str:
@@ -143,8 +143,8 @@ def _of_jobs(results: Sequence[Result]) -> Iterator[ParityTable]:
     jobs = {result.layout: result for result in results if result.suite == RECORDED}
     compared = [job for job in jobs.values() if (job.reference and CheckName.SYNCED in job.checks) or job.before]
     by_step = sorted(compared, key=lambda job: (job.reference, job.step))
-    for (name, step), own in itertools.groupby(by_step, lambda job: (job.reference, job.step)):
-        columns = [column_of(job.layout, job) for job in own]
+    for (name, step), members in itertools.groupby(by_step, lambda job: (job.reference, job.step)):
+        columns = [column_of(job.layout, job) for job in members]
         _share_derived_numbers(columns)
         yield ParityTable(f"recorded step {step}, against {name}", _reference(name, columns, jobs.get(name)), columns)
     guides = {job.reference for job in compared if job.reference in jobs and not jobs[job.reference].failed}
@@ -185,7 +185,7 @@ def _classify(table: ParityTable) -> None:
         classify([column.figures[quantity] for column in columns])
         if quantity in GRADIENTS:
             for name in table.names(quantity):
-                classify([own[name] for column in columns if name in (own := column.params.get(quantity, {}))])
+                classify([by_name[name] for column in columns if name in (by_name := column.params.get(quantity, {}))])
             _follow_parameters([column for column in columns if quantity in column.params], quantity)
 
 

@@ -78,7 +78,7 @@ def _dtype(result: Result) -> str | None:
 
 def _number(result: Result, quantity: Quantity, check: CheckRecord) -> Figure | None:
     value, due, dtype = furthest(check.values, check.due), check.due, _dtype(result)
-    values = {repr(each) for each in check.values if each is not None or quantity != Quantity.COEFFICIENT}
+    values = {repr(reading) for reading in check.values if reading is not None or quantity != Quantity.COEFFICIENT}
     if value is None:
         return Figure(Agreement.DIFFERENT, factor=math.nan) if check.grade == OUTSIDE else None
     if quantity == Quantity.COEFFICIENT and check.grade != OUTSIDE:

@@ -81,7 +81,7 @@ def agreement(one: Figure | None, other: Figure | None) -> Agreement:
         return other.versus if one.is_reference else one.versus
     if Agreement.UNKNOWN in (one.versus, other.versus):
         return Agreement.UNKNOWN
-    shared = (level for level, own, theirs in zip(LEVELS, one.classes, other.classes, strict=True) if own == theirs)
+    shared = (level for level, first, second in zip(LEVELS, one.classes, other.classes, strict=True) if first == second)
     return next(shared, Agreement.DIFFERENT)
 
 

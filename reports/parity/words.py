@@ -60,21 +60,21 @@ class _Relation(NamedTuple):
 
 
 def _relation(column: Column, baseline: Column, quantity: Quantity) -> _Relation:
-    own, theirs = column.figures.get(quantity), baseline.figures.get(quantity)
-    found = agreement(own, theirs)
-    if found != Agreement.DIFFERENT or own is None or theirs is None:
-        return _Relation(found)
-    times = ratio(own, theirs)
-    if quantity in NUMBERS and (own.copies_differ or theirs.copies_differ):
-        return _Relation(found, "from rank to rank", times)
+    ours, theirs = column.figures.get(quantity), baseline.figures.get(quantity)
+    grade = agreement(ours, theirs)
+    if grade != Agreement.DIFFERENT or ours is None or theirs is None:
+        return _Relation(grade)
+    times = ratio(ours, theirs)
+    if quantity in NUMBERS and (ours.copies_differ or theirs.copies_differ):
+        return _Relation(grade, "from rank to rank", times)
     if times is not None:
-        name = factor_name(times, own.bound + theirs.bound)
-        return _Relation(found, f"by {name}" if name.startswith("√") else name and f"by a factor of {name}", times)
+        name = factor_name(times, ours.bound + theirs.bound)
+        return _Relation(grade, f"by {name}" if name.startswith("√") else name and f"by a factor of {name}", times)
     params, others = column.params.get(quantity, {}), baseline.params.get(quantity, {})
     names = [name for name, figure in params.items() if agreement(figure, others.get(name)) == Agreement.DIFFERENT]
     if len(names) == len(params):
-        return _Relation(found, "in every parameter" if names else "")
-    return _Relation(found, f"in {some(names)}" if names else "")
+        return _Relation(grade, "in every parameter" if names else "")
+    return _Relation(grade, f"in {some(names)}" if names else "")
 
 
 def _verb(relations: Sequence[_Relation]) -> str:
@@ -120,15 +120,15 @@ def sentences(table: ParityTable, baseline: Column) -> list[str]:
     alike: dict[Hashable, tuple[list[Column], dict[Quantity, list[_Relation]]]] = {}
     for row in table.rows:
         if members := [column for column in row if column is not baseline]:
-            own = {quantity: _relation(members[0], baseline, quantity) for quantity in Quantity}
-            columns, relations = alike.setdefault(tuple(each.key for each in own.values()), ([], {}))
+            row_relations = {quantity: _relation(members[0], baseline, quantity) for quantity in Quantity}
+            columns, relations = alike.setdefault(tuple(relation.key for relation in row_relations.values()), ([], {}))
             columns += members
-            for quantity, relation in own.items():
+            for quantity, relation in row_relations.items():
                 relations.setdefault(quantity, []).append(relation)
 
     def gravity(relations: dict[Quantity, list[_Relation]]) -> list[int]:
-        agreements = (each[0].agreement for each in relations.values())
-        return sorted((AGREEMENTS.index(each) for each in agreements if each != Agreement.UNKNOWN), reverse=True)
+        agreements = (same[0].agreement for same in relations.values())
+        return sorted((AGREEMENTS.index(grade) for grade in agreements if grade != Agreement.UNKNOWN), reverse=True)
 
     parts = sorted(alike.values(), key=lambda part: gravity(part[1]), reverse=True)
     shown = parts if len(parts) <= MOST_SENTENCES else parts[: MOST_SENTENCES - 1]
@@ -159,12 +159,12 @@ def cell(figure: Figure | None, baseline: Figure | None) -> str:
     """Return the words for one figure in a table, such as '62.5 (different, ratio 1.41421)'."""
     if figure is None:
         return "-"
-    found = agreement(figure, baseline)
-    words = [] if figure is baseline else [found.value]
+    grade = agreement(figure, baseline)
+    words = [] if figure is baseline else [grade.value]
     times = None if baseline is None else ratio(figure, baseline)
     if figure.copies_differ:
         words.append("copies differ" if figure.value is None else "ranks differ")
-    if times is not None and (found == Agreement.DIFFERENT or (figure.value is not None and times != 1)):
+    if times is not None and (grade == Agreement.DIFFERENT or (figure.value is not None and times != 1)):
         words.append(f"ratio {ratio_text(times)}")
     text = ", ".join(words) or "baseline"
     return text if figure.value is None else f"{number(figure.value)} ({text})"
@@ -172,9 +172,9 @@ def cell(figure: Figure | None, baseline: Figure | None) -> str:
 
 def gradient_cell(figure: Figure | None, baseline: Figure | None) -> str:
     """Return the words for one parameter's gradient: a factor if one explains the difference, or else its size."""
-    found = agreement(figure, baseline)
-    if figure is None or baseline is None or found != Agreement.DIFFERENT:
-        return found.value
+    grade = agreement(figure, baseline)
+    if figure is None or baseline is None or grade != Agreement.DIFFERENT:
+        return grade.value
     if figure.copies_differ:
         return "copies differ"
     if (times := ratio(figure, baseline)) is not None:
