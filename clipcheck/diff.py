@@ -10,7 +10,6 @@ from clipcheck.core.causes import CauseKind
 from clipcheck.core.results import BAD, JUDGED, Result, Run
 from clipcheck.core.verdict import BITWISE, BOUNDED
 from clipcheck.known import Matcher, deriving, matching
-from clipcheck.known.cause_patterns import causes_of
 from clipcheck.reports import tally
 from clipcheck.reports.case_traits import ordinary_first
 from clipcheck.reports.reading import Results
@@ -73,7 +72,9 @@ class Diff:
         return len({(change.pair, change.result.id) for change in self.changes if change.kind in kinds})
 
 
-def _pairs(olds: Sequence[tally.Group], news: Sequence[tally.Group]) -> Iterator[tuple[tally.Group | None, ...]]:
+def _pairs(
+    olds: Sequence[tally.ImplResults], news: Sequence[tally.ImplResults]
+) -> Iterator[tuple[tally.ImplResults | None, ...]]:
     """Pair each implementation with itself across versions. Where both sides hold several, labels must match."""
     for impl in dict.fromkeys(group.impl for group in (*olds, *news)):
         before, after = ({g.label: g for g in groups if g.impl == impl} for groups in (olds, news))
@@ -83,10 +84,10 @@ def _pairs(olds: Sequence[tally.Group], news: Sequence[tally.Group]) -> Iterator
             yield from ((before.get(label), after.get(label)) for label in before | after)
 
 
-class _Pair:
+class _OldAndNew:
     """One implementation's old and new results."""
 
-    def __init__(self, before: tally.Group | None, after: tally.Group | None) -> None:
+    def __init__(self, before: tally.ImplResults | None, after: tally.ImplResults | None) -> None:
         self.label = " to ".join(dict.fromkeys(group.label for group in (before, after) if group))
         self.olds, self.news = (group.cases if group else {} for group in (before, after))
         self.seeds_differ = bool(before and after and before.run.seed != after.run.seed)
@@ -99,7 +100,9 @@ class _Pair:
     def compared(self) -> int:
         """Return how many cases were judged on both sides."""
         both = self.olds.keys() & self.news.keys()
-        return sum(self.olds[each][1].status in JUDGED and self.news[each][1].status in JUDGED for each in both)
+        return sum(
+            self.olds[case_id][1].status in JUDGED and self.news[case_id][1].status in JUDGED for case_id in both
+        )
 
     def changes(self) -> Iterator[Change]:
         """Yield every change of every case."""
@@ -144,14 +147,14 @@ class _Pair:
 
 def _is_only_explained_better(old: Result, new: Result) -> bool:
     """Return whether the same values got no cause before, as when clipcheck itself was upgraded in between."""
-    old_values, new_values = ([each.check(name).message for name in each.failed] for each in (old, new))
+    old_values, new_values = ([side.check(name).message for name in side.failed] for side in (old, new))
     return old.cause == CauseKind.UNEXPLAINED and all(old_values) and old_values == new_values
 
 
 def _gaps(name: str, results: Results) -> Iterator[str]:
     if results.cut_short:
         yield f"The {name} run was cut short, so cases are missing."
-    if errors := sum(section.end.harness_errors for section in results.sections if section.end):
+    if errors := results.harness_errors:
         yield f"In the {name} run the harness itself failed on {plural(errors, 'case')}."
     if left_out := sum(result.is_left_out for _, result in results):
         yield f"The {name} run left out {plural(left_out, 'case')} after repeated timeouts."
@@ -160,7 +163,7 @@ def _gaps(name: str, results: Results) -> Iterator[str]:
 def compare(old: Results, new: Results) -> Diff:
     """Return what changed, case by case."""
     olds, news = tally.groups_of(old)[0], tally.groups_of(new)[0]
-    pairs = [_Pair(before, after) for before, after in _pairs(olds, news)]
+    pairs = [_OldAndNew(before, after) for before, after in _pairs(olds, news)]
     notes = [
         f"{pair.label}: the seeds differ, so the gradients do, and grades may too."
         for pair in pairs
@@ -180,7 +183,7 @@ def _causes(change: Change) -> tuple[str, ...]:
     result = change.result
     if change.kind in (ChangeKind.GONE, ChangeKind.LOST_BITWISE):
         return ()
-    return tuple(dict.fromkeys(cause.kind for cause in causes_of(result)))
+    return tuple(dict.fromkeys(cause.kind for cause in result.causes))
 
 
 def _alike_lines(alike: Sequence[Change], every_case: bool) -> Iterator[str]:

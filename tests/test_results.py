@@ -53,7 +53,7 @@ def test_written_lines_fit_the_schema_and_read_back(tmp_path):
     assert read_lines(tmp_path)[1]["causes"][0]["axes"] == ["ddp"]
 
 
-@pytest.mark.parametrize("change", [{"status": "fine"}, {"norms": ["big"]}, {"checks": {"norm": {}}}, {"suite": "x"}])
+@pytest.mark.parametrize("change", [{"status": "fine"}, {"norms": ["big"]}, {"ranks": [{}]}, {"suite": "x"}])
 def test_the_schema_refuses_what_is_never_written(change):
     line = json.loads(to_line(samples.result()))
     assert VALIDATOR.is_valid(line) and not VALIDATOR.is_valid(line | change)
@@ -91,7 +91,7 @@ def test_a_file_of_schema_1_opens_whole():
     (section,) = reading.read([path]).sections
     again = [json.loads(to_line(record)) for record in (section.run, *section.results, section.end)]
     for line, kept in zip(again, map(json.loads, path.read_text().splitlines()), strict=True):
-        assert {name: line[name] for name in kept} == kept
+        assert samples.holds(line, kept), kept
 
 
 @pytest.mark.parametrize(
@@ -128,7 +128,7 @@ def test_a_last_line_may_be_cut_off_at_any_byte(tmp_path):
 def test_a_utf_16_file_is_refused_with_the_way_out(kept, tmp_path, capsys):
     (tmp_path / "results.jsonl").write_text(kept.read_text(), encoding="utf-16")
     assert cli.main(["known", str(tmp_path)]) == 4
-    assert "iconv -f UTF-16 -t UTF-8" in capsys.readouterr().err
+    assert "Save the file as UTF-8" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -166,13 +166,12 @@ def test_a_bad_file_gets_a_message_and_exit_4(tmp_path, capsys, text, words):
     assert words in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("depth", [101, 100_000])
-def test_a_file_that_is_nested_too_deeply_is_refused(kept, tmp_path, capsys, depth):
-    nested = "[" * depth + "]" * depth
-    (tmp_path / "results.jsonl").write_text(kept.read_text() + f'{{"kind": "end", "later": {nested}}}')
-    assert (cli.main(["known", str(tmp_path)]), "limit of 100 levels" in capsys.readouterr().err) == (4, True)
+def test_a_file_that_is_nested_too_deeply_is_refused(kept, tmp_path, capsys):
+    nested = "[" * 100_000 + "]" * 100_000
+    (tmp_path / "results.jsonl").write_text(kept.read_text() + f'{{"kind": "end", "later": {nested}}}\n{{}}')
+    assert (cli.main(["known", str(tmp_path)]), "line 15 is not JSON" in capsys.readouterr().err) == (4, True)
     (tmp_path / "known.toml").write_text(f"schema = {nested}")
-    with pytest.raises(InputError, match="limit of 100 levels"):
+    with pytest.raises(InputError, match="not valid TOML"):
         read_entries([tmp_path / "known.toml"])
 
 

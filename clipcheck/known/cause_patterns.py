@@ -3,11 +3,16 @@
 import dataclasses
 import math
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Annotated
+
+from msgspec import Meta
 
 from clipcheck.core.causes import CauseKind
-from clipcheck.core.results import CauseRecord, Result
+from clipcheck.core.results import CauseRecord
+
+Text = Annotated[str, Meta(min_length=1)]
+"""A file may leave a key out, but not empty."""
 
 ROUNDING = frozenset({CauseKind.PRECISION, CauseKind.RANK_ROUNDING, CauseKind.NOT_BITWISE})
 """The size of these faults is a matter of chance, up to a limit."""
@@ -32,14 +37,14 @@ class CausePattern:
     """One item of an entry's `causes`. A field that is empty matches anything."""
 
     kind: str
-    exception: str = ""
-    detail: str = ""
-    form: str = ""
-    placement: str = ""
-    axes: tuple[str, ...] = ()
+    exception: Text = ""
+    detail: Text = ""
+    form: Text = ""
+    placement: Text = ""
+    axes: tuple[Text, ...] = ()
     factor: float | None = None
-    dtype: str = ""
-    parameters: tuple[str, ...] = ()
+    dtype: Text = ""
+    parameters: tuple[Text, ...] = ()
     """The cause may name any of these, and no others."""
 
     def difference(self, cause: CauseRecord) -> str:
@@ -47,7 +52,8 @@ class CausePattern:
         if cause.kind != self.kind:
             return f"its cause is `{cause.kind}`, not `{self.kind}`"
         for name in ("exception", "detail", "form", "placement", "dtype"):
-            listed, seen = (without_line_numbers(getattr(each, name)) for each in (self, cause))
+            listed = without_line_numbers(getattr(self, name))
+            seen = without_line_numbers(getattr(cause, name))
             if listed and seen != listed:
                 return f"its {name} is {seen!r}, not {listed!r}"
         if self.axes and set(cause.axes) != set(self.axes):
@@ -67,13 +73,6 @@ class CausePattern:
     def without_parameters(self) -> "CausePattern":
         """Return the pattern for the same fault in any model."""
         return dataclasses.replace(self, parameters=())
-
-
-def causes_of(result: Result) -> Sequence[CauseRecord]:
-    """Return the result's causes. A file of the first release has only the first one's kind and detail."""
-    if result.causes or not result.cause:
-        return result.causes
-    return [CauseRecord(kind=result.cause, detail=result.cause_detail)]
 
 
 def without_line_numbers(text: str) -> str:

@@ -9,7 +9,6 @@ import msgspec
 from clipcheck.core.results import BAD, JUDGED, LooseEntry, NowPassing, Result, Run
 from clipcheck.core.verdict import TROUBLES
 from clipcheck.known import deriving, seeds
-from clipcheck.known.cause_patterns import causes_of
 from clipcheck.known.entries import Entry
 from clipcheck.known.writing import as_toml
 
@@ -23,8 +22,10 @@ class Matcher:
     def __init__(self, entries: Sequence[Entry], run: Run) -> None:
         self._run = run
         applying = {impl: [entry for entry in entries if entry.applies_to(run, impl)] for impl in run.impls}
-        self._entries = {impl: [seeds.on_listed_cases(entry, run) for entry in own] for impl, own in applying.items()}
-        self._by_chance = {impl: seeds.on_other_cases(own, run) for impl, own in applying.items()}
+        self._entries = {
+            impl: [seeds.on_listed_cases(entry, run) for entry in listed] for impl, listed in applying.items()
+        }
+        self._by_chance = {impl: seeds.on_other_cases(listed, run) for impl, listed in applying.items()}
         self._passed: Counter[Key] = Counter()
         self._failed: set[Key] = set()
         self._seen: defaultdict[str, set[str]] = defaultdict(set)
@@ -105,11 +106,11 @@ class Matcher:
 
     def loose(self) -> list[LooseEntry]:
         """Return the files whose entries list failures without naming their causes, and what should replace those."""
-        found = []
+        records = []
         for (impl, file), tight in sorted(self._loose.items()):
             replacement = "\n".join(map(as_toml, deriving.merged(tight)))
-            found.append(LooseEntry(impl=impl, file=file, count=len(tight), replacement=replacement))
-        return found
+            records.append(LooseEntry(impl=impl, file=file, count=len(tight), replacement=replacement))
+        return records
 
 
 def difference(result: Result, entries: Sequence[Entry]) -> str:
@@ -121,7 +122,7 @@ def difference(result: Result, entries: Sequence[Entry]) -> str:
         if all(differences):
             return differences[0]
     explaining = [entry for entry in entries if entry.explains(result)]
-    for cause in causes_of(result):
+    for cause in result.causes:
         if not any(entry.covers(cause) for entry in explaining):
             return f"it also has the cause `{cause.kind}`" + (f" on {cause.placement}" if cause.placement else "")
     return ""
