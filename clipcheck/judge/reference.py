@@ -58,7 +58,8 @@ class TensorComparison:
         stretch = np.maximum(tolerance.norm_rtol, 2 * differences.angle)
         is_stretched = shows_direction & (differences.angle < WIDEST) & (np.abs(differences.norm_ratio - 1) > stretch)
         is_stretched &= (differences.angle > 0) | (differences.distance > tolerance.atol)
-        allowed = np.where(is_stretched & (differences.distance <= allowed), stretch * norm, allowed)
+        is_stretched &= differences.distance <= allowed
+        allowed[is_stretched] = stretch[is_stretched] * norm[is_stretched]
         has_vanished = shows_direction & (differences.norm_ratio == 0)
         return np.where(has_vanished, np.minimum(allowed, tolerance.zero_atol), allowed)
 
