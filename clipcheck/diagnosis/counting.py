@@ -8,7 +8,7 @@ import dataclasses
 import itertools
 import math
 import re
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -19,7 +19,7 @@ from clipcheck.core.param_layout import ParamLayout, Role
 from clipcheck.core.verdict import CheckName
 from clipcheck.diagnosis import fitting
 from clipcheck.diagnosis.fields import located
-from clipcheck.diagnosis.fitting import Fit
+from clipcheck.diagnosis.fitting import CountFit
 from clipcheck.diagnosis.judged_call import JudgedCall
 
 _MOST_PARAMETERS = 16
@@ -43,14 +43,18 @@ class Counted(NamedTuple):
         return self.causes[0].kind is not CauseKind.UNEXPLAINED
 
 
-class _Group(NamedTuple):
-    params: Sequence[ParamLayout]
-    fit: Fit
+Fitted = tuple[Sequence[ParamLayout], CountFit]
+"""Parameters that are counted alike, and how."""
+
+
+def name_pattern(name: str) -> str:
+    """Return a parameter's name without its numbers, which its counterparts in other layers share."""
+    return re.sub(r"\d+", "*", name)
 
 
 def finer_classes(params: Sequence[ParamLayout]) -> Iterator[dict[str, str]]:
     """Yield ways to class parameters: by their names without numbers and then, if they are few, one by one."""
-    classes = {param.name: re.sub(r"\d+", "*", param.name) for param in params}
+    classes = {param.name: name_pattern(param.name) for param in params}
     if len({(classes[param.name], param.sizes.tobytes()) for param in params}) <= _MOST_CLASSES:
         yield classes
     if len(set(classes.values())) < len(params) <= _MOST_PARAMETERS:
@@ -64,16 +68,11 @@ def explain(call: JudgedCall, classes: Mapping[str, str] | None = None) -> Count
     measured = [(params, fitting.measure(call, params)) for params in _grouped(call.params, classes)]
     if unfitted := tuple(params[0].name for params, fit in measured if fit is None):
         return Counted([dataclasses.replace(_unexplained(call, "unfitted"), parameters=unfitted)])
-    groups = [_Group(params, fit) for params, fit in measured if fit is not None]
-    faults: dict[Cause, list[ParamLayout]] = {}
-    for group in groups:
-        if fault := interpret(group.fit, group.params[0], call.expected.p):
-            faults.setdefault(fault, []).extend(group.params)
-    if not faults:
-        is_blurred = any(group.fit.tolerance == fitting.LOOSE for group in groups)
+    groups = [(params, fit) for params, fit in measured if fit is not None]
+    causes = miscounts(call.cause(CauseKind.UNEXPLAINED, CheckName.NORM), groups, call.params, call.expected.p)
+    if not causes:
+        is_blurred = any(fit.tolerance == fitting.LOOSE for _, fit in groups)
         return Counted([_unexplained(call, "once")], is_all_once=True, is_blurred=is_blurred)
-    seen = call.cause(CauseKind.UNEXPLAINED, CheckName.NORM)
-    causes = [cause for fault, own in faults.items() for cause in by_placement(seen, fault, own, call.params)]
     if _predicts(call, groups):
         return Counted(causes)
     # A wrong reduce op mixes the groups, so that their separate fits cannot predict the total.
@@ -95,6 +94,15 @@ def _unexplained(call: JudgedCall, result: Literal["unprobed", "once", "unfitted
     return call.cause(CauseKind.UNEXPLAINED, CheckName.NORM, NotCounting(call.quote(CheckName.NORM).message, result))
 
 
+def miscounts(seen: Cause, groups: Iterable[Fitted], all_params: Sequence[ParamLayout], p: float) -> list[Cause]:
+    """Return the causes that the fits show. Groups with the same fault share theirs."""
+    faults: dict[Cause, list[ParamLayout]] = {}
+    for params, fit in groups:
+        if fault := interpret(fit, params[0], p):
+            faults.setdefault(fault, []).extend(params)
+    return [cause for fault, params in faults.items() for cause in by_placement(seen, fault, params, all_params)]
+
+
 def by_placement(
     seen: Cause, fault: Cause, params: Sequence[ParamLayout], all_params: Sequence[ParamLayout]
 ) -> list[Cause]:
@@ -109,21 +117,21 @@ def by_placement(
     names: dict[str, list[str]] = {}
     for param in params:
         names.setdefault("" if is_every_parameter else str(param.placement), []).append(param.name)
-    return [located(dataclasses.replace(cause, parameters=tuple(own)), all_params) for own in names.values()]
+    return [located(dataclasses.replace(cause, parameters=tuple(alike)), all_params) for alike in names.values()]
 
 
 def _fault(kind: CauseKind, axes: Sequence[str] = (), count: float | None = None, how: Counting | None = None) -> Cause:
     return Cause(kind, axes=tuple(axes), factor=count, evidence=how or Counting())
 
 
-def interpret(fit: Fit, param: ParamLayout, p: float) -> Cause | None:
+def interpret(fit: CountFit, param: ParamLayout, p: float) -> Cause | None:
     """Return what is wrong with a fit, as a cause that names no parameter."""
     if fit.factor == 0:
         return _fault(CauseKind.LEFT_OUT, count=0.0)
     if not fit.summed:
         partial = [axis for axis, role in param.roles.items() if role is Role.PARTIAL]
         return _fault(CauseKind.PARTIAL_NOT_SUMMED, partial)
-    done = {axis: each for (axis, size), each in zip(param.grid, fit.operations, strict=True) if size > 1}
+    done = {axis: operation for (axis, size), operation in zip(param.grid, fit.operations, strict=True) if size > 1}
     return _over_shards(done, param, p) or _wrong_count(done, fit, param, p)
 
 
@@ -141,7 +149,7 @@ def _over_shards(done: Mapping[str, Operation], param: ParamLayout, p: float) ->
     )
 
 
-def _wrong_count(done: Mapping[str, Operation], fit: Fit, param: ParamLayout, p: float) -> Cause | None:
+def _wrong_count(done: Mapping[str, Operation], fit: CountFit, param: ParamLayout, p: float) -> Cause | None:
     """Return the fault in how copies are counted, or in the factor."""
     sizes = {axis: size for axis, size in param.grid if axis in done}
     copies, count = {}, fit.factor
@@ -158,13 +166,12 @@ def _wrong_count(done: Mapping[str, Operation], fit: Fit, param: ParamLayout, p:
             return _fault(CauseKind.REDUCE_OP, [axis], how=Counting(done[axis], "copies"))
     # Once Partial terms are added the copies are equal, so a further sum over them shows only as a factor.
     all_copies = copies | {axis: sizes[axis] for axis in done if param.roles[axis] is Role.PARTIAL}
-    if matches := _matching_axes(copies, count, tolerance) or _matching_axes(all_copies, count, tolerance):
+    if matches := matching_axes(copies, count, tolerance) or matching_axes(all_copies, count, tolerance):
         is_tied = [param.roles[axis] for axis in matches[0]] == [Role.TIED]
         how = Counting(over="tied-stages" if is_tied else "copies", matches=matches)
-        return _fault(
-            CauseKind.OVER_COUNTED, matches[0], float(math.prod(map(all_copies.__getitem__, matches[0]))), how
-        )
-    if matches := _matching_axes(sizes, 1 / count, tolerance):
+        times = math.prod(all_copies[axis] for axis in matches[0])
+        return _fault(CauseKind.OVER_COUNTED, matches[0], float(times), how)
+    if matches := matching_axes(sizes, 1 / count, tolerance):
         # A mean is the likeliest way to divide.
         matches = tuple(axes for axes in matches if all(done[axis] == "sum" for axis in axes)) or matches
         share = 1 / math.prod(sizes[axis] for axis in matches[0])
@@ -172,12 +179,13 @@ def _wrong_count(done: Mapping[str, Operation], fit: Fit, param: ParamLayout, p:
     return _fault(CauseKind.MISCOUNTED, count=float(f"{count:.6g}"))
 
 
-def _matching_axes(sizes: Mapping[str, int], product: float, tolerance: float) -> tuple[tuple[str, ...], ...]:
+def matching_axes(sizes: Mapping[str, int], product: float, tolerance: float) -> tuple[tuple[str, ...], ...]:
+    """Return each set of axes whose sizes have that product, the smallest sets first."""
     subsets = (axes for n in range(1, len(sizes) + 1) for axes in itertools.combinations(sizes, n))
     return tuple(s for s in subsets if math.isclose(math.prod(sizes[axis] for axis in s), product, rel_tol=tolerance))
 
 
-def _predicts(call: JudgedCall, groups: Sequence[_Group]) -> bool:
+def _predicts(call: JudgedCall, groups: Sequence[Fitted]) -> bool:
     """Return whether the fits give the norms of the failing call, and not the right one."""
     expected, p = call.expected, call.expected.p
     shares = [
@@ -185,8 +193,8 @@ def _predicts(call: JudgedCall, groups: Sequence[_Group]) -> bool:
         for params, fit in groups
         for param in params
     ]
-    predicted = np.max(shares, axis=0) if math.isinf(p) else np.sum(shares, axis=0) ** (1 / p)
-    tolerance = 2 * expected.bounds.norm + max(group.fit.tolerance for group in groups)
+    predicted = fitting.root(fitting.joined(shares, p), p)
+    tolerance = 2 * expected.bounds.norm + max(fit.tolerance for _, fit in groups)
     if np.allclose(predicted, expected.norm, rtol=expected.bounds.norm, atol=0):
         return False
     return bool(np.allclose(predicted, np.array(call.norms, dtype=float), rtol=tolerance, atol=0))

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from clipcheck.core.evidence import Operation
 from clipcheck.core.param_layout import ParamLayout, Role
@@ -20,7 +21,7 @@ TIGHT, LOOSE = 2e-6, 2e-2
 """The relative tolerances of a fit, for a norm that is held in 32 and in 16 bits."""
 
 
-class Fit(NamedTuple):
+class CountFit(NamedTuple):
     """How each rank's own power becomes the one that it reports."""
 
     operations: tuple[Operation, ...]
@@ -32,7 +33,7 @@ class Fit(NamedTuple):
 
     def apply(self, param: ParamLayout, powers: np.ndarray, p: float) -> np.ndarray:
         """Return the power that each rank reports, given each rank's own."""
-        return self.factor * _predict(param, [[each] for each in self.operations], powers[None], p)[0, 0]
+        return self.factor * _predict(param, [[operation] for operation in self.operations], powers[None], p)[0, 0]
 
 
 def right_operation(p: float) -> Operation:
@@ -40,7 +41,17 @@ def right_operation(p: float) -> Operation:
     return "max" if math.isinf(p) else "sum"
 
 
-def measure(call: JudgedCall, params: Sequence[ParamLayout]) -> Fit | None:
+def joined(powers: ArrayLike, p: float) -> np.ndarray:
+    """Return the power of several shares together. The first dim counts the shares."""
+    return np.max(powers, axis=0) if math.isinf(p) else np.sum(powers, axis=0)
+
+
+def root(powers: np.ndarray, p: float) -> np.ndarray:
+    """Return the norms that powers give."""
+    return powers if math.isinf(p) else powers ** (1 / p)
+
+
+def measure(call: JudgedCall, params: Sequence[ParamLayout]) -> CountFit | None:
     """Probe parameters that should be treated alike, and return the fit. The first on each stage takes part."""
     model, p = params[0], call.expected.p
     chosen, held = [], np.zeros(model.sizes.size, dtype=bool)
@@ -51,18 +62,18 @@ def measure(call: JudgedCall, params: Sequence[ParamLayout]) -> Fit | None:
     # Sizes rise with the rank in one probe, and fall in the other.
     rising = (1.1 + np.sqrt(np.arange(held.size) * 1.7)).astype(np.float32).astype(float)
     inputs = np.where(held, [rising, rising[::-1] ** 2 / 4 * _signs(model)], 0.0)
-    probes = [[Spike(each.name, 0, np.where(each.sizes > 0, values, 0.0)) for each in chosen] for values in inputs]
+    probes = [[Spike(param.name, 0, np.where(param.sizes > 0, values, 0.0)) for param in chosen] for values in inputs]
     return _fit(model, inputs, np.concatenate(call.probe(probes)), p)
 
 
-def _fit(param: ParamLayout, inputs: np.ndarray, reported: np.ndarray, p: float) -> Fit | None:
+def _fit(param: ParamLayout, inputs: np.ndarray, reported: np.ndarray, p: float) -> CountFit | None:
     """Try all combinations at once, and take the one nearest to right code, so that a tie never accuses."""
     exponent = 1 if math.isinf(p) else p
     seen = np.abs(reported) ** exponent
     if not np.isfinite(seen).all():
         return None
     choices = operation_choices(param, p)
-    indices = np.array(list(itertools.product(*(range(len(each)) for each in choices))), dtype=int)
+    indices = np.array(list(itertools.product(*(range(len(options)) for options in choices))), dtype=int)
     order = np.argsort(np.count_nonzero(indices, axis=1), kind="stable")
     terms = {True: _add_terms(param, inputs)}
     if Role.PARTIAL in param.roles.values():
@@ -74,8 +85,8 @@ def _fit(param: ParamLayout, inputs: np.ndarray, reported: np.ndarray, p: float)
         fits = (np.abs(factors[:, None] * predicted - seen) <= 1e-30 + tolerance * exponent * seen).all(1)
         if fits.any():
             best = order[np.argmax(fits[order])]
-            operations = tuple(each[index] for each, index in zip(choices, indices[best], strict=True))
-            return Fit(operations, summed, float(factors[best]), tolerance)
+            operations = tuple(options[index] for options, index in zip(choices, indices[best], strict=True))
+            return CountFit(operations, summed, float(factors[best]), tolerance)
     return None
 
 
@@ -100,7 +111,7 @@ def _predict(param: ParamLayout, choices: Sequence[Sequence[Operation]], powers:
     """From powers by probe and rank, return the reported ones by combination of operations, probe and rank."""
     grid = powers[:, param.ranks][None]
     for axis in reversed(range(len(choices))):
-        reduced = [np.broadcast_to(_reduce(each, grid, axis + 2, p), grid.shape) for each in choices[axis]]
+        reduced = [np.broadcast_to(_reduce(operation, grid, axis + 2, p), grid.shape) for operation in choices[axis]]
         grid = np.concatenate(reduced)
     reported = np.empty((len(grid), *powers.shape))
     reported[:, :, param.ranks] = grid

@@ -37,10 +37,10 @@ class _Answers(NamedTuple):
 def explain(call: JudgedCall) -> Cause | None:
     """Return the fault in the formula, if there is one that accounts for the failing call."""
     answers = _measure(call)
-    found = _interpret(answers, call.expected.p) if answers else None
-    if found is None:
+    fault = _interpret(answers, call.expected.p) if answers else None
+    if fault is None:
         return None
-    kind, evidence = found
+    kind, evidence = fault
     match kind, evidence:
         case CauseKind.CONSTANT, ev.Constant(value) if any(norm != value for norm in call.norms):
             return None

@@ -8,7 +8,6 @@ import dataclasses
 import functools
 import itertools
 import math
-import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
@@ -19,7 +18,7 @@ from clipcheck.core.causes import Cause, CauseKind
 from clipcheck.core.evidence import Counting, Operation, WrongFormula
 from clipcheck.core.param_layout import ParamLayout, Role
 from clipcheck.diagnosis import counting, fitting
-from clipcheck.diagnosis.fitting import Fit
+from clipcheck.diagnosis.fitting import CountFit
 
 _MOST_GROUPS_FOR_PAIRS = 12
 _MOST_CLASSES = 12
@@ -35,7 +34,7 @@ class SeenCall(NamedTuple):
     norms: np.ndarray
 
 
-class _Group:
+class _AlikeGroup:
     """Parameters that right code treats alike."""
 
     def __init__(
@@ -45,38 +44,38 @@ class _Group:
         self.model = self.params[0]
         self.choices = fitting.operation_choices(self.model, p)
         share = 1.0 if math.isinf(p) else 1 / len(self.model.stages)  # a tied weight counts once in all
-        self.right = Fit(tuple(each[0] for each in self.choices), True, share, fitting.TIGHT)
-        join = np.max if math.isinf(p) else np.sum
+        self.right = CountFit(tuple(options[0] for options in self.choices), True, share, fitting.TIGHT)
         self._powers = {
-            True: [join(call.powers[self.numbers], axis=0) for call in calls],
-            False: [join(call.term_powers[self.numbers], axis=0) for call in calls],
+            True: [fitting.joined(call.powers[self.numbers], p) for call in calls],
+            False: [fitting.joined(call.term_powers[self.numbers], p) for call in calls],
         }
-        self._predictions: dict[Fit, np.ndarray] = {}
+        self._predictions: dict[CountFit, np.ndarray] = {}
 
-    def predict(self, fit: Fit) -> np.ndarray:
+    def predict(self, fit: CountFit) -> np.ndarray:
         """Return its share of the power, by call and rank."""
         if fit not in self._predictions:
-            self._predictions[fit] = np.array([fit.apply(self.model, own, self._p) for own in self._powers[fit.summed]])
+            by_call = [fit.apply(self.model, powers, self._p) for powers in self._powers[fit.summed]]
+            self._predictions[fit] = np.array(by_call)
         return self._predictions[fit]
 
-    def change(self, fit: Fit) -> np.ndarray:
+    def change(self, fit: CountFit) -> np.ndarray:
         """Return what a fit adds to its right share."""
         return self.predict(fit) - self.predict(self.right)
 
-    def doing(self, operation: Operation, axes: Iterable[str]) -> Fit:
+    def doing(self, operation: Operation, axes: Iterable[str]) -> CountFit:
         """Return the right fit, but for one operation along some axes."""
         pairs = zip(self.model.axes, self.right.operations, strict=True)
         fit = self.right._replace(operations=tuple(operation if axis in axes else right for axis, right in pairs))
         return fit._replace(factor=1.0) if "norms" in fit.operations else fit
 
-    def usual_faults(self) -> list[Fit]:
+    def usual_faults(self) -> list[CountFit]:
         """Return the fits that reduce over too few or too many axes, leave the group out, or ignore a tie."""
         both: list[list[Operation]] = [["none", fitting.right_operation(self._p)] for _ in self.choices]
-        fits = [self.right._replace(operations=each) for each in itertools.product(*both)]
+        fits = [self.right._replace(operations=operations) for operations in itertools.product(*both)]
         fits += [self.doing("first", [axis]) for axis, size in self.model.grid if size > 1]
         return self._wrong([*fits, self.right._replace(factor=0.0), self.right._replace(factor=1.0)])
 
-    def faults(self) -> list[Fit]:
+    def faults(self) -> list[CountFit]:
         """Return those, and the fits with another operation or factor along one axis."""
         fits = self.usual_faults()
         for (axis, size), choices in zip(self.model.grid, self.choices, strict=True):
@@ -86,15 +85,15 @@ class _Group:
                 fits.append(self.doing(fitting.right_operation(self._p), [axis])._replace(summed=False))
         return self._wrong(fits)
 
-    def fault(self, fit: Fit) -> Cause | None:
+    def fault(self, fit: CountFit) -> Cause | None:
         """Return what is wrong with a fit."""
         return counting.interpret(fit, self.model, self._p)
 
-    def _wrong(self, fits: Iterable[Fit]) -> list[Fit]:
+    def _wrong(self, fits: Iterable[CountFit]) -> list[CountFit]:
         return [fit for fit in dict.fromkeys(fits) if self.fault(fit)]
 
 
-_Hypothesis = dict[_Group, Fit]
+_Hypothesis = dict[_AlikeGroup, CountFit]
 """The groups that it leaves out are counted rightly."""
 
 
@@ -110,38 +109,44 @@ def infer_counting(
     classes: dict[Hashable, list[int]] = {}
     for number, param in enumerate(params):
         classes.setdefault(param.group, []).append(number)
-    groups = [_Group(numbers, params, calls, p) for numbers in classes.values()]
+    groups = [_AlikeGroup(numbers, params, calls, p) for numbers in classes.values()]
     norms = np.array([call.norms for call in calls])
     is_known = np.isfinite(norms)
 
     def fits(powers: np.ndarray, within: float) -> np.ndarray:
-        ratios = (powers if math.isinf(p) else powers ** (1 / p))[..., is_known] / norms[is_known]
+        ratios = fitting.root(powers, p)[..., is_known] / norms[is_known]
         return np.abs(ratios / (ratios.mean(-1, keepdims=True) if is_scale_free else 1) - 1).max(-1) <= within
 
     def predict(hypothesis: _Hypothesis) -> np.ndarray:
-        shares = [group.predict(hypothesis.get(group, group.right)) for group in groups]
-        return np.max(shares, axis=0) if math.isinf(p) else np.sum(shares, axis=0)
+        return fitting.joined([group.predict(hypothesis.get(group, group.right)) for group in groups], p)
+
+    def agreed(hypotheses: Sequence[_Hypothesis]) -> list[Cause]:
+        candidates = []
+        for hypothesis in hypotheses:
+            fitted = [(group.params, fit) for group, fit in hypothesis.items()]
+            candidates.append(counting.miscounts(seen, fitted, params, p))
+        return _agreed(candidates, is_scale_free)
 
     if not groups or not is_known.any() or fits(predict({}), tolerance / 2):
         return []
     levels: list[Callable[[], Iterator[_Hypothesis]]] = [lambda: _one_mistake(groups, p), lambda: _two_mistakes(groups)]
     for within, level in itertools.product((tolerance / 16, tolerance), levels):
-        if found := [each for each in level() if fits(predict(each), within)]:
-            return _agreed([_causes(seen, each, params) for each in found], is_scale_free)
+        if matching := [hypothesis for hypothesis in level() if fits(predict(hypothesis), within)]:
+            return agreed(matching)
     if is_scale_free or math.isinf(p):
         return []
     right = predict({})
-    narrowed = functools.partial(_Group, params=params, calls=calls, p=p)
-    found = list(_some_of_a_group(groups, narrowed, lambda change: fits(right + change, tolerance / 4)))
-    if not found:  # layers flag their matrices and their biases in different places
+    narrowed = functools.partial(_AlikeGroup, params=params, calls=calls, p=p)
+    matching = list(_some_of_a_group(groups, narrowed, lambda change: fits(right + change, tolerance / 4)))
+    if not matching:  # layers flag their matrices and their biases in different places
         kept = ([number for number in group.numbers if len(params[number].shape) > 1] for group in groups)
-        for each in _one_mistake([narrowed(numbers) for numbers in kept if numbers], p):
-            if fits(right + sum(group.change(fit) for group, fit in each.items()), tolerance / 4):
-                found.append(each)
-    return _agreed([_causes(seen, each, params) for each in found], is_scale_free)
+        for hypothesis in _one_mistake([narrowed(numbers) for numbers in kept if numbers], p):
+            if fits(right + sum(group.change(fit) for group, fit in hypothesis.items()), tolerance / 4):
+                matching.append(hypothesis)
+    return agreed(matching)
 
 
-def _one_mistake(groups: Sequence[_Group], p: float) -> Iterator[_Hypothesis]:
+def _one_mistake(groups: Sequence[_AlikeGroup], p: float) -> Iterator[_Hypothesis]:
     """Yield one wrong reduction of all the parameters, and one fault in one group or in all that can have it."""
     sizes = {axis: size for group in groups for axis, size in group.model.grid}
     operations = dict.fromkeys(operation for group in groups for choices in group.choices for operation in choices)
@@ -159,18 +164,10 @@ def _one_mistake(groups: Sequence[_Group], p: float) -> Iterator[_Hypothesis]:
     yield from alike.values()
 
 
-def _two_mistakes(groups: Sequence[_Group]) -> Iterator[_Hypothesis]:
+def _two_mistakes(groups: Sequence[_AlikeGroup]) -> Iterator[_Hypothesis]:
     for one, other in itertools.combinations(groups if len(groups) <= _MOST_GROUPS_FOR_PAIRS else (), 2):
         for first, second in itertools.product(one.usual_faults(), other.usual_faults()):
             yield {one: first, other: second}
-
-
-def _causes(seen: Cause, hypothesis: _Hypothesis, params: Sequence[ParamLayout]) -> list[Cause]:
-    faults: dict[Cause, list[ParamLayout]] = {}
-    for group, fit in hypothesis.items():
-        if fault := group.fault(fit):
-            faults.setdefault(fault, []).extend(group.params)
-    return [cause for fault, own in faults.items() for cause in counting.by_placement(seen, fault, own, params)]
 
 
 def _agreed(candidates: Sequence[list[Cause]], is_scale_free: bool) -> list[Cause]:
@@ -179,10 +176,10 @@ def _agreed(candidates: Sequence[list[Cause]], is_scale_free: bool) -> list[Caus
     Without a scale, counting every copy twice looks like counting each once, so the fewest causes are taken.
     """
     if is_scale_free:
-        candidates = [each for each in candidates if len(each) == min(map(len, candidates))]
-    if len({tuple((cause.kind, cause.parameters, cause.factor) for cause in each) for each in candidates}) > 1:
+        candidates = [causes for causes in candidates if len(causes) == min(map(len, candidates))]
+    if len({tuple((cause.kind, cause.parameters, cause.factor) for cause in causes) for causes in candidates}) > 1:
         return []
-    found = []
+    agreed = []
     for same in zip(*candidates, strict=True):
         first = same[0]
         assert isinstance(first.evidence, Counting)
@@ -190,12 +187,14 @@ def _agreed(candidates: Sequence[list[Cause]], is_scale_free: bool) -> list[Caus
         if not matches and len({(cause.axes, cause.evidence) for cause in same}) > 1:
             return []
         evidence = dataclasses.replace(first.evidence, matches=tuple(dict.fromkeys(matches)))
-        found.append(dataclasses.replace(first, evidence=evidence))
-    return found
+        agreed.append(dataclasses.replace(first, evidence=evidence))
+    return agreed
 
 
 def _some_of_a_group(
-    groups: Sequence[_Group], narrowed: Callable[[Sequence[int]], _Group], fits: Callable[[np.ndarray], np.ndarray]
+    groups: Sequence[_AlikeGroup],
+    narrowed: Callable[[Sequence[int]], _AlikeGroup],
+    fits: Callable[[np.ndarray], np.ndarray],
 ) -> Iterator[_Hypothesis]:
     """Yield the usual faults that fit if only one parameter or layer of a group has them, or some named alike.
 
@@ -205,24 +204,23 @@ def _some_of_a_group(
         classes: dict[str, list[int]] = {}
         layers: dict[str, list[int]] = {}
         for number, param in zip(group.numbers, group.params, strict=True):
-            classes.setdefault(re.sub(r"\d+", "*", param.name), []).append(number)
+            classes.setdefault(counting.name_pattern(param.name), []).append(number)
             layers.setdefault(param.name.rpartition(".")[0], []).append(number)
         singles = [narrowed([number]) for number in group.numbers]
         singles += [narrowed(numbers) for numbers in layers.values() if len(numbers) > 1]
         named = [narrowed(numbers) for numbers in classes.values()]
         for fit in group.usual_faults():
-            yield from ({each: fit} for each in singles if fits(each.change(fit)))
+            yield from ({part: fit} for part in singles if fits(part.change(fit)))
             total = np.abs(group.change(fit)).max()
-            telling = [each for each in named if np.abs(each.change(fit)).max() > _NEGLIGIBLE * total]
+            telling = [part for part in named if np.abs(part.change(fit)).max() > _NEGLIGIBLE * total]
             if not telling:
                 continue
             chosen = np.eye(len(telling), dtype=int)
-            if (
-                len(telling) <= _MOST_CLASSES and len(group.change(fit)) > 1
-            ):  # in a single call, some would fit by chance
+            # In a single call, some combination would fit by chance.
+            if len(telling) <= _MOST_CLASSES and len(group.change(fit)) > 1:
                 chosen = np.array(list(itertools.product((0, 1), repeat=len(telling))))
-            for row in chosen[fits(np.tensordot(chosen, [each.change(fit) for each in telling], 1))]:
-                yield {narrowed(sorted(n for each in itertools.compress(telling, row) for n in each.numbers)): fit}
+            for row in chosen[fits(np.tensordot(chosen, [part.change(fit) for part in telling], 1))]:
+                yield {narrowed(sorted(n for part in itertools.compress(telling, row) for n in part.numbers)): fit}
 
 
 def infer_formula(seen: Cause, norms: Sequence[float], returned: float, p: float, tolerance: float) -> list[Cause]:
@@ -235,10 +233,10 @@ def infer_formula(seen: Cause, norms: Sequence[float], returned: float, p: float
         "max": max(norms),
         "L2 norm": math.hypot(*norms),
     }
-    found = [name for name, value in formulas.items() if math.isclose(value, returned, rel_tol=tolerance)]
-    if len(found) != 1 or math.isclose(right, returned, rel_tol=tolerance):
+    matching = [name for name, value in formulas.items() if math.isclose(value, returned, rel_tol=tolerance)]
+    if len(matching) != 1 or math.isclose(right, returned, rel_tol=tolerance):
         return []
-    evidence = WrongFormula(found[0], returned, right)
+    evidence = WrongFormula(matching[0], returned, right)
     return [dataclasses.replace(seen, kind=CauseKind.EXPONENT, factor=returned / right, evidence=evidence)]
 
 

@@ -54,7 +54,9 @@ class JudgedCall:
     def probe(self, probes: Sequence[Sequence[Spike]]) -> list[np.ndarray]:
         """Return each rank's norm for each probe. Raises `ProbeFailed`."""
         assert self._prober is not None
-        key = tuple(tuple((each.param, each.element, each.values.tobytes()) for each in spikes) for spikes in probes)
+        key = tuple(
+            tuple((spike.param, spike.element, spike.values.tobytes()) for spike in spikes) for spikes in probes
+        )
         if key not in self._answers:
             try:
                 self._answers[key] = self._prober.probe(probes)
@@ -77,7 +79,7 @@ class JudgedCall:
 
     def is_cured_by(self, trigger: Trigger, check: CheckName) -> bool:
         """Return whether the check passes once the trigger is made ordinary. Raises `ProbeFailed`."""
-        return any(each.trigger is trigger and check not in self.run(each).failed for each in self.variants)
+        return any(variant.trigger is trigger and check not in self.run(variant).failed for variant in self.variants)
 
     def quote(self, check: CheckName) -> Quoted:
         """Return a check's message as evidence."""
@@ -92,7 +94,7 @@ class JudgedCall:
         elif check in (CheckName.GRADS, CheckName.COEFFICIENT):
             wrong = self.verdict.wrong
             parameters = tuple(wrong)
-            factors = [ratio(each, self.expected.coefficient) for name in wrong for each in wrong[name].values()]
+            factors = [ratio(factor, self.expected.coefficient) for name in wrong for factor in wrong[name].values()]
         return Cause(
             kind,
             parameters,

@@ -55,7 +55,7 @@ def _with_the_l2_norm(call: JudgedCall) -> list[Cause]:
 def _terms_not_joined(call: JudgedCall, counted: counting.Counted) -> Cause | None:
     """Probes use Partial(sum), and so cannot predict the value for another reduce op. What they show still holds."""
     shown = counted.causes[0].related
-    has_other_op = any(each.trigger in (Trigger.PARTIAL_AVG, Trigger.PARTIAL_EXTREME) for each in call.variants)
+    has_other_op = any(variant.trigger in (Trigger.PARTIAL_AVG, Trigger.PARTIAL_EXTREME) for variant in call.variants)
     return shown if has_other_op and shown and shown.kind is CauseKind.PARTIAL_NOT_SUMMED else None
 
 
@@ -70,7 +70,7 @@ def _with_rank_order(call: JudgedCall, causes: list[Cause]) -> list[Cause]:
 def _counted_otherwise(call: JudgedCall, triggered: Cause) -> list[Cause]:
     """A clip may count wrongly only on the path that one kind of input takes, such as that for bf16."""
     assert isinstance(triggered.evidence, OnlyWith)
-    keeping = next(each.keeping for each in call.variants if each.trigger is triggered.evidence.trigger)
+    keeping = next(variant.keeping for variant in call.variants if variant.trigger is triggered.evidence.trigger)
     if keeping is None or triggered.kind is CauseKind.OVERFLOW:
         return []
     kept = JudgedCall(call.observation, call.verdict, keeping)

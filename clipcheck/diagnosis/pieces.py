@@ -12,6 +12,7 @@ from clipcheck.core import reference
 from clipcheck.core.causes import Cause, CauseKind
 from clipcheck.core.floats import FORMATS
 from clipcheck.core.training import ReferenceRun
+from clipcheck.diagnosis.counting import matching_axes
 from clipcheck.diagnosis.step_setup import joined, tolerance_of
 from clipcheck.judge.tensors import Compared, with_expected
 from clipcheck.judge.training import JudgedStep
@@ -34,7 +35,9 @@ def diagnose_pieces(run: ReferenceRun, step: JudgedStep, groups: int) -> Cause |
     if len(factors) < 2:
         return None
     labels = [_labels(pair, factors, noise) for pair in pairs]
-    norms = [_norm_of_piece(run, step.number, pairs, [own == n for own in labels]) for n in range(len(factors))]
+    norms = [
+        _norm_of_piece(run, step.number, pairs, [of_shard == n for of_shard in labels]) for n in range(len(factors))
+    ]
     arguments = run.arguments
     is_unscaled = [math.isclose(factor, 1, rel_tol=_NORMS_MATCH / 10) for factor in factors]
     by_own_norm = all(
@@ -44,7 +47,7 @@ def diagnose_pieces(run: ReferenceRun, step: JudgedStep, groups: int) -> Cause |
     )
     of_params = _one_label_each([shard.param for shard, _ in pairs], labels)
     of_ranks = _one_label_each([shard.ranks[0] for shard, _ in pairs], labels)
-    in_order = list(dict.fromkeys(int(label) for own in labels for label in own))
+    in_order = list(dict.fromkeys(int(label) for of_shard in labels for label in of_shard))
     # Slices of a flat buffer can end where parameters do. Then only their number says that they are the ranks'.
     experts = {param.name for param in step.observation.params if param.expert}
     parts_experts = len({(name in experts, label) for name, label in of_params.items()}) == 2 and bool(experts)
@@ -55,7 +58,7 @@ def diagnose_pieces(run: ReferenceRun, step: JudgedStep, groups: int) -> Cause |
         evidence = ev.ClippedApart("ranks", tuple(norms[label] for label in in_order), exact.norm)
         return Cause(CauseKind.NEVER_REDUCED, axes=axes, evidence=evidence)
     wrong = {n for n, factor in enumerate(factors) if not math.isclose(factor, exact.coefficient, rel_tol=_NORMS_MATCH)}
-    held = [shard for (shard, _), own in zip(pairs, labels, strict=True) if wrong.intersection(own)]
+    held = [shard for (shard, _), of_shard in zip(pairs, labels, strict=True) if wrong.intersection(of_shard)]
     if by_own_norm:
         left = tuple(name for name, label in of_params.items() if is_unscaled[label])
         scaled = [label for label in of_params.values() if not is_unscaled[label]]
@@ -101,15 +104,19 @@ def _norm_of_piece(run: ReferenceRun, number: int, pairs: Sequence[Compared], me
     """Return the norm of some elements of the right gradients. One that several ranks hold is counted once."""
     gradients = run.exact[number].gradients
     masks = {name: np.zeros(values.shape, bool) for name, values in gradients.items()}
-    for (shard, _), own in zip(pairs, members, strict=True):
-        shard.within(masks[shard.param])[...] |= own.reshape(shard.part.shape)
+    for (shard, _), is_member in zip(pairs, members, strict=True):
+        shard.within(masks[shard.param])[...] |= is_member.reshape(shard.part.shape)
     return reference.norm(np.concatenate([gradients[name][mask] for name, mask in masks.items()]), run.arguments.p)
 
 
 def _one_label_each(owners: Sequence[Owner], labels: Sequence[np.ndarray]) -> dict[Owner, int]:
     """Return the label of each parameter or rank. It is empty if one of them has several."""
-    found = {(owner, int(label)): None for owner, own in zip(owners, labels, strict=True) for label in np.unique(own)}
-    return dict(iter(found)) if len(found) == len(set(owners)) else {}
+    label_of: dict[Owner, int] = {}
+    for owner, of_shard in zip(owners, labels, strict=True):
+        for label in np.unique(of_shard).tolist():
+            if label_of.setdefault(owner, label) != label:
+                return {}
+    return label_of
 
 
 def _axes_apart(step: JudgedStep, of_ranks: dict[int, int]) -> tuple[str, ...]:
@@ -122,7 +129,6 @@ def _axes_apart(step: JudgedStep, of_ranks: dict[int, int]) -> tuple[str, ...]:
 
 def _axes_of_size(step: JudgedStep, count: int) -> tuple[str, ...]:
     """Return the axes that have this many ranks between them, or none if that leaves a choice."""
-    grid = [(axis, size) for axis, size in step.observation.params[0].grid if size > 1]
-    subsets = (subset for n in range(1, len(grid) + 1) for subset in itertools.combinations(grid, n))
-    matches = [subset for subset in subsets if math.prod(size for _, size in subset) == count]
-    return tuple(axis for axis, _ in matches[0]) if len(matches) == 1 else ()
+    sizes = {axis: size for axis, size in step.observation.params[0].grid if size > 1}
+    matches = matching_axes(sizes, count, tolerance=0)
+    return matches[0] if len(matches) == 1 else ()

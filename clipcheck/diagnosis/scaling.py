@@ -14,6 +14,7 @@ from clipcheck.core.shards import ClippedShard, power
 from clipcheck.core.verdict import CheckName
 from clipcheck.diagnosis import triggers
 from clipcheck.diagnosis.fields import furthest, ratio
+from clipcheck.diagnosis.fitting import joined, root
 from clipcheck.diagnosis.formula import narrower_format
 from clipcheck.diagnosis.judged_call import Diagnose, JudgedCall
 from clipcheck.diagnosis.one_factor import OneFactor
@@ -52,13 +53,17 @@ def explain(call: JudgedCall, diagnose: Diagnose) -> Cause:
         return call.cause(CauseKind.UNEXPLAINED, check)
     factors = [(shard, float(shard.after @ shard.before / (shard.before @ shard.before))) for shard in shards]
     slack = max(expected.bounds.element(shard.dtype) for shard in shards)
-    _, main = max(factors, key=lambda each: power(each[0].after, math.inf))  # the least blurred by subnormals
+    _, main = max(factors, key=lambda pair: power(pair[0].after, math.inf))  # the least blurred by subnormals
     if all(_is_scaled(shard, main, slack) for shard in shards):
         return OneFactor(call, check, main, slack, diagnose).explain()
     if all(_is_scaled(shard, factor, slack) for shard, factor in factors):
         return _many_factors(call, check, factors, slack)
     error = call.verdict.checks[CheckName.GRADS].error
-    if error and narrower_format(error, expected.dtype) and all((each.after != each.before).any() for each in shards):
+    if (
+        error
+        and narrower_format(error, expected.dtype)
+        and all((shard.after != shard.before).any() for shard in shards)
+    ):
         return call.cause(CauseKind.PRECISION, check, ev.RoundedElements(error))
     return triggers.triggered(call, check) or call.cause(CauseKind.UNEVEN, check)
 
@@ -83,7 +88,7 @@ def _is_scaled(shard: ClippedShard, factor: float, slack: float) -> bool:
 def _many_factors(call: JudgedCall, check: CheckName, factors: _Factors, slack: float) -> Cause:
     """Each shard is scaled as a whole, but not all by the same factor."""
     coefficient = call.expected.coefficient
-    wrong = [each for each in factors if not math.isclose(each[1], coefficient, rel_tol=slack)] or factors
+    wrong = [pair for pair in factors if not math.isclose(pair[1], coefficient, rel_tol=slack)] or factors
     ranks = {rank for shard, _ in wrong for rank in shard.ranks}
     is_whole_ranks = len(wrong) == sum(not ranks.isdisjoint(shard.ranks) for shard, _ in factors)
     extent: ev.Extent = "parameters"
@@ -119,6 +124,6 @@ def _follows_own_norm(
     powers: dict[Hashable, dict[Hashable, float]] = {}
     for shard, _ in factors:
         powers.setdefault(key(shard), {})[shard.param, shard.part.replica] = shard.power(p)
-    norms = {each: max(own.values()) if math.isinf(p) else sum(own.values()) ** (1 / p) for each, own in powers.items()}
+    norms = {owner: float(root(joined(list(shares.values()), p), p)) for owner, shares in powers.items()}
     fitted = [reference.coefficient(norms[key(shard)], expected.max_norm, expected.eps) for shard, _ in factors]
     return bool(np.allclose(fitted, [factor for _, factor in factors], rtol=2 * slack, atol=0))

@@ -55,6 +55,6 @@ def _out_of_range(call: JudgedCall) -> CauseKind | None:
     exponent = expected.p * math.log2(expected.norm)
     formats = [FORMATS[param.dtype] for param in call.params]
     if not all(map(math.isfinite, norms)):
-        return CauseKind.OVERFLOW if any(exponent > math.log2(each.largest) for each in formats) else None
-    is_subnormal = any(exponent < each.lowest_exponent + each.digits - 1 for each in formats)
+        return CauseKind.OVERFLOW if any(exponent > math.log2(format.largest) for format in formats) else None
+    is_subnormal = any(exponent < format.lowest_exponent + format.digits - 1 for format in formats)
     return CauseKind.UNDERFLOW if is_subnormal and max(norms) < 2 * expected.norm else None
