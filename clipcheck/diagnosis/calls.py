@@ -14,10 +14,11 @@ from clipcheck.core.evidence import NoAnswer, Norms
 from clipcheck.core.floats import FORMATS
 from clipcheck.core.observation import Observation
 from clipcheck.core.probing import Prober, Trigger
+from clipcheck.core.rank_states import RanksFailed
 from clipcheck.core.verdict import CheckName, Verdict
 from clipcheck.diagnosis import norms, scaling
 from clipcheck.diagnosis.fields import based_on, located
-from clipcheck.diagnosis.judged_call import JudgedCall, ProbeFailed
+from clipcheck.diagnosis.judged_call import JudgedCall
 from clipcheck.judge.gradients import check_gradients
 
 _GRAVEST_FIRST = (CheckName.NORM, CheckName.NONFINITE, *scaling.CHECKS, CheckName.LOGGED, CheckName.RANKS_AGREE)
@@ -79,7 +80,7 @@ def _first_causes(call: JudgedCall) -> list[Cause]:
             return causes
         if set(scaling.CHECKS) & set(failed):
             return scaling.side_effects(call)[:1] or [scaling.explain(call, _first_cause)]
-    except ProbeFailed as failure:
+    except RanksFailed as failure:
         return [call.cause(CauseKind.UNEXPLAINED, failed[0], NoAnswer(call.quote(failed[0]).message, str(failure)))]
     if CheckName.LOGGED in failed:
         return [norms.logged(call)]
@@ -91,7 +92,7 @@ def _first_causes(call: JudgedCall) -> list[Cause]:
 
 
 def _hidden_by_the_bound(call: JudgedCall) -> list[Cause]:
-    """A wrong norm can lie within its bound, and then shows only as ranks that disagree. Raises `ProbeFailed`.
+    """A wrong norm can lie within its bound, and then shows only as ranks that disagree. Raises `RanksFailed`.
 
     That happens in 16 bits, and where the parameter that is miscounted is far smaller than another.
     """

@@ -62,7 +62,7 @@ def finer_classes(params: Sequence[ParamLayout]) -> Iterator[dict[str, str]]:
 
 
 def explain(call: JudgedCall, classes: Mapping[str, str] | None = None) -> Counted:
-    """Probe one parameter of each group or, given `classes`, of each class. Raises `ProbeFailed`."""
+    """Probe one parameter of each group or, given `classes`, of each class. Raises `RanksFailed`."""
     if not call.can_probe:
         return Counted([_unexplained(call, "unprobed")])
     measured = [(params, fitting.measure(call, params)) for params in _grouped(call.params, classes)]

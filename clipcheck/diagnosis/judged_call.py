@@ -12,14 +12,9 @@ from clipcheck.core.norms import HIGHEST
 from clipcheck.core.observation import Observation
 from clipcheck.core.param_layout import ParamLayout
 from clipcheck.core.probing import Prober, Spike, Trigger, Variant
-from clipcheck.core.rank_states import RanksFailed
 from clipcheck.core.verdict import CheckName, Verdict
 from clipcheck.diagnosis.fields import furthest, ratio
 from clipcheck.judge.calls import judge_call
-
-
-class ProbeFailed(Exception):
-    """The implementation raised, hung or died on a probe or a variant."""
 
 
 class JudgedCall:
@@ -52,33 +47,27 @@ class JudgedCall:
         return [variant for variant in self._prober.variants() if variant.trigger not in self.made_ordinary]
 
     def probe(self, probes: Sequence[Sequence[Spike]]) -> list[np.ndarray]:
-        """Return each rank's norm for each probe. Raises `ProbeFailed`."""
+        """Return each rank's norm for each probe. Raises `RanksFailed`."""
         assert self._prober is not None
         key = tuple(
             tuple((spike.param, spike.element, spike.values.tobytes()) for spike in spikes) for spikes in probes
         )
         if key not in self._answers:
-            try:
-                self._answers[key] = self._prober.probe(probes)
-            except RanksFailed as failure:
-                raise ProbeFailed(str(failure)) from failure
+            self._answers[key] = self._prober.probe(probes)
         return self._answers[key]
 
     def run(self, variant: Variant) -> "JudgedCall":
-        """Return the variant's call, judged. Raises `ProbeFailed`."""
+        """Return the variant's call, judged. Raises `RanksFailed`."""
         made_ordinary = self.made_ordinary | {variant.trigger}
         if made_ordinary not in self.relatives:
-            try:
-                observation = variant.prober.observe()
-            except RanksFailed as failure:
-                raise ProbeFailed(str(failure)) from failure
+            observation = variant.prober.observe()
             call = JudgedCall(observation, judge_call(observation), variant.prober)
             call.made_ordinary, call.relatives = made_ordinary, self.relatives
             self.relatives[made_ordinary] = call
         return self.relatives[made_ordinary]
 
     def is_cured_by(self, trigger: Trigger, check: CheckName) -> bool:
-        """Return whether the check passes once the trigger is made ordinary. Raises `ProbeFailed`."""
+        """Return whether the check passes once the trigger is made ordinary. Raises `RanksFailed`."""
         return any(variant.trigger is trigger and check not in self.run(variant).failed for variant in self.variants)
 
     def quote(self, check: CheckName) -> Quoted:

@@ -9,17 +9,18 @@ from typing import Literal
 from clipcheck.core.causes import Basis, Cause, CauseKind
 from clipcheck.core.evidence import Logged, Nonfinite, NoNumber, OnlyWith, OtherValue
 from clipcheck.core.probing import Trigger
+from clipcheck.core.rank_states import RanksFailed
 from clipcheck.core.verdict import CheckName
 from clipcheck.diagnosis import counting, formula, triggers
 from clipcheck.diagnosis.fields import based_on, furthest, ratio
-from clipcheck.diagnosis.judged_call import JudgedCall, ProbeFailed
+from clipcheck.diagnosis.judged_call import JudgedCall
 
 _LOCAL_AT_MOST = 1.01
 """A rank's own norm is no larger than the whole one, but for rounding."""
 
 
 def explain(call: JudgedCall) -> list[Cause]:
-    """Return at least one cause of a wrong norm. Raises `ProbeFailed`."""
+    """Return at least one cause of a wrong norm. Raises `RanksFailed`."""
     if missing := [reading.returned for reading in call.observation.readings if reading.norm is None]:
         return [call.cause(CauseKind.NO_NORM, CheckName.NORM, NoNumber(missing[0]))]
     if cause := _other_value(call) or triggers.carried_over(call, CheckName.NORM) or formula.explain(call):
@@ -61,7 +62,7 @@ def _terms_not_joined(call: JudgedCall, counted: counting.Counted) -> Cause | No
 
 def _with_rank_order(call: JudgedCall, causes: list[Cause]) -> list[Cause]:
     """Probes keep the order of the ranks, so they cannot show that a miscount needs it."""
-    with contextlib.suppress(ProbeFailed):
+    with contextlib.suppress(RanksFailed):
         if call.is_cured_by(Trigger.RANK_ORDER, CheckName.NORM):
             return [_only_with(Trigger.RANK_ORDER, call, cause) for cause in causes]
     return causes
@@ -74,7 +75,7 @@ def _counted_otherwise(call: JudgedCall, triggered: Cause) -> list[Cause]:
     if keeping is None or triggered.kind is CauseKind.OVERFLOW:
         return []
     kept = JudgedCall(call.observation, call.verdict, keeping)
-    with contextlib.suppress(ProbeFailed):
+    with contextlib.suppress(RanksFailed):
         for classes in (None, *counting.finer_classes(call.params)):
             if (counted := counting.explain(kept, classes)).is_explained:
                 return [dataclasses.replace(cause, related=triggered) for cause in counted.causes]
@@ -88,7 +89,7 @@ def small_miscount(call: JudgedCall) -> list[Cause]:
         first = counting.explain(probed).causes[0]
         return first.related if first.kind is CauseKind.UNEXPLAINED else first
 
-    with contextlib.suppress(ProbeFailed):
+    with contextlib.suppress(RanksFailed):
         if cause := shown_by(call):
             return [cause]
         for variant in call.variants:

@@ -31,7 +31,7 @@ class OneFactor:
         self.implied_eps = self.max_norm / factor - self.norm if self.max_norm and factor > 0 else math.nan
 
     def explain(self) -> Cause:
-        """Return the first hypothesis that fits, or an `unexplained` cause. Raises `ProbeFailed`."""
+        """Return the first hypothesis that fits, or an `unexplained` cause. Raises `RanksFailed`."""
         return (
             self._not_capped()
             or self._epsilon_at_small_scale()

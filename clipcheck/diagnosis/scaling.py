@@ -38,7 +38,7 @@ def side_effects(call: JudgedCall) -> list[Cause]:
 
 
 def explain(call: JudgedCall, diagnose: Diagnose) -> Cause:
-    """Return why the gradients are wrongly scaled, in a call with no side effect. Raises `ProbeFailed`."""
+    """Return why the gradients are wrongly scaled, in a call with no side effect. Raises `RanksFailed`."""
     expected, clipped = call.expected, call.observation.clipped
     check = next(name for name in CHECKS if name in call.failed)
     if cause := triggers.carried_over(call, check):
