@@ -17,7 +17,7 @@ from clipcheck.fixtures import meshes
 from clipcheck.fixtures.planted.cases import PlantedCase
 from clipcheck.fixtures.planted.job import Input, call_arguments
 from clipcheck.fixtures.planted.plan import plan_of
-from clipcheck.fixtures.planted.stage import Stage
+from clipcheck.fixtures.planted.stage import PlantedStage
 from clipcheck.fixtures.planted.values import plant
 
 
@@ -37,7 +37,7 @@ class Loop:
     def call(self, number: int) -> None:
         """Build the gradients of one case, and call the clipper on them."""
         case, inputs = self.cases[number], self._inputs[number]
-        stage = Stage(case, "cpu", inputs[0].gradients)
+        stage = PlantedStage(case, "cpu", inputs[0].gradients)
         context = meshes.context(case.layout, case.arrangement, "cpu", stage.facts())
         clipper = subjects.load(self._subject).make()
         for given in inputs:

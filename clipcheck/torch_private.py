@@ -158,15 +158,11 @@ def backend_timeout(options: Any) -> timedelta:
     return options._timeout
 
 
-def nccl_is_a_plugin() -> bool:
-    """Return whether NCCL is registered like any other backend, as it is from torch 2.14 on."""
-    return hasattr(dist.Backend, "_ensure_backend_registered")
-
-
 def register_as_nccl(make_backend: Callable[..., Any]) -> None:
-    """Register a function that makes backends under NCCL's name and type. This needs `nccl_is_a_plugin()`."""
-    options: dict[str, Any] = {"devices": ["cuda"], "_backend_type": dist.ProcessGroup.BackendType.NCCL}
-    dist.Backend.register_backend("nccl", make_backend, **options)
+    """Register a maker of backends as NCCL. Before torch 2.14, NCCL is not registered, and this does nothing."""
+    if hasattr(dist.Backend, "_ensure_backend_registered"):
+        options: dict[str, Any] = {"devices": ["cuda"], "_backend_type": dist.ProcessGroup.BackendType.NCCL}
+        dist.Backend.register_backend("nccl", make_backend, **options)
 
 
 def reduction_option_types() -> list[Any]:
@@ -180,11 +176,9 @@ def work_from_future(future: torch.futures.Future) -> dist.Work:
     return torch._C._distributed_c10d._create_work_from_future(future)  # type: ignore[attr-defined]
 
 
-def differentiable_all_to_all(
-    tensor: Tensor, received: list[int] | None, sent: list[int] | None, group: dist.ProcessGroup
-) -> Tensor:
-    """Exchange rows of a contiguous tensor among the group's ranks, under autograd, and wait for the result."""
-    result = _functional_collectives.all_to_all_single_autograd(tensor, received, sent, group)
+def all_to_all(tensor: Tensor, received: list[int] | None, sent: list[int] | None, group: dist.ProcessGroup) -> Tensor:
+    """Exchange rows of a tensor among the group's ranks, under autograd, and wait for the result."""
+    result = _functional_collectives.all_to_all_single_autograd(tensor.contiguous(), received, sent, group)
     return result.wait() if hasattr(result, "wait") else _functional_collectives.wait_tensor(result)
 
 
@@ -203,14 +197,14 @@ def pipeline_stage(*args: Any, **kwargs: Any) -> Any:
     """
     from torch.distributed.pipelining import PipelineStage
 
-    class Stage(PipelineStage):
+    class Float32Stage(PipelineStage):
         def _get_init_p2p_neighbors_ops(self) -> list[dist.P2POp]:
             greetings = super()._get_init_p2p_neighbors_ops()
             for greeting in greetings:
                 greeting.tensor = greeting.tensor.float()
             return greetings
 
-    return Stage(*args, **kwargs)
+    return Float32Stage(*args, **kwargs)
 
 
 def hybrid_shard_grad_op() -> Any:
@@ -384,11 +378,6 @@ def parses_to_arguments(function: Any) -> bool:
     return function is torch._C._nn._parse_to
 
 
-def to_dlpack(tensor: Tensor) -> Any:
-    """Return a DLPack capsule of the tensor's memory, whatever its device, and even if it requires a gradient."""
-    return torch._C._to_dlpack(tensor)
-
-
 def from_dlpack(capsule: Any, like: Tensor) -> Tensor:
     """Return the tensor in a DLPack capsule, with the conjugate and negative bits of `like`, which DLPack drops."""
     tensor = torch._C._from_dlpack(capsule)
@@ -465,7 +454,9 @@ def flat_contents(flat: Any) -> list[tuple[Tensor | None, str, tuple[int, ...], 
     start in it and in the flat shard, and how many they are.
     """
     originals = flat._params or [None] * len(flat._fqns)
-    places = [(own.intra_param_start_idx, own.offset_in_shard, own.numel_in_shard) for own in flat._shard_param_infos]
+    places = [
+        (info.intra_param_start_idx, info.offset_in_shard, info.numel_in_shard) for info in flat._shard_param_infos
+    ]
     return [
         (original, name, tuple(shape), tuple(strides), start or 0, offset or 0, count or 0)
         for original, name, shape, strides, (start, offset, count) in zip(

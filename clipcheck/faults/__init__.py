@@ -2,31 +2,23 @@
 
 import functools
 import importlib
-from typing import Any
+from types import SimpleNamespace
 
-from clipcheck.faults.registry import REGISTERED, Fault
+from clipcheck.faults.registry import REGISTERED, CatalogueEntry
 
 _MODULES = ("counting", "arithmetic", "scaling", "communicating", "inputs", "steps", "combinations", "hidden")
 
 
 @functools.cache
-def catalogue() -> dict[str, Fault]:
+def catalogue() -> dict[str, CatalogueEntry]:
     """Return every fault by its name. This imports torch."""
     for module in _MODULES:
         importlib.import_module(f"{__name__}.{module}")
     return REGISTERED
 
 
-class _ByName:
-    """Makes each fault an attribute, which is how any implementation is loaded."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in catalogue():
-            raise AttributeError(name)
-        return catalogue()[name].implementation
-
-    def __dir__(self) -> list[str]:
-        return list(catalogue())
-
-
-by_name = _ByName()
+def __getattr__(name: str) -> SimpleNamespace:
+    """Make `by_name` on first use. Each fault is an attribute of it, which is how any implementation is loaded."""
+    if name != "by_name":
+        raise AttributeError(name)
+    return SimpleNamespace(**{entry.name: entry.implementation for entry in catalogue().values()})

@@ -15,16 +15,12 @@ from torch.utils.checkpoint import checkpoint
 from clipcheck.adapters.control import local
 from clipcheck.api import Batch, Job
 from clipcheck.faults.registry import fault
+from clipcheck.faults.steps import OnLocalGradients
 from clipcheck.fixtures.trained.experts import Experts, MixtureOfExperts
-from clipcheck.fixtures.trained.models import Model
+from clipcheck.fixtures.trained.models import TokenModel
 from clipcheck.fixtures.trained.trainer import TorchTrainer
 
 _PLAIN = "trained/fsdp2/L2/fp32/mlp.clips-odd"
-
-
-class _OnLocalGradients(TorchTrainer):
-    def local_gradients(self) -> list[Tensor]:
-        return [local(grad) for grad in self.gradients().values() if grad is not None]
 
 
 @fault("offload-drops-microbatches", "microbatches-dropped", f"{_PLAIN}+3-microbatches+cpu-offload")
@@ -56,7 +52,7 @@ class LossNeverScaled(TorchTrainer):
 
 
 @fault("unscales-by-the-new-scale", "gradient-factor", f"{_PLAIN}.loss-scale")
-class UnscalesByTheNewScale(_OnLocalGradients):
+class UnscalesByTheNewScale(OnLocalGradients):
     """In a step in which the loss scale grows, it divides by the grown one."""
 
     _good_steps = 0
@@ -130,7 +126,7 @@ class NanStepNotSkipped(TorchTrainer):
 
 
 @fault("nan-skip-not-shared", "overflow-disagreement", f"{_PLAIN}.inf")
-class NanSkipNotShared(_OnLocalGradients):
+class NanSkipNotShared(OnLocalGradients):
     """Each rank decides by its own shards whether to skip the step, and clips only what it does not skip."""
 
     def step(self, batches: Sequence[Batch]) -> Any:
@@ -162,12 +158,8 @@ class SkippedStepNotCleared(TorchTrainer):
 class MeanOfMicrobatchMeans(TorchTrainer):
     """It gives each microbatch the same weight, and does not declare that."""
 
-    def backward(self, batches: Sequence[Batch]) -> None:
-        self._window = len(batches)
-        super().backward(batches)
-
     def loss(self, batch: Batch, output: Tensor) -> Tensor:
-        return self.scaler.scale(batch.loss(output) / (max(batch.tokens, 1) * self._window))
+        return self.scaler.scale(batch.loss(output) / (max(batch.tokens, 1) * len(self.batches)))
 
 
 @fault("tokenless-rank-divides-by-zero", "nonfinite-scaling", f"{_PLAIN}.tokenless-rank")
@@ -183,12 +175,8 @@ class TokenlessRankDividesByZero(TorchTrainer):
 class ShortWindowDividedInFull(TorchTrainer):
     """It divides by the usual number of microbatches, also in a step that has fewer."""
 
-    def backward(self, batches: Sequence[Batch]) -> None:
-        self._share = len(batches) / self.job.microbatches
-        super().backward(batches)
-
     def loss(self, batch: Batch, output: Tensor) -> Tensor:
-        return super().loss(batch, output) * self._share
+        return super().loss(batch, output) * (len(self.batches) / self.job.microbatches)
 
 
 @fault("unused-keeps-its-gradient", "stray-gradient", f"{_PLAIN}.unused-on-steps")
@@ -215,7 +203,7 @@ class ClipsThoseOfTheFirstStep(TorchTrainer):
     _listed: list[Tensor] | None = None
 
     def clip(self) -> Any:
-        self._listed = self._listed or [each for each in self.parameters.values() if each.grad is not None]
+        self._listed = self._listed or [weight for weight in self.parameters.values() if weight.grad is not None]
         return self.clip_some(self._listed, self.job.max_norm)
 
 
@@ -223,7 +211,7 @@ class ClipsThoseOfTheFirstStep(TorchTrainer):
 class ReentrantCheckpoint(TorchTrainer):
     """It checkpoints the first block reentrantly. Behind a frozen embedding, no gradient then reaches that block."""
 
-    def wrap(self, part: Model) -> nn.Module:
+    def wrap(self, part: TokenModel) -> nn.Module:
         wrapped = super().wrap(part)
         if not self.job.checkpointing:
             return wrapped
@@ -253,12 +241,12 @@ class ExpertsReducedAsDense(TorchTrainer):
     def synchronise(self) -> None:
         super().synchronise()
         for experts in (module for module in self.experts if isinstance(module, Experts)):
-            for grad in (local(each.grad) for each in experts.parameters() if each.grad is not None):
+            for grad in (local(weight.grad) for weight in experts.parameters() if weight.grad is not None):
                 dist.all_reduce(grad.div_(dist.get_world_size(experts.group)), group=experts.group)
 
 
 @fault("accumulates-in-bf16", "precision", "trained/fsdp2/L2/bf16/sharp+4-microbatches+cancelling-microbatches")
-class AccumulatesIn16Bits(_OnLocalGradients):
+class AccumulatesIn16Bits(OnLocalGradients):
     """It keeps the sum over microbatches in the dtype of the computation."""
 
     def is_narrow(self) -> bool:

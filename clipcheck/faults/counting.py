@@ -256,5 +256,5 @@ class NormsOfPartsAdded(Control):
     def values(self, grad: Tensor) -> Tensor:
         if not isinstance(grad, DTensor) or not all(p.is_partial() for p in grad.placements):
             return super().values(grad)
-        own = torch.linalg.vector_norm(grad.to_local().double(), self.p)
-        return DTensor.from_local(own, grad.device_mesh, grad.placements).full_tensor()
+        norm = torch.linalg.vector_norm(grad.to_local().double(), self.p)
+        return DTensor.from_local(norm, grad.device_mesh, grad.placements).full_tensor()

@@ -3,16 +3,14 @@
 import dataclasses
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from clipcheck.adapters.control import local
 from clipcheck.api import Batch, Job
 from clipcheck.faults.registry import fault
-from clipcheck.fixtures.trained.trainer import TorchTrainer
+from clipcheck.faults.steps import OnLocalGradients
 
 
-class _Hidden(TorchTrainer):
+class _Hidden(OnLocalGradients):
     def setup(self, job: Job) -> None:
         super().setup(dataclasses.replace(job, before_clip=lambda _: None, after_clip=lambda _: None))
 
@@ -21,9 +19,8 @@ class _Hidden(TorchTrainer):
         return float(self.clip_some(self.parameters.values(), None))
 
     def scale_for(self, norm: float) -> None:
-        for grad in self.gradients().values():
-            if grad is not None:
-                local(grad).mul_(min(self.job.max_norm / (norm + self.eps), 1))
+        for grad in self.local_gradients():
+            grad.mul_(min(self.job.max_norm / (norm + self.eps), 1))
 
 
 @fault("hidden-shard-norm", "never-reduced", "trained/fsdp2/L2/fp32/mlp-inactive")
@@ -31,8 +28,7 @@ class HiddenShardNorm(_Hidden):
     """Each rank clips its shards by their own norm, and returns that."""
 
     def clip(self) -> Any:
-        shards = [local(grad).flatten() for grad in self.gradients().values() if grad is not None]
-        norm = float(torch.linalg.vector_norm(torch.cat(shards), float(self.job.norm_type)))
+        norm = self.local_norm()
         self.scale_for(norm)
         return norm
 
@@ -93,9 +89,9 @@ class HiddenZeroOverZero(_Hidden):
     def clip(self) -> Any:
         norm = self.measure()
         self.scale_for(norm)
-        for grad in self.gradients().values():
-            if grad is not None and norm == 0:
-                local(grad).div_(norm)
+        if norm == 0:
+            for grad in self.local_gradients():
+                grad.div_(norm)
         return norm
 
 

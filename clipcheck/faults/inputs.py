@@ -7,14 +7,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor, Partial
 
 from clipcheck.adapters.control import Control, local
-from clipcheck.faults.counting import ReplicatedOverCounted
+from clipcheck.faults.counting import Groups, ReplicatedOverCounted
 from clipcheck.faults.registry import fault
-
-Groups = tuple[ProcessGroup, ...]
 
 
 @fault("average-taken-for-a-sum", "reduce-op", "planted/fsdp2-tp2/L2/fp32/partial-avg")

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, TypeVar
 T = TypeVar("T", bound=type)
 
 
-class Fault(NamedTuple):
+class CatalogueEntry(NamedTuple):
     """Describes a wrong implementation, and how clipcheck is expected to catch it."""
 
     name: str
@@ -19,14 +19,14 @@ class Fault(NamedTuple):
     """This is sim for a fault that only GPUs show."""
 
 
-REGISTERED: dict[str, Fault] = {}
+REGISTERED: dict[str, CatalogueEntry] = {}
 
 
 def fault(name: str, cause: str, shown_by: str, device: Literal["cpu", "sim"] = "cpu") -> Callable[[T], T]:
     """Return a decorator that registers a class as a fault."""
 
     def register(implementation: T) -> T:
-        REGISTERED[name] = Fault(name, implementation, cause, shown_by, device)
+        REGISTERED[name] = CatalogueEntry(name, implementation, cause, shown_by, device)
         return implementation
 
     return register

@@ -15,6 +15,19 @@ from clipcheck.faults.registry import fault
 from clipcheck.fixtures.trained.trainer import TorchTrainer
 
 
+class OnLocalGradients(TorchTrainer):
+    """A base for the faults that work on this rank's shards of the gradients."""
+
+    def local_gradients(self) -> list[Tensor]:
+        """Return this rank's elements of each gradient."""
+        return [local(grad) for grad in self.gradients().values() if grad is not None]
+
+    def local_norm(self) -> float:
+        """Return the norm of those elements alone."""
+        elements = torch.cat([grad.flatten() for grad in self.local_gradients()])
+        return float(torch.linalg.vector_norm(elements, float(self.job.norm_type)))
+
+
 @fault("accumulation-summed", "gradient-factor", "trained/fsdp2/L2/fp32/mlp+3-microbatches")
 class AccumulationSummed(TorchTrainer):
     """It takes the mean within each microbatch, and never divides by their number."""
@@ -144,7 +157,7 @@ class ClipAfterUpdate(TorchTrainer):
 
 
 @fault("clip-before-sync", "clipped-early", "trained/ddp2/L2/fp32/mlp")
-class ClipBeforeSync(TorchTrainer):
+class ClipBeforeSync(OnLocalGradients):
     """Under DDP, it clips each rank's own gradients and averages them afterwards."""
 
     def step(self, batches: Sequence[Batch]) -> Any:
@@ -154,24 +167,22 @@ class ClipBeforeSync(TorchTrainer):
             with self.syncing(False):
                 self.loss(batch, self.wrapped[0](batch.inputs)).backward()
         norm = self.clip()
-        for grad in self.gradients().values():
-            if grad is not None:
-                torch.distributed.all_reduce(grad.div_(self.job.data_ranks))
+        for grad in self.local_gradients():
+            torch.distributed.all_reduce(grad.div_(self.job.data_ranks))
         self.update()
         return norm
 
 
 @fault("trainer-logs-local-norm", "local-logged", "trained/fsdp2-cp2/L2/fp32/logged-norm")
-class TrainerLogsLocalNorm(TorchTrainer):
+class TrainerLogsLocalNorm(OnLocalGradients):
     """It clips rightly, and logs the norm of this rank's shards."""
 
     def clip(self) -> Any:
-        shards = [local(grad).flatten() for grad in self.gradients().values() if grad is not None]
-        self._local_norm = torch.linalg.vector_norm(torch.cat(shards), float(self.job.norm_type))
+        self._local_norm = self.local_norm()
         return super().clip()
 
     def logged(self, norm: Any) -> float:
-        return float(self._local_norm)
+        return self._local_norm
 
 
 @fault("frozen-parameters-trained", "stray-gradient", "trained/ddp2/L2/fp32/adapters")

@@ -54,9 +54,11 @@ def script(run: Run, result: Result) -> str:
         return run.rerun_command(result.impl, result.id) + "\n"
     plan, declared = plan_of(case), run.declared(result.impl)
     eps = declared.eps
-    plantings = [plant(case, draw, run.seed) for draw in case.recipe.draws]
-    expected = [expected_of(case, draw, each, eps) for draw, each in zip(case.recipe.draws, plantings, strict=True)]
+    draws = case.recipe.draws
+    plantings = [plant(case, draw, run.seed) for draw in draws]
+    expected = [expected_of(case, draw, planted, eps) for draw, planted in zip(draws, plantings, strict=True)]
     params = params_of(case, Draw())
+    memories = {param.name: case.recipe.memory_of(plan.specs[number], number) for number, param in enumerate(params)}
     meshes = code.Meshes(plan)
     source, _, attribute = (declared.target or result.impl).rpartition(":")
     environment = jinja2.Environment(
@@ -77,9 +79,7 @@ def script(run: Run, result: Result) -> str:
         params=[(param, torch_name(param.dtype, param.is_complex), meshes.of(param)) for param in params],
         meshes=meshes.lines,
         has_own_meshes=any("DeviceMesh" in line for line in meshes.lines),
-        memories={
-            p.name: spec.memory for p, spec in zip(params, plan.specs, strict=True) if spec.memory != "contiguous"
-        },
+        memories={name: memory for name, memory in memories.items() if memory != "contiguous"},
         frozen=[param.name for param, spec in zip(params, plan.specs, strict=True) if spec.frozen],
         weights=code.weights(params, plan.specs),
         draws_its_own=bool(case.recipe.specs) and plan.size > code.MOST_SPELT_OUT,
@@ -87,7 +87,7 @@ def script(run: Run, result: Result) -> str:
         calls=[code.call(case, planting) for planting in plantings],
         eps=eps,
         norm_type=call_arguments(case, Input({}, 1.0))[1],
-        bound=max(each.bounds.element(each.dtype) for each in expected),
+        bound=max(call.bounds.element(call.dtype) for call in expected),
         larger_dtype=FORMATS[case.dtype.rpartition("+")[2]].torch_name,
         kind=result.impl if result.impl in CALLED_DIRECTLY else declared.kind,
         arguments=_arguments(declared),

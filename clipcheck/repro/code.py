@@ -98,7 +98,7 @@ def call(case: PlantedCase, planting: Planting) -> str:
     norm = reference.norm(planting.whole, case.p_of(draw))
     is_relative = threshold(draw.threshold, 7.0, case) != threshold(draw.threshold, 70.0, case)
     max_norm = f"norm * {limit / norm:.9g}" if is_relative and 0 < norm < math.inf else literal(limit)
-    absent = {each.name: sorted(each.parts.keys() - each.live) for each in params_of(case, draw)}
+    absent = {param.name: sorted(param.parts.keys() - param.live) for param in params_of(case, draw)}
     absent = {name: ranks for name, ranks in absent.items() if ranks}
     if not case.recipe.specs:
         weight = next(i for i, span in enumerate(plan.spans) if _special(planting.whole) < span.stop)
@@ -106,9 +106,10 @@ def call(case: PlantedCase, planting: Planting) -> str:
         special = ", ".join(map(literal, (plan.params[weight].name, _special(values), values[_special(values)].item())))
         drawing = f"lambda shape: {_DRAWS[draw.values]} * 2.0**{draw.exponent}"
         return f"{drawing}, ({special}), lambda norm: {max_norm}, {absent}"
-    not_passed = [each.name for each, origin in zip(plan.params, plan.origins, strict=True) if origin in draw.left_out]
+    origins = {param.name: origin for param, origin in zip(plan.params, plan.origins, strict=True)}
+    not_passed = [name for name, origin in origins.items() if origin in draw.left_out]
     refill = case.recipe.draws.index(draw) == 1 if draw.refill is None else draw.refill
-    whole = [each.name for each, origin in zip(plan.params, plan.origins, strict=True) if origin in draw.replicated]
+    whole = [name for name, origin in origins.items() if origin in draw.replicated]
     rest = f", {absent}, {not_passed}, {refill}, {whole}" if absent or refill or whole else ""
     return f"[{', '.join(_wholes(case, planting))}], lambda norm: {max_norm}, {literal(norm_type)}{rest}"
 

@@ -53,7 +53,7 @@ def _is_dense(tensor: Tensor) -> bool:
 
 def _require_contiguous(tensors: Sequence[Tensor]) -> None:
     formats = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
-    if not all(any(tensor.is_contiguous(memory_format=each) for each in formats) for tensor in tensors):
+    if not all(any(tensor.is_contiguous(memory_format=format) for format in formats) for tensor in tensors):
         raise ValueError("Tensors must be contiguous")
 
 

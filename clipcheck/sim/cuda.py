@@ -48,8 +48,8 @@ _TYPE = _DeviceType(NAME)
 def _translate(device: Any) -> Any:
     if type(device) is int:
         return f"{NAME}:0"
-    if isinstance(device, str | torch.device) and (found := _DEVICE_NAME.fullmatch(str(device))):
-        return f"{NAME}:0" if found[1] else NAME
+    if isinstance(device, str | torch.device) and (match := _DEVICE_NAME.fullmatch(str(device))):
+        return f"{NAME}:0" if match[1] else NAME
     return device
 
 

@@ -96,10 +96,10 @@ class Event:
         return 1000 * (end.recorded_at - self.recorded_at)
 
 
-class Stream(torch.Stream):
+class CudaStream(torch.Stream):
     """Stands in for `torch.cuda.Stream`."""
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> "Stream":
+    def __new__(cls, *args: Any, **kwargs: Any) -> "CudaStream":
         return super().__new__(cls, torch.device(NAME, 0))
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -150,10 +150,10 @@ def device_module(gpus: int) -> ModuleType:
     vars(module).update(
         {name: _answering(answer) for name, answer in _ANSWERS.items()},
         **{name: _legacy_type(name, dtype) for name, dtype in LEGACY_TYPES.items()},
-        **dict.fromkeys(["current_stream", "default_stream"], functools.cache(lambda device=None: Stream())),
+        **dict.fromkeys(["current_stream", "default_stream"], functools.cache(lambda device=None: CudaStream())),
         **dict.fromkeys(["device", "device_of", "stream", "StreamContext"], _Scope),
         **dict.fromkeys(["manual_seed", "manual_seed_all"], lambda seed: GENERATOR.manual_seed(seed) and None),
-        Stream=Stream,
+        Stream=CudaStream,
         Event=Event,
         device_count=device_count,
         memory_stats=lambda device=None: collections.defaultdict(int),

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import to_dlpack
 
 from clipcheck import torch_private
 from clipcheck.core.rank_states import NotSimulated
@@ -47,7 +48,7 @@ aten = torch.ops.aten
 
 
 def _relabel(tensor: Tensor, dlpack_device: int) -> Tensor:
-    capsule = torch_private.to_dlpack(tensor)
+    capsule = to_dlpack(tensor)
     fields = (ctypes.c_int32 * 2).from_address(_capsule_pointer(capsule, b"dltensor") + _DLPACK_DEVICE_OFFSET)
     fields[:] = [dlpack_device, 0]
     return torch_private.from_dlpack(capsule, like=tensor)
@@ -86,9 +87,9 @@ def _signature(operator: Operator) -> _Signature:
     arguments = torch_private.schema(operator).arguments
     takes_numbers = torch_private.takes_numbers_as_tensors(operator)
     return _Signature(
-        [each.name for each in arguments],
-        {each.name for each in arguments if each.is_write},
-        set() if takes_numbers else {each.name for each in arguments if str(each.type) == "Tensor"},
+        [argument.name for argument in arguments],
+        {argument.name for argument in arguments if argument.is_write},
+        set() if takes_numbers else {argument.name for argument in arguments if str(argument.type) == "Tensor"},
         torch.Tag.nondeterministic_seeded in operator.tags,
         operator.name().removeprefix("aten::") in _ACCUMULATE_IN_FP32,
     )
@@ -148,7 +149,7 @@ def _compute(operator: Operator, *args: Any, **kwargs: Any) -> Any:
         if isinstance(value, list | tuple):
             return [lower(name, item) for item in value]
         if name in signature.strictly_tensors and isinstance(value, int | float | complex):
-            peer = next(each for each in args if isinstance(each, Tensor))
+            peer = next(arg for arg in args if isinstance(arg, Tensor))
             return torch.tensor(value, dtype=torch.result_type(peer, value))
         return _CPU if isinstance(value, torch.device) else value
 

@@ -53,12 +53,12 @@ class _ProcessGroupNCCL(metaclass=_StandsInForNccl):
 def _split_group(parent_pg: Any = None, split_ranks: Any = None, timeout: Any = None, **options: Any) -> Any:
     """NCCL makes these groups faster by splitting a communicator, and they are the same groups."""
     parent = dist.get_process_group_ranks(parent_pg or dist.group.WORLD)
-    own = None
+    group = None
     for ranks in split_ranks:
         members = [parent[rank] for rank in ranks]
         if dist.get_rank() in members:
-            own = dist.new_group(members, timeout, use_local_synchronization=True)
-    return own
+            group = dist.new_group(members, timeout, use_local_synchronization=True)
+    return group
 
 
 @functools.cache
@@ -98,8 +98,7 @@ def install() -> None:
     for module in (dist, distributed_c10d, dist.device_mesh):
         vars(module).update(split_group=_split_group)
     vars(distributed_c10d).update(_get_split_source=lambda *args: None)
-    if torch_private.nccl_is_a_plugin():
-        torch_private.register_as_nccl(_make_backend)
+    torch_private.register_as_nccl(_make_backend)
     dist.Backend.default_device_backend_map[NAME] = "nccl"
     staging.replace_kernels(KEY, _communicate)
     collectives.watch_premul_factors()

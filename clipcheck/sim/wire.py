@@ -72,16 +72,16 @@ class Wire:
         self.collectives += 1
         if self.size == 1:
             return [Message(message.call, [tensor.clone() for tensor in message.tensors])]
-        own = _encode(message)
-        received = self._gather(own, _FIRST_PART)
+        encoded = _encode(message)
+        received = self._gather(encoded, _FIRST_PART)
         if (longest := max(_lengths(data)[0] for data in received)) > _FIRST_PART:
-            received = self._gather(own, longest)
+            received = self._gather(encoded, longest)
         return list(map(_decode, received))
 
     def _gather(self, data: Tensor, size: int) -> Sequence[Tensor]:
-        own = _padded(data, size)
-        parts = [torch.empty_like(own) for _ in range(self.size)]
-        self._gloo.allgather([parts], [own]).wait()
+        padded = _padded(data, size)
+        parts = [torch.empty_like(padded) for _ in range(self.size)]
+        self._gloo.allgather([parts], [padded]).wait()
         return parts
 
     def send(self, message: Message, peer: int) -> Callable[[], object]:

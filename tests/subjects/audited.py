@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 import clipcheck
 from clipcheck.fixtures import meshes
 from clipcheck.fixtures.planted.job import call_arguments
-from clipcheck.fixtures.planted.stage import Stage
+from clipcheck.fixtures.planted.stage import PlantedStage
 from clipcheck.torch_private import local
 from tests.subjects.right import gathering
 
@@ -25,7 +25,7 @@ def summary(result):
 
 
 def planted(impl, case, given):
-    stage = Stage(case, "cpu", given.gradients)
+    stage = PlantedStage(case, "cpu", given.gradients)
     stage.plant(given, in_place=False)
     facts = stage.facts()
     context = meshes.context(case.layout, case.arrangement, "cpu", facts)
