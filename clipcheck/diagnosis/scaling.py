@@ -14,6 +14,7 @@ from clipcheck.core.shards import ClippedShard
 from clipcheck.core.verdict import CheckName
 from clipcheck.diagnosis import triggers
 from clipcheck.diagnosis.fields import furthest, ratio
+from clipcheck.diagnosis.fitting import joined, root
 from clipcheck.diagnosis.formula import narrower_format
 from clipcheck.diagnosis.judged_call import Diagnose, JudgedCall
 from clipcheck.diagnosis.one_factor import OneFactor
@@ -38,7 +39,7 @@ def side_effects(call: JudgedCall) -> list[Cause]:
 
 
 def explain(call: JudgedCall, diagnose: Diagnose) -> Cause:
-    """Return why the gradients are wrongly scaled, in a call with no side effect. Raises `ProbeFailed`."""
+    """Return why the gradients are wrongly scaled, in a call with no side effect. Raises `RanksFailed`."""
     expected, clipped, summaries = call.expected, call.observation.clipped, call.observation.scaled
     check = next(name for name in CHECKS if name in call.failed)
     if cause := triggers.carried_over(call, check):
@@ -76,7 +77,7 @@ def _copies_differ(call: JudgedCall, shards: Sequence[_Clipped]) -> Cause:
 def _many_factors(call: JudgedCall, check: CheckName, factors: _Factors, slack: float) -> Cause:
     """Each shard is scaled as a whole, but not all by the same factor."""
     coefficient = call.expected.coefficient
-    wrong = [each for each in factors if not math.isclose(each[1], coefficient, rel_tol=slack)] or factors
+    wrong = [pair for pair in factors if not math.isclose(pair[1], coefficient, rel_tol=slack)] or factors
     ranks = {rank for shard, _ in wrong for rank in shard.ranks}
     is_whole_ranks = len(wrong) == sum(not ranks.isdisjoint(shard.ranks) for shard, _ in factors)
     extent: ev.Extent = "parameters"
@@ -110,6 +111,6 @@ def _follows_own_norm(call: JudgedCall, factors: _Factors, slack: float, key: Ca
     powers: dict[Hashable, dict[Hashable, float]] = {}
     for shard, _ in factors:
         powers.setdefault(key(shard), {})[shard.param, shard.replica] = shard.power(p)
-    norms = {each: max(own.values()) if math.isinf(p) else sum(own.values()) ** (1 / p) for each, own in powers.items()}
+    norms = {owner: float(root(joined(list(shares.values()), p), p)) for owner, shares in powers.items()}
     fitted = [reference.coefficient(norms[key(shard)], expected.max_norm, expected.eps) for shard, _ in factors]
     return bool(np.allclose(fitted, [factor for _, factor in factors], rtol=2 * slack, atol=0))
