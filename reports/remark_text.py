@@ -239,6 +239,7 @@ _REASONS = {
         "The loss of {job} is a sum over its samples, so its ranks may be meant to sum too.",
         _SAME_SIZE,
     ),
+    Why.STORED_IN_WORDS: ("{quoted}", ""),
     Why.NOT_CLIPPABLE: (
         "Neither the job's gradients nor stand-ins for them can have a finite norm above max_norm, so clipping was "
         "not tried.",
@@ -322,6 +323,7 @@ _NOTES = {
     Noted.RESIZED: ("Those have {numbers[0]:.3g} times as many samples as its own."),
     Noted.ONE_STREAM: ("All ranks train on the same samples, which count once."),
     Noted.LOSS_DIVIDED: ("Its loss grows with their number, so it was divided by that."),
+    Noted.STORED_IN_WORDS: "{quoted}",
     Noted.SHARDS_FOUND: ("Its plain shards were found to lie along {names}."),
 }
 

@@ -5,7 +5,10 @@ import math
 import numpy as np
 import pytest
 
+from clipcheck.core.causes import CauseKind
 from clipcheck.core.geometry import PARTIAL, REPLICATE, Place
+from clipcheck.core.verdict import OUTSIDE, Check, CheckName
+from clipcheck.judge import step_checks
 from tests.made_up_jobs import FSDP, FSDP_TP, SHAPES, Job, compare, draw, power_of
 
 ON_FSDP, ON_DDP = {"mesh": {"fsdp": 3}, "places": FSDP}, {"mesh": {"ddp": 2}}
@@ -426,3 +429,15 @@ def test_a_shard_that_draws_another_parameters_weights_keeps_its_name(tmp_path):
 
     _, result = compare(tmp_path, Job(), SameStream())
     assert "other weights in `layers.0.up.weight` and `layers.1.up.weight`" in result["reason"]
+
+
+def test_a_new_check_is_one_function_and_one_line_in_a_list(tmp_path, monkeypatch):
+    def check_weights_move(step):
+        if step.number == 2:
+            check = Check(OUTSIDE, message="the update is missing", ranks=(0,))
+            yield step_checks.StepFinding.of(CheckName.TRAJECTORY, check, CauseKind.NOT_SCALED)
+
+    monkeypatch.setattr(step_checks, "CHECKS", [*step_checks.CHECKS, check_weights_move])
+    code, result = compare(tmp_path, Job(seed=1), Job(seed=1))
+    assert (code, result["failed"], result["cause"]) == (1, ["trajectory"], "not-scaled")
+    assert "the update is missing" in result["diagnosis"]

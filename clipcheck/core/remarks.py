@@ -79,6 +79,7 @@ class Why(enum.StrEnum):
     MISLED = enum.auto()
     MISLED_BY_SIZE = enum.auto()
     LOSS_IS_A_SUM = enum.auto()
+    STORED_IN_WORDS = enum.auto()
 
     # An audit
     NOT_CLIPPABLE = enum.auto()
@@ -144,6 +145,7 @@ class Noted(enum.StrEnum):
     ONE_STREAM = enum.auto()
     LOSS_DIVIDED = enum.auto()
     SHARDS_FOUND = enum.auto()
+    STORED_IN_WORDS = enum.auto()
 
 
 @dataclass(frozen=True, kw_only=True)

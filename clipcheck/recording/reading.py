@@ -23,6 +23,7 @@ from clipcheck.core.recording_format import (
     Line,
 )
 from clipcheck.core.recordings import RankLog, Recording, damaged
+from clipcheck.core.remarks import Noted, Why
 from clipcheck.core.text_files import MIB, read_text
 from clipcheck.recording import folders
 
@@ -43,7 +44,7 @@ def read_recording(folder: Path, name: str | None = None) -> Recording:
         rank for launch in launch_folders for path in sorted(launch.glob("rank-*.jsonl")) if (rank := _read_rank(path))
     ]
     ranks, stray_processes = _one_job(processes)
-    alignment = _decode_if_whole(folder / ALIGNMENT_FILE, Alignment)
+    alignment = _read_alignment(folder / ALIGNMENT_FILE)
     lost = [ALIGNMENT_FILE] if alignment is None and (folder / ALIGNMENT_FILE).exists() else []
     for launch, ending in zip(launch_folders, endings, strict=True):
         if ending is not None and ending.contents:
@@ -81,6 +82,23 @@ def _decode(path: Path, kind: Any) -> Any:
         return msgspec.json.decode(read_text(path), type=kind, strict=False)
     except _UNREADABLE as error:
         raise damaged(path, error) from error
+
+
+def _read_alignment(path: Path) -> Alignment | None:
+    """Return None if it is missing or damaged. One that holds sentences, and no kinds, is upgraded."""
+    stored = _decode_if_whole(path, dict)
+    if stored is None:
+        return None
+    stored.setdefault("obstacle", stored.get("gap"))
+    for key in ("obstacle", "doubt_of_direction", "doubt_of_scale"):
+        if isinstance(stored.get(key), list):
+            stored[key] = {"why": Why.STORED_IN_WORDS, "quoted": " ".join(map(str, stored[key]))}
+    if "note" in stored:
+        stored["notes"] = [{"kind": Noted.STORED_IN_WORDS, "quoted": stored["note"]}]
+    try:
+        return msgspec.convert(stored, Alignment, strict=False)
+    except msgspec.ValidationError:
+        return None
 
 
 def _read_launch(path: Path) -> Launch:
