@@ -28,7 +28,7 @@ def with_endings(code: int, unfinished: Mapping[str, Launched]) -> int:
     """Show the jobs that ended too soon, and return the exit code. What the simulator lacks is no failure of a job."""
     for name, launched in unfinished.items():
         show_ending(name, launched)
-    has_failed = any(not (each.ending.is_orderly or each.ending.not_simulated) for each in unfinished.values())
+    has_failed = any(not (job.ending.is_orderly or job.ending.not_simulated) for job in unfinished.values())
     return exit_codes.INTERRUPTED if has_failed else code
 
 

@@ -61,11 +61,11 @@ def expect(
     matters where their scales differ, since a sum that is exact within each gradient then is not exact across them.
     """
     p = arguments.p
-    joined = np.concatenate([np.zeros(0), *(each.values.ravel() for each in gradients)])
+    joined = np.concatenate([np.zeros(0), *(gradient.values.ravel() for gradient in gradients)])
     norm, chain = reference.norm(joined, p), 0
     if as_one_sum and len(gradients) > 1:
-        smallest_unit = min(each.unit or 0.0 for each in gradients) or None
-        chain = bounds.additions(joined, coarsest(each.dtype for each in gradients), p, smallest_unit)
+        smallest_unit = min(gradient.unit or 0.0 for gradient in gradients) or None
+        chain = bounds.additions(joined, coarsest(gradient.dtype for gradient in gradients), p, smallest_unit)
     summands = []
     for values, dtype, unit in gradients:
         additions = max(chain, bounds.additions(values, dtype, p, unit))

@@ -102,17 +102,17 @@ class Observation:
 
     def powers(self, name: str, summed: bool) -> np.ndarray:
         """Return the power of each rank's part of a gradient before the call, with Partial terms added or not."""
-        p, found = self.expected.p, np.zeros(len(self.captures))
+        p, powers = self.expected.p, np.zeros(len(self.captures))
         if summed:
             for shard in self.before or ():
                 if shard.param == name:
-                    found[list(shard.ranks)] = shard.power(p)
-            return found
+                    powers[list(shard.ranks)] = shard.power(p)
+            return powers
         for rank, capture in enumerate(self.captures):
             for shard in capture.before or ():
                 if shard.param == name:
-                    found[rank] = shard.sample.term_power if shard.sample else shard.power(p)
-        return found
+                    powers[rank] = shard.sample.term_power if shard.sample else shard.power(p)
+        return powers
 
 
 def assemble(

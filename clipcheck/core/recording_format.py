@@ -260,18 +260,18 @@ def _plain(value: Any) -> Any:
         return [_plain(item) for item in value]
     if not dataclasses.is_dataclass(value):
         return value
-    fields = ((each, getattr(value, each.name)) for each in dataclasses.fields(value))
-    return {each.name: _plain(item) for each, item in fields if item or not _is_default(each, item)}
+    fields = ((member, getattr(value, member.name)) for member in dataclasses.fields(value))
+    return {member.name: _plain(item) for member, item in fields if item or not _is_default(member, item)}
 
 
-def _is_default(own: dataclasses.Field, value: Any) -> bool:
-    return own.default_factory is not dataclasses.MISSING or value == own.default
+def _is_default(member: dataclasses.Field, value: Any) -> bool:
+    return member.default_factory is not dataclasses.MISSING or value == member.default
 
 
 def settings_of(launch: dict[str, Any]) -> Settings:
     """Return the settings in the JSON of a launch that this version wrote."""
     settings = launch["settings"]
     declared = settings.pop("declared", {})
-    shards = tuple(DeclaredShard(**each) for each in declared.get("shard", ()))
-    renames = tuple(Rename(**each) for each in declared.get("rename", ()))
+    shards = tuple(DeclaredShard(**table) for table in declared.get("shard", ()))
+    renames = tuple(Rename(**table) for table in declared.get("rename", ()))
     return Settings(**settings, declared=Declarations(declared.get("mesh", {}), shards, renames))

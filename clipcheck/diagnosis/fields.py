@@ -17,7 +17,7 @@ def ratio(got: float | None, expected: float) -> float | None:
 
 def furthest(ratios: Iterable[float | None]) -> float | None:
     """Return the ratio that is furthest from 1."""
-    return max((each for each in ratios if each is not None), key=lambda each: abs(each - 1), default=None)
+    return max((value for value in ratios if value is not None), key=lambda value: abs(value - 1), default=None)
 
 
 def located(cause: Cause, params: Sequence[ParamLayout]) -> Cause:

@@ -80,7 +80,7 @@ class _Update:
         return value is not None and math.isclose(value, other, rel_tol=self.tolerance)
 
     def _returns(self, norm: float) -> bool:
-        return all(self._is(own, norm) for own in self.norms)
+        return all(self._is(returned, norm) for returned in self.norms)
 
     def _scaling(self, applied: float) -> ev.Scaling:
         return ev.Scaling(self.exact.norm, self.max_norm, self.eps, self.exact.coefficient, applied)
@@ -135,8 +135,8 @@ class _Update:
             return None
         second = free.reference.exact[1]
         got, right = joined(with_expected(self.trial.steps[1].update, second.gradients))
-        own = reference.coefficient(second.norm, self.max_norm, self.eps)
-        if explains(got, self.exact.coefficient * right, own * right, self.tolerance):
+        due = reference.coefficient(second.norm, self.max_norm, self.eps)
+        if explains(got, self.exact.coefficient * right, due * right, self.tolerance):
             return Cause(CauseKind.STALE, evidence=ev.EarlierNorm(1, 0, self.exact.norm, second.norm, True))
         return None
 

@@ -28,7 +28,11 @@ def diagnose_loss_scale(
     def applies(coefficient: float) -> bool:
         slack = 0.01 * abs(expected.coefficient - coefficient) + expected.bounds.element(expected.dtype) * coefficient
         applied = verdict.coefficients.values()
-        return CheckName.GRADS in failed and bool(applied) and all(abs(each - coefficient) <= slack for each in applied)
+        return (
+            CheckName.GRADS in failed
+            and bool(applied)
+            and all(abs(factor - coefficient) <= slack for factor in applied)
+        )
 
     def is_scaled(norm: float) -> bool:
         is_exactly = math.isclose(norm, scale * expected.norm, rel_tol=expected.bounds.norm)

@@ -168,10 +168,10 @@ class GradientSearch:
             return None
         parts = self.setup.contributions(self.number, self.run.weights_before(self.number))
         for rank, norm in enumerate(norms):
-            own = sum(
+            of_rank = sum(
                 np.concatenate([g.ravel() for g in part.gradients.values()]) for part in parts if part.rank == rank
             )
-            expected = len(norms) * reference.norm(np.asarray(own), self.run.arguments.p)
+            expected = len(norms) * reference.norm(np.asarray(of_rank), self.run.arguments.p)
             if not math.isclose(norm or 0, expected, rel_tol=self.tolerance / 4):
                 return None
         return never_summed(dict.fromkeys(self.expected, axes), self.step.observation.params)[0]
@@ -190,8 +190,8 @@ class GradientSearch:
         weights = np.linalg.lstsq(basis, got, rcond=None)[0]
         if not explains(got, basis @ weights, expected, self.tolerance):
             return []
-        found = {id(part): float(weight) for part, weight in zip(parts, weights, strict=True)}
-        return [(part, found.get(id(part), math.nan)) for part in everything]
+        weight_of = {id(part): float(weight) for part, weight in zip(parts, weights, strict=True)}
+        return [(part, weight_of.get(id(part), math.nan)) for part in everything]
 
     def _reweighted(self) -> Cause | None:
         everything = self.weights_of_parts()

@@ -58,7 +58,7 @@ def split_dependent_norm(one: Observation, other: Observation) -> Advice | None:
 
 def may_gather(call: Observation) -> bool:
     """Return whether some message is longer than a vector with one norm for each of the rank's gradients."""
-    return any(max(each.sent, default=0) > _tensors(call, rank) for rank, each in enumerate(_traffic(call)))
+    return any(max(traffic.sent, default=0) > _tensors(call, rank) for rank, traffic in enumerate(_traffic(call)))
 
 
 def gathers_gradients(small: Observation, large: Observation) -> Advice | None:
@@ -91,7 +91,7 @@ def collectives_grow(few: Observation, many: Observation) -> Advice | None:
 
 def makes_groups(call: Observation) -> bool:
     """Return whether some rank made a process group."""
-    return any(each.new_groups for each in _traffic(call))
+    return any(traffic.new_groups for traffic in _traffic(call))
 
 
 def group_in_each_call(earlier: Observation, later: Observation) -> Advice | None:

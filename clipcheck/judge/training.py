@@ -203,9 +203,9 @@ class _StepJudge:
         """Two norms differ by no more than the norm of the difference."""
         if not self.exact.norm:
             return 0.0
-        own = reference.norm(_flat(self.rounded.gradients) - _flat(self.exact.gradients), self.expected.p)
+        error = reference.norm(_flat(self.rounded.gradients) - _flat(self.exact.gradients), self.expected.p)
         dtype = self.run.weight_dtype if self.run.sums_exactly else self.run.dtype
-        return allowance(own / self.exact.norm, 1.0, dtype) + self.expected.bounds.norm + self.drift
+        return allowance(error / self.exact.norm, 1.0, dtype) + self.expected.bounds.norm + self.drift
 
     def _compare(
         self, check: CheckName, shards: Sequence[Shard], wholes: Arrays, allowed: Mapping[str, float]

@@ -52,11 +52,11 @@ def _join(recording: Recording, folder: Path) -> None:
         digests = {
             (piece.dtype, piece.runs, piece.span, hashlib.sha256(values.data).digest()) for piece, values in pieces
         }
-        if len({piece.shape for piece, _ in pieces}) > 1 or len({each[:3] for each in digests}) < len(digests):
+        if len({piece.shape for piece, _ in pieces}) > 1 or len({digest[:3] for digest in digests}) < len(digests):
             continue
         first, dtype = pieces[0][0], np.result_type(*(values.dtype for _, values in pieces))
         whole = np.lib.format.open_memmap(folder / f"{number}.npy", "w+", dtype, first.shape)
-        for piece, values in sorted(pieces, key=lambda each: each[0].dtype not in ("bf16", "fp16")):  # masters last
+        for piece, values in sorted(pieces, key=lambda pair: pair[0].dtype not in ("bf16", "fp16")):  # masters last
             regions.fill(whole, piece, values)
         files |= dict.fromkeys((first.name, *first.aliases), f"{number}.npy")
     (folder / NAMES_FILE).write_text(json.dumps(files), encoding="utf-8")
