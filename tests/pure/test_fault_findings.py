@@ -7,7 +7,7 @@ from clipcheck.core.causes import Diagnosis
 from clipcheck.core.geometry import REPLICATE
 from clipcheck.core.outcome import Judged
 from clipcheck.core.param_layout import Role
-from clipcheck.core.results import Result, Run
+from clipcheck.core.results import CauseRecord, Result, Run
 from clipcheck.diagnosis import diagnose_call
 from clipcheck.fixtures import registry
 from clipcheck.fixtures.planted.features import features_of
@@ -68,6 +68,7 @@ def test_the_fault_that_production_would_meet_comes_first():
 
 def test_a_finding_is_not_led_by_a_layout_that_is_right():
     wrong = {"status": "fail", "norm": "2", "dtype": "fp32", "impl": "mine", "cause": "no-norm"}
+    wrong["causes"] = [CauseRecord(kind="no-norm", sentence="It returns no norm.")]
     baseline = Result(id="parity/ddp2/L2/fp32/basic", suite="parity", layout="ddp2", failed=["parity"], **wrong)
     own = Result(id="planted/fsdp4/L2/fp32/basic", suite="planted", layout="fsdp4", failed=["norm", "grads"], **wrong)
     (finding,) = ranked_findings(tally.groups_of(Results([Section(Run(), [baseline, own])]))[0])
