@@ -1,7 +1,7 @@
 """Every use of a private API of torch. When a release of torch moves one, this is the file to mend.
 
 It must import on every supported torch, so whatever only some versions have is looked up inside a function. The
-internals that `clipcheck.sim` replaces, rather than calls, stay there. tests/test_private_apis.py lists them.
+internals that `clipcheck.sim` replaces, rather than calls, stay there. tests/project/test_private_apis.py lists them.
 """
 
 import contextlib

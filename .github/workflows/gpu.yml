@@ -29,6 +29,6 @@ jobs:
       - run: .venv/bin/pytest suites/ -n auto --device cuda --backend nccl --share-gpus --junitxml=clipcheck-report/junit.xml
       - name: Check the simulated GPUs against a real one
         if: ${{ !cancelled() }}
-        run: .venv/bin/pytest tests/test_sim.py -k real
+        run: .venv/bin/pytest tests/sim/test_sim.py -k real
       - if: always()
         uses: ./.github/actions/publish
