@@ -7,7 +7,6 @@ Every environment runs on one device: the CPU, unless the options for pytest nam
 """
 
 import argparse
-import fcntl
 import fnmatch
 import importlib.metadata
 import os
@@ -18,6 +17,7 @@ import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from filelock import FileLock
 from packaging.version import Version
 
 from clipcheck import sim
@@ -95,8 +95,7 @@ def site_packages(python: Path) -> str:
 
 def build(environment: Environment, device: str = "cpu") -> Path:
     BUILT.mkdir(exist_ok=True)
-    with (BUILT / f"{environment.name}.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with FileLock(BUILT / f"{environment.name}.lock"):
         base, folder = base_python(environment, device == "cuda"), BUILT / environment.name
         python, stamp, recipe = folder / "bin/python", folder / ".ready", f"{base} {environment.packages}"
         if stamp.exists() and stamp.read_text() == recipe:

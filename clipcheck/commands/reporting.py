@@ -10,11 +10,11 @@ import numpy as np
 from clipcheck import known
 from clipcheck.core import exit_codes
 from clipcheck.core.results import BAD, End, Line
-from clipcheck.recording.judging.gaps import how_it_ended
-from clipcheck.recording.judging.jobs import JudgedJob
+from clipcheck.recording.judged_job import JudgedJob
 from clipcheck.recording.launching import Launched
 from clipcheck.recording.results import describe_run, result_of
 from clipcheck.reports import reading, terminal, views, writing
+from clipcheck.reports.remark_text import how_it_ended
 
 
 def show_ending(name: str, launched: Launched) -> None:
@@ -28,7 +28,7 @@ def with_endings(code: int, unfinished: Mapping[str, Launched]) -> int:
     """Show the jobs that ended too soon, and return the exit code. What the simulator lacks is no failure of a job."""
     for name, launched in unfinished.items():
         show_ending(name, launched)
-    has_failed = any(not (each.ending.is_orderly or each.ending.not_simulated) for each in unfinished.values())
+    has_failed = any(not (job.ending.is_orderly or job.ending.not_simulated) for job in unfinished.values())
     return exit_codes.INTERRUPTED if has_failed else code
 
 
@@ -46,7 +46,7 @@ def report(
     seconds = round(sum(result.seconds for result in results) + time.monotonic() - started, 2)
     passing = matcher.now_passing(lambda _: [result.id for result in results])
     end = End(seconds=seconds, now_passing=passing, loose_known=matcher.loose())
-    writer = writing.Writer(folder)
+    writer = writing.ResultsWriter(folder)
     try:
         lines: list[Line] = [run, *results, end]
         for line in lines:

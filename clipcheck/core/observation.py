@@ -10,6 +10,7 @@ import numpy as np
 from clipcheck.core.expected import Expected
 from clipcheck.core.floats import FORMATS
 from clipcheck.core.param_layout import ParamLayout
+from clipcheck.core.scalings import ScaledPiece
 from clipcheck.core.shards import ClippedShard, Shard, add_terms
 
 ALLOWED_RAISE = "raised on the non-finite norm:"
@@ -96,20 +97,22 @@ class Observation:
     clipped: Sequence[ClippedShard]
     """The shards that were seen both before and after the call, and have no flaw."""
     flaws: Sequence[Flaw]
+    scaled: Sequence[ScaledPiece] = ()
+    """A recording has these summaries, and no shards."""
 
     def powers(self, name: str, summed: bool) -> np.ndarray:
         """Return the power of each rank's part of a gradient before the call, with Partial terms added or not."""
-        p, found = self.expected.p, np.zeros(len(self.captures))
+        p, powers = self.expected.p, np.zeros(len(self.captures))
         if summed:
             for shard in self.before or ():
                 if shard.param == name:
-                    found[list(shard.ranks)] = shard.power(p)
-            return found
+                    powers[list(shard.ranks)] = shard.power(p)
+            return powers
         for rank, capture in enumerate(self.captures):
             for shard in capture.before or ():
                 if shard.param == name:
-                    found[rank] = shard.sample.term_power if shard.sample else shard.power(p)
-        return found
+                    powers[rank] = shard.sample.term_power if shard.sample else shard.power(p)
+        return powers
 
 
 def assemble(

@@ -9,17 +9,18 @@ from typing import Literal
 from clipcheck.core.causes import Basis, Cause, CauseKind
 from clipcheck.core.evidence import Logged, Nonfinite, NoNumber, OnlyWith, OtherValue
 from clipcheck.core.probing import Trigger
+from clipcheck.core.rank_states import RanksFailed
 from clipcheck.core.verdict import CheckName
 from clipcheck.diagnosis import counting, formula, triggers
 from clipcheck.diagnosis.fields import based_on, furthest, ratio
-from clipcheck.diagnosis.judged_call import JudgedCall, ProbeFailed
+from clipcheck.diagnosis.judged_call import JudgedCall
 
 _LOCAL_AT_MOST = 1.01
 """A rank's own norm is no larger than the whole one, but for rounding."""
 
 
 def explain(call: JudgedCall) -> list[Cause]:
-    """Return at least one cause of a wrong norm. Raises `ProbeFailed`."""
+    """Return at least one cause of a wrong norm. Raises `RanksFailed`."""
     if missing := [reading.returned for reading in call.observation.readings if reading.norm is None]:
         return [call.cause(CauseKind.NO_NORM, CheckName.NORM, NoNumber(missing[0]))]
     if cause := _other_value(call) or triggers.carried_over(call, CheckName.NORM) or formula.explain(call):
@@ -55,13 +56,13 @@ def _with_the_l2_norm(call: JudgedCall) -> list[Cause]:
 def _terms_not_joined(call: JudgedCall, counted: counting.Counted) -> Cause | None:
     """Probes use Partial(sum), and so cannot predict the value for another reduce op. What they show still holds."""
     shown = counted.causes[0].related
-    has_other_op = any(each.trigger in (Trigger.PARTIAL_AVG, Trigger.PARTIAL_EXTREME) for each in call.variants)
+    has_other_op = any(variant.trigger in (Trigger.PARTIAL_AVG, Trigger.PARTIAL_EXTREME) for variant in call.variants)
     return shown if has_other_op and shown and shown.kind is CauseKind.PARTIAL_NOT_SUMMED else None
 
 
 def _with_rank_order(call: JudgedCall, causes: list[Cause]) -> list[Cause]:
     """Probes keep the order of the ranks, so they cannot show that a miscount needs it."""
-    with contextlib.suppress(ProbeFailed):
+    with contextlib.suppress(RanksFailed):
         if call.is_cured_by(Trigger.RANK_ORDER, CheckName.NORM):
             return [_only_with(Trigger.RANK_ORDER, call, cause) for cause in causes]
     return causes
@@ -70,11 +71,11 @@ def _with_rank_order(call: JudgedCall, causes: list[Cause]) -> list[Cause]:
 def _counted_otherwise(call: JudgedCall, triggered: Cause) -> list[Cause]:
     """A clip may count wrongly only on the path that one kind of input takes, such as that for bf16."""
     assert isinstance(triggered.evidence, OnlyWith)
-    keeping = next(each.keeping for each in call.variants if each.trigger is triggered.evidence.trigger)
+    keeping = next(variant.keeping for variant in call.variants if variant.trigger is triggered.evidence.trigger)
     if keeping is None or triggered.kind is CauseKind.OVERFLOW:
         return []
     kept = JudgedCall(call.observation, call.verdict, keeping)
-    with contextlib.suppress(ProbeFailed):
+    with contextlib.suppress(RanksFailed):
         for classes in (None, *counting.finer_classes(call.params)):
             if (counted := counting.explain(kept, classes)).is_explained:
                 return [dataclasses.replace(cause, related=triggered) for cause in counted.causes]
@@ -88,7 +89,7 @@ def small_miscount(call: JudgedCall) -> list[Cause]:
         first = counting.explain(probed).causes[0]
         return first.related if first.kind is CauseKind.UNEXPLAINED else first
 
-    with contextlib.suppress(ProbeFailed):
+    with contextlib.suppress(RanksFailed):
         if cause := shown_by(call):
             return [cause]
         for variant in call.variants:

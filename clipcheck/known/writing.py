@@ -44,15 +44,15 @@ def as_toml(entry: Entry) -> str:
     return "\n".join(["[[known]]", *lines, ""])
 
 
-def _entries(group: tally.Group) -> Iterator[Entry]:
+def _entries(group: tally.ImplResults) -> Iterator[Entry]:
     """Yield an entry for each failure. Its reason is that of its finding or, with several causes, of them all."""
     reasons: dict[str, list[str]] = {}
     for finding in findings_of(group):
         reason = finding.example.reason or finding.example.diagnosis or finding.title
         for result in finding.results:
             reasons.setdefault(result.id, []).append(reason)
-    for case_id, own in reasons.items():
-        yield deriving.entry_for(*group.cases[case_id], " ".join(dict.fromkeys(own)))
+    for case_id, sentences in reasons.items():
+        yield deriving.entry_for(*group.cases[case_id], " ".join(dict.fromkeys(sentences)))
 
 
 def known_file(results: Results) -> str:

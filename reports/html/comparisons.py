@@ -37,21 +37,22 @@ def steps_of(result: Result) -> list[list[float | None]]:
     return [[step.number or at, step.norm, step.logged, step.due_norm] for at, step in enumerate(result.steps, 1)]
 
 
-def _column(table: parity.Table, column: Column, names: dict[Quantity, list[str]]) -> dict[str, Any]:
+def _column(table: parity.ParityTable, column: Column, names: dict[Quantity, list[str]]) -> dict[str, Any]:
     steps = steps_of(column.result) if column.result and column is not table.reference else []
     return {
         "label": column.label,
         "id": column.result.id if column.result else None,
         "figures": [_figure(column.figures.get(quantity)) for quantity in Quantity] if column.figures else None,
         "params": {
-            quantity: [_figure(own.get(name)) for name in names[quantity]] for quantity, own in column.params.items()
+            quantity: [_figure(by_name.get(name)) for name in names[quantity]]
+            for quantity, by_name in column.params.items()
         },
         "steps": steps if table.share_gradients else [[*step[:3], None] for step in steps],
         "sentences": words.sentences(table, column) if column.figures else [],
     }
 
 
-def _table(table: parity.Table) -> dict[str, Any]:
+def _table(table: parity.ParityTable) -> dict[str, Any]:
     columns = [table.reference, *table.columns]
     numbers = {column: number for number, column in enumerate(columns)}
     names = {quantity: table.names(quantity) for quantity in GRADIENTS}
@@ -62,11 +63,11 @@ def _table(table: parity.Table) -> dict[str, Any]:
         "wrong": len(table.wrong),
         "notes": list(words.notes(table)),
         "rows": [[numbers[column] for column in row] for row in table.rows],
-        "names": {quantity: [[parity.layer_of(name), name] for name in own] for quantity, own in names.items()},
+        "names": {quantity: [[parity.layer_of(name), name] for name in params] for quantity, params in names.items()},
         "columns": [_column(table, column, names) for column in columns],
     }
 
 
-def comparisons_of(group: tally.Group) -> list[dict[str, Any]]:
+def comparisons_of(group: tally.ImplResults) -> list[dict[str, Any]]:
     """Return every set of gradients that gave values on some layout. The reference is each one's first column."""
     return [_table(table) for table in parity.tables(group) if table.with_values]

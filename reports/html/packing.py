@@ -9,13 +9,12 @@ import msgspec
 
 from clipcheck.core.results import BAD, Result, Run
 from clipcheck.reports import tally, terms
-from clipcheck.reports.advice import Advice
+from clipcheck.reports.advice import GroupedAdvice
 from clipcheck.reports.encoding import to_json, to_json_value
-from clipcheck.reports.failures import DIAGNOSIS_FAILED, check_lines, ranks_at_fault
+from clipcheck.reports.failures import DIAGNOSIS_FAILED, ranks_at_fault, sentence_of
 from clipcheck.reports.findings import Finding
 from clipcheck.reports.html.comparisons import VOCABULARY, comparisons_of, steps_of, three_digits
 from clipcheck.reports.not_judged import Withheld
-from clipcheck.reports.shown_calls import shown_calls
 from clipcheck.reports.summary_text import plural
 
 CASES_IN_A_BLOCK = 400
@@ -40,23 +39,20 @@ class Summaries(NamedTuple):
     """The parts of the page that each stand for some cases, and are counted again under every filter."""
 
     findings: Sequence[Finding]
-    advice: Sequence[Advice]
-    withheld: Sequence[tuple[tally.Group, Withheld]]
+    advice: Sequence[GroupedAdvice]
+    withheld: Sequence[tuple[tally.ImplResults, Withheld]]
 
 
 def _block(value: Any) -> str:
     return base64.b64encode(gzip.compress(to_json(value).encode(), 6, mtime=0)).decode()
 
 
-def sentence_of(result: Result) -> str:
-    """Return the diagnosis of a failure or, if it has none, what was seen."""
-    return result.diagnosis or "; ".join(check_lines(result))
-
-
 def _details(run: Run, result: Result, sentences: Mapping[int, str]) -> dict[str, Any]:
     fields = to_json_value(msgspec.structs.replace(result, before=(), after=(), first_step={}, causes=()))
     details = {name: fields[name] for name in _PLAIN_DETAILS if name in fields}
-    details |= {"rerun": run.rerun_command(result.impl, result.id), "calls": shown_calls(result)}
+    details |= {"rerun": run.rerun_command(result.impl, result.id), "calls": result.calls}
+    if result.norms and not result.calls:  # the only call of a planted case has the number 0
+        details["calls"] = [result.as_call(len(result.steps), result.failed)]
     details["checks"] = {
         name: _shortened(check) | {"grade": terms.grade_in_words(result.checks[name])}
         for name, check in details.get("checks", {}).items()
@@ -93,22 +89,22 @@ def _members(summaries: Summaries, numbers: Mapping[tuple[str, str], int]) -> di
         "reason": [(group, withheld.results) for group, withheld in summaries.withheld],
     }
     return {
-        kind: [[numbers[group.label, result.id] for result in results] for group, results in own]
-        for kind, own in kinds.items()
+        kind: [[numbers[group.label, result.id] for result in results] for group, results in parts]
+        for kind, parts in kinds.items()
     }
 
 
-def pack(groups: Sequence[tally.Group], summaries: Summaries, glyphs: Mapping[str, str]) -> Packed:
+def pack(groups: Sequence[tally.ImplResults], summaries: Summaries, glyphs: Mapping[str, str]) -> Packed:
     """Pack the cases for the page. Failures come first, so they are the last to lose their values."""
     cases = [(number, run, result) for number, group in enumerate(groups) for run, result in group.cases.values()]
     cases.sort(key=lambda case: (case[2].outcome not in BAD, case[2].status not in BAD, case[0], case[2].id))
     keys = [(groups[number].label, result.id) for number, _, result in cases]
     comparisons = [comparisons_of(group) for group in groups]
-    blocks = {f"parity-{number}": _block(own) for number, own in enumerate(comparisons)}
+    blocks = {f"parity-{number}": _block(tables) for number, tables in enumerate(comparisons)}
     compared = {
         (group.label, column["id"])
-        for group, own in zip(groups, comparisons, strict=True)
-        for table in own
+        for group, tables in zip(groups, comparisons, strict=True)
+        for table in tables
         for column in table["columns"]
     }
     results = [result for _, _, result in cases]
@@ -135,8 +131,8 @@ def pack(groups: Sequence[tally.Group], summaries: Summaries, glyphs: Mapping[st
     blocks["index"] = _block(index | VOCABULARY)
     size, sentences = sum(map(len, blocks.values())), _sentences(summaries.findings)
     for start in range(0, len(cases), CASES_IN_A_BLOCK):
-        own = range(start, min(start + CASES_IN_A_BLOCK, len(cases)))
-        block = _block([_details(*cases[number][1:], sentences.get(keys[number], {})) for number in own])
+        numbers = range(start, min(start + CASES_IN_A_BLOCK, len(cases)))
+        block = _block([_details(*cases[number][1:], sentences.get(keys[number], {})) for number in numbers])
         size += len(block)
         if size > DETAIL_BYTES:
             notice = f"To keep this page small, {plural(len(cases) - start, 'case')} are listed without their values."

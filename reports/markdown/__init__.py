@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from clipcheck.reports import recorded, summary_text, tally, terms
-from clipcheck.reports.advice import Advice, advice_of
+from clipcheck.reports.advice import GroupedAdvice, advice_of
 from clipcheck.reports.failures import DIAGNOSIS_FAILED, check_lines
 from clipcheck.reports.findings import Finding, ranked_findings
 from clipcheck.reports.markdown import comparisons
@@ -23,9 +23,9 @@ def _counts(counts: Counter[str]) -> str:
 
 
 def _findings(findings: Sequence[Finding]) -> Iterator[str]:
-    for rank, own in itertools.groupby(findings, lambda finding: finding.rank):
+    for rank, members in itertools.groupby(findings, lambda finding: finding.rank):
         yield f"### {rank}"
-        for finding in own:
+        for finding in members:
             result = finding.example
             yield f"#### {prose(finding.heading)}"
             sentences = (result.diagnosis, finding.remark, finding.unlike_known, result.reason)
@@ -40,14 +40,14 @@ def _findings(findings: Sequence[Finding]) -> Iterator[str]:
                 yield folded(f"On {undiagnosed.id}, {DIAGNOSIS_FAILED}", traceback)
 
 
-def _advice(advice: Sequence[Advice]) -> Iterator[str]:
-    for each in advice:
-        yield f"### {prose(each.heading)}"
-        yield prose(f"{each.record.sentence} Seen in {summary_text.plural(each.cases, 'case')}.")
-        yield fenced(each.rerun)
+def _advice(advice: Sequence[GroupedAdvice]) -> Iterator[str]:
+    for item in advice:
+        yield f"### {prose(item.heading)}"
+        yield prose(f"{item.record.sentence} Seen in {summary_text.plural(item.cases, 'case')}.")
+        yield fenced(item.rerun)
 
 
-def _implementations(groups: Sequence[tally.Group]) -> str:
+def _implementations(groups: Sequence[tally.ImplResults]) -> str:
     rows = []
     for group in groups:
         cases = _counts(tally.count(group.results)) if group.is_judged else f"**{nothing_judged(group)}**"
@@ -56,25 +56,25 @@ def _implementations(groups: Sequence[tally.Group]) -> str:
 
 
 def _withheld(reasons: Sequence[Withheld]) -> str:
-    rows = ([each.counted, prose(each.reason), prose(each.example.unlock), text(each.example.id)] for each in reasons)
+    rows = ([item.counted, prose(item.reason), prose(item.example.unlock), text(item.example.id)] for item in reasons)
     return table(["cases", "reason", "to have them judged", "for example"], rows)
 
 
-def _matrix(group: tally.Group) -> str:
+def _matrix(group: tally.ImplResults) -> str:
     layouts, norms, cells = group.matrix()
     rows = ([text(layout), *(_counts(cells.get((layout, n), Counter())) for n in norms)] for layout in layouts)
     return table(["layout", *(text(tally.norm_title(norm)) for norm in norms)], rows)
 
 
-def _jobs(group: tally.Group) -> Iterator[str]:
-    def cell(own: recorded.Cell) -> str:
-        return f"**{text(own.text)}**" if own.mood else text(own.text)
+def _jobs(group: tally.ImplResults) -> Iterator[str]:
+    def cell(shown: recorded.Cell) -> str:
+        return f"**{text(shown.text)}**" if shown.mood else text(shown.text)
 
-    found = recorded.table_of(group)
-    rows = ([text(row.label), *map(cell, row.cells)] for row in found.about_jobs)
+    jobs = recorded.table_of(group)
+    rows = ([text(row.label), *map(cell, row.cells)] for row in jobs.about_jobs)
     yield "## Recorded jobs"
-    yield table(["", *(text(result.layout) for result in found.results)], rows)
-    yield from (prose(note) for note in [*found.notes, *found.gaps])
+    yield table(["", *(text(result.layout) for result in jobs.results)], rows)
+    yield from (prose(note) for note in [*jobs.notes, *jobs.gaps])
 
 
 def _blocks(results: Results) -> Iterator[str]:

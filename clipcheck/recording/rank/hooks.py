@@ -21,10 +21,10 @@ from clipcheck.capture import frameworks
 from clipcheck.capture.clips import Clip, Invocation
 from clipcheck.capture.frameworks import pytorch
 from clipcheck.core.importing import after_import
+from clipcheck.core.recording_format import REFUSED_FILE, Settings
 from clipcheck.core.wrapping import Function, wrap, wrap_on_import
 from clipcheck.recording.rank.parking import park
 from clipcheck.recording.rank.writing import RankWriter
-from clipcheck.recording.records import REFUSED_FILE, Settings
 
 if TYPE_CHECKING:
     from clipcheck.recording.rank.recorder import Recorder

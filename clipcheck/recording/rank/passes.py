@@ -14,7 +14,7 @@ from clipcheck.capture import precision
 from clipcheck.capture.summarising import mix
 from clipcheck.capture.tensors import dtype_name
 from clipcheck.core.floats import FORMATS, NAMES
-from clipcheck.recording.records import Passes
+from clipcheck.core.recording_format import Passes
 
 _KINKS = ("Relu", "LeakyRelu", "Threshold", "Hardtanh", "MaxPool", "AdaptiveMaxPool", "Clamp", "Abs", "L1Loss")
 _ROUTING = ("Topk", "MaxBackward0", "Sort")
