@@ -40,7 +40,7 @@ class ClipRequest(NamedTuple):
     """An engine's own scale, which both the gradients and the given norm carry."""
 
 
-class Invocation:
+class WatchedCall:
     """The arguments of one call. An iterator of parameters is read, and replaced by one that yields the same."""
 
     def __init__(self, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> None:
@@ -122,7 +122,7 @@ def _tensors(value: Any, kind: type[Tensor]) -> list[Tensor] | None:
     return tensors
 
 
-def read_as_l2(call: Invocation) -> ClipRequest:
+def read_as_l2(call: WatchedCall) -> ClipRequest:
     """Read the call of a clip that knows only the L2 norm."""
     return call.request()._replace(norm_type=2)
 
@@ -132,7 +132,7 @@ class Clip(NamedTuple):
 
     module: str
     name: str
-    read: Callable[[Invocation], ClipRequest] = Invocation.request
+    read: Callable[[WatchedCall], ClipRequest] = WatchedCall.request
 
     @property
     def target(self) -> str:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from clipcheck.capture import positions
-from clipcheck.capture.clips import Clip, ClipRequest, Invocation, read_as_l2
+from clipcheck.capture.clips import Clip, ClipRequest, WatchedCall, read_as_l2
 from clipcheck.capture.heap import Heap
 from clipcheck.capture.holders import Holder, Slot
 from clipcheck.core.pieces import Piece
@@ -20,7 +20,7 @@ def loss_scale(optimizer: Any) -> float:
     return float(optimizer.loss_scale if hasattr(optimizer, "loss_scale") else optimizer.loss_scale_config.cur_scale)
 
 
-def _read_method(call: Invocation) -> ClipRequest:
+def _read_method(call: WatchedCall) -> ClipRequest:
     """Some of these methods have a decorator that hides the names of their arguments."""
     values = call.values
     if "args" in values:

@@ -1,9 +1,9 @@
 """nanotron: its clip."""
 
-from clipcheck.capture.clips import Clip, ClipRequest, Invocation
+from clipcheck.capture.clips import Clip, ClipRequest, WatchedCall
 
 
-def _read(call: Invocation) -> ClipRequest:
+def _read(call: WatchedCall) -> ClipRequest:
     """It is given the model's parameters, for which the optimizer may hold fp32 copies or ZeRO's slices."""
     return call.request()._replace(parameters=None)
 

@@ -1,9 +1,9 @@
 """torch's own clips, which Lightning calls too. FSDP1's shards are in `fsdp1.py`."""
 
-from clipcheck.capture.clips import Clip, ClipRequest, Invocation
+from clipcheck.capture.clips import Clip, ClipRequest, WatchedCall
 
 
-def _read_fsdp1(call: Invocation) -> ClipRequest:
+def _read_fsdp1(call: WatchedCall) -> ClipRequest:
     return call.request()._replace(parameters=list(call.values["self"].parameters()))
 
 

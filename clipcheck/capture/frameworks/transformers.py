@@ -1,9 +1,9 @@
 """transformers: the clip of its Trainer."""
 
-from clipcheck.capture.clips import Clip, ClipRequest, Invocation, read_as_l2
+from clipcheck.capture.clips import Clip, ClipRequest, WatchedCall, read_as_l2
 
 
-def _read(call: Invocation) -> ClipRequest:
+def _read(call: WatchedCall) -> ClipRequest:
     return read_as_l2(call)._replace(max_norm=call.values["self"].args.max_grad_norm)
 
 

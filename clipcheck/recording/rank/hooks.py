@@ -18,7 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from clipcheck import torch_private
 from clipcheck.capture import frameworks
-from clipcheck.capture.clips import Clip, Invocation
+from clipcheck.capture.clips import Clip, WatchedCall
 from clipcheck.capture.frameworks import pytorch
 from clipcheck.core.importing import after_import
 from clipcheck.core.recording_format import REFUSED_FILE, Settings
@@ -136,7 +136,7 @@ class Hooks:
     def _clip(self, clip: Clip, function: Function, /, *args: Any, **kwargs: Any) -> Any:
         if not self._is_watching():
             return function(*args, **kwargs)
-        call, result = Invocation(function, args, kwargs), None
+        call, result = WatchedCall(function, args, kwargs), None
         self.tell("before_clip", clip, call)
         try:
             result = function(*call.args, **call.kwargs)

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from clipcheck.capture.clips import Clip, Invocation
+from clipcheck.capture.clips import Clip, WatchedCall
 from clipcheck.capture.heap import Heap
 from clipcheck.capture.parameters import Parameters, tensors_of
 from clipcheck.core.recording_format import FIRST_STEPS, UNRECORDED_FILE, Line, Settings
@@ -241,7 +241,7 @@ class Recorder:
         if self._step is not None and not self._clip_depth and not self._has_ended:
             self._step.before_clip_by_value()
 
-    def before_clip(self, clip: Clip, call: Invocation) -> None:
+    def before_clip(self, clip: Clip, call: WatchedCall) -> None:
         """A clip is called, perhaps by another."""
         self._clip_depth += 1
         if not self._has_run_backward:

@@ -11,7 +11,7 @@ import torch
 from clipcheck import subjects
 from clipcheck.adapters import ADAPTERS
 from clipcheck.capture import frameworks
-from clipcheck.capture.clips import Clip, Invocation
+from clipcheck.capture.clips import Clip, WatchedCall
 from clipcheck.core.errors import InputError
 
 MODEL = torch.nn.Linear(2, 2)
@@ -20,7 +20,7 @@ WEIGHTS = list(MODEL.parameters())
 
 def read(function, *args, **kwargs):
     """Return the ids of the parameters, the max_norm and the norm type that the recorder reads off a call."""
-    request = Invocation(function, args, kwargs).request()
+    request = WatchedCall(function, args, kwargs).request()
     return request.parameters and list(map(id, request.parameters)), request.max_norm, request.norm_type
 
 
@@ -107,7 +107,7 @@ def test_calls_that_only_a_job_makes(function, args, expected):
 
 def test_only_an_iterator_of_parameters_is_read_and_the_clip_still_gets_it():
     batches = iter([1, 2])
-    call = Invocation(lambda weights, data: 0, (MODEL.parameters(),), {"data": batches})
+    call = WatchedCall(lambda weights, data: 0, (MODEL.parameters(),), {"data": batches})
     assert list(map(id, call.request().parameters)) == list(map(id, call.args[0])) == ALL
     assert list(batches) == [1, 2]
 
