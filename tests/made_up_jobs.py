@@ -15,9 +15,14 @@ import torch
 from clipcheck import cli
 from clipcheck.capture import positions
 from clipcheck.capture.summarising import Summariser
-from clipcheck.core import regions
 from clipcheck.core.floats import FORMATS, round_to
-from clipcheck.core.geometry import PARTIAL, REPLICATE, Place
+from clipcheck.core.geometry import (
+    PARTIAL,
+    REPLICATE,
+    Place,
+    box_shape,
+    whole_box,
+)
 from clipcheck.core.pieces import Piece
 from clipcheck.recording import records
 from clipcheck.recording.rank import snapshots
@@ -107,7 +112,7 @@ class Job:
     def _piece(self, name, where, rank):
         own, shape = self.name(name, where), SHAPES[name]
         places = next((places for part, places in self.places.items() if part in name), ())
-        piece = Piece(own, shape, self.dtype, regions.whole(shape), (0, math.prod(shape)), f"rank {rank}")
+        piece = Piece(own, shape, self.dtype, whole_box(shape), (0, math.prod(shape)), f"rank {rank}")
         piece = dataclasses.replace(piece, order=(0, list(SHAPES).index(name)))
         if not places:
             return piece
@@ -118,15 +123,15 @@ class Job:
         return dataclasses.replace(positions.split(piece, shape, cuts, mesh), is_dtensor=True, team=team)
 
     def _local(self, piece, whole):
-        return round_to(whole.ravel()[regions.selector(piece, 0, piece.size)], self.dtype)
+        return round_to(whole.ravel()[piece.selector(0, piece.size)], self.dtype)
 
     def _block(self, writer, rank, pieces, values):
         summaries = []
         for name, own in values.items():
             piece = pieces[name]
             if self.is_plain:
-                shape = tuple(map(regions.length, piece.runs))
-                plain = Piece(piece.name, shape, self.dtype, regions.whole(shape), (0, own.size), f"rank {rank}")
+                shape = box_shape(piece.runs)
+                plain = Piece(piece.name, shape, self.dtype, whole_box(shape), (0, own.size), f"rank {rank}")
                 piece = dataclasses.replace(plain, order=piece.order)
             tensor = torch.tensor(own, dtype=getattr(torch, FORMATS[self.dtype].torch_name))
             summary = SUMMARISER.summarise(piece, tensor, (2.0, 1.0, math.inf))

@@ -21,7 +21,7 @@ ROOT_2 = math.sqrt(2)
 
 
 def shard_of(name, values, rank=0):
-    return Shard(name, (rank,), "fp32", Part(values.shape, (range(values.size),), (), (rank,)), values)
+    return Shard(name, (rank,), "fp32", Part(values.shape, (((0, values.size),),), (), (rank,)), values)
 
 
 def gradients(names, scale, change=lambda name, values: values):

@@ -114,8 +114,10 @@ def test_a_digest_does_not_depend_on_the_layout_and_sees_one_bit():
 
     whole = shard_of("w", right["w"])
     halves = [
-        type(whole)("w", (i,), "fp32", whole.part._replace(shape=(3,), box=(at,), replica=(i,)), right["w"][at])
-        for i, at in enumerate([range(3), range(3, 6)])
+        type(whole)(
+            "w", (i,), "fp32", whole.part._replace(shape=(3,), box=((run,),), replica=(i,)), right["w"][slice(*run)]
+        )
+        for i, run in enumerate([(0, 3), (3, 6)])
     ]
     nudged = shard_of("w", np.nextafter(right["w"], [1, 2, 3, 4, 5, 7]), rank=1)
     assert record(whole).digest == record(*halves).digest != record(nudged).digest

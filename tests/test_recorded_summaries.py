@@ -11,7 +11,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from clipcheck.capture import positions, summarising
-from clipcheck.core import regions
 from clipcheck.core.geometry import Place
 from clipcheck.recording.judging.snapshots import lengths
 from tests.made_up_jobs import SUMMARISER, draw
@@ -23,7 +22,7 @@ DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.float16, torch.fl
 
 def summary(whole, piece=None):
     piece = piece or positions.plain_piece("w", whole.shape, "")
-    return SUMMARISER.summarise(piece, whole.reshape(-1)[regions.selector(piece, 0, piece.size)], NORMS)
+    return SUMMARISER.summarise(piece, whole.reshape(-1)[piece.selector(0, piece.size)], NORMS)
 
 
 def assert_adds_up(whole, pieces):

@@ -56,7 +56,7 @@ def test_logged_norm_under_two_placements(lab):
     for case in both:
         observed = run_trained.observe(lab.bench(), lab.host("control"), case)
         ranks = observed.steps[0].captures
-        shards = {(each.param, each.part.box[0].start): each.values for seen in ranks for each in seen.before}
+        shards = {(each.param, each.part.box[0][0][0]): each.values for seen in ranks for each in seen.before}
         wholes.append(np.concatenate([shards[key] for key in sorted(shards)]))
         logged.append({seen.reading.logged for seen in ranks})
     assert wholes[0].any() and wholes[0].tobytes() == wholes[1].tobytes()

@@ -16,9 +16,9 @@ from typing import NamedTuple
 import numpy as np
 
 from clipcheck.aligning.weights import Kept, pieces_of
-from clipcheck.core import regions
 from clipcheck.core.declarations import Declarations, DeclaredShard
 from clipcheck.core.floats import FORMATS
+from clipcheck.core.pieces import join_pieces
 from clipcheck.recording.judging.copies import Tensor
 from clipcheck.recording.judging.model import Model, Param
 
@@ -189,7 +189,7 @@ def _confirm(split: _Split, axis: Axis, reference: Model, kept: Kept, theirs: Ke
     holders = {axis.index(rank): (rank, tensor.piece.name) for rank, tensor in split.tensors.items()}
     if not pieces or not all(holder in kept for holder in holders.values()):
         return True
-    whole = regions.assemble([(each.piece, each.values.read()) for each in pieces])
+    whole = join_pieces([(each.piece, each.values.read()) for each in pieces])
     if whole.min() == whole.max():
         return True
     shards = {rank: kept[rank, name][0].values.read() for rank, name in holders.values()}

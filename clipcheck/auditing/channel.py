@@ -20,12 +20,8 @@ _groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 """There is one for each default group, so that a job of many audits makes only one."""
 
 
-def _encode(value: range | np.ndarray) -> Any:
-    return (value.start, value.stop) if isinstance(value, range) else value.tolist()
-
-
-def _decode(kind: type, value: Any) -> range | np.ndarray:
-    return range(*value) if kind is range else np.array(value, dtype=np.float64)
+def _decode(kind: type, values: list[float]) -> np.ndarray:
+    return np.array(values, dtype=np.float64)
 
 
 class Channel:
@@ -47,7 +43,7 @@ class Channel:
         Raises TimeoutError if the other ranks have not all come within `timeout` seconds.
         """
         decoder = msgspec.msgpack.Decoder(kind, dec_hook=_decode)
-        data = msgspec.msgpack.encode(value, enc_hook=_encode)
+        data = msgspec.msgpack.encode(value, enc_hook=np.ndarray.tolist)
         return [decoder.decode(each) for each in self._gather_bytes(data, timeout)]
 
     def _gather_bytes(self, data: bytes, timeout: float | None) -> list[bytes]:

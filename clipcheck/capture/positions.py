@@ -13,9 +13,16 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial
 
 from clipcheck.capture.tensors import axis_names, dtype_name, own_rank, part_of, placement_of
-from clipcheck.core import regions
 from clipcheck.core.declarations import Declarations
-from clipcheck.core.geometry import Place, PlaceKind, coordinates, shard
+from clipcheck.core.geometry import (
+    Place,
+    PlaceKind,
+    box_shape,
+    coordinates,
+    cut,
+    shard,
+    whole_box,
+)
 from clipcheck.core.pieces import Piece
 from clipcheck.torch_private import local, root_mesh
 
@@ -27,7 +34,7 @@ STAGE = "stage"
 
 def plain_piece(name: str, shape: Sequence[int], dtype: str) -> Piece:
     """Return a tensor that says nothing of any other rank."""
-    return Piece(name, tuple(shape), dtype, regions.whole(shape), (0, math.prod(shape)), f"rank {own_rank()}")
+    return Piece(name, tuple(shape), dtype, whole_box(shape), (0, math.prod(shape)), f"rank {own_rank()}")
 
 
 def mesh_key(ranks: Sequence[int]) -> str:
@@ -47,8 +54,8 @@ def along(group: Any) -> tuple[int, int]:
 
 def split(piece: Piece, shape: tuple[int, ...], cuts: Sequence[tuple[str, Place, int, int]], mesh: str) -> Piece:
     """Return the piece as a part of a whole. Each cut is an axis, a placement, the axis's size and our index."""
-    runs = regions.runs_after(shape, [each[1:] for each in cuts])
-    span = (0, math.prod(map(regions.length, runs)))
+    runs = cut(shape, [each[1:] for each in cuts])
+    span = (0, math.prod(box_shape(runs)))
     axes, places = tuple(each[0] for each in cuts), tuple(_as_written(each[1]) for each in cuts)
     return dataclasses.replace(piece, shape=shape, runs=runs, span=span, mesh=mesh, axes=axes, places=places)
 
@@ -70,7 +77,7 @@ def of_dtensor(piece: Piece, tensor: DTensor) -> Piece:
     cuts = list(zip(placement.axes, placement.places, mesh.shape, mesh.get_coordinate() or (), strict=True))
     found = split(piece, tuple(tensor.shape), cuts, mesh_key(mesh.mesh.flatten().tolist()))
     is_sum = all(each.reduce_op in ("sum", "avg") for each in tensor.placements if isinstance(each, Partial))
-    fits = tuple(map(regions.length, found.runs)) == shape or found.size == math.prod(shape) == 0
+    fits = box_shape(found.runs) == shape or found.size == math.prod(shape) == 0
     if not (is_sum and fits):
         unknown = plain_piece(piece.name, shape, dtype_name(tensor))
         return dataclasses.replace(unknown, aliases=piece.aliases, order=piece.order)
@@ -134,7 +141,7 @@ class Declared:
         if not cuts:
             return piece
         found = split(piece, tuple(shape), cuts, STAGE)
-        if tuple(map(regions.length, found.runs)) != piece.shape:
+        if box_shape(found.runs) != piece.shape:
             self.notes.append(f"`{piece.name}` does not have the size of the shard that is declared for it.")
             return piece
         return found

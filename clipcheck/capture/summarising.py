@@ -21,8 +21,8 @@ from torch import Tensor
 
 from clipcheck.capture.chunks import ROW, Workspace, chunks
 from clipcheck.capture.precision import matmul_dtype
-from clipcheck.core import regions
-from clipcheck.core.pieces import SIDE, Piece, Runs
+from clipcheck.core.geometry import Box, Runs, box_shape, flat_positions, slice_runs, whole_box
+from clipcheck.core.pieces import SIDE, Piece, Summary
 from clipcheck.core.simulated import is_simulated
 
 _PERIOD = 1 << 13
@@ -32,20 +32,6 @@ _HIGH_WORD = 0x2545F4914F6CDD1D
 _CONSTANT_SAMPLE = 1024
 MOST_TERM_ELEMENTS = 1 << 16
 """A Partial term up to this size is kept whole, since the norm of a sum does not follow from those of its terms."""
-
-
-class Summary(NamedTuple):
-    """What is kept of one piece."""
-
-    piece: Piece
-    powers: dict[float, float]
-    """By type of norm."""
-    sketch: np.ndarray
-    checksum: int | None
-    torch_error: float = 0.0
-    """How far torch's own norm of the tensor is from the true one."""
-    is_constant: bool = False
-    values: np.ndarray | None = None
 
 
 def mix(values: np.ndarray) -> np.ndarray:
@@ -93,22 +79,22 @@ class _Side(NamedTuple):
     """The dims of a box that make up the rows of the matrix, or its columns."""
 
     shape: tuple[int, ...]
-    runs: tuple[Runs, ...]
+    runs: Box
 
     @property
     def length(self) -> int:
-        return math.prod(map(regions.length, self.runs))
+        return math.prod(box_shape(self.runs))
 
 
 @functools.lru_cache(maxsize=1024)
-def _as_matrix(shape: tuple[int, ...], runs: tuple[Runs, ...], span: tuple[int, int]) -> tuple[_Side, _Side, Runs]:
+def _as_matrix(shape: tuple[int, ...], runs: Box, span: tuple[int, int]) -> tuple[_Side, _Side, Runs]:
     """Return the rows and the columns of the box, and the runs of its flattened elements that the piece holds."""
     if len(shape) > 1:
         at = min(range(1, len(shape)), key=lambda dim: max(math.prod(shape[:dim]), math.prod(shape[dim:])))
         return _Side(shape[:at], runs[:at]), _Side(shape[at:], runs[at:]), (span,)
     width = math.isqrt(math.prod(shape) - 1) + 1
-    side = _Side((width,), regions.whole([width]))
-    return side, side, regions.part(runs[0], *span) if shape else (span,)
+    side = _Side((width,), whole_box([width]))
+    return side, side, slice_runs(runs[0], *span) if shape else (span,)
 
 
 def _rectangles(start: int, stop: int, width: int) -> Iterator[tuple[range, range]]:
@@ -142,7 +128,7 @@ class Summariser:
         last = self._last[number]
         if last is not None and last[0] == (side, local):
             return last[1]
-        indices = regions.flat_positions(side.shape, side.runs, local.start, local.stop)
+        indices = flat_positions(side.shape, side.runs, local.start, local.stop)
         if isinstance(indices, range) and indices.stop <= _PERIOD:
             return self._views.setdefault((number, side, local), self._tables[number].part(indices))
         found = _numbers(number, np.asarray(indices), self._device)
@@ -163,7 +149,7 @@ class Summariser:
                 if scale != 1:
                     flat.mul_(scale)
             flat, at = flat.view(-1), 0
-            for run in regions.part(runs, chunk.start, chunk.stop):
+            for run in slice_runs(runs, chunk.start, chunk.stop):
                 for down, across in _rectangles(*run, width):
                     tile = flat[at : at + len(down) * len(across)].view(len(down), len(across))
                     at += tile.numel()

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from clipcheck.core.floats import NAMES
-from clipcheck.core.geometry import PARTIAL, REPLICATE, Place
+from clipcheck.core.geometry import PARTIAL, REPLICATE, Place, whole_box
 from clipcheck.core.param_layout import Part, Placement, part_on_mesh
 from clipcheck.core.shards import Shard
 from clipcheck.torch_private import local
@@ -70,7 +70,7 @@ def part_of(tensor: Tensor) -> Part:
     """Return this rank's part of a DTensor whose mesh it is on. A plain tensor is taken to be whole."""
     shape = tuple(tensor.shape)
     if not isinstance(tensor, DTensor):
-        return Part(shape, tuple(map(range, shape)), (), (own_rank(),))
+        return Part(shape, whole_box(shape), (), (own_rank(),))
     part = _part_on(tensor.device_mesh, tensor.placements, shape, own_rank())
     return part._replace(shape=tuple(local(tensor).shape))
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from clipcheck.core.geometry import Box, Grid, Mesh, Naming, Place, cut, order_of
+from clipcheck.core.geometry import Box, Grid, Mesh, Naming, Place, box_shape, cut, flat_positions, order_of
 
 
 class Role(enum.StrEnum):
@@ -73,6 +73,11 @@ class Part(NamedTuple):
         """The number of elements."""
         return math.prod(self.shape)
 
+    def positions(self, whole_shape: tuple[int, ...]) -> np.ndarray:
+        """Return where the elements lie in the flattened whole."""
+        positions = flat_positions(whole_shape, self.box or (), 0, self.size)
+        return np.arange(positions.start, positions.stop) if isinstance(positions, range) else positions
+
 
 def part_on_mesh(shape: tuple[int, ...], places: Sequence[Place], mesh: np.ndarray, rank: int) -> Part:
     """Return a rank's part of a tensor. `mesh` holds the ranks of that rank's mesh, with one dim for each place."""
@@ -82,7 +87,7 @@ def part_on_mesh(shape: tuple[int, ...], places: Sequence[Place], mesh: np.ndarr
     replica = tuple(index for place, index in steps if place.splits)
     team = mesh[tuple(slice(None) if place.is_partial else index for place, index in steps)]
     selects = next((place.reduce_op for place in places if place.reduce_op in ("max", "min")), "")
-    return Part(tuple(map(len, box)), box, replica, tuple(np.ravel(team).tolist()), selects)
+    return Part(box_shape(box), box, replica, tuple(np.ravel(team).tolist()), selects)
 
 
 @dataclass(frozen=True, eq=False)

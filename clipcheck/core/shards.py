@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -59,10 +59,15 @@ class Shard:
             return self.sample.power
         return power(self.values.view(np.complex128) if self.is_complex else self.values, p)
 
-    def within(self, whole: np.ndarray) -> np.ndarray:
-        """Return a view of this shard's place in a whole tensor."""
+    @property
+    def window(self) -> tuple[Any, ...]:
+        """The index of this shard's place in a whole tensor."""
         assert self.part.box is not None
-        return whole[window(self.part.box)] if whole.ndim else whole
+        return window(self.part.box)
+
+    def within(self, whole: np.ndarray) -> np.ndarray:
+        """Return this shard's elements of a whole tensor. They may be a copy, so write through `window`."""
+        return whole[self.window] if whole.ndim else whole
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -102,7 +102,7 @@ def _norm_of_piece(run: ReferenceRun, number: int, pairs: Sequence[Compared], me
     gradients = run.exact[number].gradients
     masks = {name: np.zeros(values.shape, bool) for name, values in gradients.items()}
     for (shard, _), own in zip(pairs, members, strict=True):
-        shard.within(masks[shard.param])[...] |= own.reshape(shard.part.shape)
+        masks[shard.param][shard.window] |= own.reshape(shard.part.shape)
     return reference.norm(np.concatenate([gradients[name][mask] for name, mask in masks.items()]), run.arguments.p)
 
 

@@ -99,7 +99,7 @@ class GradientSearch:
         for name in names:
             right, got = self.expected[name], np.zeros_like(self.expected[name])
             for shard in (shard for shard in self.shards if shard.param == name):
-                shard.within(got)[...] = shard.values.reshape(shard.part.shape)
+                got[shard.window] = shard.values.reshape(shard.part.shape)
             for dim, count in itertools.product(range(right.ndim), set(self.setup.axes.values()) - {1}):
                 if right.shape[dim] % count == 0:
                     total = np.concatenate([np.sum(np.split(right, count, dim), axis=0)] * count, dim)

@@ -31,7 +31,7 @@ def observed_side(layout: str, call: Observation, verdict: Verdict) -> Side:
     norms = np.array([reading.norm for reading in call.readings], dtype=float)
     gradients = {param.name: np.zeros(param.shape) for param in call.params}
     for shard in call.clipped:
-        shard.within(gradients[shard.param])[...] = shard.after.reshape(shard.part.shape)
+        gradients[shard.param][shard.window] = shard.after.reshape(shard.part.shape)
     coefficients = list(verdict.coefficients.values())
     if coefficients and CheckName.COEFFICIENT not in verdict.failed():  # one rank's reading is off by a rounding
         coefficients = [common_coefficient(call) or 0.0]

@@ -185,7 +185,7 @@ class _StepJudge:
         wholes = {name: np.zeros_like(values) for name, values in self.exact.gradients.items()}
         for shard in before:
             if shard.param in wholes:
-                shard.within(wholes[shard.param])[...] = shard.values.reshape(shard.part.shape)
+                wholes[shard.param][shard.window] = shard.values.reshape(shard.part.shape)
         return self._expect(wholes)
 
     def _allowed(self, name: str) -> float:

@@ -55,8 +55,8 @@ def _worst_copies(shards: Iterable[Shard], right: np.ndarray) -> np.ndarray:
             values = shard.values.reshape(shard.within(right).shape)
             distance = np.nan_to_num(np.abs(values - shard.within(right)), nan=math.inf, posinf=math.inf)
             is_worse = distance > shard.within(miss)
-            shard.within(whole)[...] = np.where(is_worse, values, shard.within(whole))
-            shard.within(miss)[...] = np.where(is_worse, distance, shard.within(miss))
+            whole[shard.window] = np.where(is_worse, values, shard.within(whole))
+            miss[shard.window] = np.where(is_worse, distance, shard.within(miss))
     return whole
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-from clipcheck.core import regions
 from clipcheck.core.errors import InputError, cannot_write
 from clipcheck.core.pieces import Piece
 from clipcheck.recording import folders
@@ -56,6 +55,6 @@ def _join(recording: Recording, folder: Path) -> None:
         first, dtype = pieces[0][0], np.result_type(*(values.dtype for _, values in pieces))
         whole = np.lib.format.open_memmap(folder / f"{number}.npy", "w+", dtype, first.shape)
         for piece, values in sorted(pieces, key=lambda each: each[0].dtype not in ("bf16", "fp16")):  # masters last
-            regions.fill(whole, piece, values)
+            piece.fill(whole, values)
         files |= dict.fromkeys((first.name, *first.aliases), f"{number}.npy")
     (folder / NAMES_FILE).write_text(json.dumps(files), encoding="utf-8")

@@ -5,9 +5,8 @@ import pytest
 
 from clipcheck.aligning import shards
 from clipcheck.aligning.records import KeptPiece, store_array
-from clipcheck.core import regions
 from clipcheck.core.declarations import DeclaredShard
-from clipcheck.core.geometry import REPLICATE, Place
+from clipcheck.core.geometry import REPLICATE, Place, box_shape
 from clipcheck.recording.declarations import read_declarations
 from clipcheck.recording.judging.model import Model
 from clipcheck.recording.reading import read_recording
@@ -23,7 +22,7 @@ def recorded(job, folder, keeps_axes=False):
         rank.axes = rank.axes if keeps_axes else {}
         for piece in rank.pieces:
             values = job._local(job._piece(piece.name, where, number), job.weight(piece.name, 1, where))
-            stored = store_array(folder, values.reshape([regions.length(runs) for runs in piece.runs]))
+            stored = store_array(folder, values.reshape(box_shape(piece.runs)))
             kept[number, piece.name] = [KeptPiece(piece, stored, is_master=False)]
     return recording, kept
 

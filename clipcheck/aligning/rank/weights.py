@@ -28,8 +28,7 @@ from clipcheck.capture.holders import Holder
 from clipcheck.capture.names import unwrapped_name
 from clipcheck.capture.parameters import Parameters
 from clipcheck.capture.tensors import own_rank
-from clipcheck.core import regions
-from clipcheck.core.pieces import Piece
+from clipcheck.core.pieces import Piece, join_pieces
 from clipcheck.recording.rank import initial_weights
 
 _BYTES = 4
@@ -68,7 +67,7 @@ def load(holders: Iterable[Holder], kept: dict[tuple[int, str], list[KeptPiece]]
 
     def whole_of(piece: Piece) -> np.ndarray | None:
         pieces = kept.get((own_rank(), piece.name))
-        return regions.assemble([(each.piece, each.values.read()) for each in pieces]) if pieces else None
+        return join_pieces([(each.piece, each.values.read()) for each in pieces]) if pieces else None
 
     initial_weights.load(holders, whole_of)
 

@@ -11,7 +11,6 @@ from torch import Tensor
 from clipcheck.capture.chunks import chunks
 from clipcheck.capture.holders import Held, Holder
 from clipcheck.capture.parameters import Parameters
-from clipcheck.core import regions
 from clipcheck.core.pieces import Piece
 from clipcheck.recording.rank.writing import Writer
 from clipcheck.recording.records import NAMES_FILE, Kept, Line
@@ -59,7 +58,7 @@ def load(holders: Iterable[Holder], whole_of: Callable[[Piece], np.ndarray | Non
                 missing.append(piece.name)
                 continue
             for chunk in chunks(values.shape, _CPU):
-                source = np.array(whole.reshape(-1)[regions.selector(piece, chunk.start, chunk.stop)])
+                source = np.array(whole.reshape(-1)[piece.selector(chunk.start, chunk.stop)])
                 target = values.data[chunk.key]
                 target.copy_(torch.from_numpy(source).view(target.shape))
             if holder.stored is not None and holder.tensor.shape == piece.shape:  # ZeRO 3 keeps small ones whole too

@@ -9,7 +9,8 @@ import torch
 
 from clipcheck import torch_private
 from clipcheck.capture.holders import Held, Holder
-from clipcheck.capture.summarising import Summariser, Summary, is_constant
+from clipcheck.capture.summarising import Summariser, is_constant
+from clipcheck.core.pieces import Summary
 from clipcheck.recording.rank.writing import Writer
 from clipcheck.recording.records import Block, row_type
 
