@@ -65,11 +65,11 @@ def _clip_and_snapshot(model: Any) -> dict[str, float]:
     import torch
 
     from clipcheck.capture import positions
-    from clipcheck.capture.holders import Holder, Slot
+    from clipcheck.capture.holders import Holder
     from clipcheck.recording.rank import snapshots
 
     holders = [
-        Holder(own, [Slot(positions.plain_piece(name, own.shape, ""))]) for name, own in model.named_parameters()
+        Holder(own, {positions.plain_piece(name, own.shape, ""): None}) for name, own in model.named_parameters()
     ]
     clips, taken = [], []
     for _ in range(9):

@@ -16,13 +16,7 @@ from clipcheck import cli
 from clipcheck.capture import positions
 from clipcheck.capture.summarising import Summariser
 from clipcheck.core.floats import FORMATS, round_to
-from clipcheck.core.geometry import (
-    PARTIAL,
-    REPLICATE,
-    Place,
-    box_shape,
-    whole_box,
-)
+from clipcheck.core.geometry import PARTIAL, REPLICATE, Place, box_shape, whole_box
 from clipcheck.core.pieces import Piece
 from clipcheck.recording import records
 from clipcheck.recording.rank import snapshots

@@ -114,7 +114,7 @@ def test_judging_the_sample_equals_judging_every_element(dtype, terms):
         )
 
         sides = as_elements(random, given, dtype), as_elements(random, clipped, dtype)
-        few, _ = sampling.sample(*sides, expected, workspace)
+        (few,) = sampling.sample([sampling.Sampler(*sides, expected, workspace)], expected)
         sample = Sample(few.positions.tolist(), 0.0, 0.0, 0)
         sampled = judge(
             expected,
@@ -129,6 +129,23 @@ def test_judging_the_sample_equals_judging_every_element(dtype, terms):
     assert len(grades) == 3
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("norm", [1.0, math.inf])
+def test_gradients_that_are_sampled_together_keep_the_samples_that_they_get_alone(norm):
+    random, workspace, sides = np.random.default_rng(0), Workspace(CPU), []
+    expected = expect_from_norms(norm, [bounds.Summand("fp32", norm, 1)], ClipArguments(2, 0.3, 0.0), 1)
+    for number in range(70):
+        dtype, terms = random.choice(["bf16", "fp32"]), random.choice([1, 1, 2])
+        given = [draw_gradient(random, dtype, SHAPES[number % len(SHAPES)]) for _ in range(terms)]
+        clipped = [draw_clip(random, term, expected.coefficient, dtype) for term in given]
+        sides.append((as_elements(random, given, dtype), as_elements(random, clipped, dtype)))
+
+    def sample(pairs):
+        return sampling.sample([sampling.Sampler(*pair, expected, workspace) for pair in pairs], expected)
+
+    np.testing.assert_equal(sample(sides), [sample([pair])[0] for pair in sides])
+
+
 @pytest.mark.parametrize("dtype", ["bf16", "fp16", "fp32"])
 def test_a_wrong_element_is_kept_beside_larger_errors_that_subnormals_allow(dtype):
     expected = expect_from_norms(1.0, [bounds.Summand(dtype, 1.0, 1)], ClipArguments(2, 1 / 3, 0.0), 1)
@@ -137,7 +154,7 @@ def test_a_wrong_element_is_kept_beside_larger_errors_that_subnormals_allow(dtyp
     after = round_to(before / 3, dtype)
     after[3000], after[6000] = 0.0, 1.25
     sides = (Elements(as_tensor(values, dtype), CPU) for values in (before, after))
-    assert 6000 in sampling.sample(*sides, expected, Workspace(CPU))[0].positions
+    assert 6000 in sampling.sample([sampling.Sampler(*sides, expected, Workspace(CPU))], expected)[0].positions
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16", "fp32"])

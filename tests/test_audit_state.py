@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import gc
 import queue
 import types
 
@@ -140,3 +141,19 @@ def test_a_norm_that_only_the_worst_rounding_explains_is_not_green():
 
     assert clipcheck.audit(trained().bfloat16(), clip_grad_norm_, 0.01).ok
     assert clipcheck.audit(trained().bfloat16(), clip, 0.01).status == "skip"
+
+
+@pytest.mark.parametrize("collects", [True, False])
+def test_the_clip_and_the_job_keep_their_garbage_collector(collects):
+    model = torch.nn.Linear(2, 1)
+    model(torch.ones(2)).backward()
+
+    def clip(parameters, max_norm, norm_type):
+        assert gc.isenabled() == collects
+        return torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
+
+    (gc.enable if collects else gc.disable)()
+    try:
+        assert (clipcheck.audit(model, clip).status, gc.isenabled()) == ("pass", collects)
+    finally:
+        gc.enable()

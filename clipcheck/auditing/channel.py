@@ -44,7 +44,7 @@ class Channel:
         """
         decoder = msgspec.msgpack.Decoder(kind, dec_hook=_decode)
         data = msgspec.msgpack.encode(value, enc_hook=np.ndarray.tolist)
-        return [decoder.decode(each) for each in self._gather_bytes(data, timeout)]
+        return [decoder.decode(message) for message in self._gather_bytes(data, timeout)]
 
     def _gather_bytes(self, data: bytes, timeout: float | None) -> list[bytes]:
         if self.size == 1:
@@ -59,7 +59,7 @@ class Channel:
                 work.wait(timedelta(seconds=min(timeout, _LONGEST_WAIT)))
             except RuntimeError as error:
                 raise TimeoutError(str(error)) from error
-        own = torch.frombuffer(bytearray(data.ljust(max(map(int, sizes)))), dtype=torch.uint8)
-        padded = [torch.empty_like(own) for _ in range(self.size)]
-        dist.all_gather(padded, own, group)
-        return [each[: int(size)].numpy().tobytes() for each, size in zip(padded, sizes, strict=True)]
+        message = torch.frombuffer(bytearray(data.ljust(max(map(int, sizes)))), dtype=torch.uint8)
+        padded = [torch.empty_like(message) for _ in range(self.size)]
+        dist.all_gather(padded, message, group)
+        return [received[: int(size)].numpy().tobytes() for received, size in zip(padded, sizes, strict=True)]

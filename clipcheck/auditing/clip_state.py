@@ -90,10 +90,6 @@ def _storage_of(tensor: Tensor) -> int:
     return local(tensor).untyped_storage().data_ptr()
 
 
-def _bytes_of(tensor: Tensor) -> Tensor:
-    return tensor.cpu().resolve_conj().reshape(-1).contiguous().view(torch.uint8)
-
-
 def _contents_of(cell: types.CellType) -> Any:
     try:
         return cell.cell_contents
@@ -107,17 +103,17 @@ class SavedState:
     def __init__(self, roots: Iterable[object], kept_elsewhere: Iterable[Tensor] = ()) -> None:
         pending = deque(roots)
         functions = [getattr(root, "func", root) for root in pending]
-        self._roots = {id(each) for root in functions for each in (root, getattr(root, "__self__", None))}
+        self._roots = {id(owner) for root in functions for owner in (root, getattr(root, "__self__", None))}
         self._undo: list[Callable[[], object]] = []
-        self._found_tensors: list[Tensor] = []
+        self._reached_tensors: list[Tensor] = []
         self._other_storages = {_storage_of(tensor) for tensor in kept_elsewhere if _has_memory(tensor)}
         seen: dict[int, object] = {}
         while pending and len(seen) < _MOST_OBJECTS:
             value = pending.popleft()
             if id(value) not in seen:
                 seen[id(value)] = value
-                pending.extend(each for each in self._save(value) if not issubclass(type(each), _ATOMS))
-        self._tensors: list[SavedTensor] = save(self._found_tensors)
+                pending.extend(inner for inner in self._save(value) if not issubclass(type(inner), _ATOMS))
+        self._tensors: list[SavedTensor] = save(self._reached_tensors)
 
     def restore(self) -> None:
         """Put everything back in place, so that other references to it see the same."""
@@ -126,7 +122,7 @@ class SavedState:
         for tensor in self._tensors:
             tensor.reattach()
             # One that has not changed is not written, since its memory may be read-only.
-            if _has_memory(tensor.memory) and not torch.equal(_bytes_of(tensor.memory), _bytes_of(tensor.copy)):
+            if _has_memory(tensor.memory) and not tensor.is_intact():
                 tensor.write_back()
 
     def _save(self, value: Any) -> Iterator[Any]:
@@ -164,7 +160,7 @@ class SavedState:
         is_a_weight = isinstance(tensor, nn.Parameter) and tensor.ndim > 1
         is_expanded = 0 in local(tensor).stride() and tensor.numel() > 1
         if not is_a_weight and not is_expanded:
-            self._found_tensors.append(tensor)
+            self._reached_tensors.append(tensor)
 
     def _save_items(self, value: Any) -> Iterator[Any]:
         if isinstance(value, dict):
@@ -185,7 +181,7 @@ class SavedState:
             return
         attributes = getattr(owner, "__dict__", {})
         is_a_model = issubclass(kind, _OPEN_TO_USERS)
-        if not is_root and not is_a_model and any(issubclass(type(each), _SHARED) for each in attributes.values()):
+        if not is_root and not is_a_model and any(issubclass(type(value), _SHARED) for value in attributes.values()):
             return
         self._undo.append(functools.partial(_restore_items, attributes, dict(attributes)))
         for name, value in attributes.items():
@@ -195,7 +191,7 @@ class SavedState:
         for base in kind.__mro__:
             for name, slot in vars(base).items():
                 if isinstance(slot, types.MemberDescriptorType) and "__slots__" in vars(base):
-                    yield self._save_attribute(owner, name, lambda each, name=name: getattr(each, name, _MISSING))
+                    yield self._save_attribute(owner, name, lambda thing, name=name: getattr(thing, name, _MISSING))
         yield kind
 
     def _save_attribute(self, owner: Any, name: str, read: Callable[..., Any]) -> Any:
@@ -207,7 +203,7 @@ class SavedState:
         if _is_of_a_library(kind.__module__):
             return
         for name in [name for name in vars(kind) if name == "__call__" or not name.startswith("__")]:
-            value = self._save_attribute(kind, name, lambda each, name=name: vars(each).get(name, _MISSING))
+            value = self._save_attribute(kind, name, lambda owner, name=name: vars(owner).get(name, _MISSING))
             yield value.__func__ if isinstance(value, staticmethod | classmethod) else value
         yield from kind.__bases__
 
@@ -220,8 +216,8 @@ class SavedState:
             return
         names = _names_in(function.__code__)
         modules = [value for name in names if isinstance(value := function.__globals__.get(name), types.ModuleType)]
-        own = [vars(module) for module in modules if not _is_of_a_library(module.__name__)]
-        for variables in (function.__globals__, *own):
+        of_modules = [vars(module) for module in modules if not _is_of_a_library(module.__name__)]
+        for variables in (function.__globals__, *of_modules):
             held = {name: variables[name] for name in names if name in variables and not name.startswith("__")}
             self._undo.append(functools.partial(_restore_values, variables, held))
             yield from held.values()

@@ -26,7 +26,7 @@ def find_counterparts(reference: Any, params: Sequence[LocalParam]) -> dict[Loca
     named = named_tensors(reference, "reference", aliases=True)
     if all(parameter.grad is None for parameter in named.values()):
         raise InputError("the reference has no gradients. Call backward() on it too, with the whole global batch.")
-    found = {}
+    counterparts = {}
     for param in params:
         name, shape = param.facts.name, param.shape
         whole = named.get(name)
@@ -36,13 +36,13 @@ def find_counterparts(reference: Any, params: Sequence[LocalParam]) -> dict[Loca
             raise InputError(f"the reference's {name} is sharded, or is the model's own. Copy it before wrapping.")
         if not is_dense(whole if whole.grad is None else whole.grad):
             raise InputError(f"the reference's {name}, or its gradient, is not a dense tensor. Make it as the model's.")
-        if whole.shape != shape and (param.piece or not param.placement.is_plain_shard):
+        if whole.shape != shape and (param.flattened or not param.placement.is_plain_shard):
             raise InputError(
                 f"{name} has shape {tuple(shape)}, but {tuple(whole.shape)} in the reference. "
                 "If it is a shard, give it Facts(split_over=...)."
             )
-        found[param] = whole
-    return found
+        counterparts[param] = whole
+    return counterparts
 
 
 class Products(NamedTuple):
@@ -94,13 +94,13 @@ def compare_on_rank(model: LocalModel, name: str, whole: Tensor, ranks: int) -> 
     if whole.grad is not None:
         grad = whole.grad.detach()
         length = math.sqrt(_products(Elements(grad, grad.device), None, model.workspace(grad.device)).miss_squared)
-        if param.piece is not None:
-            expected = Elements(param.piece.of(grad), param.device)
+        if param.flattened is not None:
+            expected = Elements(param.flattened.of(grad), param.device)
         elif param.part.box is not None:
             expected = Elements(grad[window(param.part.box)], param.device)
     got = model.loaded(name) if param.is_live else None
     products = _products(got, expected, model.workspace(param.device)) if got or expected else None
-    has_place = param.piece is not None or not param.placement.is_plain_shard
+    has_place = param.flattened is not None or not param.placement.is_plain_shard
     # Autocast leaves the layers that have vectors for weights in fp32, so only matrices tell.
     is_short = precision.came_from_16_bits(got.tensor, ranks) if got and whole.ndim > 1 else None
     if is_short is False and whole.grad is not None:

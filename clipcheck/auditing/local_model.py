@@ -39,7 +39,7 @@ class LocalModel:
         self._loss_scales = scales
         self.load()
         self._given = {
-            name: param.elements(param.within(param.grad), scales[name])
+            name: param.elements(param.within(param.grad), param.part, scales[name])
             for name, param in self.params.items()
             if param.grad is not None
         }
@@ -55,7 +55,9 @@ class LocalModel:
 
     def workspace(self, device: torch.device) -> Workspace:
         """Return the buffers for a device."""
-        return self._workspaces.setdefault(device, Workspace(device))
+        if device not in self._workspaces:
+            self._workspaces[device] = Workspace(device)
+        return self._workspaces[device]
 
     def hand_over(self) -> list[Tensor]:
         """Return the parameters for a call of the clip, which may write anything."""
@@ -66,7 +68,7 @@ class LocalModel:
         """Put back every weight, and return this rank's names for those that no longer had their bits."""
         changed = []
         for name, weight in self._weights.items():
-            is_intact = weight.is_intact(self.workspace(weight.memory.device))
+            is_intact = weight.is_intact()
             if not is_intact:
                 changed.append(name)
             if weight.reattach() or not is_intact:

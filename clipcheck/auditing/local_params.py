@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from clipcheck.api import Facts
 from clipcheck.auditing.saved import is_dense
 from clipcheck.capture.chunks import Elements
-from clipcheck.capture.frameworks.fsdp1 import FlatPiece, find_pieces, find_units
+from clipcheck.capture.frameworks.fsdp1 import Flattened, find_flattened, find_units
 from clipcheck.capture.names import modules_in, named_tensors, unwrapped_name
 from clipcheck.capture.tensors import axis_names, dtype_name, own_rank, part_of, placement_of
 from clipcheck.core.errors import InputError
@@ -26,15 +26,15 @@ from clipcheck.torch_private import local
 
 
 class LocalParam:
-    """One parameter on this rank, as it was when the audit began. It may be a piece of FSDP1's flat `parameter`."""
+    """One parameter on this rank, as it was when the audit began. FSDP1's flat `parameter` holds several."""
 
-    def __init__(self, tensor_name: str, parameter: Tensor, facts: Facts, piece: FlatPiece | None = None) -> None:
-        self.tensor_name, self.parameter, self.facts, self.piece = tensor_name, parameter, facts, piece
+    def __init__(self, tensor_name: str, parameter: Tensor, facts: Facts, flattened: Flattened | None = None) -> None:
+        self.tensor_name, self.parameter, self.facts, self.flattened = tensor_name, parameter, facts, flattened
         self.grad = grad = parameter.grad
         if grad is not None:
             _check_gradient(tensor_name, parameter, grad)
         placed = self.within(parameter if grad is None else grad)
-        self.shape = tuple(placed.shape) if piece is None else piece.shape
+        self.shape = tuple(placed.shape) if flattened is None else flattened.shape
         self.dtype, self.device = dtype_name(placed), local(placed).device
         self.mesh: DeviceMesh | None = placed.device_mesh if isinstance(placed, DTensor) else facts.split_over
         self.placements = placed.placements if isinstance(placed, DTensor) else None
@@ -49,13 +49,13 @@ class LocalParam:
     @property
     def meshes(self) -> list[DeviceMesh]:
         """The meshes that it is known to lie on."""
-        return [mesh for mesh in (self.mesh, self.piece.outer_mesh if self.piece else None) if mesh is not None]
+        return [mesh for mesh in (self.mesh, self.flattened.outer_mesh if self.flattened else None) if mesh is not None]
 
     def within(self, tensor: Tensor) -> Tensor:
         """Return this parameter's elements of a tensor that is laid out as `parameter` is."""
-        if self.piece is None or self.piece.window is None:
+        if self.flattened is None or self.flattened.offset is None:
             return tensor
-        return tensor[self.piece.window]
+        return tensor.narrow(0, self.flattened.offset, len(self.flattened.span))
 
     def part_of(self, tensor: Tensor) -> Part:
         """Return this rank's part of the parameter or of its gradient."""
@@ -63,9 +63,9 @@ class LocalParam:
             return part_of(tensor)
         return Part(tuple(local(tensor).shape), None, tuple(self.mesh.get_coordinate() or ()), (own_rank(),))
 
-    def elements(self, grad: Tensor, loss_scale: float = 1.0) -> Elements:
-        """Return a way to read this rank's elements of a gradient, divided by a loss scale as a GradScaler does."""
-        terms, scale = len(self.part_of(grad).team), float(np.float32(1 / loss_scale))
+    def elements(self, grad: Tensor, part: Part, loss_scale: float) -> Elements:
+        """Return a way to read this rank's part of a gradient, divided by a loss scale as a GradScaler does."""
+        terms, scale = len(part.team), float(np.float32(1 / loss_scale))
         if terms == 1 or not isinstance(grad, DTensor):
             return Elements(local(grad).detach(), self.device, scale)
         add = functools.partial(_add_terms, grad.device_mesh, grad.placements)
@@ -85,12 +85,12 @@ def _check_gradient(name: str, parameter: Tensor, grad: Tensor) -> None:
 
 
 def _add_terms(mesh: DeviceMesh, placements: Sequence[dtensor.Placement], values: Tensor) -> Tensor:
-    partial = tuple(each if each.is_partial() else dtensor.Replicate() for each in placements)
+    partial = tuple(place if place.is_partial() else dtensor.Replicate() for place in placements)
     terms = DTensor.from_local(values.to(torch.float64, copy=True).contiguous(), mesh, partial)
     return terms.full_tensor().to(values.device)
 
 
-class Found(NamedTuple):
+class ModelContents(NamedTuple):
     """What this rank's model holds."""
 
     params: list[LocalParam]
@@ -110,32 +110,33 @@ def _model_parts(model: Any) -> tuple[nn.Module, ...]:
     return items if all(isinstance(item, nn.Module) for item in items) else ()
 
 
-def find_params(model: Any, facts: Mapping[Any, Facts]) -> Found:
+def find_params(model: Any, facts: Mapping[Any, Facts]) -> ModelContents:
     """Return this rank's parameters. A name in `facts` may be another stage's, so the caller checks the names."""
     if isinstance(model, Iterator):
         model = list(model)
     named, modules = named_tensors(model, "model"), modules_in(model)
-    if not isinstance(facts, Mapping) or not all(isinstance(each, Facts) for each in facts.values()):
+    if not isinstance(facts, Mapping) or not all(isinstance(given, Facts) for given in facts.values()):
         raise InputError("facts should map parameters, or their names, to clipcheck.Facts.")
-    by_name = {unwrapped_name(key): each for key, each in facts.items() if isinstance(key, str)}
-    by_id = {id(key): each for key, each in facts.items() if not isinstance(key, str)}
+    by_name = {unwrapped_name(key): given for key, given in facts.items() if isinstance(key, str)}
+    by_id = {id(key): given for key, given in facts.items() if not isinstance(key, str)}
     if by_id.keys() - map(id, named.values()):
         raise InputError("facts has a key that is not one of the model's parameters. Take keys from the wrapped model.")
     units = find_units(modules, named.values())
-    pieces, found = find_pieces(units), Found([], {}, list(named), [*modules, *units], units, _model_parts(model))
+    flattened_in = find_flattened(units)
+    contents = ModelContents([], {}, list(named), [*modules, *units], units, _model_parts(model))
     for name, parameter in named.items():
         given = by_id.get(id(parameter)) or by_name.get(name) or Facts()
         if not isinstance(given.split_over, DeviceMesh | None):
             raise InputError(f"split_over of {name} is a {type(given.split_over).__name__}. Give a DeviceMesh.")
-        own_pieces = pieces.get(id(parameter), [])
-        split_over = own_pieces[0].split_over if own_pieces and given.split_over is None else given.split_over
-        found.facts[parameter] = own = replace(given, name=given.name or name, split_over=split_over)
-        if not own_pieces and (parameter.grad is not None or is_dense(parameter)):
-            found.params.append(LocalParam(name, parameter, own))
-        for piece in own_pieces:
-            if piece.window is not None:
-                inner = unwrapped_name(".".join([*name.split(".")[:-1], piece.name]))
-                found.names.append(inner)
-                own = replace(own, name=by_name.get(inner, Facts()).name or inner)
-            found.params.append(LocalParam(name, parameter, own, piece))
-    return found
+        inside = flattened_in.get(id(parameter), [])
+        split_over = inside[0].split_over if inside and given.split_over is None else given.split_over
+        contents.facts[parameter] = known = replace(given, name=given.name or name, split_over=split_over)
+        if not inside and (parameter.grad is not None or is_dense(parameter)):
+            contents.params.append(LocalParam(name, parameter, known))
+        for flattened in inside:
+            if flattened.offset is not None:
+                inner = flattened.name_within(name)
+                contents.names.append(inner)
+                known = replace(known, name=by_name.get(inner, Facts()).name or inner)
+            contents.params.append(LocalParam(name, parameter, known, flattened))
+    return contents

@@ -16,6 +16,7 @@ from torch.amp import GradScaler
 from clipcheck import torch_private
 from clipcheck.auditing.clip_state import SavedState
 from clipcheck.auditing.saved import SavedTensor, save
+from clipcheck.capture.parameters import tensors_of
 
 
 class LossScaling:
@@ -76,23 +77,19 @@ class LossScaling:
         wanted = torch_private.unscaled_optimizer_ids(scaler)
         if not wanted:
             return
-        optimizers = [each for each in gc.get_objects() if id(each) in wanted and hasattr(each, "param_groups")]
-        self._unscaled_at_start = {id(parameter) for each in optimizers for parameter in _parameters_of(each)}
+        optimizers = [thing for thing in gc.get_objects() if id(thing) in wanted and hasattr(thing, "param_groups")]
+        self._unscaled_at_start = {id(parameter) for optimizer in optimizers for parameter in tensors_of(optimizer)}
         if len(optimizers) < len(wanted):  # `gc.freeze` has hidden one, which is most likely these parameters' own
             self._unscaled_at_start = self._audited
 
     def _on_unscaling(self, scaler: GradScaler, optimizer: Any, factor: Tensor) -> None:
         if float(factor) == 1:  # it only looks for overflow
             return
-        parameters = _parameters_of(optimizer)
-        others = [each.grad for each in parameters if id(each) not in self._audited and each.grad is not None]
-        new = [torch_private.stored_values(grad) for grad in others if id(grad) not in self._other_grads]
-        keys = [id(grad) for grad in others if id(grad) not in self._other_grads]
-        self._other_grads.update(zip(keys, save(new), strict=True))
+        parameters = tensors_of(optimizer)
+        others = [parameter.grad for parameter in parameters if id(parameter) not in self._audited]
+        unsaved = [grad for grad in others if grad is not None and id(grad) not in self._other_grads]
+        saved = save(list(map(torch_private.stored_values, unsaved)))
+        self._other_grads.update(zip(map(id, unsaved), saved, strict=True))
         self._unscaled_by_clip.update(map(id, parameters))
         if self.scale is None and not self._audited.isdisjoint(self._unscaled_by_clip):
             self._adopt(scaler)
-
-
-def _parameters_of(optimizer: Any) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]

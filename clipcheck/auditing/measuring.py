@@ -1,24 +1,25 @@
 """Measures the true norm of gradients that no rank holds whole, and whether their copies agree."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from clipcheck.auditing.channel import Channel
 from clipcheck.auditing.job_layout import Difference, Disagreement
 from clipcheck.auditing.local_model import LocalModel
-from clipcheck.capture.chunks import ROW, Elements, Workspace, join_checksums, move
+from clipcheck.capture.chunks import Elements, Workspace, join_checksums
+from clipcheck.capture.positions import plain_piece
+from clipcheck.capture.powers import power_in_place, torch_error, total_power
+from clipcheck.capture.summarising import Summarisers
 from clipcheck.core import bounds, reference
 from clipcheck.core.expected import ClipArguments, Expected, expect_from_norms
 from clipcheck.core.floats import FORMATS
 from clipcheck.core.param_layout import ParamLayout
+from clipcheck.core.pieces import SIDE, Summary
 from clipcheck.judge.tensors import MULTIPLE
-
-_DIRECTIONS = 4
 
 
 class Measure(NamedTuple):
@@ -34,26 +35,6 @@ class Measure(NamedTuple):
     """It is 0 where no other rank has a copy to compare it with."""
 
 
-class _Sketch(NamedTuple):
-    """A part of a gradient, projected on fixed random directions. Sketches are about as far apart as their parts."""
-
-    length: float
-    projections: list[float]
-
-
-def _chunk_power(rows: Tensor, p: float) -> Tensor:
-    if math.isinf(p):
-        return rows.abs_().amax()
-    return rows.mul_(rows).sum() if p == 2 else rows.abs_().pow_(p).sum()
-
-
-def _total_power(of_chunks: list[Tensor], p: float) -> float:
-    if not of_chunks:
-        return 0.0
-    powers = torch.stack(of_chunks)
-    return float(powers.amax() if math.isinf(p) else powers.sum())
-
-
 def _root(power: float, p: float) -> float:
     if math.isinf(p):
         return power
@@ -64,37 +45,29 @@ def measure(elements: Elements, p: float, workspace: Workspace, has_copies: bool
     """Measure a gradient that lies on its device. This is a collective if it is Partial."""
     powers, term_powers, checksums = [], [], []
     for chunk in elements.chunks():
-        rows = workspace.as_rows("given", elements.summed(chunk))
+        values = elements.summed(chunk)
         if has_copies:
-            checksums.append(workspace.checksum(rows))
-        powers.append(_chunk_power(workspace.load("wide", rows), p))
+            checksums.append(workspace.checksum(values))
+        powers.append(power_in_place(workspace.load("wide", values), p))
         if elements.terms > 1:
-            term_powers.append(_chunk_power(workspace.load("wide", elements.own(chunk)), p))
-    power = _total_power(powers, p)
-    term_power = _total_power(term_powers, p) if elements.terms > 1 else power
-    return Measure(power, term_power, _torch_error(elements, _root(term_power, p), p), join_checksums(checksums))
+            term_powers.append(power_in_place(workspace.load("wide", elements.own(chunk)), p))
+    power = total_power(powers, p)
+    term_power = total_power(term_powers, p) if elements.terms > 1 else power
+    error = torch_error(elements.tensor, p, _root(term_power, p) / elements.scale)
+    return Measure(power, term_power, error, join_checksums(checksums))
 
 
-def _torch_error(elements: Elements, norm: float, p: float) -> float:
-    if math.isinf(p) or not 0 < norm < math.inf:
-        return 0.0
-    values = elements.tensor
-    got = elements.scale * float(
-        torch.linalg.vector_norm(values, p, dtype=torch.promote_types(values.dtype, torch.float32))
-    )
-    return abs(got / norm - 1) if 0 < got < math.inf else 0.0
-
-
-def _sketch(elements: Elements, workspace: Workspace) -> _Sketch:
-    random = np.random.default_rng(0)
-    directions = torch.from_numpy(random.standard_normal((ROW, _DIRECTIONS))).to(elements.device)
-    squares, projections = [], torch.zeros_like(directions[0])
+def _summarise(elements: Elements, workspace: Workspace, summarisers: Summarisers) -> Summary:
+    """Summarise this rank's elements in float64, as one flat tensor. This is a collective if they are Partial."""
+    whole = plain_piece("", [elements.tensor.numel()], "fp64")
+    square, sketch = 0.0, np.zeros(SIDE * SIDE)
     for chunk in elements.chunks():
-        rows = workspace.load("wide", elements.summed(chunk))
-        signs = move(torch.from_numpy(random.choice([-1.0, 1.0], (len(rows), _DIRECTIONS))), elements.device)
-        projections += (rows @ directions * signs).sum(0)
-        squares.append(_chunk_power(rows, 2))
-    return _Sketch(math.sqrt(_total_power(squares, 2)), projections.tolist())
+        piece = dataclasses.replace(whole, span=(chunk.start, chunk.stop))
+        values = workspace.load("wide", elements.summed(chunk))
+        summary = summarisers[values.device].summarise(piece, values, [2.0], with_checksum=False)
+        with np.errstate(all="ignore"):
+            square, sketch = square + summary.powers[2.0], sketch + summary.sketch
+    return Summary(whole, {2.0: square}, sketch, None)
 
 
 class Measures:
@@ -105,37 +78,45 @@ class Measures:
     ) -> None:
         self.scale, self._channel, self._model, self._p = scale, channel, model, p
         self._params = [param for param in params if param.live]
-        self.copied = {param.name for param in self._params if len(param.copies()) < len(param.live)}
+        copies = {param.name: param.copies() for param in self._params}
+        self.copied = {param.name for param in self._params if len(copies[param.name]) < len(param.live)}
         """The parameters of which several ranks hold the same elements."""
         model.load(scale)
-        self.own = {
+        self.local = {
             name: measure(model.loaded(name), p, model.workspace(param.device), name in self.copied)
             for name, param in model.params.items()
             if param.is_live
         }
         """This rank's measures, by parameter."""
-        said = channel.gather((self.own, model.loss_scale), tuple[dict[str, Measure], float])
-        self._of_rank = [own for own, _ in said]
-        self.loss_scale = next((scale for _, scale in said if scale != 1), 1.0)
+        of_rank = channel.gather(self.local, dict[str, Measure])
+        self.loss_scale = next((scale for scale in channel.gather(model.loss_scale, float) if scale != 1), 1.0)
         """The scale that some of the gradients carry. They are measured without it."""
-        self.unequal_copies = [
-            (param, ranks)
-            for param in self._params
-            for ranks in param.copies()
-            if len({self._of_rank[rank][param.name].checksum for rank in ranks}) > 1
-        ]
+        self.unequal_copies: list[tuple[ParamLayout, list[int]]] = []
         """The copies that do not have the same bits: each parameter, with the ranks that hold one of its shards."""
-        self._ranges = {param.name: self._norm_range(param) for param in self._params}
-        self.norms = {param.name: self._ranges[param.name][1] for param in self._params if param.sizes.any()}
+        self.norms: dict[str, float] = {}
         """The norm of each gradient that has elements."""
+        self._summands: list[bounds.Summand] = []
+        self._errors: list[float] = []
+        for param in self._params:
+            shards = []
+            for ranks in copies[param.name]:
+                shards.append([of_rank[rank][param.name] for rank in ranks])
+                if len({copy.checksum for copy in shards[-1]}) > 1:
+                    self.unequal_copies.append((param, ranks))
+            self._add(param, shards)
 
-    def _norm_range(self, param: ParamLayout) -> tuple[float, float]:
-        """Return the gradient's norm by the smallest copy of each shard, and by the largest."""
-        p = self._p
-        norms = [[_root(self._of_rank[rank][param.name].power, p) for rank in ranks] for ranks in param.copies()]
-        with np.errstate(all="ignore"):
-            low, high = (reference.norm(np.array(list(map(pick, norms))), p) for pick in (np.min, np.max))
-        return low, high
+    def _add(self, param: ParamLayout, shards: Sequence[Sequence[Measure]]) -> None:
+        """Note a gradient's norm and its relative error, given the measures of every copy of each shard."""
+        low, high = _norm_range(shards, self._p)
+        if any(param.parts[rank].size for rank in param.live):
+            self.norms[param.name] = high
+        additions = math.ceil(math.log2(max(2, math.prod(param.shape))))
+        self._summands.append(bounds.Summand(param.dtype, high, additions))
+        # Long sums lose more than a tree of additions would, so the loss is measured. On the CPU it grows
+        # almost as the square of the length, and a right function may take the norm of the gathered tensor.
+        multiple = max(MULTIPLE, 2 * min(len(shards), 8) ** 2)
+        largest_error = max(copy.torch_error for copies in shards for copy in copies)
+        self._errors.append(multiple * largest_error + (1 - low / high if high else 0.0))
 
     def disagreements(self) -> list[Disagreement]:
         """Return the copies that differ by more than rounding. Replicated work on GPUs need not give the same bits.
@@ -144,42 +125,41 @@ class Measures:
         """
         if not self.unequal_copies:
             return []
-        model, names = self._model, {param.name for param, _ in self.unequal_copies}
-        own = {
-            name: _sketch(model.loaded(name), model.workspace(model.params[name].device))
-            for name in self.own
+        model, names, summarisers = self._model, {param.name for param, _ in self.unequal_copies}, Summarisers()
+        local = {
+            name: _summarise(model.loaded(name), model.workspace(model.params[name].device), summarisers)
+            for name in self.local
             if name in names
         }
-        sketches = self._channel.gather(own, dict[str, _Sketch])
-        found: dict[str, Disagreement] = {}
+        summaries = self._channel.gather(local, dict[str, Summary])
+        differing: dict[str, Disagreement] = {}
         for param, (first, *others) in self.unequal_copies:
-            one = sketches[first][param.name]
-            apart = [rank for rank in others if _are_apart(one, sketches[rank][param.name], param.dtype)]
+            one = summaries[first][param.name]
+            apart = [rank for rank in others if _are_apart(one, summaries[rank][param.name], param.dtype)]
             if apart:
                 # The clearest pair lies along a single axis, and the innermost axes are those of the placement.
                 other = min(apart, key=lambda rank: _distance(param, first, rank))
-                found.setdefault(param.name, Disagreement(param, (first, other), Difference.VALUES))
-        return list(found.values())
+                differing.setdefault(param.name, Disagreement(param, (first, other), Difference.VALUES))
+        return list(differing.values())
 
     def expected(self, max_norm: float, eps: float) -> Expected:
         """Return what one device gives for these gradients."""
-        p, summands, errors = self._p, [], []
+        p, norms = self._p, [summand.norm for summand in self._summands]
         with np.errstate(all="ignore"):
-            for param in self._params:
-                copies = [[self._of_rank[rank][param.name] for rank in ranks] for ranks in param.copies()]
-                low, high = self._ranges[param.name]
-                additions = math.ceil(math.log2(max(2, math.prod(param.shape))))
-                summands.append(bounds.Summand(param.dtype, high, additions))
-                # Long sums lose more than a tree of additions would, so the loss is measured. On the CPU it grows
-                # almost as the square of the length, and a right function may take the norm of the gathered tensor.
-                multiple = max(MULTIPLE, 2 * min(len(copies), 8) ** 2)
-                torch_error = max(each.torch_error for measures in copies for each in measures)
-                errors.append(multiple * torch_error + (1 - low / high if high else 0.0))
-            norm = reference.norm(np.array([summand.norm for summand in summands]), p)
+            total = reference.norm(np.array(norms), p)
         measured = 0.0
-        if 0 < norm < math.inf:
-            measured = sum((each.norm / norm) ** p * error for each, error in zip(summands, errors, strict=True))
-        return expect_from_norms(norm, summands, ClipArguments(p, max_norm, eps), self._channel.size, measured)
+        if 0 < total < math.inf:
+            measured = sum((norm / total) ** p * error for norm, error in zip(norms, self._errors, strict=True))
+        return expect_from_norms(total, self._summands, ClipArguments(p, max_norm, eps), self._channel.size, measured)
+
+
+def _norm_range(shards: Sequence[Sequence[Measure]], p: float) -> tuple[float, float]:
+    """Return a gradient's norm by the smallest copy of each shard, and by the largest."""
+    powers = [[copy.power for copy in copies] for copies in shards]
+    if math.isnan(sum(map(sum, powers))):
+        return math.nan, math.nan
+    lows, highs = map(min, powers), map(max, powers)
+    return (max(lows), max(highs)) if math.isinf(p) else (_root(sum(lows), p), _root(sum(highs), p))
 
 
 def is_at(norm: float, threshold: float, expected: Expected) -> bool:
@@ -190,10 +170,12 @@ def is_at(norm: float, threshold: float, expected: Expected) -> bool:
     return 0 < norm < math.inf and abs(norm - threshold) <= slack
 
 
-def _are_apart(one: _Sketch, other: _Sketch, dtype: str) -> bool:
-    if math.isfinite(one.length) != math.isfinite(other.length):
+def _are_apart(one: Summary, other: Summary, dtype: str) -> bool:
+    """Return whether two copies differ by more than rounding. A sketch is about SIDE times as long as its tensor."""
+    if math.isfinite(one.powers[2.0]) != math.isfinite(other.powers[2.0]):
         return True
-    return math.dist(one.projections, other.projections) > 2 * math.sqrt(FORMATS[dtype].roundoff) * one.length
+    distance, length = math.dist(one.sketch, other.sketch) / SIDE, math.sqrt(one.powers[2.0])
+    return distance > math.sqrt(FORMATS[dtype].roundoff) * length
 
 
 def _distance(param: ParamLayout, one: int, other: int) -> tuple[int, bool]:

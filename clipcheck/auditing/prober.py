@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -21,7 +21,9 @@ from clipcheck.auditing.channel import Channel
 from clipcheck.auditing.local_model import LocalModel
 from clipcheck.auditing.loss_scaling import LossScaling
 from clipcheck.auditing.measuring import Measures, is_at
-from clipcheck.auditing.sampling import sample
+from clipcheck.auditing.sampling import Sampler, sample
+from clipcheck.auditing.saved import collecting_garbage
+from clipcheck.capture.chunks import Elements
 from clipcheck.capture.returned import read_norm
 from clipcheck.capture.tensors import dtype_name, settle
 from clipcheck.core.expected import Expected
@@ -36,6 +38,7 @@ from clipcheck.runners.introspection import count_operations
 T = TypeVar("T")
 
 _LONGEST_STACK = 4000
+_NO_VALUES = np.zeros(0)
 
 
 class PeersStranded(BaseException):
@@ -55,6 +58,8 @@ class AuditedJob:
     norm_type: Any
     """As the user gave it, which may be a string."""
     timeout: float
+    collects_garbage: bool
+    """Whether the job has the garbage collector on, as the clip then has."""
 
     def measure(self, scale: float = 1.0) -> Measures:
         """Load the gradients times `scale`, and measure them."""
@@ -78,7 +83,8 @@ class AuditedJob:
         parameters, operations = self.model.hand_over(), count_operations()
 
         def clip() -> tuple[Any, int]:
-            value = self.clipper.clip(parameters, max_norm, self.norm_type, self.context)
+            with collecting_garbage(self.collects_garbage):
+                value = self.clipper.clip(parameters, max_norm, self.norm_type, self.context)
             return value, count_operations() - operations
 
         value, collectives = self._on_all_ranks(clip)
@@ -101,7 +107,7 @@ class AuditedJob:
                 ) from error
         else:
             states = self.channel.gather(RankState(rank, "returned"), RankState)
-            if all(each.state == "returned" for each in states):
+            if all(state.state == "returned" for state in states):
                 return value
         raise RanksFailed("error", states)
 
@@ -145,41 +151,41 @@ class JobProber:
     def _read_gradients(self) -> tuple[list[Shard], list[Shard]]:
         """Which elements decide the checks is known only after the call, so both sides are read then."""
         job, ranks = self._job, (self._job.channel.rank,)
-        before, after, comparable = {}, {}, {}
+        before, after, clipped, lost = {}, {}, {}, []
         for name, param in job.model.params.items():
             if param.grad is not None:
-                before[name] = Shard(name, ranks, param.dtype, param.part._replace(team=ranks), np.zeros(0))
-            if param.parameter.grad is None:
+                before[name] = Shard(name, ranks, param.dtype, param.part._replace(team=ranks), _NO_VALUES)
+            if (grad := param.parameter.grad) is not None:
+                grad = settle(param.within(grad), param.placements)
+                part, dtype = param.part_of(grad), dtype_name(grad)
+                after[name] = Shard(name, ranks, dtype, part._replace(team=ranks), _NO_VALUES)
+            if not param.is_live or not param.part.size:
                 continue
-            grad = settle(param.within(param.parameter.grad), param.placements)
-            part = param.part_of(grad)._replace(team=ranks)
-            after[name] = Shard(name, ranks, dtype_name(grad), part, np.zeros(0))
-            if param.is_live and part.size and (dtype_name(grad), part.shape) == (param.dtype, param.part.shape):
-                comparable[name] = grad
+            if grad is not None and (dtype, part.shape) == (param.dtype, param.part.shape):
+                clipped[name] = param.elements(grad, part, job.scaling.now(param.parameter))
+            else:
+                lost.append(name)
         # Adding Partial terms is a collective, which a rank that has lost its term cannot join.
-        given = {name for name, param in job.model.params.items() if param.is_live and param.part.size}
-        lost = list(given - comparable.keys())
-        lost_anywhere = {name for names in job.channel.gather(lost, list[str]) for name in names}
-        for name, grad in comparable.items():
-            if len(job.model.params[name].part.team) == 1 or name not in lost_anywhere:
-                before[name], after[name] = self._sampled(before[name], after[name], grad)
+        for name in set().union(*job.channel.gather(lost, list[str])) & clipped.keys():
+            if len(job.model.params[name].part.team) > 1:
+                del clipped[name]
+        self._fill(before, after, clipped)
         return list(before.values()), list(after.values())
 
-    def _sampled(self, before: Shard, after: Shard, grad: Tensor) -> tuple[Shard, Shard]:
-        """Fill two empty shards. Their Partial terms are added here, so each rank of a team has a copy of the sum."""
-        model, measures, name = self._job.model, self._measure(), before.param
-        param, measure, given = model.params[name], measures.own[name], model.given(name, measures.scale)
-        workspace = model.workspace(param.device)
-        clipped = param.elements(grad, self._job.scaling.now(param.parameter))
-        selection, checksum = sample(given, clipped, self._expected, workspace, name in measures.copied)
-        known = Sample(selection.positions.tolist(), measure.power, measure.term_power, checksum)
-        # Copies that differed by rounding before the clip need not agree after it.
-        part = before.part._replace(replica=(*before.part.replica, measure.checksum))
-        magnitude = selection.magnitude if given.terms > 1 else None
-        return (
-            Shard(name, before.ranks, before.dtype, part, selection.before, magnitude, given.terms, known),
-            dataclasses.replace(after, values=selection.after, sample=known),
-        )
+    def _fill(self, before: dict[str, Shard], after: dict[str, Shard], clipped: Mapping[str, Elements]) -> None:
+        """Give empty shards their samples. Partial terms are added here, so each rank of a team has the sum."""
+        model, measures, samplers = self._job.model, self._measure(), []
+        for name, elements in clipped.items():
+            given, workspace = model.given(name, measures.scale), model.workspace(elements.device)
+            samplers.append(Sampler(given, elements, self._expected, workspace, name in measures.copied))
+        for name, sampler, chosen in zip(clipped, samplers, sample(samplers, self._expected), strict=True):
+            was, now, measure, terms = before[name], after[name], measures.local[name], model.loaded(name).terms
+            known = Sample(chosen.positions.tolist(), measure.power, measure.term_power, sampler.checksum)
+            # Copies that differed by rounding before the clip need not agree after it.
+            part = was.part._replace(replica=(*was.part.replica, measure.checksum))
+            magnitude = chosen.magnitude if terms > 1 else None
+            before[name] = Shard(name, was.ranks, was.dtype, part, chosen.before, magnitude, terms, known)
+            after[name] = Shard(name, now.ranks, now.dtype, now.part, chosen.after, sample=known)
 
     def probe(self, probes: Sequence[Sequence[Spike]]) -> list[np.ndarray]:
         """Make one call for each probe in turn, and return each rank's norm for each."""
@@ -198,11 +204,11 @@ class JobProber:
         job, norm, max_norm = self._job, self._expected.norm, float(self._max_norm)
         if not 0 < norm < math.inf:
             return []
-        found = []
+        variants = []
         if not 0.01 < max_norm / norm < 0.9:
-            found.append(Variant(Trigger.THRESHOLD, JobProber(job, self._measure, norm / 3)))
+            variants.append(Variant(Trigger.THRESHOLD, JobProber(job, self._measure, norm / 3)))
         if not 1e-2 < norm < 200:
             factor = 2.0 ** round(math.log2(8 / norm))
             measure = functools.partial(job.measure, factor * self._measure().scale)
-            found.append(Variant(Trigger.SCALE, JobProber(job, measure, max_norm * factor)))
-        return found
+            variants.append(Variant(Trigger.SCALE, JobProber(job, measure, max_norm * factor)))
+        return variants

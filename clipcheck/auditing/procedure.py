@@ -22,7 +22,7 @@ from clipcheck.auditing.loss_scaling import LossScaling
 from clipcheck.auditing.prober import AuditedJob, PeersStranded
 from clipcheck.auditing.request import Request, Resolved, resolve
 from clipcheck.auditing.result import AuditResult
-from clipcheck.auditing.saved import keep_random_state
+from clipcheck.auditing.saved import collecting_garbage, keep_random_state
 from clipcheck.core.errors import InputError
 from clipcheck.core.norms import norm_label
 from clipcheck.core.results import ImplRecord, Run
@@ -33,11 +33,13 @@ from clipcheck.runners.introspection import backend_name
 
 def run_audit(request: Request) -> AuditResult:
     """Audit the clip on this rank, together with all the others."""
-    with keep_random_state():  # from the start, since loading a clip by its name runs its module
-        return _run(request)
+    # Random state is kept from the start, since loading a clip by its name runs its module. The audit's many small
+    # records would have the garbage collector walk the job's whole heap, to no purpose.
+    with keep_random_state(), collecting_garbage(False) as collects_garbage:
+        return _run(request, collects_garbage)
 
 
-def _run(request: Request) -> AuditResult:
+def _run(request: Request, collects_garbage: bool) -> AuditResult:
     start, channel = time.perf_counter(), Channel()
     resolved = resolve(request, channel)
     found, mesh = resolved.found, request.mesh
@@ -56,11 +58,12 @@ def _run(request: Request) -> AuditResult:
         audited=True,
         model_parts=found.model_parts,
     )
-    model = LocalModel(layout.own, list(found.facts), [*found.fsdp1_units, request.clip])
+    model = LocalModel(layout.local_params, list(found.facts), [*found.fsdp1_units, request.clip])
     scaling = LossScaling(resolved.scaler, found.facts)
     clipper = Control() if resolved.clipper is None else resolved.clipper  # without a clip, only its epsilon is read
+    timeout = float(request.timeout)
     job = AuditedJob(
-        channel, layout.params, model, scaling, clipper, context, request.norm_type, float(request.timeout)
+        channel, layout.params, model, scaling, clipper, context, request.norm_type, timeout, collects_garbage
     )
     examination = Examination(request, resolved, layout, job)
     try:

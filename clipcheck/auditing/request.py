@@ -15,7 +15,7 @@ from clipcheck import subjects
 from clipcheck.api import Clipper, Facts
 from clipcheck.auditing.channel import Channel
 from clipcheck.auditing.inner_products import find_counterparts
-from clipcheck.auditing.local_params import Found, LocalParam, find_params
+from clipcheck.auditing.local_params import LocalParam, ModelContents, find_params
 from clipcheck.capture.names import unwrapped_name
 from clipcheck.core.errors import InputError, suggest
 from clipcheck.core.text import name_ranks
@@ -45,7 +45,7 @@ class Resolved(NamedTuple):
 
     clip_name: str
     clipper: Clipper | None
-    found: Found
+    found: ModelContents
     scaler: GradScaler | None
     """None if it is disabled, too."""
     counterparts: Mapping[LocalParam, Tensor] | None
@@ -88,7 +88,7 @@ def resolve(request: Request, channel: Channel) -> Resolved:
         None if scaler is None else scaler.get_scale(),
     )
     of_rank = channel.gather(settings, _Settings)
-    if len({each._replace(loss_scale=None) for each in of_rank}) > 1:
+    if len({given._replace(loss_scale=None) for given in of_rank}) > 1:
         raise InputError(
             "clipcheck.audit: give every rank the same max_norm, norm_type and rtol, a reference or none, "
             "and a clip or none."
@@ -104,7 +104,7 @@ def resolve(request: Request, channel: Channel) -> Resolved:
 
 def _raise_together(channel: Channel, problem: str) -> None:
     problems = channel.gather(problem, str)
-    if ranks := [rank for rank, own in enumerate(problems) if own]:
+    if ranks := [rank for rank, text in enumerate(problems) if text]:
         where = f" on {name_ranks(ranks)}" if len(ranks) < len(problems) else ""
         raise InputError(f"clipcheck.audit{where}: {problems[ranks[0]]}")
 
@@ -188,7 +188,7 @@ def _check_fact_names(channel: Channel, facts: Mapping[Any, Facts], own_names: S
     keys = [key for key in facts if isinstance(key, str)]
     if not any(channel.gather(bool(keys), bool)):
         return
-    names = {name for own in channel.gather(own_names, list[str]) for name in own}
+    names = {name for of_rank in channel.gather(own_names, list[str]) for name in of_rank}
     problem = ""
     if unknown := [key for key in keys if unwrapped_name(key) not in names]:
         problem = f"facts names {unknown[0]!r}, which no rank has.{suggest(unknown[0], names) or ' Check it.'}"

@@ -1,5 +1,7 @@
-"""Keeps tensors and random state, and puts them back bit for bit."""
+"""Keeps tensors and the process's state, and puts them back bit for bit."""
 
+import gc
+import math
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,10 +11,11 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from clipcheck.capture.chunks import Workspace, chunks, copy_in_chunks, move
+from clipcheck.capture.chunks import chunks, copy_in_chunks, move
 from clipcheck.torch_private import dtensor_state, local, restore_dtensor_state
 
 _ALIGNMENT = 64
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class SavedTensor:
@@ -28,18 +31,12 @@ class SavedTensor:
         self._chunks = chunks(self.memory.shape, self.memory.device)
         copy_in_chunks(self.memory, self.copy, self.memory.device)
 
-    def is_intact(self, workspace: Workspace) -> bool:
+    def is_intact(self) -> bool:
         """Return whether the tensor now has the bits that were saved."""
         now = local(self.tensor).detach()
         if (now.shape, now.dtype, now.device) != (self.copy.shape, self.copy.dtype, self.memory.device):
             return False
-        differences = []
-        for chunk in self._chunks:
-            saved = workspace.as_rows("given", move(self.copy[chunk.key], now.device)).view(torch.uint8)
-            current = workspace.as_rows("clipped", now[chunk.key]).view(torch.uint8)
-            work = workspace.rows("narrow", saved.shape[0], now.dtype).view(torch.uint8)
-            differences.append(torch.bitwise_xor(current, saved, out=work).amax())
-        return not differences or not torch.stack(differences).any()
+        return all(_have_equal_bits(move(chunk.of(self.copy), now.device), chunk.of(now)) for chunk in self._chunks)
 
     def reattach(self) -> bool:
         """Undo an assignment to `.data` or an in-place change of placements, and return whether there was one."""
@@ -55,13 +52,20 @@ class SavedTensor:
         copy_in_chunks(self.copy, self.memory, self.memory.device)
 
 
+def _have_equal_bits(one: Tensor, other: Tensor) -> bool:
+    """The bits are compared in the longest words that both are aligned to, since each word costs the same."""
+    one, other = (side.resolve_conj().contiguous().as_strided((side.numel(),), (1,)) for side in (one, other))
+    word = _WORDS[math.gcd(8, one.nbytes, one.storage_offset() * one.itemsize, other.storage_offset() * one.itemsize)]
+    return torch.equal(one.view(word), other.view(word))
+
+
 def _view_of(tensor: Tensor) -> tuple[object, ...]:
     return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 def save(tensors: Sequence[Tensor]) -> list[SavedTensor]:
     """Copy tensors into one block on the host. NumPy asks for huge pages, which are several times faster to fill."""
-    sizes = [local(tensor).numel() * local(tensor).element_size() for tensor in tensors]
+    sizes = [local(tensor).nbytes for tensor in tensors]
     starts = np.cumsum([0, *(size + -size % _ALIGNMENT for size in sizes)]).tolist()
     block = torch.from_numpy(np.empty(starts[-1] + _ALIGNMENT, dtype=np.uint8))
     return [
@@ -76,6 +80,17 @@ def is_dense(tensor: Tensor) -> bool:
     if torch.nn.parameter.is_lazy(values) or values.is_meta or values.is_nested or values.is_quantized:
         return False
     return values.layout == torch.strided and not hasattr(values, "__tensor_flatten__")
+
+
+@contextmanager
+def collecting_garbage(enabled: bool) -> Iterator[bool]:
+    """Turn the garbage collector on or off for a while, and yield whether it was on."""
+    was_enabled = gc.isenabled()
+    (gc.enable if enabled else gc.disable)()
+    try:
+        yield was_enabled
+    finally:
+        (gc.enable if was_enabled else gc.disable)()
 
 
 @contextmanager

@@ -40,17 +40,18 @@ def unlike_weights(job: AuditedJob, measures: Measures) -> list[Disagreement]:
         for param in job.params
         if param.placement.plain and param.name in measures.copied and not 0 < measures.norms[param.name] < math.inf
     ]
-    own = {}
+    local_checksums = {}
     for name in {param.name for param in doubtful} & job.model.params.keys():
         weight = job.model.params[name].within(local(job.model.params[name].parameter).detach())
-        own[name] = measure(Elements(weight, weight.device), math.inf, job.model.workspace(weight.device)).checksum
-    checksums = job.channel.gather(own, dict[str, int])
-    found: dict[str, Disagreement] = {}
+        workspace = job.model.workspace(weight.device)
+        local_checksums[name] = measure(Elements(weight, weight.device), math.inf, workspace).checksum
+    checksums = job.channel.gather(local_checksums, dict[str, int])
+    differing: dict[str, Disagreement] = {}
     for param in doubtful:
         for first, *others in param.copies():
             if unlike := [rank for rank in others if checksums[rank][param.name] != checksums[first][param.name]]:
-                found.setdefault(param.name, Disagreement(param, (first, unlike[0]), Difference.VALUES))
-    return list(found.values())
+                differing.setdefault(param.name, Disagreement(param, (first, unlike[0]), Difference.VALUES))
+    return list(differing.values())
 
 
 def make_stand_ins(job: AuditedJob, max_norm: float) -> dict[str, Tensor]:
@@ -60,15 +61,15 @@ def make_stand_ins(job: AuditedJob, max_norm: float) -> dict[str, Tensor]:
     for param in job.params:
         if rank not in param.live:
             continue
-        part, own = param.parts[rank], job.model.params[param.name]
+        part, local_param = param.parts[rank], job.model.params[param.name]
         size = sum(param.parts[ranks[0]].size for ranks in param.copies())
         spread = 4 * max(max_norm, 1.0) / max(count * size, 1) ** (1 / float(job.norm_type))
         # Copies get the same values, and shards and Partial terms get others, of another size.
         random = np.random.default_rng([zlib.crc32(param.name.encode()), *part.replica, part.team.index(rank)])
         values = random.standard_normal(sum(part.shape) + 1)
         values += np.sign(values)
-        values *= spread * random.uniform(0.5, 1.0) * job.scaling.at_start(own.parameter)
+        values *= spread * random.uniform(0.5, 1.0) * job.scaling.at_start(local_param.parameter)
         # Each row is the one before, moved along by one element, so that a matrix needs next to no memory.
-        row = torch.from_numpy(values).to(getattr(torch, FORMATS[own.dtype].torch_name))
+        row = torch.from_numpy(values).to(getattr(torch, FORMATS[local_param.dtype].torch_name))
         stand_ins[param.name] = row.as_strided(part.shape, (1,) * len(part.shape))
     return stand_ins

@@ -27,12 +27,15 @@ class Chunk(NamedTuple):
     key: tuple[int | slice, ...]
     """The index that selects them as a view, whatever the tensor's strides are."""
 
+    def of(self, tensor: Tensor) -> Tensor:
+        """Return a view of these elements of a tensor."""
+        return tensor[self.key] if self.key else tensor
+
 
 def chunks(shape: Sequence[int], device: torch.device, cpu_chunk: int | None = None) -> list[Chunk]:
     """Return the chunks in which a tensor of this shape is read on this device."""
-    if not math.prod(shape):
-        return []
-    return list(_split(shape, (cpu_chunk or CPU_CHUNK) if device.type == "cpu" else DEVICE_CHUNK, 0, ()))
+    size, limit = math.prod(shape), (cpu_chunk or CPU_CHUNK) if device.type == "cpu" else DEVICE_CHUNK
+    return list(_split(shape, limit, 0, ())) if size else []
 
 
 def _split(shape: Sequence[int], limit: int, start: int, key: tuple[int, ...]) -> Iterator[Chunk]:
@@ -50,13 +53,13 @@ def _split(shape: Sequence[int], limit: int, start: int, key: tuple[int, ...]) -
 
 def move(tensor: Tensor, device: torch.device) -> Tensor:
     """Return the tensor on a device. A copy from the host does not wait for the device's earlier work."""
-    return tensor.to(device, non_blocking=tensor.is_cpu)
+    return tensor if tensor.device == device else tensor.to(device, non_blocking=tensor.is_cpu)
 
 
 def copy_in_chunks(source: Tensor, target: Tensor, device: torch.device) -> None:
     """Copy between the host and a device, so that a strided tensor needs no whole copy on the way."""
     for chunk in chunks(target.shape, device):
-        target[chunk.key].copy_(source[chunk.key])
+        chunk.of(target).copy_(chunk.of(source))
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,7 @@ class Elements:
 
     def own(self, chunk: Chunk) -> Tensor:
         """Return a chunk as this rank holds it."""
-        return self._scaled(move(self.tensor[chunk.key], self.device))
+        return self._scaled(move(chunk.of(self.tensor), self.device))
 
     def summed(self, chunk: Chunk) -> Tensor:
         """Return a chunk with its Partial terms added."""
@@ -85,7 +88,7 @@ class Elements:
 
     def at(self, positions: np.ndarray) -> Tensor:
         """Return a few elements as this rank holds them."""
-        return self._scaled(self.tensor.take(torch.from_numpy(positions).to(self.tensor.device)))
+        return self._scaled(self.tensor.take(move(torch.from_numpy(positions), self.tensor.device)))
 
     def _scaled(self, values: Tensor) -> Tensor:
         return values if self.scale == 1 else values * self.scale
@@ -97,37 +100,33 @@ class Workspace:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._buffers: dict[str, Tensor] = {}
-        self._views: dict[tuple[str, int, torch.dtype], Tensor] = {}
+        self._views: dict[tuple[str, tuple[int, ...], torch.dtype], Tensor] = {}
 
-    def rows(self, buffer: str, count: int, dtype: torch.dtype = torch.float64) -> Tensor:
-        """Return `count` uninitialised rows in a buffer."""
-        key, size = (buffer, count, dtype), count * ROW * dtype.itemsize
+    def empty(self, buffer: str, shape: tuple[int, ...], dtype: torch.dtype = torch.float64) -> Tensor:
+        """Return an uninitialised tensor in a buffer."""
+        key = buffer, shape, dtype
         if key not in self._views:
+            size = math.prod(shape) * dtype.itemsize
             if buffer not in self._buffers or self._buffers[buffer].numel() < size:
                 self._buffers.pop(buffer, None)
                 self._views.clear()
                 self._buffers[buffer] = torch.empty(size, dtype=torch.uint8, device=self.device)
-            self._views[key] = self._buffers[buffer][:size].view(dtype).view(count, ROW)
+            self._views[key] = self._buffers[buffer][:size].view(dtype).view(shape)
         return self._views[key]
 
     def load(self, buffer: str, values: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
-        """Copy a chunk into a buffer, and return it as rows, the last of which is filled up with zeros."""
-        size = values.numel()
-        rows = self.rows(buffer, math.ceil(size / ROW), dtype)
-        if values.shape == rows.shape:
-            return rows.copy_(values)
-        flat = rows.view(-1)
-        if size % ROW:
-            flat[size:].zero_()
-            flat = flat[:size]
-        flat.view(values.shape).copy_(values)
-        return rows
+        """Return a contiguous copy of a chunk, in a buffer."""
+        return self.empty(buffer, values.shape, dtype).copy_(values)
 
     def as_rows(self, buffer: str, values: Tensor) -> Tensor:
-        """Return a chunk as rows in its own dtype, for reading only. It is copied only if it must be."""
-        if values.numel() % ROW == 0 and values.is_contiguous():
+        """Return a chunk as rows, for reading only. It is copied only if it must be, and then filled up with zeros."""
+        size = values.numel()
+        if size % ROW == 0 and values.is_contiguous():
             return values.view(-1, ROW)
-        return self.load(buffer, values, values.dtype)
+        rows = self.empty(buffer, (math.ceil(size / ROW), ROW), values.dtype)
+        rows[-1].zero_()
+        self.load(buffer, values, values.dtype)
+        return rows
 
     @functools.cached_property
     def _weights(self) -> Tensor:
@@ -135,15 +134,16 @@ class Workspace:
         odd = np.random.default_rng(0).integers(-(2**63), 2**63, count, dtype=np.int64) | 1
         return torch.from_numpy(odd).to(self.device)
 
-    def checksum(self, rows: Tensor) -> Tensor:
-        """Return the checksum of a chunk's rows, on the device. It treats -0.0 as 0.0, and uses "narrow" and "wide".
+    def checksum(self, values: Tensor) -> Tensor:
+        """Return a chunk's checksum, on the device. It treats -0.0 as 0.0, and uses "clipped", "narrow" and "wide".
 
         The bits are read as integers, and added exactly along each row and each column. A changed element or a swap
         always shows in those sums. Random odd weights then join them into one number, modulo 2^64.
         """
+        rows = self.as_rows("clipped", values)
         word = torch.int16 if rows.dtype.itemsize == 2 else torch.int32
-        words = torch.add(rows, 0.0, out=self.rows("narrow", rows.shape[0], rows.dtype)).view(word)
-        wide = self.rows("wide", words.numel() // ROW, torch.int64).view(words.shape).copy_(words)
+        words = torch.add(rows, 0.0, out=self.empty("narrow", rows.shape, rows.dtype)).view(word)
+        wide = self.load("wide", words, torch.int64)
         sums = torch.cat([wide.sum(0), wide.sum(1)])
         return sums.mul_(self._weights[: sums.numel()]).sum()
 

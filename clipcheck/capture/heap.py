@@ -15,12 +15,12 @@ _BY_NAME = {"_PipelineStageBase", "DistributedOptimizer"}
 
 def is_a(thing: Any, class_name: str) -> bool:
     """Return whether the object's class, or one that it inherits from, has this name."""
-    return any(each.__name__ == class_name for each in type(thing).__mro__)
+    return any(base.__name__ == class_name for base in type(thing).__mro__)
 
 
 def _is_wanted(kind: type) -> bool:
     return issubclass(kind, nn.Module | Optimizer | DeviceMesh) or any(
-        each.__name__ in _BY_NAME for each in type.mro(kind)
+        base.__name__ in _BY_NAME for base in type.mro(kind)
     )
 
 
@@ -28,7 +28,7 @@ class Heap:
     """Remembers the objects of interest without keeping them alive."""
 
     def __init__(self) -> None:
-        self._found: dict[int, weakref.ref] = {}
+        self._objects: dict[int, weakref.ref] = {}
         self._names: dict[int, tuple[weakref.ref, str]] = {}
 
     def keep_name(self, tensor: Any, name: str) -> None:
@@ -42,34 +42,35 @@ class Heap:
 
     def add(self, thing: Any) -> bool:
         """Remember an object that a hook has seen, and return whether it is new. `gc.freeze` hides some from a scan."""
-        known = self._found.get(id(thing))
+        known = self._objects.get(id(thing))
         if known is not None and known() is thing:
             return False
-        self._found[id(thing)] = weakref.ref(thing)
+        self._objects[id(thing)] = weakref.ref(thing)
         return True
 
     def scan(self) -> None:
         """Look through every live object. Of the modules, only those inside no other are kept."""
         wanted: dict[type, bool] = {}
-        found = self._alive()
+        things = self._alive()
         for thing in gc.get_objects():
             kind = type(thing)
             if kind not in wanted:
                 wanted[kind] = _is_wanted(kind)
             if wanted[kind]:
-                found.append(thing)
-        modules = [each for each in found if issubclass(type(each), nn.Module)]
-        left_out = {id(each) for each in modules if "_modules" not in vars(each)}  # still being made
-        left_out |= {id(child) for each in modules if id(each) not in left_out for child in nn.Module.children(each)}
-        self._found = {id(each): weakref.ref(each) for each in found if id(each) not in left_out}
+                things.append(thing)
+        left_out: set[int] = set()
+        for module in (thing for thing in things if issubclass(type(thing), nn.Module)):
+            is_being_made = "_modules" not in vars(module)
+            left_out.update(map(id, [module] if is_being_made else nn.Module.children(module)))
+        self._objects = {id(thing): weakref.ref(thing) for thing in things if id(thing) not in left_out}
 
     def _alive(self) -> list[Any]:
-        return [thing for reference in self._found.values() if (thing := reference()) is not None]
+        return [thing for reference in self._objects.values() if (thing := reference()) is not None]
 
     def instances(self, kind: type) -> list[Any]:
         """Return the remembered objects of a class."""
-        return [each for each in self._alive() if issubclass(type(each), kind)]
+        return [thing for thing in self._alive() if issubclass(type(thing), kind)]
 
     def named(self, class_name: str) -> Iterable[Any]:
         """Return the remembered objects of a class that has this name."""
-        return [each for each in self._alive() if is_a(each, class_name)]
+        return [thing for thing in self._alive() if is_a(thing, class_name)]

@@ -46,14 +46,14 @@ def _listed(model: Any, argument: str, aliases: bool) -> list[tuple[str, Tensor]
         model = model.items()
     elif isinstance(model, str | Tensor) or not isinstance(model, Iterable):
         raise InputError(f"{argument} is a {type(model).__name__}. {_FORMS}")
-    found: list[tuple[str, Tensor]] = []
+    listed: list[tuple[str, Tensor]] = []
     for number, item in enumerate(model):
         if isinstance(item, nn.Module):
-            found += item.named_parameters(remove_duplicate=not aliases)
+            listed += item.named_parameters(remove_duplicate=not aliases)
         elif isinstance(item, Tensor):
-            found.append((f"parameter {number}", item))
+            listed.append((f"parameter {number}", item))
         elif isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[1], Tensor):
-            found.append((str(item[0]), item[1]))
+            listed.append((str(item[0]), item[1]))
         else:
             raise InputError(f"{argument} holds a {type(item).__name__}. {_FORMS}")
-    return found
+    return listed

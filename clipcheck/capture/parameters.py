@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -17,7 +16,7 @@ from clipcheck.capture import frameworks, positions
 from clipcheck.capture.chunks import chunks
 from clipcheck.capture.frameworks import deepspeed, fsdp1, megatron
 from clipcheck.capture.heap import Heap
-from clipcheck.capture.holders import Holder, Slot
+from clipcheck.capture.holders import Holder
 from clipcheck.capture.names import unwrapped_name
 from clipcheck.capture.tensors import dtype_name
 from clipcheck.core.declarations import Declarations
@@ -30,7 +29,7 @@ _COMPARED = 1024
 
 def tensors_of(optimizer: Any) -> list[Tensor]:
     """Return the tensors that an optimizer updates."""
-    return [each for group in getattr(optimizer, "param_groups", ()) for each in group["params"]]
+    return [tensor for group in getattr(optimizer, "param_groups", ()) for tensor in group["params"]]
 
 
 def _named(model: nn.Module) -> list[tuple[str, Tensor]]:
@@ -42,13 +41,15 @@ class Parameters:
     """The holders of the models that are being trained. It refers to their tensors, so it is kept for one step only."""
 
     def __init__(self, heap: Heap, declarations: Declarations) -> None:
-        optimized = {id(each): each for optimizer in heap.instances(Optimizer) for each in tensors_of(optimizer)}
+        optimized = {id(tensor): tensor for optimizer in heap.instances(Optimizer) for tensor in tensors_of(optimizer)}
         models = _models(heap)
         self.modules = [module for model in models for module in nn.Module.modules(model)]
-        self._fsdp1 = fsdp1.FlatParameters(self.modules)
-        meshes = {id(each.device_mesh): each.device_mesh for each in optimized.values() if isinstance(each, DTensor)}
-        others = [mesh for mesh in heap.instances(DeviceMesh) if getattr(mesh, "mesh_dim_names", None)]
-        axes = positions.mesh_axes([*meshes.values(), *self._fsdp1.meshes, *others])
+        self._flattened = fsdp1.find_flattened(self.modules)
+        meshes = [tensor.device_mesh for tensor in optimized.values() if isinstance(tensor, DTensor)]
+        for first, *_ in self._flattened.values():
+            meshes += first.meshes
+        meshes += [mesh for mesh in heap.instances(DeviceMesh) if getattr(mesh, "mesh_dim_names", None)]
+        axes = positions.mesh_axes(meshes)
         axes |= {axis: own for axis, own in frameworks.engine_axes(heap, self.modules).items() if axis not in axes}
         self.declared = positions.Declared(declarations, axes, dist.get_world_size() if dist.is_initialized() else 1)
 
@@ -58,13 +59,13 @@ class Parameters:
         self._places = itertools.count()
         for number, model in enumerate(models):
             self._add_model(number, model)
-        for tensor, slot in frameworks.masters(heap, list(self._holders.values())):
-            self._holders.setdefault(id(tensor), Holder(tensor, is_master=True)).slots.append(slot)
+        for tensor, piece, offset in frameworks.masters(heap, list(self._holders.values())):
+            self._holders.setdefault(id(tensor), Holder(tensor, is_master=True)).pieces[piece] = offset
         self._add_others(optimized)
         self._keep_trained(optimized)
         # ZeRO 3 leaves its optimizer empty between steps.
         self.has_optimizer = bool(optimized) or any(holder.is_master for holder in self)
-        self.trained_models = [model for model in models if any(id(each) in self._holders for _, each in _named(model))]
+        self.trained_models = [model for model in models if self.of(dict(_named(model)).values())]
 
     def __iter__(self) -> Iterator[Holder]:
         return iter(self._holders.values())
@@ -76,7 +77,7 @@ class Parameters:
 
     def knows(self, tensors: Iterable[Tensor]) -> bool:
         """Return whether every tensor that holds floats on this rank has a holder."""
-        return all(id(each) in self._holders for each in tensors if positions.is_on_this_rank(each))
+        return all(id(tensor) in self._holders for tensor in tensors if positions.is_on_this_rank(tensor))
 
     def of(self, tensors: Iterable[Tensor]) -> list[Holder]:
         """Return the holders of those tensors that have one."""
@@ -84,9 +85,9 @@ class Parameters:
 
     def with_gradients(self) -> list[Holder]:
         """Return the holders that have a gradient. Where a master weight has one, the model's own is left out."""
-        found = [holder for holder in self if holder.gradient is not None]
-        mastered = {piece.order for holder in found if holder.is_master for piece, _ in holder.slots}
-        return [holder for holder in found if holder.is_master or holder.slots[0].piece.order not in mastered]
+        holders = [holder for holder in self if holder.gradient is not None]
+        mastered = _mastered(holders)
+        return [holder for holder in holders if holder.is_master or holder.piece.order not in mastered]
 
     def _piece(self, name: str, shape: Sequence[int], tensor: Tensor, model: int) -> Piece:
         piece = positions.plain_piece(self.declared.name(unwrapped_name(name)), shape, dtype_name(tensor))
@@ -98,9 +99,10 @@ class Parameters:
         for name, tensor in _named(model):
             name = next((new + name[len(old) :] for old, new in prefixes.items() if name.startswith(old)), name)
             if id(tensor) in mine:
-                slots = self._holders[id(tensor)].slots
-                aliases = (*slots[0].piece.aliases, self.declared.name(unwrapped_name(name)))
-                slots[0] = slots[0]._replace(piece=dataclasses.replace(slots[0].piece, aliases=aliases))
+                holder = self._holders[id(tensor)]
+                (first, offset), *others = holder.pieces.items()
+                aliases = (*first.aliases, self.declared.name(unwrapped_name(name)))
+                holder.pieces = {dataclasses.replace(first, aliases=aliases): offset, **dict(others)}
             elif id(tensor) not in self._holders and positions.is_on_this_rank(tensor):
                 name = self._heap.name_of(tensor) or name
                 self._given_names.append((tensor, name))
@@ -108,48 +110,53 @@ class Parameters:
                 mine.add(id(tensor))
 
     def _holder(self, name: str, tensor: Tensor, model: int) -> Holder:
-        if flattened := self._fsdp1.pieces.get(id(tensor)):
-            slots, prefix = [], name[: name.rfind(".") + 1]
-            for own in flattened:
-                piece = self._piece(name if own.window is None else prefix + own.name, own.shape, tensor, model)
-                slots.append(fsdp1.FlatParameters.slot(piece, own))
-            return Holder(tensor, slots)
+        if id(tensor) in self._flattened:
+            holder = Holder(tensor)
+            for flattened in self._flattened[id(tensor)]:
+                whole = self._piece(flattened.name_within(name), flattened.shape, tensor, model)
+                holder.pieces[flattened.place(whole)] = flattened.offset
+            return holder
         if hasattr(tensor, "ds_tensor"):
             return deepspeed.zero3_holder(self._piece(name, vars(tensor)["ds_shape"], tensor, model), tensor)
         piece = self._piece(name, tensor.shape, tensor, model)
         if not isinstance(tensor, DTensor):
             declared = self.declared.place(piece)
             piece = megatron.megatron_piece(piece, tensor) if declared is piece else declared
-        return Holder(tensor, [Slot(piece)])
+        return Holder(tensor, {piece: None})
 
     def _add_others(self, optimized: dict[int, Tensor]) -> None:
         """An optimizer's tensor that is in no model is a master weight if it has the values of parameters that are."""
-        mastered = {piece.order for holder in self if holder.is_master for piece, _ in holder.slots}
-        free = [each for each in self if id(each.tensor) not in optimized and each.slots[0].piece.order not in mastered]
-        free = [each for each in free if each.tensor.requires_grad and len(each.slots) == 1 and not each.is_master]
+        mastered, free = _mastered(self), []
+        for holder in self:
+            is_stepped = id(holder.tensor) in optimized or holder.is_master or holder.piece.order in mastered
+            if holder.tensor.requires_grad and len(holder.pieces) == 1 and not is_stepped:
+                free.append(holder)
         for number, tensor in enumerate(optimized.values()):
             if id(tensor) not in self._holders and positions.is_on_this_rank(tensor):
-                slots = _copied_from(tensor, free)
-                unnamed = Slot(self._piece(f"parameter {number}", tensor.shape, tensor, -1))
-                self._holders[id(tensor)] = Holder(tensor, slots or [unnamed], is_master=bool(slots))
+                copied = _copied_from(tensor, free)
+                unnamed = self._piece(f"parameter {number}", tensor.shape, tensor, -1)
+                self._holders[id(tensor)] = Holder(tensor, copied or {unnamed: None}, is_master=bool(copied))
 
     def _keep_trained(self, optimized: dict[int, Tensor]) -> None:
         """Drop the models that no optimizer trains, number the rest in the optimizers' order, and make names unique."""
         used = [*self.of(optimized.values()), *(holder for holder in self if holder.is_master)]
-        models = list(dict.fromkeys(piece.order[0] for holder in used for piece, _ in holder.slots))
-        if models:
-            self._holders = {key: own for key, own in self._holders.items() if own.slots[0].piece.order[0] in models}
-        else:
-            models = list(dict.fromkeys(holder.slots[0].piece.order[0] for holder in self))
+        models = list(dict.fromkeys(piece.order[0] for holder in used or self for piece in holder.pieces))
+        self._holders = {key: holder for key, holder in self._holders.items() if holder.piece.order[0] in models}
         owners: dict[str, set[int]] = {}
         for holder in self:
-            for piece, _ in holder.slots:
+            for piece in holder.pieces:
                 owners.setdefault(piece.name, set()).add(models.index(piece.order[0]))
         for holder in self:
-            for index, (piece, offset) in enumerate(holder.slots):
+            pieces, holder.pieces = holder.pieces, {}
+            for piece, offset in pieces.items():
                 model = models.index(piece.order[0])
                 name = piece.name if model == min(owners[piece.name]) else f"{piece.name} (model {model + 1})"
-                holder.slots[index] = Slot(dataclasses.replace(piece, name=name, order=(model, piece.order[1])), offset)
+                holder.pieces[dataclasses.replace(piece, name=name, order=(model, piece.order[1]))] = offset
+
+
+def _mastered(holders: Iterable[Holder]) -> set[tuple[int, int]]:
+    """Return the `order` of each parameter that has a master weight among the holders."""
+    return {piece.order for holder in holders if holder.is_master for piece in holder.pieces}
 
 
 def _models(heap: Heap) -> list[nn.Module]:
@@ -161,29 +168,28 @@ def _models(heap: Heap) -> list[nn.Module]:
     return sorted(models, key=lambda model: (-sizes[id(model)], len(unwrapped_name(_named(model)[0][0]))))
 
 
-def _copied_from(master: Tensor, free: list[Holder]) -> list[Slot]:
-    """Return the parameters whose copies make up a master weight, and take them out of `free`."""
+def _copied_from(master: Tensor, free: list[Holder]) -> dict[Piece, int | None]:
+    """Return the pieces whose copies make up a master weight, with their offsets, and take them out of `free`."""
     values = local(master).detach()
     for holder in free:
         if holder.tensor.shape == master.shape and _start_alike(values, local(holder.tensor)):
             free.remove(holder)
-            return [Slot(holder.slots[0].piece)]
-    slots, offset, used = [], 0, []
+            return {holder.piece: None}
+    offsets, end = {}, 0
     for holder in free if values.ndim == 1 else ():
-        own = local(holder.tensor)
-        if offset + own.numel() <= len(values) and _start_alike(values[offset : offset + own.numel()], own):
-            slots.append(Slot(holder.slots[0].piece, offset))
-            used.append(holder)
-            offset += own.numel()
-    if offset != math.prod(values.shape):
-        return []
-    free[:] = [holder for holder in free if holder not in used]
-    return slots
+        weight = local(holder.tensor)
+        if end + weight.numel() <= len(values) and _start_alike(values[end : end + weight.numel()], weight):
+            offsets[holder] = end
+            end += weight.numel()
+    if end != values.numel():
+        return {}
+    free[:] = [holder for holder in free if holder not in offsets]
+    return {holder.piece: offset for holder, offset in offsets.items()}
 
 
 def _start_alike(master: Tensor, weight: Tensor) -> bool:
     if master.numel() != weight.numel() or not weight.numel():
         return master.numel() == weight.numel()
-    one, other = (each[chunks(each.shape, each.device)[0].key].reshape(-1) for each in (master, weight.detach()))
+    one, other = (side[chunks(side.shape, side.device)[0].key].reshape(-1) for side in (master, weight.detach()))
     count = min(len(one), len(other), _COMPARED)
     return torch.equal(one[:count].to(other.device, other.dtype), other[:count])

@@ -12,19 +12,12 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial
 
-from clipcheck.capture.tensors import axis_names, dtype_name, own_rank, part_of, placement_of
+from clipcheck.capture.tensors import axis_names, own_rank, part_of, placement_of, ranks_on
 from clipcheck.core.declarations import Declarations
-from clipcheck.core.geometry import (
-    Place,
-    PlaceKind,
-    box_shape,
-    coordinates,
-    cut,
-    shard,
-    whole_box,
-)
+from clipcheck.core.geometry import Box, Place, PlaceKind, box_shape, coordinates, cut, shard, whole_box
+from clipcheck.core.param_layout import Placement
 from clipcheck.core.pieces import Piece
-from clipcheck.torch_private import local, root_mesh
+from clipcheck.torch_private import root_mesh
 
 Axes = dict[str, tuple[int, int]]
 """This rank's index along each axis, and the size of that axis."""
@@ -35,6 +28,11 @@ STAGE = "stage"
 def plain_piece(name: str, shape: Sequence[int], dtype: str) -> Piece:
     """Return a tensor that says nothing of any other rank."""
     return Piece(name, tuple(shape), dtype, whole_box(shape), (0, math.prod(shape)), f"rank {own_rank()}")
+
+
+def unplaced(piece: Piece, shape: Sequence[int]) -> Piece:
+    """Return a piece as a tensor of this shape, whose place in the whole parameter is not known."""
+    return dataclasses.replace(plain_piece(piece.name, shape, piece.dtype), order=piece.order)
 
 
 def mesh_key(ranks: Sequence[int]) -> str:
@@ -54,10 +52,13 @@ def along(group: Any) -> tuple[int, int]:
 
 def split(piece: Piece, shape: tuple[int, ...], cuts: Sequence[tuple[str, Place, int, int]], mesh: str) -> Piece:
     """Return the piece as a part of a whole. Each cut is an axis, a placement, the axis's size and our index."""
-    runs = cut(shape, [each[1:] for each in cuts])
-    span = (0, math.prod(box_shape(runs)))
-    axes, places = tuple(each[0] for each in cuts), tuple(_as_written(each[1]) for each in cuts)
-    return dataclasses.replace(piece, shape=shape, runs=runs, span=span, mesh=mesh, axes=axes, places=places)
+    placement = Placement(tuple(axis for axis, *_ in cuts), tuple(place for _, place, *_ in cuts))
+    return _in_box(piece, shape, cut(shape, [of_axis[1:] for of_axis in cuts]), placement, mesh)
+
+
+def _in_box(piece: Piece, shape: tuple[int, ...], box: Box, placement: Placement, mesh: str) -> Piece:
+    span, places = (0, math.prod(box_shape(box))), tuple(map(_as_written, placement.places))
+    return dataclasses.replace(piece, shape=shape, runs=box, span=span, mesh=mesh, axes=placement.axes, places=places)
 
 
 def fragment(piece: Piece, start: int, count: int, axis: str, mesh: str) -> Piece:
@@ -73,16 +74,13 @@ def fused_shard(dim: int, tensors: int) -> Place:
 
 def of_dtensor(piece: Piece, tensor: DTensor) -> Piece:
     """Return where a DTensor lies. If its placements do not account for its local shape, that is left unknown."""
-    mesh, placement, shape = tensor.device_mesh, placement_of(tensor), tuple(local(tensor).shape)
-    cuts = list(zip(placement.axes, placement.places, mesh.shape, mesh.get_coordinate() or (), strict=True))
-    found = split(piece, tuple(tensor.shape), cuts, mesh_key(mesh.mesh.flatten().tolist()))
-    is_sum = all(each.reduce_op in ("sum", "avg") for each in tensor.placements if isinstance(each, Partial))
-    fits = box_shape(found.runs) == shape or found.size == math.prod(shape) == 0
+    part, mesh = part_of(tensor), mesh_key(ranks_on(tensor.device_mesh).ravel().tolist())
+    placed = _in_box(piece, tuple(tensor.shape), part.box or (), placement_of(tensor), mesh)
+    is_sum = all(place.reduce_op in ("sum", "avg") for place in tensor.placements if isinstance(place, Partial))
+    fits = box_shape(placed.runs) == part.shape or placed.size == part.size == 0
     if not (is_sum and fits):
-        unknown = plain_piece(piece.name, shape, dtype_name(tensor))
-        return dataclasses.replace(unknown, aliases=piece.aliases, order=piece.order)
-    team = part_of(tensor).team
-    return dataclasses.replace(found, is_dtensor=True, team=min(team) if len(team) > 1 else None)
+        return dataclasses.replace(unplaced(piece, part.shape), aliases=piece.aliases)
+    return dataclasses.replace(placed, is_dtensor=True, team=min(part.team) if len(part.team) > 1 else None)
 
 
 def is_on_this_rank(tensor: Tensor) -> bool:
@@ -94,29 +92,29 @@ def is_on_this_rank(tensor: Tensor) -> bool:
 
 def mesh_axes(meshes: Sequence[DeviceMesh]) -> Axes:
     """Return the axes of some meshes, and of those that they were cut from. Of two with one name, the first counts."""
-    found: Axes = {}
-    for mesh in (*meshes, *map(root_mesh, meshes)):
+    distinct = {id(mesh): mesh for mesh in meshes}.values()
+    axes: Axes = {}
+    for mesh in (*distinct, *map(root_mesh, distinct)):
         for axis, index, size in zip(axis_names(mesh), mesh.get_coordinate() or (), mesh.shape, strict=False):
-            found.setdefault(axis, (int(index), int(size)))
-    return found
+            axes.setdefault(axis, (int(index), int(size)))
+    return axes
 
 
 class Declared:
     """Applies what the user has declared to this rank."""
 
-    def __init__(self, declarations: Declarations, found: Axes, world_size: int) -> None:
+    def __init__(self, declarations: Declarations, job_axes: Axes, world_size: int) -> None:
         self._declarations = declarations
-        self.axes = dict(found)
+        self.axes = dict(job_axes)
         self.notes: list[str] = []
         mesh = declarations.mesh
         if mesh and math.prod(mesh.values()) == world_size:
             indices = coordinates(tuple(mesh.items()), own_rank())
-            self.axes = {axis: (indices[axis], size) for axis, size in mesh.items()} | {
-                axis: own for axis, own in found.items() if axis not in mesh
-            }
+            self.axes = {axis: (indices[axis], size) for axis, size in mesh.items()}
+            self.axes |= {axis: position for axis, position in job_axes.items() if axis not in mesh}
         elif mesh and world_size > 1:
             self.notes.append(f"The declared mesh has {math.prod(mesh.values())} ranks, and the job {world_size}.")
-        wanted = {each.axis for each in declarations.shard}.union(*(each.where for each in declarations.rename))
+        wanted = {rule.axis for rule in declarations.shard}.union(*(rule.where for rule in declarations.rename))
         if world_size > 1 and (missing := sorted(wanted - self.axes.keys())):
             self.notes.append(f"The job has no axis `{missing[0]}`, so what is declared of it was not applied.")
 
@@ -129,22 +127,23 @@ class Declared:
 
     def place(self, piece: Piece) -> Piece:
         """Return a plain tensor as the shard that it is declared to be, if it is."""
-        own = [each for each in self._declarations.shard if fnmatch.fnmatchcase(piece.name, each.names)]
         shape, cuts = list(piece.shape), []
-        for each in (each for each in own if each.axis in self.axes):
-            if not -len(shape) <= each.dim < len(shape):
-                self.notes.append(f"`{piece.name}` has no dim {each.dim}, so it was not taken for a shard.")
+        for rule in self._declarations.shard:
+            if rule.axis not in self.axes or not fnmatch.fnmatchcase(piece.name, rule.names):
+                continue
+            if not -len(shape) <= rule.dim < len(shape):
+                self.notes.append(f"`{piece.name}` has no dim {rule.dim}, so it was not taken for a shard.")
                 return piece
-            index, size = self.axes[each.axis]
-            shape[each.dim] = each.length or shape[each.dim] * size
-            cuts.append((each.axis, fused_shard(each.dim % len(shape), each.fused), size, index))
+            index, size = self.axes[rule.axis]
+            shape[rule.dim] = rule.length or shape[rule.dim] * size
+            cuts.append((rule.axis, fused_shard(rule.dim % len(shape), rule.fused), size, index))
         if not cuts:
             return piece
-        found = split(piece, tuple(shape), cuts, STAGE)
-        if box_shape(found.runs) != piece.shape:
+        placed = split(piece, tuple(shape), cuts, STAGE)
+        if box_shape(placed.runs) != piece.shape:
             self.notes.append(f"`{piece.name}` does not have the size of the shard that is declared for it.")
             return piece
-        return found
+        return placed
 
 
 def _is_at(axes: Axes, where: Mapping[str, int]) -> bool:

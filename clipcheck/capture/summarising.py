@@ -19,7 +19,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from clipcheck.capture.chunks import ROW, Workspace, chunks
+from clipcheck.capture.chunks import Workspace, chunks
+from clipcheck.capture.powers import power_by_rows, total_power
 from clipcheck.capture.precision import matmul_dtype
 from clipcheck.core.geometry import Box, Runs, box_shape, flat_positions, slice_runs, whole_box
 from clipcheck.core.pieces import SIDE, Piece, Summary
@@ -61,7 +62,7 @@ class _Weights(NamedTuple):
     small: Tensor
 
     def part(self, indices: range) -> Self:
-        return type(self)(*(each[indices.start : indices.stop] for each in self))
+        return type(self)(*(numbers[indices.start : indices.stop] for numbers in self))
 
 
 def _numbers(side: int, indices: np.ndarray, device: torch.device) -> _Weights:
@@ -72,7 +73,7 @@ def _numbers(side: int, indices: np.ndarray, device: torch.device) -> _Weights:
         projection *= np.where(quotients[:, None] == 0, np.int8(1), 1 - 2 * bits)
     large = _hashes(side, 2, indices) | np.uint64(1)
     small = (_hashes(side, 3, indices) % np.uint64(511) + np.uint64(1)).astype(np.float64)
-    return _Weights(*(torch.from_numpy(each).to(device) for each in (projection, large.view(np.int64), small)))
+    return _Weights(*(torch.from_numpy(array).to(device) for array in (projection, large.view(np.int64), small)))
 
 
 class _Side(NamedTuple):
@@ -131,21 +132,18 @@ class Summariser:
         indices = flat_positions(side.shape, side.runs, local.start, local.stop)
         if isinstance(indices, range) and indices.stop <= _PERIOD:
             return self._views.setdefault((number, side, local), self._tables[number].part(indices))
-        found = _numbers(number, np.asarray(indices), self._device)
-        self._last[number] = (side, local), found
-        return found
-
-    def _buffer(self, name: str, size: int, dtype: torch.dtype) -> Tensor:
-        return self._workspace.rows(name, math.ceil(size / ROW), dtype).view(-1)[:size]
+        weights = _numbers(number, np.asarray(indices), self._device)
+        self._last[number] = (side, local), weights
+        return weights
 
     def _tiles(self, piece: Piece, values: Tensor, scale: float) -> Iterator[tuple[Tensor, _Weights, _Weights]]:
         """Yield rectangles of the matrix in fp32 or fp64, each with the weights of its rows and of its columns."""
         rows, columns, runs = _as_matrix(piece.shape, piece.runs, piece.span)
         dtype, width = torch.promote_types(values.dtype, torch.float32), columns.length
         for chunk in chunks(values.shape, self._device, _CPU_CHUNK):
-            flat = values[chunk.key]
+            flat = chunk.of(values)
             if flat.dtype != dtype or flat.device != self._device or scale != 1 or not flat.is_contiguous():
-                flat = self._buffer("values", flat.numel(), dtype).view(flat.shape).copy_(flat)
+                flat = self._workspace.load("values", flat, dtype)
                 if scale != 1:
                     flat.mul_(scale)
             flat, at = flat.view(-1), 0
@@ -154,8 +152,8 @@ class Summariser:
                     tile = flat[at : at + len(down) * len(across)].view(len(down), len(across))
                     at += tile.numel()
                     for first in range(0, len(across), _PERIOD):
-                        own = slice(first, first + _PERIOD)
-                        yield tile[:, own], self._weights(0, rows, down), self._weights(1, columns, across[own])
+                        strip = slice(first, first + _PERIOD)
+                        yield tile[:, strip], self._weights(0, rows, down), self._weights(1, columns, across[strip])
 
     def summarise(
         self, piece: Piece, values: Tensor, norms: Sequence[float], scale: float = 1.0, with_checksum: bool = True
@@ -163,14 +161,15 @@ class Summariser:
         """Return the summary of `scale` times the values, with their power for each type of norm."""
         sketch = torch.zeros(SIDE, SIDE, dtype=torch.float64, device=self._device)
         checksums: list[Tensor] = []
-        partial_norms = []
+        of_tiles: dict[float, list[Tensor]] = {p: [] for p in norms}
         for tile, down, across in self._tiles(piece, values, scale) if piece.size else ():
-            partial_norms.append([_norm(tile, p) for p in norms])
+            for p in of_tiles:
+                of_tiles[p].append(power_by_rows(tile, p))
             wide = tile if self._has_exact_products else tile.double()
             sketch += down.projection.to(wide.dtype).T @ (wide @ across.projection.to(wide.dtype))
             if with_checksum:
                 checksums += self._checksums(tile, down, across)
-        powers = {p: _power([each[index] for each in partial_norms], p) for index, p in enumerate(norms)}
+        powers = {p: total_power(of_tiles[p], p) for p in norms}
         kept = None
         if piece.team is not None and piece.size <= MOST_TERM_ELEMENTS:
             kept = values.to("cpu", torch.float64).numpy().ravel() * scale
@@ -181,26 +180,18 @@ class Summariser:
         """Yield terms of the checksum. The bits are read as signed words of 32, of which fp64 has two."""
         words = tile.unsqueeze(-1).view(torch.int32)
         for index in range(words.shape[-1]):
-            bits = self._buffer("bits", tile.numel(), torch.float64).view(tile.shape).copy_(words[..., index])
+            bits = self._workspace.load("bits", words[..., index])
             terms = ((bits @ across.small).long() * down.large).sum() + (
                 (down.small @ bits).long() * across.large
             ).sum()
             yield terms * _HIGH_WORD if index else terms
 
 
-def _norm(tile: Tensor, p: float) -> Tensor:
-    """Each row's sum is short enough for fp32, and the rows are joined in fp64."""
-    if math.isinf(p):
-        return tile.amax().maximum(-tile.amin()).double()
-    rows = tile.abs().sum(1) if p == 1 else torch.linalg.vector_norm(tile, p, dim=1)
-    return torch.linalg.vector_norm(rows, p, dtype=torch.float64)
+class Summarisers(dict[torch.device, Summariser]):
+    """A summariser for each device, made when it is first needed."""
 
-
-def _power(norms: Sequence[Tensor], p: float) -> float:
-    if not norms:
-        return 0.0
-    norm = norms[0] if len(norms) == 1 else torch.linalg.vector_norm(torch.stack(list(norms)), p)
-    return float(norm if math.isinf(p) else norm**p)
+    def __missing__(self, device: torch.device) -> Summariser:
+        return self.setdefault(device, Summariser(device))
 
 
 def _total(checksums: Sequence[Tensor]) -> int:

@@ -57,13 +57,14 @@ def placement_of(tensor: Tensor) -> Placement:
 
 
 @functools.lru_cache(maxsize=256)
-def _ranks_on(mesh: DeviceMesh) -> np.ndarray:
+def ranks_on(mesh: DeviceMesh) -> np.ndarray:
+    """Return a mesh's ranks, with one dim for each axis."""
     return np.array(mesh.mesh.tolist())
 
 
 @functools.lru_cache(maxsize=1024)
 def _part_on(mesh: DeviceMesh, placements: tuple[dtensor.Placement, ...], shape: tuple[int, ...], rank: int) -> Part:
-    return part_on_mesh(shape, list(map(_as_place, placements)), _ranks_on(mesh), rank)
+    return part_on_mesh(shape, list(map(_as_place, placements)), ranks_on(mesh), rank)
 
 
 def part_of(tensor: Tensor) -> Part:
@@ -72,7 +73,8 @@ def part_of(tensor: Tensor) -> Part:
     if not isinstance(tensor, DTensor):
         return Part(shape, whole_box(shape), (), (own_rank(),))
     part = _part_on(tensor.device_mesh, tensor.placements, shape, own_rank())
-    return part._replace(shape=tuple(local(tensor).shape))
+    local_shape = tuple(local(tensor).shape)
+    return part if part.shape == local_shape else part._replace(shape=local_shape)
 
 
 def term_weight(tensor: Tensor) -> float:
@@ -88,13 +90,13 @@ def term_weight(tensor: Tensor) -> float:
 def read_shard(name: str, tensor: Tensor, part: Part | None = None) -> Shard:
     """Return all of this rank's elements, with no collective. Give `part` for a plain tensor that is a shard."""
     part = part_of(tensor) if part is None else part._replace(shape=tuple(tensor.shape))
-    own = local(tensor)
-    if is_complex := own.is_complex():
-        own = torch.view_as_real(own.detach().resolve_conj())
-    values = to_numpy(own)
+    elements = local(tensor)
+    if is_complex := elements.is_complex():
+        elements = torch.view_as_real(elements.detach().resolve_conj())
+    values = to_numpy(elements)
     if len(part.team) > 1:
         values *= term_weight(tensor)
-    return Shard(name, (own_rank(),), dtype_name(own), part, values, is_complex=is_complex)
+    return Shard(name, (own_rank(),), dtype_name(elements), part, values, is_complex=is_complex)
 
 
 def without_partial(placements: tuple[dtensor.Placement, ...]) -> tuple[dtensor.Placement, ...]:

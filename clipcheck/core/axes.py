@@ -1,12 +1,11 @@
 """Arranges a job's ranks along the axes that they named."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from clipcheck.core.geometry import Grid
+from clipcheck.core.geometry import Grid, order_of
 
 OTHER_RANKS = "world"
 """The axis of the ranks that no named axis tells apart."""
@@ -25,7 +24,7 @@ class Arranged(NamedTuple):
 
 
 class JobAxes:
-    """A job names many axes that overlap, such as those of its dense mesh and of its experts' mesh."""
+    """The axes that a job's ranks name. They may overlap, as those of a dense mesh and of an experts' mesh do."""
 
     def __init__(self, ranks: Sequence[Mapping[str, tuple[int, int]]]) -> None:
         """Each rank gives its index along each axis, and the size of that axis."""
@@ -33,9 +32,9 @@ class JobAxes:
         self._indices: dict[str, np.ndarray] = {}
         self.sizes: dict[str, int] = {}
         for axis, (_, size) in ranks[0].items():
-            own = [rank.get(axis, (0, 0)) for rank in ranks]
-            if size > 1 and all(other == size and 0 <= index < size for index, other in own):
-                self._indices[axis], self.sizes[axis] = np.array([index for index, _ in own]), size
+            positions = [rank.get(axis, (0, 0)) for rank in ranks]
+            if size > 1 and all(other == size and 0 <= index < size for index, other in positions):
+                self._indices[axis], self.sizes[axis] = np.array([index for index, _ in positions]), size
         self.stages: list[int] = self._indices.get("pp", np.zeros(self._count, int)).tolist()
         self._arranged: dict[tuple[str, ...], Arranged] = {}
 
@@ -48,7 +47,7 @@ class JobAxes:
     def _arrange(self, preferred: tuple[str, ...]) -> Arranged:
         chosen: dict[str, np.ndarray] = {}
         cell, cells = np.zeros(self._count, int), 1
-        for axis in dict.fromkeys(each for each in ("pp", *preferred, *self.sizes) if each in self.sizes):
+        for axis in dict.fromkeys(axis for axis in ("pp", *preferred, *self.sizes) if axis in self.sizes):
             finer, size = cell * self.sizes[axis] + self._indices[axis], self.sizes[axis]
             if (np.bincount(finer, minlength=cells * size) * cells * size == self._count).all():
                 chosen[axis], cell, cells = self._indices[axis], finer, cells * size
@@ -65,6 +64,5 @@ class JobAxes:
     @property
     def grid(self) -> Grid:
         """The job's axes, if its ranks are numbered along them, and otherwise one axis."""
-        found = self.arranged()
-        is_in_order = np.array_equal(found.ranks.ravel(), np.arange(math.prod(found.ranks.shape)))
-        return found.grid if is_in_order else ((OTHER_RANKS, self._count),)
+        arranged = self.arranged()
+        return ((OTHER_RANKS, self._count),) if order_of(arranged.ranks) else arranged.grid

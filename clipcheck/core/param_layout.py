@@ -177,7 +177,7 @@ class ParamLayout:
 
     def copies(self) -> list[list[int]]:
         """Return, for each shard of the gradient, the ranks that have it."""
-        found: dict[Hashable, list[int]] = {}
+        by_replica: dict[Hashable, list[int]] = {}
         for rank in sorted(self.live):
-            found.setdefault(self.parts[rank].replica, []).append(rank)
-        return list(found.values())
+            by_replica.setdefault(self.parts[rank].replica, []).append(rank)
+        return list(by_replica.values())

@@ -44,7 +44,7 @@ def check_room(parameters: Parameters, folder: Path, steps: int) -> None:
     sizes: dict[str, int] = {}
     for holder in parameters:
         copies = 1 + (steps if holder.tensor.requires_grad or holder.is_master else 1)
-        for piece, _ in holder.slots:
+        for piece in holder.pieces:
             sizes[piece.name] = copies * math.prod(piece.shape) * max(_BYTES, holder.tensor.element_size())
     needed, free = sum(sizes.values()) + _SPARE_BYTES, shutil.disk_usage(folder).free
     if needed > free:
@@ -55,7 +55,7 @@ def keep(parameters: Parameters, step: int, folder: Path) -> KeptWeights:
     """Write this rank's pieces of every weight."""
     pieces = []
     for holder in parameters:
-        for piece, values, _ in holder.weights():
+        for piece, values in holder.weights():
             dtype = "<f8" if values.dtype == torch.float64 else "<f4"
             stored = store(folder, values.shape, dtype, functools.partial(initial_weights.on_host, values))
             pieces.append(KeptPiece(piece, stored, holder.is_master))

@@ -7,8 +7,9 @@ from torch import Tensor, nn
 from clipcheck.capture import positions
 from clipcheck.capture.frameworks import deepspeed, megatron
 from clipcheck.capture.heap import Heap, is_a
-from clipcheck.capture.holders import Holder, Slot
+from clipcheck.capture.holders import Holder
 from clipcheck.capture.positions import Axes
+from clipcheck.core.pieces import Piece
 
 
 def engine_axes(heap: Heap, modules: Iterable[nn.Module]) -> Axes:
@@ -24,6 +25,6 @@ def engine_axes(heap: Heap, modules: Iterable[nn.Module]) -> Axes:
     return axes
 
 
-def masters(heap: Heap, holders: Sequence[Holder]) -> list[tuple[Tensor, Slot]]:
+def masters(heap: Heap, holders: Sequence[Holder]) -> list[tuple[Tensor, Piece, int | None]]:
     """Return each master weight that an engine has made, with what lies in it."""
     return [*deepspeed.masters(heap, holders), *megatron.masters(heap, holders)]

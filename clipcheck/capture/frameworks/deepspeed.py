@@ -11,7 +11,7 @@ from torch import Tensor
 
 from clipcheck.capture import positions
 from clipcheck.capture.heap import Heap
-from clipcheck.capture.holders import Holder, Slot
+from clipcheck.capture.holders import Holder
 from clipcheck.core.pieces import Piece
 
 
@@ -20,7 +20,7 @@ def zero3_holder(piece: Piece, parameter: Any) -> Holder:
     share, group = parameter.ds_tensor.ds_numel, parameter.ds_process_group
     start = min(share * dist.get_rank(group), parameter.ds_numel)
     own = positions.fragment(piece, start, min(share, parameter.ds_numel - start), "dp", positions.group_key(group))
-    return Holder(parameter, [Slot(own, 0)], stored=parameter.ds_tensor)
+    return Holder(parameter, {own: 0}, stored=parameter.ds_tensor)
 
 
 def _joined(piece: Piece, group: Any) -> str:
@@ -44,19 +44,19 @@ def _zero_partition(heap: Heap, fragment: Tensor) -> Tensor | None:
     return None
 
 
-def masters(heap: Heap, holders: Sequence[Holder]) -> Iterator[tuple[Tensor, Slot]]:
+def masters(heap: Heap, holders: Sequence[Holder]) -> Iterator[tuple[Tensor, Piece, int | None]]:
     """Yield each master weight that DeepSpeed has made, with what lies in it."""
     for holder in holders:
         parameter: Any = holder.tensor
-        piece = holder.slots[0].piece
+        piece = holder.piece
         if getattr(parameter, "_hp_mapping", None) is not None:  # ZeRO 1 and 2
             mapping = parameter._hp_mapping
             start, within = mapping.lp_fragment_address.start, mapping.hp_fragment_address
             fragment = positions.fragment(piece, start, within.numel, "dp", _joined(piece, parameter._dp_group))
             flat = _zero_partition(heap, mapping.hp_fragment)
             if flat is not None:
-                yield flat, Slot(fragment, within.start)
+                yield flat, fragment, within.start
         elif hasattr(parameter, "_z3_optimizer") and parameter.requires_grad:
             optimizer = parameter._z3_optimizer
             group, offset, _ = optimizer.grad_position[optimizer.get_param_id(parameter)]
-            yield optimizer.fp32_partitioned_groups_flat[group], Slot(piece, offset)
+            yield optimizer.fp32_partitioned_groups_flat[group], piece, offset

@@ -1,8 +1,7 @@
 """Reads how FSDP1 has laid parameters out, which its plain tensors do not say themselves."""
 
-import dataclasses
 import gc
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -12,13 +11,13 @@ from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
 from clipcheck import torch_private
 from clipcheck.capture import positions
-from clipcheck.capture.holders import Slot
+from clipcheck.capture.names import unwrapped_name
 from clipcheck.capture.tensors import axis_names
 from clipcheck.core.pieces import Piece
 
 
-class FlatPiece(NamedTuple):
-    """This rank's elements of a parameter that FSDP1 has flattened."""
+class Flattened(NamedTuple):
+    """How FSDP1 has flattened one parameter, and which of its elements this rank has."""
 
     name: str
     """Within the module that FSDP wraps."""
@@ -27,11 +26,31 @@ class FlatPiece(NamedTuple):
     strides: tuple[int, ...]
     span: range
     """Where the elements lie in the whole parameter's memory."""
-    window: slice | None
-    """Where they lie in the flat parameter. None under `use_orig_params`, where they are a tensor of their own."""
+    offset: int | None
+    """Where they start in the flat parameter. None under `use_orig_params`, where they are a tensor of their own."""
     split_over: DeviceMesh | None
     outer_mesh: DeviceMesh | None
     """The mesh that FSDP was given or, failing that, the one of its replicas."""
+
+    @property
+    def meshes(self) -> list[DeviceMesh]:
+        """The meshes that it is known to lie on."""
+        return [mesh for mesh in (self.outer_mesh, self.split_over) if mesh is not None]
+
+    def name_within(self, tensor_name: str) -> str:
+        """Return the parameter's name in the model, given that of the tensor which holds it."""
+        if self.offset is None:
+            return tensor_name
+        return unwrapped_name(tensor_name[: tensor_name.rfind(".") + 1] + self.name)
+
+    def place(self, whole: Piece) -> Piece:
+        """Return this rank's piece of the parameter."""
+        if self.strides != torch.empty(self.shape, device="meta").stride():  # its shards follow the order in memory
+            return positions.unplaced(whole, [len(self.span)])
+        if self.split_over is None:
+            return whole
+        mesh = positions.mesh_key(self.split_over.mesh.tolist())
+        return positions.fragment(whole, self.span.start, len(self.span), axis_names(self.split_over)[0], mesh)
 
     def of(self, whole: Tensor) -> Tensor:
         """Return the same elements of an unsharded tensor."""
@@ -45,7 +64,7 @@ def find_units(modules: Iterable[nn.Module], parameters: Iterable[Tensor]) -> li
     units = [module for module in modules if isinstance(module, FSDP)]
     if wanted <= {key for unit in units for key in _managed(unit)}:
         return units
-    others = [each for each in gc.get_objects() if issubclass(type(each), FSDP) and each not in units]
+    others = [thing for thing in gc.get_objects() if issubclass(type(thing), FSDP) and thing not in units]
     return units + [unit for unit in others if hasattr(unit, "compute_device") and wanted & _managed(unit)]
 
 
@@ -56,11 +75,11 @@ def _managed(unit: FSDP) -> set[int]:
     return {id(flat if original is None else original) for original, *_ in torch_private.flat_contents(flat)}
 
 
-def find_pieces(units: Sequence[FSDP]) -> dict[int, list[FlatPiece]]:
-    """Return the pieces that each tensor holds, by its `id`. A flat parameter holds several."""
-    pieces: dict[int, list[FlatPiece]] = {}
+def find_flattened(modules: Iterable[nn.Module]) -> dict[int, list[Flattened]]:
+    """Return the flattened parameters that each tensor holds, by its `id`. A flat parameter holds several."""
+    by_tensor: dict[int, list[Flattened]] = {}
     meshes: dict[tuple[object, ...], tuple[DeviceMesh, DeviceMesh | None]] = {}
-    for unit in units:
+    for unit in (module for module in modules if isinstance(module, FSDP)):
         flat, is_sharded = torch_private.fsdp1_flat_parameter(unit)
         if flat is None:
             continue
@@ -69,11 +88,11 @@ def find_pieces(units: Sequence[FSDP]) -> dict[int, list[FlatPiece]]:
             meshes[key] = _meshes(unit)
         shards, outer = meshes[key]
         for original, name, shape, strides, start, offset, count in torch_private.flat_contents(flat):
-            window = slice(offset, offset + count) if original is None else None
+            tensor, within_flat = (flat, offset) if original is None else (original, None)
             span, split_over = range(start, start + count), shards if is_sharded else None
-            piece = FlatPiece(name, shape, strides, span, window, split_over, outer)
-            pieces.setdefault(id(flat if original is None else original), []).append(piece)
-    return pieces
+            flattened = Flattened(name, shape, strides, span, within_flat, split_over, outer)
+            by_tensor.setdefault(id(tensor), []).append(flattened)
+    return by_tensor
 
 
 def _meshes(unit: FSDP) -> tuple[DeviceMesh, DeviceMesh | None]:
@@ -86,25 +105,3 @@ def _meshes(unit: FSDP) -> tuple[DeviceMesh, DeviceMesh | None]:
     elif replicas is not None:
         outer = DeviceMesh.from_group(replicas, device, mesh_dim_names=("replicate",))
     return DeviceMesh.from_group(unit.process_group, device, mesh_dim_names=(axis,)), outer
-
-
-class FlatParameters:
-    """The pieces of the parameters that FSDP1 has flattened."""
-
-    def __init__(self, modules: Iterable[nn.Module]) -> None:
-        units = [module for module in modules if isinstance(module, FSDP)]
-        self.pieces = find_pieces(units)
-        meshes = (mesh for own in self.pieces.values() for each in own for mesh in (each.outer_mesh, each.split_over))
-        self.meshes = list({id(mesh): mesh for mesh in meshes if mesh is not None}.values())
-
-    @staticmethod
-    def slot(piece: Piece, own: FlatPiece) -> Slot:
-        """Return where a flattened parameter lies. `piece` is the whole of it."""
-        offset = None if own.window is None else own.window.start
-        if own.strides != torch.empty(own.shape, device="meta").stride():  # its shards follow the order in memory
-            unknown = positions.plain_piece(piece.name, [len(own.span)], piece.dtype)
-            return Slot(dataclasses.replace(unknown, order=piece.order), offset)
-        if own.split_over is not None:
-            mesh = positions.mesh_key(own.split_over.mesh.tolist())
-            piece = positions.fragment(piece, own.span.start, len(own.span), axis_names(own.split_over)[0], mesh)
-        return Slot(piece, offset)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from clipcheck.capture import positions
 from clipcheck.capture.heap import Heap, is_a
-from clipcheck.capture.holders import Holder, Slot
+from clipcheck.capture.holders import Holder
 from clipcheck.capture.positions import Axes
 from clipcheck.core.pieces import Piece
 
@@ -67,17 +67,17 @@ def axes() -> Axes:
     return {axis: positions.along(getattr(state, getter)()) for axis, getter in _MEGATRON_AXES.items()}
 
 
-def masters(heap: Heap, holders: Sequence[Holder]) -> Iterator[tuple[Tensor, Slot]]:
+def masters(heap: Heap, holders: Sequence[Holder]) -> Iterator[tuple[Tensor, Piece, int | None]]:
     """Yield each master weight that Megatron has made, with what lies in it."""
-    pieces = {id(holder.tensor): holder.slots[0].piece for holder in holders}
+    pieces = {id(holder.tensor): holder.piece for holder in holders}
     for holder in holders:
         parameter: Any = holder.tensor
         if getattr(parameter, "main_param", None) is not None and not hasattr(parameter, "main_param_sharded"):
-            yield parameter.main_param, Slot(pieces[id(parameter)])
+            yield parameter.main_param, pieces[id(parameter)], None
     for optimizer in heap.named("DistributedOptimizer"):
         if hasattr(optimizer, "shard_fp32_groups"):
             parameters = [*optimizer.model_float16_groups, *optimizer.model_fp32_groups]
             shards = [*optimizer.shard_fp32_from_float16_groups, *optimizer.shard_fp32_groups]
             for parameter, master in zip(_flat(parameters), _flat(shards), strict=True):
                 within, piece = optimizer._get_model_param_range_map(parameter)["param"], pieces[id(parameter)]
-                yield master, Slot(positions.fragment(piece, within.start, within.size, "dp", piece.mesh), 0)
+                yield master, positions.fragment(piece, within.start, within.size, "dp", piece.mesh), 0

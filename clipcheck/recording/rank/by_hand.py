@@ -51,8 +51,8 @@ class NormWatcher:
 
     def __init__(self, parameters: Parameters) -> None:
         tensors = [local(holder.tensor) for holder in parameters]
-        self._sizes = {each.numel() for each in tensors} - {0, 1}
-        self._weights = {each.data_ptr() for each in tensors if _has_values(each)}
+        self._sizes = {tensor.numel() for tensor in tensors} - {0, 1}
+        self._weights = {tensor.data_ptr() for tensor in tensors if _has_values(tensor)}
         self._states: list[_State] = []
 
     def may_be_of_gradients(self, args: Sequence[Any]) -> bool:
@@ -67,9 +67,11 @@ class NormWatcher:
         """Keep the gradients, unless some are as they were last time. A clip of each tensor changes them one by one."""
         if self._states and (len(self._states) >= _MOST_STATES or not all(self._states[-1].changes() or [False])):
             return
-        own = holders()
-        probes = _first_with_values(own) | _first_with_values(own[len(own) // 2 :]) | _first_with_values(own[::-1])
-        self._states.append(_State(summarise(own), probes))
+        given = holders()
+        probes: dict[Holder, float] = {}
+        for searched in (given, given[len(given) // 2 :], given[::-1]):
+            probes |= _first_with_values(searched)
+        self._states.append(_State(summarise(given), probes))
 
     def before_the_clip(self) -> Snapshot | None:
         """Return the gradients before the clip, or None if no norm was computed. Call it just before the update."""

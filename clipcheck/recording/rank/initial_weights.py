@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from clipcheck.capture.chunks import chunks
-from clipcheck.capture.holders import Held, Holder
+from clipcheck.capture.holders import Holder
 from clipcheck.capture.parameters import Parameters
 from clipcheck.core.pieces import Piece
 from clipcheck.recording.rank.writing import Writer
@@ -18,14 +18,14 @@ from clipcheck.recording.records import NAMES_FILE, Kept, Line
 _CPU = torch.device("cpu")
 
 
-def _weights(parameters: Parameters) -> list[Held]:
-    return [held for holder in parameters for held in holder.weights()]
+def _weights(parameters: Parameters) -> list[tuple[Piece, Tensor]]:
+    return [weight for holder in parameters for weight in holder.weights()]
 
 
 def keep(parameters: Parameters, writer: Writer) -> None:
     """Write this rank's weights whole. Master weights come last, so that a reader prefers them."""
     kept = []
-    for piece, values, _ in _weights(parameters):
+    for piece, values in _weights(parameters):
         kept.append(Kept(writer.number(piece), writer.store(on_host(values)), values.dtype == torch.float64))
     writer.write(Line(kept=kept))
 
@@ -52,7 +52,7 @@ def load(holders: Iterable[Holder], whole_of: Callable[[Piece], np.ndarray | Non
     """Copy each piece out of its whole weight, and return the names of those that have none of their shape."""
     missing = []
     for holder in holders:
-        for piece, values, _ in holder.weights():
+        for piece, values in holder.weights():
             whole = whole_of(piece)
             if whole is None or whole.shape != piece.shape:
                 missing.append(piece.name)
@@ -69,7 +69,7 @@ def load(holders: Iterable[Holder], whole_of: Callable[[Piece], np.ndarray | Non
 def nudge(parameters: Parameters, share: float) -> None:
     """Move each weight up or down by a share of itself. Its own bits decide which, so copies stay equal."""
     seen = set()
-    for _, values, _ in _weights(parameters):
+    for _, values in _weights(parameters):
         if values.data_ptr() in seen:
             continue
         seen.add(values.data_ptr())

@@ -17,9 +17,9 @@ from torch import Tensor, nn
 from clipcheck.capture.clips import Arguments, Clip
 from clipcheck.capture.heap import Heap
 from clipcheck.capture.parameters import Parameters, tensors_of
+from clipcheck.capture.returned import as_number
 from clipcheck.recording.rank import initial_weights, snapshots
 from clipcheck.recording.rank.parking import park
-from clipcheck.recording.rank.returned import as_number
 from clipcheck.recording.rank.step import Step
 from clipcheck.recording.rank.writing import Writer
 from clipcheck.recording.records import FIRST_STEPS, UNRECORDED_FILE, Line, Settings

@@ -16,10 +16,11 @@ from clipcheck.capture import precision
 from clipcheck.capture.clips import Request
 from clipcheck.capture.holders import Holder
 from clipcheck.capture.parameters import Parameters
+from clipcheck.capture.returned import as_number, read_local_norm
 from clipcheck.recording.rank import snapshots
 from clipcheck.recording.rank.by_hand import NormWatcher
+from clipcheck.recording.rank.logged_norms import LoggedNorms
 from clipcheck.recording.rank.passes import PassWatcher
-from clipcheck.recording.rank.returned import LoggedNorms, as_number, read_norm
 from clipcheck.recording.rank.snapshots import L2, Snapshot
 from clipcheck.recording.rank.writing import Writer
 from clipcheck.recording.records import ClipCall, LateClip, Line, Logged, Update
@@ -161,7 +162,7 @@ class Step:
         if self._open is not None:
             (request, call), self._open = self._open, None
             value = result if request.given_norm is None else request.given_norm
-            norm, record = read_norm(value), call.record
+            norm, record = read_local_norm(value), call.record
             scale, max_norm = request.loss_scale, record.max_norm
             if self.knows_scale and record.loss_scale != 1 and not self.unscaled:  # it has scaled max_norm to match
                 scale, max_norm = record.loss_scale, max_norm and max_norm / record.loss_scale

@@ -1,48 +1,16 @@
-"""Reads the norm that a clip returned, and sees what the job logs of it, with no collective."""
+"""Sees what a job logs of the norm that its clip returned, with no collective."""
 
 import contextlib
-import numbers
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Partial
+from torch.distributed.tensor import DTensor
 
-from clipcheck.capture.tensors import part_of
 from clipcheck.torch_private import local
 
 _READERS = ((Tensor, "item"), (Tensor, "tolist"), (Tensor, "__float__"), (DTensor, "full_tensor"))
-
-
-class Norm(NamedTuple):
-    """This rank's value of a norm. If that is a term of a Partial DTensor, the terms are joined afterwards."""
-
-    value: float | None = None
-    reduction: str = ""
-    team: int | None = None
-
-
-def as_number(value: Any) -> float | None:
-    """Return this rank's value of a number or of a tensor with one element, and None for anything else."""
-    if isinstance(value, Tensor):
-        return float(local(value).detach()) if local(value).numel() == 1 else None
-    if isinstance(value, str) or (isinstance(value, numbers.Real) and not isinstance(value, bool)):
-        return float(value)
-    return None
-
-
-def read_norm(value: Any) -> Norm:
-    """Return what a clip returned."""
-    number = None if isinstance(value, str) else as_number(value)
-    if not isinstance(value, DTensor) or number is None:
-        return Norm(number)
-    partials = [each for each in value.placements if isinstance(each, Partial)]
-    team = part_of(value).team
-    if len(team) == 1:
-        return Norm(number)
-    reductions = {"norm" if hasattr(each, "norm_type") else each.reduce_op for each in partials}
-    return Norm(number, reductions.pop(), min(team)) if len(reductions) == 1 else Norm()
 
 
 class LoggedNorms:
@@ -66,8 +34,8 @@ class LoggedNorms:
         def watched(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
             result = read(tensor, *args, **kwargs)
             if type(tensor) in (Tensor, DTensor) and not torch.compiler.is_compiling():
-                for entry in [each for each in self._watched if _is_view(local(tensor), each[0])]:
-                    self._watched = [each for each in self._watched if each is not entry]
+                for entry in [entry for entry in self._watched if _is_view(local(tensor), entry[0])]:
+                    self._watched = [other for other in self._watched if other is not entry]
                     if isinstance(result, float):
                         entry[1](result)
             return result
