@@ -26,7 +26,7 @@ OF_FRAMEWORKS = {
     "clipcheck/adapters/olmo_core.py": {"_clip_grad_norm"},
     "clipcheck/adapters/transformers.py": {"_clip_grad_norm", "_get_grad_norm"},
     "clipcheck/adapters/veomni.py": {"_extra_parallel_param_groups"},
-    "clipcheck/recording/rank/holders.py": {"_hp_grad"},
+    "clipcheck/capture/holders.py": {"_hp_grad"},
 }
 PATCHED_BY_SIM = {
     "clipcheck/sim/attention.py": {
