@@ -7,7 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from clipcheck.core.floats import round_to
-from clipcheck.core.param_layout import Part
+from clipcheck.core.param_layout import RankLayout
 from clipcheck.core.results import AdviceRecord, CauseRecord, CheckRecord, ExpectedRecord, Result, StepRecord
 from clipcheck.core.shards import Shard
 from clipcheck.core.verdict import Verdict
@@ -21,7 +21,7 @@ ROOT_2 = math.sqrt(2)
 
 
 def shard_of(name, values, rank=0):
-    return Shard(name, (rank,), "fp32", Part(values.shape, (((0, values.size),),), (), (rank,)), values)
+    return Shard(name, (rank,), "fp32", RankLayout(values.shape, (((0, values.size),),), (), (rank,)), values)
 
 
 def gradients(names, scale, change=lambda name, values: values):

@@ -15,7 +15,7 @@ from clipcheck.core import bounds
 from clipcheck.core.expected import ClipArguments, expect_from_norms
 from clipcheck.core.floats import FORMATS, round_to, spacing
 from clipcheck.core.observation import RankCapture, Reading, assemble
-from clipcheck.core.param_layout import Part
+from clipcheck.core.param_layout import RankLayout
 from clipcheck.core.shards import Sample, Shard
 from clipcheck.judge.calls import judge_call
 
@@ -106,7 +106,7 @@ def test_judging_the_sample_equals_judging_every_element(dtype, terms):
         expected = expect_from_norms(norm, [bounds.Summand(dtype, norm, 1)], ClipArguments(2, max_norm, 0.0), 1)
         clipped = [draw_clip(random, term, expected.coefficient, dtype) for term in given]
 
-        part = Part(shape, None, (), (0,))
+        part = RankLayout(shape, None, (), (0,))
         magnitude = np.abs(given).sum(0).ravel() if terms > 1 else None
         before, after = (np.ravel(np.sum(side, 0) if terms > 1 else side) for side in (given, clipped))
         whole = judge(

@@ -50,7 +50,9 @@ def audit(
         RuntimeError: if `clip` raised on this rank, and left others waiting in a collective.
     """
     from clipcheck.auditing.procedure import run_audit
-    from clipcheck.auditing.request import Request
+    from clipcheck.auditing.request import AuditRequest
 
     facts = {} if facts is None else facts
-    return run_audit(Request(model, clip, max_norm, norm_type, pp_mesh, facts, mesh, reference, rtol, timeout, scaler))
+    return run_audit(
+        AuditRequest(model, clip, max_norm, norm_type, pp_mesh, facts, mesh, reference, rtol, timeout, scaler)
+    )

@@ -15,7 +15,7 @@ from clipcheck.auditing.disagreements import as_never_summed, cannot_judge
 from clipcheck.auditing.job_layout import UNNAMED, JobLayout
 from clipcheck.auditing.measuring import Measures, is_at
 from clipcheck.auditing.prober import AuditedJob, JobProber
-from clipcheck.auditing.request import Request, Resolved
+from clipcheck.auditing.request import AuditRequest, Resolved
 from clipcheck.auditing.synced import Synced
 from clipcheck.capture import precision
 from clipcheck.core import bounds
@@ -39,7 +39,7 @@ _NOTHING = Verdict({})
 class Examination:
     """One audit's calls and comparisons. `run` is a collective, and leaves the same findings on every rank."""
 
-    def __init__(self, request: Request, resolved: Resolved, layout: JobLayout, job: AuditedJob) -> None:
+    def __init__(self, request: AuditRequest, resolved: Resolved, layout: JobLayout, job: AuditedJob) -> None:
         self._request, self._resolved, self._layout, self._job = request, resolved, layout, job
         self.notes: list[AdviceRecord] = []
         self.norm: float | None = None

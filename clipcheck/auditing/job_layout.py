@@ -16,7 +16,7 @@ from clipcheck.capture.tensors import axis_names, ranks_on
 from clipcheck.core.axes import OTHER_RANKS, Arranged, JobAxes
 from clipcheck.core.errors import InputError
 from clipcheck.core.geometry import Grid, order_of
-from clipcheck.core.param_layout import ParamLayout, Part, Placement
+from clipcheck.core.param_layout import ParamLayout, Placement, RankLayout
 
 UNNAMED = "unnamed"
 """The axis of the ranks that a parameter's mesh leaves out, if no mesh of the job has a name for them."""
@@ -33,7 +33,7 @@ class _ParamRecord(NamedTuple):
     placement: Placement
     position: MeshPosition
     """On the parameter's mesh or, for a whole plain tensor, on the stage's."""
-    part: Part | None
+    part: RankLayout | None
     """None if the rank is not on that mesh."""
     is_live: bool
     tied: tuple[int, ...]

@@ -21,7 +21,7 @@ from clipcheck.capture.tensors import axis_names, dtype_name, own_rank, part_of,
 from clipcheck.core.errors import InputError
 from clipcheck.core.floats import FORMATS
 from clipcheck.core.geometry import shard
-from clipcheck.core.param_layout import Part, Placement
+from clipcheck.core.param_layout import Placement, RankLayout
 from clipcheck.torch_private import local
 
 
@@ -57,13 +57,13 @@ class LocalParam:
             return tensor
         return tensor.narrow(0, self.flattened.offset, len(self.flattened.span))
 
-    def part_of(self, tensor: Tensor) -> Part:
+    def part_of(self, tensor: Tensor) -> RankLayout:
         """Return this rank's part of the parameter or of its gradient."""
         if self.mesh is None or (self.is_on_mesh and not self.placement.is_plain_shard):
             return part_of(tensor)
-        return Part(tuple(local(tensor).shape), None, tuple(self.mesh.get_coordinate() or ()), (own_rank(),))
+        return RankLayout(tuple(local(tensor).shape), None, tuple(self.mesh.get_coordinate() or ()), (own_rank(),))
 
-    def elements(self, grad: Tensor, part: Part, loss_scale: float) -> Elements:
+    def elements(self, grad: Tensor, part: RankLayout, loss_scale: float) -> Elements:
         """Return a way to read this rank's part of a gradient, divided by a loss scale as a GradScaler does."""
         terms, scale = len(part.team), float(np.float32(1 / loss_scale))
         if terms == 1 or not isinstance(grad, DTensor):

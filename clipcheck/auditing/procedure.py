@@ -20,7 +20,7 @@ from clipcheck.auditing.local_model import LocalModel
 from clipcheck.auditing.local_params import LocalParam
 from clipcheck.auditing.loss_scaling import LossScaling
 from clipcheck.auditing.prober import AuditedJob, PeersStranded
-from clipcheck.auditing.request import Request, Resolved, resolve
+from clipcheck.auditing.request import AuditRequest, Resolved, resolve
 from clipcheck.auditing.result import AuditResult
 from clipcheck.auditing.saved import collecting_garbage, keep_random_state
 from clipcheck.core.errors import InputError
@@ -31,7 +31,7 @@ from clipcheck.reports.from_outcome import CaseInfo, to_result
 from clipcheck.runners.introspection import backend_name
 
 
-def run_audit(request: Request) -> AuditResult:
+def run_audit(request: AuditRequest) -> AuditResult:
     """Audit the clip on this rank, together with all the others."""
     # Random state is kept from the start, since loading a clip by its name runs its module. The audit's many small
     # records would have the garbage collector walk the job's whole heap, to no purpose.
@@ -39,7 +39,7 @@ def run_audit(request: Request) -> AuditResult:
         return _run(request, collects_garbage)
 
 
-def _run(request: Request, collects_garbage: bool) -> AuditResult:
+def _run(request: AuditRequest, collects_garbage: bool) -> AuditResult:
     start, channel = time.perf_counter(), Channel()
     resolved = resolve(request, channel)
     found, mesh = resolved.found, request.mesh
@@ -91,7 +91,7 @@ def _device_type(mesh: DeviceMesh | None, params: Sequence[LocalParam]) -> str:
     return "cuda" if torch.cuda.is_initialized() else "cpu"
 
 
-def _describe_case(request: Request, resolved: Resolved, layout: JobLayout) -> CaseInfo:
+def _describe_case(request: AuditRequest, resolved: Resolved, layout: JobLayout) -> CaseInfo:
     axes, norm = "-".join(f"{axis}{size}" for axis, size in layout.grid), norm_label(float(request.norm_type))
     dtype = "+".join(sorted({param.dtype for param in layout.params if param.live}))
     mesh = layout.grid if layout.is_in_rank_order else ()

@@ -24,7 +24,7 @@ from clipcheck.torch_private import has_scaled
 _NO_CLIP = "no clip"
 
 
-class Request(NamedTuple):
+class AuditRequest(NamedTuple):
     """The arguments of `clipcheck.audit`."""
 
     model: Any
@@ -63,7 +63,7 @@ class _Settings(NamedTuple):
     loss_scale: float | None
 
 
-def resolve(request: Request, channel: Channel) -> Resolved:
+def resolve(request: AuditRequest, channel: Channel) -> Resolved:
     """Return what the arguments name, or raise `InputError` on every rank. This is a collective."""
     try:
         _check_numbers(request)
@@ -109,7 +109,7 @@ def _raise_together(channel: Channel, problem: str) -> None:
         raise InputError(f"clipcheck.audit{where}: {problems[ranks[0]]}")
 
 
-def _check_numbers(request: Request) -> None:
+def _check_numbers(request: AuditRequest) -> None:
     rules: list[tuple[str, str, Callable[[float], bool]]] = [
         ("max_norm", "from 0 up", lambda number: number >= 0),
         ("norm_type", "from 1 up", lambda number: number >= 1),
@@ -143,7 +143,7 @@ def _enabled_scaler(scaler: Any) -> GradScaler | None:
     return scaler
 
 
-def _check_meshes(request: Request) -> None:
+def _check_meshes(request: AuditRequest) -> None:
     if request.pp_mesh is not None and not (isinstance(request.pp_mesh, DeviceMesh) and request.pp_mesh.ndim == 1):
         raise InputError('pp_mesh should be a 1D DeviceMesh, such as mesh["pp"].')
     if not isinstance(request.mesh, DeviceMesh | None):

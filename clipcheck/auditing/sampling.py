@@ -24,9 +24,9 @@ from clipcheck.capture.chunks import ROW, Chunk, Elements, Workspace, join_check
 from clipcheck.capture.tensors import dtype_name, to_numpy
 from clipcheck.core.expected import Expected
 from clipcheck.core.floats import FORMATS, round_to
-from clipcheck.core.param_layout import Part
+from clipcheck.core.param_layout import RankLayout
 from clipcheck.core.shards import ClippedShard
-from clipcheck.judge.gradients import _Table
+from clipcheck.judge.gradients import ElementTable
 
 FEW_ELEMENTS = 8 * ROW
 """Screening a gradient of up to this size would keep most of it anyway."""
@@ -83,12 +83,12 @@ def _worst_of_each(candidates: Sequence[Chosen], dtype: str, terms: int, expecte
     marks = [~np.isfinite(joined.before), ~np.isfinite(joined.after), joined.before != joined.after]
     if not math.isfinite(expected.norm):
         return [_Worst(joined.take(_most_marked(marks, span))) for span in spans]
-    part = Part((), None, (), (0,))
+    part = RankLayout((), None, (), (0,))
     shards = [
         ClippedShard("", (0,), dtype, part, before, magnitude, terms, after=after)
         for _, before, after, magnitude in candidates
     ]
-    table = _Table(shards, expected)
+    table = ElementTable(shards, expected)
     not_allowed = np.where(table.outside, table.error, -1)
     not_exact = np.where(table.is_exact(slice(None)), -1, table.error)
     is_witness = np.zeros(len(table.error), bool)

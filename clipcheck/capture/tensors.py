@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from clipcheck.core.floats import NAMES
 from clipcheck.core.geometry import PARTIAL, REPLICATE, Place, whole_box
-from clipcheck.core.param_layout import Part, Placement, part_on_mesh
+from clipcheck.core.param_layout import Placement, RankLayout, part_on_mesh
 from clipcheck.core.shards import Shard
 from clipcheck.torch_private import local
 
@@ -63,15 +63,17 @@ def ranks_on(mesh: DeviceMesh) -> np.ndarray:
 
 
 @functools.lru_cache(maxsize=1024)
-def _part_on(mesh: DeviceMesh, placements: tuple[dtensor.Placement, ...], shape: tuple[int, ...], rank: int) -> Part:
+def _part_on(
+    mesh: DeviceMesh, placements: tuple[dtensor.Placement, ...], shape: tuple[int, ...], rank: int
+) -> RankLayout:
     return part_on_mesh(shape, list(map(_as_place, placements)), ranks_on(mesh), rank)
 
 
-def part_of(tensor: Tensor) -> Part:
+def part_of(tensor: Tensor) -> RankLayout:
     """Return this rank's part of a DTensor whose mesh it is on. A plain tensor is taken to be whole."""
     shape = tuple(tensor.shape)
     if not isinstance(tensor, DTensor):
-        return Part(shape, whole_box(shape), (), (own_rank(),))
+        return RankLayout(shape, whole_box(shape), (), (own_rank(),))
     part = _part_on(tensor.device_mesh, tensor.placements, shape, own_rank())
     local_shape = tuple(local(tensor).shape)
     return part if part.shape == local_shape else part._replace(shape=local_shape)
@@ -87,7 +89,7 @@ def term_weight(tensor: Tensor) -> float:
     return weight
 
 
-def read_shard(name: str, tensor: Tensor, part: Part | None = None) -> Shard:
+def read_shard(name: str, tensor: Tensor, part: RankLayout | None = None) -> Shard:
     """Return all of this rank's elements, with no collective. Give `part` for a plain tensor that is a shard."""
     part = part_of(tensor) if part is None else part._replace(shape=tuple(tensor.shape))
     elements = local(tensor)

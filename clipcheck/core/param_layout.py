@@ -55,8 +55,8 @@ class Placement(NamedTuple):
         return f"({', '.join(map(str, self.places))}) on ({', '.join(self.axes)})"
 
 
-class Part(NamedTuple):
-    """What one rank holds of one tensor."""
+class RankLayout(NamedTuple):
+    """One rank's entry in a parameter's layout: which elements it holds, and with which ranks it shares them."""
 
     shape: tuple[int, ...]
     box: Box | None
@@ -79,7 +79,7 @@ class Part(NamedTuple):
         return np.arange(positions.start, positions.stop) if isinstance(positions, range) else positions
 
 
-def part_on_mesh(shape: tuple[int, ...], places: Sequence[Place], mesh: np.ndarray, rank: int) -> Part:
+def part_on_mesh(shape: tuple[int, ...], places: Sequence[Place], mesh: np.ndarray, rank: int) -> RankLayout:
     """Return a rank's part of a tensor. `mesh` holds the ranks of that rank's mesh, with one dim for each place."""
     coordinate = np.unravel_index(np.argmax(mesh == rank), mesh.shape)
     steps = [(place, int(index)) for place, index in zip(places, coordinate, strict=True)]
@@ -87,7 +87,7 @@ def part_on_mesh(shape: tuple[int, ...], places: Sequence[Place], mesh: np.ndarr
     replica = tuple(index for place, index in steps if place.splits)
     team = mesh[tuple(slice(None) if place.is_partial else index for place, index in steps)]
     selects = next((place.reduce_op for place in places if place.reduce_op in ("max", "min")), "")
-    return Part(box_shape(box), box, replica, tuple(np.ravel(team).tolist()), selects)
+    return RankLayout(box_shape(box), box, replica, tuple(np.ravel(team).tolist()), selects)
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,7 +102,7 @@ class ParamLayout:
     """The names of the dims of `ranks`. The pipeline's is "pp"."""
     ranks: np.ndarray
     """Every rank of the job, arranged along the axes."""
-    parts: Mapping[int, Part]
+    parts: Mapping[int, RankLayout]
     """The part of each rank that holds the parameter."""
     live: frozenset[int]
     """The ranks that also have a gradient for it."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from clipcheck.core.geometry import window
-from clipcheck.core.param_layout import Part
+from clipcheck.core.param_layout import RankLayout
 
 
 def power(values: np.ndarray, p: float) -> float:
@@ -37,7 +37,7 @@ class Shard:
     param: str
     ranks: tuple[int, ...]
     dtype: str
-    part: Part
+    part: RankLayout
     values: np.ndarray
     """Flat. They are all the elements of the part, unless there is a `sample`."""
     magnitude: np.ndarray | None = None

@@ -21,7 +21,7 @@ def check_gradients(call: Observation) -> Verdict:
         CheckName.UNTOUCHED: _check_untouched(call, shards),
     }
     tables = [
-        _Table([shard for shard in shards if shard.dtype == dtype], call.expected)
+        ElementTable([shard for shard in shards if shard.dtype == dtype], call.expected)
         for dtype in sorted({shard.dtype for shard in shards})
     ]
     checks[CheckName.GRADS] = _check_flaws(call) or _worst([table.check_elements() for table in tables])
@@ -48,13 +48,13 @@ def worst_elements(shard: ClippedShard, expected: Expected) -> list[int]:
     marks = [~np.isfinite(shard.before), ~np.isfinite(shard.after), shard.before != shard.after]
     if not math.isfinite(expected.norm):
         return sorted({int(np.argmax(mark)) for mark in marks})
-    table = _Table([shard], expected)
+    table = ElementTable([shard], expected)
     marks += [table.error, np.where(table.outside, table.error, -1), table.outside, table.size]
     marks.append(np.where(table.is_exact(slice(None)), -1, table.error))
     return sorted({int(table.witnesses[0]), *(int(np.argmax(mark)) for mark in marks)})
 
 
-class _Table:
+class ElementTable:
     """All the shards of one dtype, end to end, so that each step is one array operation."""
 
     def __init__(self, shards: Sequence[ClippedShard], expected: Expected) -> None:

@@ -13,7 +13,7 @@ from clipcheck.core import bounds, reference
 from clipcheck.core.expected import ClipArguments, Expected, expect_from_norms
 from clipcheck.core.floats import FORMATS, round_to
 from clipcheck.core.observation import Observation, RankCapture, Reading, assemble
-from clipcheck.core.param_layout import ParamLayout, Part
+from clipcheck.core.param_layout import ParamLayout, RankLayout
 from clipcheck.core.shards import Shard
 from clipcheck.diagnosis.inferring import SeenCall
 from clipcheck.judge.tensors import MULTIPLE
@@ -233,7 +233,7 @@ class Clipping:
         for row, own in zip(rows.tolist(), values, strict=True):
             rank, number = int(before.rank[row]), before.param[row]
             where = step.model.params[number].name, (rank,), step.dtypes[number]
-            part = Part((2,), None, (int(before.slot[row]),), (rank, row))
+            part = RankLayout((2,), None, (int(before.slot[row]),), (rank, row))
             given[rank].append(Shard(*where, part, own[:2]))
             left[rank].append(Shard(*where, part, own[2:]))
         # A rank that shows no norm has none to judge.

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from clipcheck.core.param_layout import ParamLayout, Part
+from clipcheck.core.param_layout import ParamLayout, RankLayout
 from clipcheck.recording.judging.snapshots import Snapshot
 
 
@@ -10,7 +10,7 @@ def param_layouts(snapshot: Snapshot, dtypes: list[str]) -> dict[int, ParamLayou
     """Return the layout of each parameter that has rows, by its number. A part's size says only whether it is empty."""
     model, found = snapshot.model, {}
     stages = np.array(model.axes.stages)
-    shared: dict[bytes, tuple[dict[int, Part], frozenset[int]]] = {}
+    shared: dict[bytes, tuple[dict[int, RankLayout], frozenset[int]]] = {}
     order = np.argsort(snapshot.param, kind="stable")
     numbers, starts = np.unique(snapshot.param[order], return_index=True)
     for number, rows in zip(numbers.tolist(), np.split(order, starts[1:]), strict=False):
@@ -29,10 +29,10 @@ def param_layouts(snapshot: Snapshot, dtypes: list[str]) -> dict[int, ParamLayou
     return found
 
 
-def _parts(slots: np.ndarray, teams: np.ndarray, stages: np.ndarray) -> dict[int, Part]:
+def _parts(slots: np.ndarray, teams: np.ndarray, stages: np.ndarray) -> dict[int, RankLayout]:
     """A rank of the stage that has none of the parameter holds an empty part, as it does of another rank's experts."""
     parts = {}
     for rank in np.flatnonzero(np.isin(stages, stages[slots >= 0])).tolist():
         team = (rank,) if teams[rank] < 0 else tuple(np.flatnonzero(teams == teams[rank]).tolist())
-        parts[rank] = Part((int(slots[rank] >= 0),), None, (int(slots[rank]),), team)
+        parts[rank] = RankLayout((int(slots[rank] >= 0),), None, (int(slots[rank]),), team)
     return parts
