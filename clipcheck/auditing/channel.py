@@ -20,12 +20,8 @@ _groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 """There is one for each default group, so that a job of many audits makes only one."""
 
 
-def _encode(value: range | np.ndarray) -> Any:
-    return (value.start, value.stop) if isinstance(value, range) else value.tolist()
-
-
-def _decode(kind: type, value: Any) -> range | np.ndarray:
-    return range(*value) if kind is range else np.array(value, dtype=np.float64)
+def _decode(kind: type, values: list[float]) -> np.ndarray:
+    return np.array(values, dtype=np.float64)
 
 
 class Channel:
@@ -47,8 +43,8 @@ class Channel:
         Raises TimeoutError if the other ranks have not all come within `timeout` seconds.
         """
         decoder = msgspec.msgpack.Decoder(kind, dec_hook=_decode)
-        data = msgspec.msgpack.encode(value, enc_hook=_encode)
-        return [decoder.decode(each) for each in self._gather_bytes(data, timeout)]
+        data = msgspec.msgpack.encode(value, enc_hook=np.ndarray.tolist)
+        return [decoder.decode(message) for message in self._gather_bytes(data, timeout)]
 
     def _gather_bytes(self, data: bytes, timeout: float | None) -> list[bytes]:
         if self.size == 1:
@@ -63,7 +59,7 @@ class Channel:
                 work.wait(timedelta(seconds=min(timeout, _LONGEST_WAIT)))
             except RuntimeError as error:
                 raise TimeoutError(str(error)) from error
-        own = torch.frombuffer(bytearray(data.ljust(max(map(int, sizes)))), dtype=torch.uint8)
-        padded = [torch.empty_like(own) for _ in range(self.size)]
-        dist.all_gather(padded, own, group)
-        return [each[: int(size)].numpy().tobytes() for each, size in zip(padded, sizes, strict=True)]
+        message = torch.frombuffer(bytearray(data.ljust(max(map(int, sizes)))), dtype=torch.uint8)
+        padded = [torch.empty_like(message) for _ in range(self.size)]
+        dist.all_gather(padded, message, group)
+        return [received[: int(size)].numpy().tobytes() for received, size in zip(padded, sizes, strict=True)]

@@ -20,9 +20,9 @@ from clipcheck.auditing.local_model import LocalModel
 from clipcheck.auditing.local_params import LocalParam
 from clipcheck.auditing.loss_scaling import LossScaling
 from clipcheck.auditing.prober import AuditedJob, PeersStranded
-from clipcheck.auditing.request import Request, Resolved, resolve
+from clipcheck.auditing.request import AuditRequest, Resolved, resolve
 from clipcheck.auditing.result import AuditResult
-from clipcheck.auditing.saved import keep_random_state
+from clipcheck.auditing.saved import collecting_garbage, keep_random_state
 from clipcheck.core.errors import InputError
 from clipcheck.core.norms import norm_label
 from clipcheck.core.results import ImplRecord, Run
@@ -31,13 +31,15 @@ from clipcheck.reports.from_outcome import CaseInfo, to_result
 from clipcheck.runners.introspection import backend_name
 
 
-def run_audit(request: Request) -> AuditResult:
+def run_audit(request: AuditRequest) -> AuditResult:
     """Audit the clip on this rank, together with all the others."""
-    with keep_random_state():  # from the start, since loading a clip by its name runs its module
-        return _run(request)
+    # Random state is kept from the start, since loading a clip by its name runs its module. The audit's many small
+    # records would have the garbage collector walk the job's whole heap, to no purpose.
+    with keep_random_state(), collecting_garbage(False) as collects_garbage:
+        return _run(request, collects_garbage)
 
 
-def _run(request: Request) -> AuditResult:
+def _run(request: AuditRequest, collects_garbage: bool) -> AuditResult:
     start, channel = time.perf_counter(), Channel()
     resolved = resolve(request, channel)
     found, mesh = resolved.found, request.mesh
@@ -56,11 +58,12 @@ def _run(request: Request) -> AuditResult:
         audited=True,
         model_parts=found.model_parts,
     )
-    model = LocalModel(layout.own, list(found.facts), [*found.fsdp1_units, request.clip])
+    model = LocalModel(layout.local_params, list(found.facts), [*found.fsdp1_units, request.clip])
     scaling = LossScaling(resolved.scaler, found.facts)
     clipper = Control() if resolved.clipper is None else resolved.clipper  # without a clip, only its epsilon is read
+    timeout = float(request.timeout)
     job = AuditedJob(
-        channel, layout.params, model, scaling, clipper, context, request.norm_type, float(request.timeout)
+        channel, layout.params, model, scaling, clipper, context, request.norm_type, timeout, collects_garbage
     )
     examination = Examination(request, resolved, layout, job)
     try:
@@ -88,7 +91,7 @@ def _device_type(mesh: DeviceMesh | None, params: Sequence[LocalParam]) -> str:
     return "cuda" if torch.cuda.is_initialized() else "cpu"
 
 
-def _describe_case(request: Request, resolved: Resolved, layout: JobLayout) -> CaseInfo:
+def _describe_case(request: AuditRequest, resolved: Resolved, layout: JobLayout) -> CaseInfo:
     axes, norm = "-".join(f"{axis}{size}" for axis, size in layout.grid), norm_label(float(request.norm_type))
     dtype = "+".join(sorted({param.dtype for param in layout.params if param.live}))
     mesh = layout.grid if layout.is_in_rank_order else ()

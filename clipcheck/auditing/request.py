@@ -15,7 +15,7 @@ from clipcheck import subjects
 from clipcheck.api import Clipper, Facts
 from clipcheck.auditing.channel import Channel
 from clipcheck.auditing.inner_products import find_counterparts
-from clipcheck.auditing.local_params import Found, LocalParam, find_params
+from clipcheck.auditing.local_params import LocalParam, ModelContents, find_params
 from clipcheck.capture.names import unwrapped_name
 from clipcheck.core.errors import InputError, suggest
 from clipcheck.core.text import name_ranks
@@ -24,7 +24,7 @@ from clipcheck.torch_private import has_scaled
 _NO_CLIP = "no clip"
 
 
-class Request(NamedTuple):
+class AuditRequest(NamedTuple):
     """The arguments of `clipcheck.audit`."""
 
     model: Any
@@ -45,7 +45,7 @@ class Resolved(NamedTuple):
 
     clip_name: str
     clipper: Clipper | None
-    found: Found
+    found: ModelContents
     scaler: GradScaler | None
     """None if it is disabled, too."""
     counterparts: Mapping[LocalParam, Tensor] | None
@@ -63,7 +63,7 @@ class _Settings(NamedTuple):
     loss_scale: float | None
 
 
-def resolve(request: Request, channel: Channel) -> Resolved:
+def resolve(request: AuditRequest, channel: Channel) -> Resolved:
     """Return what the arguments name, or raise `InputError` on every rank. This is a collective."""
     try:
         _check_numbers(request)
@@ -88,7 +88,7 @@ def resolve(request: Request, channel: Channel) -> Resolved:
         None if scaler is None else scaler.get_scale(),
     )
     of_rank = channel.gather(settings, _Settings)
-    if len({each._replace(loss_scale=None) for each in of_rank}) > 1:
+    if len({given._replace(loss_scale=None) for given in of_rank}) > 1:
         raise InputError(
             "clipcheck.audit: give every rank the same max_norm, norm_type and rtol, a reference or none, "
             "and a clip or none."
@@ -104,12 +104,12 @@ def resolve(request: Request, channel: Channel) -> Resolved:
 
 def _raise_together(channel: Channel, problem: str) -> None:
     problems = channel.gather(problem, str)
-    if ranks := [rank for rank, own in enumerate(problems) if own]:
+    if ranks := [rank for rank, text in enumerate(problems) if text]:
         where = f" on {name_ranks(ranks)}" if len(ranks) < len(problems) else ""
         raise InputError(f"clipcheck.audit{where}: {problems[ranks[0]]}")
 
 
-def _check_numbers(request: Request) -> None:
+def _check_numbers(request: AuditRequest) -> None:
     rules: list[tuple[str, str, Callable[[float], bool]]] = [
         ("max_norm", "from 0 up", lambda number: number >= 0),
         ("norm_type", "from 1 up", lambda number: number >= 1),
@@ -143,7 +143,7 @@ def _enabled_scaler(scaler: Any) -> GradScaler | None:
     return scaler
 
 
-def _check_meshes(request: Request) -> None:
+def _check_meshes(request: AuditRequest) -> None:
     if request.pp_mesh is not None and not (isinstance(request.pp_mesh, DeviceMesh) and request.pp_mesh.ndim == 1):
         raise InputError('pp_mesh should be a 1D DeviceMesh, such as mesh["pp"].')
     if not isinstance(request.mesh, DeviceMesh | None):
@@ -188,7 +188,7 @@ def _check_fact_names(channel: Channel, facts: Mapping[Any, Facts], own_names: S
     keys = [key for key in facts if isinstance(key, str)]
     if not any(channel.gather(bool(keys), bool)):
         return
-    names = {name for own in channel.gather(own_names, list[str]) for name in own}
+    names = {name for of_rank in channel.gather(own_names, list[str]) for name in of_rank}
     problem = ""
     if unknown := [key for key in keys if unwrapped_name(key) not in names]:
         problem = f"facts names {unknown[0]!r}, which no rank has.{suggest(unknown[0], names) or ' Check it.'}"

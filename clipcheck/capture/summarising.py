@@ -19,10 +19,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from clipcheck.capture.chunks import ROW, Workspace, chunks
+from clipcheck.capture.chunks import Workspace, chunks
+from clipcheck.capture.powers import power_by_rows, total_power
 from clipcheck.capture.precision import matmul_dtype
-from clipcheck.core import regions
-from clipcheck.core.pieces import SIDE, Piece, Runs
+from clipcheck.core.geometry import Box, Runs, box_shape, flat_positions, slice_runs, whole_box
+from clipcheck.core.pieces import SIDE, Piece, Summary
 from clipcheck.core.simulated import is_simulated
 
 _PERIOD = 1 << 13
@@ -32,20 +33,6 @@ _HIGH_WORD = 0x2545F4914F6CDD1D
 _CONSTANT_SAMPLE = 1024
 MOST_TERM_ELEMENTS = 1 << 16
 """A Partial term up to this size is kept whole, since the norm of a sum does not follow from those of its terms."""
-
-
-class Summary(NamedTuple):
-    """What is kept of one piece."""
-
-    piece: Piece
-    powers: dict[float, float]
-    """By type of norm."""
-    sketch: np.ndarray
-    checksum: int | None
-    torch_error: float = 0.0
-    """How far torch's own norm of the tensor is from the true one."""
-    is_constant: bool = False
-    values: np.ndarray | None = None
 
 
 def mix(values: np.ndarray) -> np.ndarray:
@@ -75,7 +62,7 @@ class _Weights(NamedTuple):
     small: Tensor
 
     def part(self, indices: range) -> Self:
-        return type(self)(*(each[indices.start : indices.stop] for each in self))
+        return type(self)(*(numbers[indices.start : indices.stop] for numbers in self))
 
 
 def _numbers(side: int, indices: np.ndarray, device: torch.device) -> _Weights:
@@ -86,29 +73,29 @@ def _numbers(side: int, indices: np.ndarray, device: torch.device) -> _Weights:
         projection *= np.where(quotients[:, None] == 0, np.int8(1), 1 - 2 * bits)
     large = _hashes(side, 2, indices) | np.uint64(1)
     small = (_hashes(side, 3, indices) % np.uint64(511) + np.uint64(1)).astype(np.float64)
-    return _Weights(*(torch.from_numpy(each).to(device) for each in (projection, large.view(np.int64), small)))
+    return _Weights(*(torch.from_numpy(array).to(device) for array in (projection, large.view(np.int64), small)))
 
 
 class _Side(NamedTuple):
     """The dims of a box that make up the rows of the matrix, or its columns."""
 
     shape: tuple[int, ...]
-    runs: tuple[Runs, ...]
+    runs: Box
 
     @property
     def length(self) -> int:
-        return math.prod(map(regions.length, self.runs))
+        return math.prod(box_shape(self.runs))
 
 
 @functools.lru_cache(maxsize=1024)
-def _as_matrix(shape: tuple[int, ...], runs: tuple[Runs, ...], span: tuple[int, int]) -> tuple[_Side, _Side, Runs]:
+def _as_matrix(shape: tuple[int, ...], runs: Box, span: tuple[int, int]) -> tuple[_Side, _Side, Runs]:
     """Return the rows and the columns of the box, and the runs of its flattened elements that the piece holds."""
     if len(shape) > 1:
         at = min(range(1, len(shape)), key=lambda dim: max(math.prod(shape[:dim]), math.prod(shape[dim:])))
         return _Side(shape[:at], runs[:at]), _Side(shape[at:], runs[at:]), (span,)
     width = math.isqrt(math.prod(shape) - 1) + 1
-    side = _Side((width,), regions.whole([width]))
-    return side, side, regions.part(runs[0], *span) if shape else (span,)
+    side = _Side((width,), whole_box([width]))
+    return side, side, slice_runs(runs[0], *span) if shape else (span,)
 
 
 def _rectangles(start: int, stop: int, width: int) -> Iterator[tuple[range, range]]:
@@ -142,34 +129,31 @@ class Summariser:
         last = self._last[number]
         if last is not None and last[0] == (side, local):
             return last[1]
-        indices = regions.flat_positions(side.shape, side.runs, local.start, local.stop)
+        indices = flat_positions(side.shape, side.runs, local.start, local.stop)
         if isinstance(indices, range) and indices.stop <= _PERIOD:
             return self._views.setdefault((number, side, local), self._tables[number].part(indices))
-        found = _numbers(number, np.asarray(indices), self._device)
-        self._last[number] = (side, local), found
-        return found
-
-    def _buffer(self, name: str, size: int, dtype: torch.dtype) -> Tensor:
-        return self._workspace.rows(name, math.ceil(size / ROW), dtype).view(-1)[:size]
+        weights = _numbers(number, np.asarray(indices), self._device)
+        self._last[number] = (side, local), weights
+        return weights
 
     def _tiles(self, piece: Piece, values: Tensor, scale: float) -> Iterator[tuple[Tensor, _Weights, _Weights]]:
         """Yield rectangles of the matrix in fp32 or fp64, each with the weights of its rows and of its columns."""
         rows, columns, runs = _as_matrix(piece.shape, piece.runs, piece.span)
         dtype, width = torch.promote_types(values.dtype, torch.float32), columns.length
         for chunk in chunks(values.shape, self._device, _CPU_CHUNK):
-            flat = values[chunk.key]
+            flat = chunk.of(values)
             if flat.dtype != dtype or flat.device != self._device or scale != 1 or not flat.is_contiguous():
-                flat = self._buffer("values", flat.numel(), dtype).view(flat.shape).copy_(flat)
+                flat = self._workspace.load("values", flat, dtype)
                 if scale != 1:
                     flat.mul_(scale)
             flat, at = flat.view(-1), 0
-            for run in regions.part(runs, chunk.start, chunk.stop):
+            for run in slice_runs(runs, chunk.start, chunk.stop):
                 for down, across in _rectangles(*run, width):
                     tile = flat[at : at + len(down) * len(across)].view(len(down), len(across))
                     at += tile.numel()
                     for first in range(0, len(across), _PERIOD):
-                        own = slice(first, first + _PERIOD)
-                        yield tile[:, own], self._weights(0, rows, down), self._weights(1, columns, across[own])
+                        strip = slice(first, first + _PERIOD)
+                        yield tile[:, strip], self._weights(0, rows, down), self._weights(1, columns, across[strip])
 
     def summarise(
         self, piece: Piece, values: Tensor, norms: Sequence[float], scale: float = 1.0, with_checksum: bool = True
@@ -177,14 +161,15 @@ class Summariser:
         """Return the summary of `scale` times the values, with their power for each type of norm."""
         sketch = torch.zeros(SIDE, SIDE, dtype=torch.float64, device=self._device)
         checksums: list[Tensor] = []
-        partial_norms = []
+        of_tiles: dict[float, list[Tensor]] = {p: [] for p in norms}
         for tile, down, across in self._tiles(piece, values, scale) if piece.size else ():
-            partial_norms.append([_norm(tile, p) for p in norms])
+            for p in of_tiles:
+                of_tiles[p].append(power_by_rows(tile, p))
             wide = tile if self._has_exact_products else tile.double()
             sketch += down.projection.to(wide.dtype).T @ (wide @ across.projection.to(wide.dtype))
             if with_checksum:
                 checksums += self._checksums(tile, down, across)
-        powers = {p: _power([each[index] for each in partial_norms], p) for index, p in enumerate(norms)}
+        powers = {p: total_power(of_tiles[p], p) for p in norms}
         kept = None
         if piece.team is not None and piece.size <= MOST_TERM_ELEMENTS:
             kept = values.to("cpu", torch.float64).numpy().ravel() * scale
@@ -195,26 +180,18 @@ class Summariser:
         """Yield terms of the checksum. The bits are read as signed words of 32, of which fp64 has two."""
         words = tile.unsqueeze(-1).view(torch.int32)
         for index in range(words.shape[-1]):
-            bits = self._buffer("bits", tile.numel(), torch.float64).view(tile.shape).copy_(words[..., index])
+            bits = self._workspace.load("bits", words[..., index])
             terms = ((bits @ across.small).long() * down.large).sum() + (
                 (down.small @ bits).long() * across.large
             ).sum()
             yield terms * _HIGH_WORD if index else terms
 
 
-def _norm(tile: Tensor, p: float) -> Tensor:
-    """Each row's sum is short enough for fp32, and the rows are joined in fp64."""
-    if math.isinf(p):
-        return tile.amax().maximum(-tile.amin()).double()
-    rows = tile.abs().sum(1) if p == 1 else torch.linalg.vector_norm(tile, p, dim=1)
-    return torch.linalg.vector_norm(rows, p, dtype=torch.float64)
+class Summarisers(dict[torch.device, Summariser]):
+    """A summariser for each device, made when it is first needed."""
 
-
-def _power(norms: Sequence[Tensor], p: float) -> float:
-    if not norms:
-        return 0.0
-    norm = norms[0] if len(norms) == 1 else torch.linalg.vector_norm(torch.stack(list(norms)), p)
-    return float(norm if math.isinf(p) else norm**p)
+    def __missing__(self, device: torch.device) -> Summariser:
+        return self.setdefault(device, Summariser(device))
 
 
 def _total(checksums: Sequence[Tensor]) -> int:

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from clipcheck.core.floats import FORMATS
 from clipcheck.core.geometry import window
-from clipcheck.core.param_layout import Part
+from clipcheck.core.param_layout import RankLayout
 
 
 def power(values: np.ndarray, p: float) -> float:
@@ -38,7 +38,7 @@ class Shard:
     param: str
     ranks: tuple[int, ...]
     dtype: str
-    part: Part
+    part: RankLayout
     values: np.ndarray
     """Flat. They are all the elements of the part, unless there is a `sample`."""
     magnitude: np.ndarray | None = None
@@ -60,10 +60,15 @@ class Shard:
             return self.sample.power
         return power(self.values.view(np.complex128) if self.is_complex else self.values, p)
 
-    def within(self, whole: np.ndarray) -> np.ndarray:
-        """Return a view of this shard's place in a whole tensor."""
+    @property
+    def window(self) -> tuple[Any, ...]:
+        """The index of this shard's place in a whole tensor."""
         assert self.part.box is not None
-        return whole[window(self.part.box)] if whole.ndim else whole
+        return window(self.part.box)
+
+    def within(self, whole: np.ndarray) -> np.ndarray:
+        """Return this shard's elements of a whole tensor. They may be a copy, so write through `window`."""
+        return whole[self.window] if whole.ndim else whole
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -28,8 +28,7 @@ from clipcheck.capture.holders import Holder
 from clipcheck.capture.names import unwrapped_name
 from clipcheck.capture.parameters import Parameters
 from clipcheck.capture.tensors import own_rank
-from clipcheck.core import regions
-from clipcheck.core.pieces import Piece
+from clipcheck.core.pieces import Piece, join_pieces
 from clipcheck.recording.rank import initial_weights
 
 _BYTES = 4
@@ -45,7 +44,7 @@ def check_room(parameters: Parameters, folder: Path, steps: int) -> None:
     sizes: dict[str, int] = {}
     for holder in parameters:
         copies = 1 + (steps if holder.tensor.requires_grad or holder.is_master else 1)
-        for piece, _ in holder.slots:
+        for piece in holder.pieces:
             sizes[piece.name] = copies * math.prod(piece.shape) * max(_BYTES, holder.tensor.element_size())
     needed, free = sum(sizes.values()) + _SPARE_BYTES, shutil.disk_usage(folder).free
     if needed > free:
@@ -56,7 +55,7 @@ def keep(parameters: Parameters, step: int, folder: Path) -> KeptWeights:
     """Write this rank's pieces of every weight."""
     pieces = []
     for holder in parameters:
-        for piece, values, _ in holder.weights():
+        for piece, values in holder.weights():
             dtype = "<f8" if values.dtype == torch.float64 else "<f4"
             stored = store(folder, values.shape, dtype, functools.partial(initial_weights.on_host, values))
             pieces.append(KeptPiece(piece, stored, holder.is_master))
@@ -68,7 +67,7 @@ def load(holders: Iterable[Holder], kept: dict[tuple[int, str], list[KeptPiece]]
 
     def whole_of(piece: Piece) -> np.ndarray | None:
         pieces = kept.get((own_rank(), piece.name))
-        return regions.assemble([(part.piece, part.values.read()) for part in pieces]) if pieces else None
+        return join_pieces([(part.piece, part.values.read()) for part in pieces]) if pieces else None
 
     initial_weights.load(holders, whole_of)
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from clipcheck.capture import positions
 from clipcheck.capture.clips import Clip, read_as_l2
 from clipcheck.capture.heap import Heap, is_a
-from clipcheck.capture.holders import Holder, Slot
+from clipcheck.capture.holders import Holder
 from clipcheck.capture.positions import Axes
 from clipcheck.core.pieces import Piece
 
@@ -86,13 +86,13 @@ def distributed_masters(optimizer: Any) -> Iterator[tuple[Tensor, Tensor, slice]
             yield parameter, master, slice(within.start, within.end)
 
 
-def masters(heap: Heap, holders: Sequence[Holder]) -> Iterator[tuple[Tensor, Slot]]:
+def masters(heap: Heap, holders: Sequence[Holder]) -> Iterator[tuple[Tensor, Piece, int | None]]:
     """Yield each master weight that Megatron has made, with what lies in it."""
-    pieces = {id(holder.tensor): holder.slots[0].piece for holder in holders}
+    pieces = {id(holder.tensor): holder.piece for holder in holders}
     for holder in holders:
         if (master := whole_master(holder.tensor)) is not holder.tensor:
-            yield master, Slot(holder.slots[0].piece)
+            yield master, holder.piece, None
     for optimizer in heap.named("DistributedOptimizer"):
         for parameter, master, elements in distributed_masters(optimizer):
             piece, count = pieces[id(parameter)], elements.stop - elements.start
-            yield master, Slot(positions.fragment(piece, elements.start, count, "dp", piece.mesh), 0)
+            yield master, positions.fragment(piece, elements.start, count, "dp", piece.mesh), 0

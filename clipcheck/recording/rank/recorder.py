@@ -17,10 +17,10 @@ from torch import Tensor, nn
 from clipcheck.capture.clips import Clip, WatchedCall
 from clipcheck.capture.heap import Heap
 from clipcheck.capture.parameters import Parameters, tensors_of
+from clipcheck.capture.returned import as_number
 from clipcheck.core.recording_format import FIRST_STEPS, UNRECORDED_FILE, Line, Settings
 from clipcheck.recording.rank import initial_weights, snapshots
 from clipcheck.recording.rank.parking import park
-from clipcheck.recording.rank.returned import as_number
 from clipcheck.recording.rank.step import StepRecorder
 from clipcheck.recording.rank.writing import RankWriter
 from clipcheck.torch_private import local, stored_values
