@@ -1,10 +1,20 @@
-"""What an audit says of how far its verdict reaches. Notes are saved as advice, and fail nothing."""
+"""What an audit says of how far its verdict reaches. Its notes are saved as advice, and fail nothing."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+from clipcheck.core.disagreements import Difference, Disagreement
 from clipcheck.core.expected import Expected
+from clipcheck.core.outcome import NotJudged
 from clipcheck.core.results import AdviceRecord
+from clipcheck.core.text import name_ranks
+
+_DIFFERENCES = {
+    Difference.HELD: "is held by only one of",
+    Difference.SHAPE: "has different shapes on",
+    Difference.GRADIENT: "has a gradient on only one of",
+    Difference.VALUES: "holds different values on",
+}
 
 
 def _note(kind: str, title: str, sentence: str) -> AdviceRecord:
@@ -63,3 +73,21 @@ def sixteen_bits(dtype: str, rtol: float) -> AdviceRecord:
         "and a smaller fault could hide. Audit in fp32 too."
     )
     return _note("mixed-precision", "The reference was compared in 16 bits", sentence)
+
+
+def disagreement_words(disagreement: Disagreement) -> str:
+    """Say how two ranks differ on a parameter."""
+    ranks = name_ranks(disagreement.ranks).replace(", ", " and ")
+    return f"`{disagreement.param.name}` {_DIFFERENCES[disagreement.difference]} {ranks}"
+
+
+def cannot_judge(differing: Sequence[Disagreement], has_pp_mesh: bool) -> NotJudged:
+    """Say that the true norm is not known, and what would make it known."""
+    more = f", and {len(differing) - 1} more parameters differ" if len(differing) > 1 else ""
+    sentences = [f"{disagreement_words(differing[0])}{more}.", "Nothing explains that, so the true norm is not known."]
+    if not has_pp_mesh:
+        sentences.append("If those ranks are different pipeline stages, pass pp_mesh.")
+    sentences.append("If they hold different shards or experts, pass facts={name: Facts(split_over=mesh)}.")
+    axis = differing[0].param.axes_between(*differing[0].ranks)[0]
+    sentences.append(f"If they should be copies, the gradients have not been summed over `{axis}`.")
+    return NotJudged("skip", " ".join(sentences))

@@ -10,7 +10,7 @@ from clipcheck.aligning import shards, unsummed, weights
 from clipcheck.aligning.feeding import batch_keys
 from clipcheck.aligning.following import Follower
 from clipcheck.aligning.records import DROPOUT_NOTE, Instructions
-from clipcheck.aligning.trials import Run, Trials
+from clipcheck.aligning.trials import TrialRun, Trials
 from clipcheck.core.errors import cannot_write
 from clipcheck.core.recording_format import ALIGNMENT_FILE, Alignment, Settings, to_json
 from clipcheck.core.remarks import Note, Noted, Reason, Why
@@ -26,14 +26,16 @@ from clipcheck.recording.together import judge
 class Aligned(NamedTuple):
     """The last run of a job, the run of the reference that it is compared with, and how that was made."""
 
-    job: Run
-    reference: Run
+    job: TrialRun
+    reference: TrialRun
     instructions: Instructions
-    failed: Run | None = None
+    failed: TrialRun | None = None
     """A run of the reference that failed as it followed the job."""
 
 
-def align(trials: Trials, store: Path, job: Run, reference: Run, record_again: Callable[[Settings], Run]) -> Aligned:
+def align(
+    trials: Trials, store: Path, job: TrialRun, reference: TrialRun, record_again: Callable[[Settings], TrialRun]
+) -> Aligned:
     """Make the runs that the comparison needs, and leave in the job's folder what the judge must know of them."""
     obstacle = doubt = None
     inferred = _infer_shards(job, reference)
@@ -76,7 +78,7 @@ def _write(path: Path, text: str) -> None:
         raise cannot_write(path, error) from error
 
 
-def _infer_shards(job: Run, reference: Run) -> shards.Inferred | None:
+def _infer_shards(job: TrialRun, reference: TrialRun) -> shards.Inferred | None:
     """What the user has declared of the shards or of the mesh stands."""
     if job.settings.declared.shard or job.settings.declared.mesh:
         return None
@@ -85,13 +87,13 @@ def _infer_shards(job: Run, reference: Run) -> shards.Inferred | None:
     return shards.infer(JobModel(job.recording, theirs), theirs, initial[0], initial[1], batch_keys(job))
 
 
-def _ask_for_positions(job: Run, inferred: shards.Inferred, why: Why, names: Sequence[str]) -> Reason:
+def _ask_for_positions(job: TrialRun, inferred: shards.Inferred, why: Why, names: Sequence[str]) -> Reason:
     path = job.recording.folder / folders.SUGGESTED_DECLARATIONS
     _write(path, shards.as_toml(inferred))
     return Reason(why, names=tuple(names), path=str(path), job=job.recording.name)
 
 
-def _run_with_dropout(trials: Trials, job: Run, reference: JudgedJob | None) -> None:
+def _run_with_dropout(trials: Trials, job: TrialRun, reference: JudgedJob | None) -> None:
     """Ranks that share a batch must draw the same masks for what they both compute. That shows only with dropout on."""
     keys = batch_keys(job)
     if DROPOUT_NOTE not in job.recording.notes or len(set(keys)) == len(keys):

@@ -13,15 +13,15 @@ from clipcheck.aligning.control import DOUBLED_STEP, PADDED_STEP
 from clipcheck.aligning.records import CALL, MODEL, Array, Feed, store_array
 from clipcheck.aligning.regrouping import Leaves, Samples
 from clipcheck.aligning.streams import LOADER, BatchStream, CannotFeed, SeenMicrobatch, find_streams
-from clipcheck.aligning.trials import Run
+from clipcheck.aligning.trials import TrialRun
 
 
-def streams_of(run: Run, source: str) -> list[BatchStream]:
+def streams_of(run: TrialRun, source: str) -> list[BatchStream]:
     """Return the streams of a run's recorded steps."""
     return find_streams(run.logs, source, run.recording.steps)
 
 
-def batch_keys(run: Run) -> list[int]:
+def batch_keys(run: TrialRun) -> list[int]:
     """Return a number for each rank, which is equal between ranks that share their batches."""
     keys = list(range(len(run.logs)))
     for source in (LOADER, MODEL):

@@ -11,7 +11,7 @@ from clipcheck.aligning.control import Loss
 from clipcheck.aligning.feeding import Feeder, streams_of
 from clipcheck.aligning.records import MODEL, Instructions, LoadedLate, Trouble
 from clipcheck.aligning.streams import LOADER, CannotFeed
-from clipcheck.aligning.trials import Run, Trials
+from clipcheck.aligning.trials import TrialRun, Trials
 from clipcheck.core.recording_format import Alignment
 from clipcheck.core.remarks import Note, Noted, Reason, Why
 from clipcheck.diagnosis.recorded_gradients import is_certain, is_common_factor
@@ -28,7 +28,7 @@ _SCALE_MARGIN = 4
 class Follower:
     """Call `follow` once. The run that it makes is recorded inside the job's folder, where the judge looks for it."""
 
-    def __init__(self, trials: Trials, store: Path, job: Run, reference: Run, doubt: Reason | None) -> None:
+    def __init__(self, trials: Trials, store: Path, job: TrialRun, reference: TrialRun, doubt: Reason | None) -> None:
         self._trials, self._store, self._job, self._reference = trials, store, job, reference
         self._name = reference.recording.name
         self._as_typed = JudgedJob(reference.recording, is_reference=True)
@@ -36,7 +36,7 @@ class Follower:
         self._alignment = Alignment(reference.recording.command, doubt_of_direction=doubt)
         self.instructions = Instructions(turns_dropout_off=True)
         """Those of the run that the job is compared with."""
-        self.run: Run | None = None
+        self.run: TrialRun | None = None
         """That run, if one was made, even if it failed."""
 
     def follow(self) -> Alignment:
@@ -101,7 +101,7 @@ class Follower:
                 scales[step] = scale / _SCALE_MARGIN
         return scales
 
-    def _run(self, folder: Path, instructions: Instructions, steps: int, how: str) -> Run:
+    def _run(self, folder: Path, instructions: Instructions, steps: int, how: str) -> TrialRun:
         print(f"recording {self._name} again, {how}", file=sys.stderr, flush=True)
         settings = dataclasses.replace(self._reference.settings, steps=steps, keep_weights=False)
         return self._trials.run(folder, self._name, self._reference.command, settings, instructions)
@@ -225,7 +225,7 @@ def _agree_on_weights(pair: StepPair) -> bool:
     )
 
 
-def _trouble(run: Run) -> Reason | None:
+def _trouble(run: TrialRun) -> Reason | None:
     """Return why a run did not do as it was told, if it did not."""
     for rank, trouble in run.events(Trouble):
         error = trouble.error.strip().splitlines()[-1]

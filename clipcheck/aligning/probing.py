@@ -5,7 +5,7 @@ import math
 import sys
 
 from clipcheck.aligning.records import Instructions
-from clipcheck.aligning.trials import Run, Trials
+from clipcheck.aligning.trials import TrialRun, Trials
 from clipcheck.recording import folders
 from clipcheck.recording.judged_job import JudgedJob
 
@@ -28,7 +28,7 @@ def _loss_factor(job: JudgedJob, max_norms: set[float | None]) -> float:
     return 2.0 ** min(max(math.ceil(math.log2(wanted / norm)), 2), 48)
 
 
-def probe(trials: Trials, job: Run, judged: JudgedJob, reference: Run, following: Instructions) -> None:
+def probe(trials: Trials, job: TrialRun, judged: JudgedJob, reference: TrialRun, following: Instructions) -> None:
     """Record that step inside the job's folder. The reference makes it too, unless it has the same known limit."""
     assert judged.reference is not None
     first, ours, theirs = judged.first_outline, judged.clip, judged.reference.clip
@@ -37,7 +37,7 @@ def probe(trials: Trials, job: Run, judged: JudgedJob, reference: Run, following
     factor = _loss_factor(judged, ours.max_norms | theirs.max_norms)
     folder = job.recording.folder / folders.PROBED
 
-    def run(run: Run, instructions: Instructions, is_reference: bool) -> Run:
+    def run(run: TrialRun, instructions: Instructions, is_reference: bool) -> TrialRun:
         name = run.recording.name
         print(
             f"recording {name} again, with its loss × {factor:g} so that a clip must act", file=sys.stderr, flush=True

@@ -24,7 +24,7 @@ Kind = TypeVar("Kind")
 
 
 @dataclass(frozen=True)
-class Run:
+class TrialRun:
     """One run of a command."""
 
     launched: Launched
@@ -80,7 +80,7 @@ class Trials:
 
     def run(
         self, recording: Path, name: str, command: Sequence[str], settings: Settings, instructions: Instructions | None
-    ) -> Run:
+    ) -> TrialRun:
         """Record a command. Without instructions it runs exactly as typed, and may write what it likes."""
         folder = self.new_folder()
         if instructions is not None:
@@ -94,4 +94,4 @@ class Trials:
         paths = [folder / f"{rank.path.stem.split('-', 2)[2]}{LOG_SUFFIX}" for rank in recorded.ranks]
         logs = [list(read_log(path)) if path.exists() else [] for path in paths]
         shutil.rmtree(folder, ignore_errors=True)
-        return Run(launched, recorded, logs, command, settings)
+        return TrialRun(launched, recorded, logs, command, settings)

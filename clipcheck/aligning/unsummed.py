@@ -9,13 +9,13 @@ import sys
 
 from clipcheck.aligning.feeding import batch_keys
 from clipcheck.aligning.records import Instructions
-from clipcheck.aligning.trials import Run, Trials
+from clipcheck.aligning.trials import TrialRun, Trials
 from clipcheck.core.causes import CauseKind
 from clipcheck.core.recordings import RankLog
 from clipcheck.recording.judged_job import JudgedJob
 
 
-def find(trials: Trials, job: Run, judged: JudgedJob) -> tuple[str, ...]:
+def find(trials: Trials, job: TrialRun, judged: JudgedJob) -> tuple[str, ...]:
     """Return those of the parameters that differ for no known cause whose shards are never summed."""
     keys, comparer = batch_keys(job), judged.comparer
     if comparer is None or comparer.shown is None or len(set(keys)) == 1:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from clipcheck.aligning.records import Array, KeptBuffers, KeptPiece, KeptWeights, OtherState, Weights
-from clipcheck.aligning.trials import Run
+from clipcheck.aligning.trials import TrialRun
 from clipcheck.judge.joining.model import JobModel
 from clipcheck.judge.joining.tensors import ReplicaSet, region_of
 
@@ -11,7 +11,7 @@ Kept = dict[tuple[int, str], list[KeptPiece]]
 """The pieces of one step, by their rank and name."""
 
 
-def kept_by_step(run: Run) -> dict[int, Kept]:
+def kept_by_step(run: TrialRun) -> dict[int, Kept]:
     """Return the weights that a run kept."""
     steps: dict[int, Kept] = {}
     for rank, event in run.events(KeptWeights):
@@ -38,7 +38,7 @@ def _shapes(parts: Sequence[ReplicaSet]) -> list[tuple[int, ...]]:
     return [part.first.piece.shape for part in parts]
 
 
-def plan_weights(job: Run, model: JobModel, reference: JobModel) -> Weights:
+def plan_weights(job: TrialRun, model: JobModel, reference: JobModel) -> Weights:
     """Return what each of the reference's ranks loads. Plain shards can follow only shards of the same shapes."""
     plan: Weights = {}
     for step, kept in kept_by_step(job).items():
@@ -51,7 +51,7 @@ def plan_weights(job: Run, model: JobModel, reference: JobModel) -> Weights:
     return plan
 
 
-def other_state(job: Run, reference: Run) -> list[str]:
+def other_state(job: TrialRun, reference: TrialRun) -> list[str]:
     """Return the names of the buffers and untrained weights that the two runs start with different values of."""
     digests: list[dict[tuple[str, tuple[int, ...]], set[str]]] = [{}, {}]
     for run, of_run in zip((job, reference), digests, strict=True):
@@ -61,7 +61,7 @@ def other_state(job: Run, reference: Run) -> list[str]:
     return [key[0] for key, seen in digests[0].items() if digests[1].get(key, seen) != seen]
 
 
-def plan_buffers(job: Run, left_out: Sequence[str]) -> dict[int, dict[str, Array]]:
+def plan_buffers(job: TrialRun, left_out: Sequence[str]) -> dict[int, dict[str, Array]]:
     """Return the buffers on which the job's ranks agree in each step.
 
     Those that the runs start with different values of are left out. One that the job forgot to initialise would

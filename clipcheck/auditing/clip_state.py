@@ -20,7 +20,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from clipcheck.auditing.saved import SavedTensor, is_dense, save
+from clipcheck.auditing.saved import SavedTensor, save
+from clipcheck.capture.tensors import is_dense
 from clipcheck.torch_private import local
 
 _MOST_OBJECTS = 500_000

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 import torch
 
 from clipcheck.auditing import stand_ins
-from clipcheck.auditing.disagreements import as_never_summed, cannot_judge
+from clipcheck.auditing.disagreements import as_never_summed
 from clipcheck.auditing.job_layout import UNNAMED, JobLayout
 from clipcheck.auditing.measuring import Measures, is_at
 from clipcheck.auditing.prober import AuditedJob, JobProber
@@ -34,6 +34,7 @@ from clipcheck.diagnosis import attempt, diagnose_call, diagnose_failure
 from clipcheck.diagnosis.loss_scale import diagnose_loss_scale
 from clipcheck.judge.calls import judge_call, merge
 from clipcheck.reports import audit_notes
+from clipcheck.reports.audit_notes import cannot_judge
 from clipcheck.reports.remark_text import note_words, reason_words
 
 _USUAL_IN_A_LONG_SUM = 0.01

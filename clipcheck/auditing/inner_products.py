@@ -9,12 +9,11 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from clipcheck.auditing.local_model import LocalModel
-from clipcheck.auditing.local_params import LocalParam
-from clipcheck.auditing.saved import is_dense
 from clipcheck.capture import precision
 from clipcheck.capture.chunks import Elements, Workspace
+from clipcheck.capture.given_params import LocalParam
 from clipcheck.capture.names import named_tensors
-from clipcheck.capture.tensors import dtype_name
+from clipcheck.capture.tensors import dtype_name, is_dense
 from clipcheck.core.errors import InputError, suggest
 from clipcheck.core.geometry import window
 from clipcheck.torch_private import is_flattened
@@ -55,7 +54,8 @@ class Products(NamedTuple):
 class RankComparison(NamedTuple):
     """What one rank found for one parameter."""
 
-    reference_length: float
+    reference_length: float | None
+    """None if the reference has no such gradient."""
     reference_size: int
     reference_dtype: str
     products: Products | None
@@ -82,7 +82,7 @@ def _products(got: Elements | None, expected: Elements | None, workspace: Worksp
 
 def compare_on_rank(model: LocalModel, name: str, whole: Tensor, ranks: int) -> RankComparison:
     """Set this rank's piece of a gradient beside the reference's. This is a collective if it is Partial."""
-    param, length, expected = model.params[name], 0.0, None
+    param, length, expected = model.params[name], None, None
     if whole.grad is not None:
         grad = whole.grad.detach()
         length = math.sqrt(_products(Elements(grad, grad.device), None, model.workspace(grad.device)).miss_squared)

@@ -1,6 +1,5 @@
 """Who holds what in a user's job. Every rank builds the same layouts from what all the ranks say."""
 
-import enum
 import math
 from collections import Counter
 from collections.abc import Collection, Hashable, Mapping, Sequence
@@ -10,10 +9,11 @@ import numpy as np
 from torch.distributed.device_mesh import DeviceMesh
 
 from clipcheck.auditing.channel import Channel
-from clipcheck.auditing.local_params import LocalParam
+from clipcheck.capture.given_params import LocalParam
 from clipcheck.capture.positions import Axes, mesh_axes
 from clipcheck.capture.tensors import axis_names, ranks_on
 from clipcheck.core.axes import OTHER_RANKS, Arranged, JobAxes
+from clipcheck.core.disagreements import Difference, Disagreement
 from clipcheck.core.errors import InputError
 from clipcheck.core.geometry import Grid, order_of
 from clipcheck.core.param_layout import ParamLayout, Placement, RankLayout
@@ -38,24 +38,6 @@ class _ParamRecord(NamedTuple):
     is_live: bool
     tied: tuple[int, ...]
     expert: bool
-
-
-class Difference(enum.Enum):
-    """The ways in which ranks can disagree on a parameter."""
-
-    HELD = enum.auto()
-    SHAPE = enum.auto()
-    GRADIENT = enum.auto()
-    """Only one of them has a gradient."""
-    VALUES = enum.auto()
-
-
-class Disagreement(NamedTuple):
-    """Two ranks that should hold the same part of a gradient, and do not."""
-
-    param: ParamLayout
-    ranks: tuple[int, int]
-    difference: Difference
 
 
 def _position(mesh: DeviceMesh | None) -> MeshPosition:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from clipcheck.auditing.clip_state import SavedState
-from clipcheck.auditing.local_params import LocalParam
 from clipcheck.auditing.saved import SavedTensor, save
 from clipcheck.capture.chunks import Elements, Workspace, copy_in_chunks
+from clipcheck.capture.given_params import LocalParam
 
 
 class LocalModel:

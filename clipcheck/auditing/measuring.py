@@ -8,18 +8,17 @@ from typing import NamedTuple
 import numpy as np
 
 from clipcheck.auditing.channel import Channel
-from clipcheck.auditing.job_layout import Difference, Disagreement
 from clipcheck.auditing.local_model import LocalModel
 from clipcheck.capture.chunks import Elements, Workspace, join_checksums
 from clipcheck.capture.positions import plain_piece
 from clipcheck.capture.powers import power_in_place, torch_error, total_power
 from clipcheck.capture.summarising import Summarisers
 from clipcheck.core import bounds, reference
+from clipcheck.core.disagreements import Difference, Disagreement
 from clipcheck.core.expected import ClipArguments, Expected, expect_from_norms
-from clipcheck.core.floats import FORMATS
 from clipcheck.core.param_layout import ParamLayout
 from clipcheck.core.pieces import SIDE, Summary
-from clipcheck.core.precision import MULTIPLE
+from clipcheck.core.precision import Precision, long_sum_multiple
 
 
 class Measure(NamedTuple):
@@ -112,9 +111,7 @@ class Measures:
             self.norms[param.name] = high
         additions = math.ceil(math.log2(max(2, math.prod(param.shape))))
         self._summands.append(bounds.Summand(param.dtype, high, additions))
-        # Long sums lose more than a tree of additions would, so the loss is measured. On the CPU it grows
-        # almost as the square of the length, and a right function may take the norm of the gathered tensor.
-        multiple = max(MULTIPLE, 2 * min(len(shards), 8) ** 2)
+        multiple = float(long_sum_multiple(len(shards)))
         largest_error = max(copy.torch_error for copies in shards for copy in copies)
         self._errors.append(multiple * largest_error + (1 - low / high if high else 0.0))
 
@@ -175,7 +172,7 @@ def _are_apart(one: Summary, other: Summary, dtype: str) -> bool:
     if math.isfinite(one.powers[2.0]) != math.isfinite(other.powers[2.0]):
         return True
     distance, length = math.dist(one.sketch, other.sketch) / SIDE, math.sqrt(one.powers[2.0])
-    return distance > math.sqrt(FORMATS[dtype].roundoff) * length
+    return distance > Precision(dtype).rtol * length
 
 
 def _distance(param: ParamLayout, one: int, other: int) -> tuple[int, bool]:

@@ -17,12 +17,12 @@ from clipcheck.auditing.command import job_command
 from clipcheck.auditing.examination import Examination
 from clipcheck.auditing.job_layout import JobLayout
 from clipcheck.auditing.local_model import LocalModel
-from clipcheck.auditing.local_params import LocalParam
 from clipcheck.auditing.loss_scaling import LossScaling
 from clipcheck.auditing.prober import AuditedJob, PeersStranded
 from clipcheck.auditing.request import AuditRequest, Resolved, resolve
 from clipcheck.auditing.result import AuditResult
 from clipcheck.auditing.saved import collecting_garbage, keep_random_state
+from clipcheck.capture.given_params import LocalParam
 from clipcheck.core.errors import InputError
 from clipcheck.core.norms import norm_label
 from clipcheck.core.results import ImplRecord, Run

@@ -15,7 +15,7 @@ from clipcheck import subjects
 from clipcheck.api import Clipper, Facts
 from clipcheck.auditing.channel import Channel
 from clipcheck.auditing.inner_products import find_counterparts
-from clipcheck.auditing.local_params import LocalParam, ModelContents, find_params
+from clipcheck.capture.given_params import LocalParam, ModelContents, find_params
 from clipcheck.capture.names import unwrapped_name
 from clipcheck.core.errors import InputError, suggest
 from clipcheck.core.text import name_ranks

@@ -74,14 +74,6 @@ def save(tensors: Sequence[Tensor]) -> list[SavedTensor]:
     ]
 
 
-def is_dense(tensor: Tensor) -> bool:
-    """Return whether a tensor has plain memory to save. A lazy, meta, sparse, nested or packed one has not."""
-    values = local(tensor)
-    if torch.nn.parameter.is_lazy(values) or values.is_meta or values.is_nested or values.is_quantized:
-        return False
-    return values.layout == torch.strided and not hasattr(values, "__tensor_flatten__")
-
-
 @contextmanager
 def collecting_garbage(enabled: bool) -> Iterator[bool]:
     """Turn the garbage collector on or off for a while, and yield whether it was on."""

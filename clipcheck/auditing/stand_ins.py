@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from clipcheck.auditing.job_layout import Difference, Disagreement
 from clipcheck.auditing.measuring import Measures, measure
 from clipcheck.auditing.prober import AuditedJob
 from clipcheck.capture.chunks import Elements
+from clipcheck.core.disagreements import Difference, Disagreement
 from clipcheck.core.expected import Expected
 from clipcheck.core.floats import FORMATS
 from clipcheck.torch_private import local

@@ -9,7 +9,7 @@ from torch import Tensor
 from clipcheck.auditing.channel import Channel
 from clipcheck.auditing.inner_products import RankComparison, compare_on_rank
 from clipcheck.auditing.local_model import LocalModel
-from clipcheck.auditing.local_params import LocalParam
+from clipcheck.capture.given_params import LocalParam
 from clipcheck.core.causes import Cause
 from clipcheck.core.floats import FORMATS, ROUNDOFFS, coarsest
 from clipcheck.core.param_layout import ParamLayout
@@ -31,11 +31,8 @@ def _pieces(param: ParamLayout, of_rank: Mapping[int, RankComparison]) -> list[P
     first = of_rank[min(of_rank)]
     if misses and not first.has_place:
         norm = math.hypot(*(misses[ranks[0]].across for ranks in param.copies()))
-        whole = (
-            Miss(first.reference_length, norm - first.reference_length, 0.0)
-            if first.reference_length
-            else Miss(0.0, 0.0, norm)
-        )
+        reference = first.reference_length
+        whole = Miss(reference, norm - reference, 0.0) if reference else Miss(0.0, 0.0, norm)
         misses, replicas = dict.fromkeys(misses, whole), dict.fromkeys(misses, ())
     pieces = []
     for rank, miss in misses.items():
@@ -77,6 +74,7 @@ class Synced:
         )
         self._sizes = np.array([seen.reference_size for seen in compared.values()])
         self._is_placed = np.array([seen.has_place for seen in compared.values()], bool)
+        self._is_stray = np.array([seen.reference_length is None for seen in compared.values()], bool)
         self._differences = Differences.of_pieces(self._names, worst_replicas(self._pieces))
         self.reference_norm = math.hypot(*self._differences.reference_norm)
 
@@ -125,7 +123,7 @@ class Synced:
         gradients = WrongGradients(
             comparison,
             is_wrong=comparison.is_wrong,
-            is_stray=comparison.differences.reference_norm == 0,
+            is_stray=self._is_stray,
             is_telling=~comparison.is_noise,
             is_placed=self._is_placed,
             max_angle=rtol,

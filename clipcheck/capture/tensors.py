@@ -112,3 +112,11 @@ def settle(grad: Tensor, placements: tuple[dtensor.Placement, ...] | None) -> Te
         return grad
     with torch.no_grad():
         return grad.redistribute(placements=without_partial(placements))
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Return whether a tensor has plain memory to save. A lazy, meta, sparse, nested or packed one has not."""
+    values = local(tensor)
+    if torch.nn.parameter.is_lazy(values) or values.is_meta or values.is_nested or values.is_quantized:
+        return False
+    return values.layout == torch.strided and not hasattr(values, "__tensor_flatten__")

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from clipcheck.aligning.trials import Run
+from clipcheck.aligning.trials import TrialRun
 from clipcheck.core.errors import InputError
 from clipcheck.core.recording_format import COUNTED_GPUS_FILE, CPU_UNLESS_NEEDED, LOOKED_FOR_GPUS_FILE, Settings
 from clipcheck.core.recordings import Recording
@@ -40,12 +40,12 @@ def _has_mark(recording: Recording, *names: str) -> bool:
     return any((launch / name).exists() for launch in folders.launches(recording.folder) for name in names)
 
 
-def _gave_up(run: Run) -> bool:
+def _gave_up(run: TrialRun) -> bool:
     ending = run.launched.ending
     return ending.how in ("failed", "finished") and not run.recording.steps and not ending.not_simulated
 
 
-def needs_gpus(run: Run) -> bool:
+def needs_gpus(run: TrialRun) -> bool:
     """Return whether a job that ran on the CPU gave up for want of GPUs, or its processes each trained alone."""
     has_looked = _has_mark(run.recording, LOOKED_FOR_GPUS_FILE, COUNTED_GPUS_FILE)
     if _gave_up(run):
@@ -55,12 +55,12 @@ def needs_gpus(run: Run) -> bool:
     return has_looked and (run.recording.stray_processes > 0 or repeats_one_device(run.recording))
 
 
-def may_want_more_ranks(run: Run) -> bool:
+def may_want_more_ranks(run: TrialRun) -> bool:
     """Return whether a job that ran in one process on the CPU had counted the GPUs, perhaps to start a rank on each."""
     return run.recording.world_size == 1 and _has_mark(run.recording, COUNTED_GPUS_FILE)
 
 
-def with_enough_gpus(start: Callable[[Settings], Run], settings: Settings) -> Run:
+def with_enough_gpus(start: Callable[[Settings], TrialRun], settings: Settings) -> TrialRun:
     """Start a job, and once more with more simulated GPUs if it finds too few."""
     run = start(settings)
     is_counted_by_us = settings.device == "sim" and not os.environ.get("CUDA_VISIBLE_DEVICES")

@@ -12,7 +12,7 @@ from clipcheck import known
 from clipcheck.aligning import probing
 from clipcheck.aligning.comparison import Aligned, align
 from clipcheck.aligning.records import Instructions
-from clipcheck.aligning.trials import Run, Trials
+from clipcheck.aligning.trials import TrialRun, Trials
 from clipcheck.commands import devices, reporting
 from clipcheck.commands.options import commands_of, declarations_of
 from clipcheck.commands.record import starting_from
@@ -126,10 +126,10 @@ class _Runs:
     def _settings_of(self, name: str) -> Settings:
         return dataclasses.replace(self._settings, declared=self._declared[name])
 
-    def _record(self, name: str, settings: Settings, aligned: Instructions) -> Run:
+    def _record(self, name: str, settings: Settings, aligned: Instructions) -> TrialRun:
         instructions = aligned if self._options.align else self._unaligned
 
-        def start(settings: Settings) -> Run:
+        def start(settings: Settings) -> TrialRun:
             _say(f"recording {name}: {masked(self._commands[name])}")
             return self._trials.run(
                 self.folders[name], name, ["sh", "-c", self._commands[name]], settings, instructions
@@ -141,7 +141,7 @@ class _Runs:
             raise _NeedsGpus(name)
         return run
 
-    def _make_job(self, name: str, reference: Run, store: Path) -> None:
+    def _make_job(self, name: str, reference: TrialRun, store: Path) -> None:
         keeping = Instructions(turns_dropout_off=True, store=str(store), keeps_later_weights=True)
         job = self._record(name, self._settings_of(name), keeping)
         if self._settings.device == CPU_UNLESS_NEEDED and devices.may_want_more_ranks(job):
@@ -164,7 +164,7 @@ class _Runs:
         is_compared = job.comparer is not None and bool(job.comparer.verdicts) and job.alignment.obstacle is None
         return is_compared and idle_clip(job) is not None and (bool(self._options.known) or not job.verdict.failed())
 
-    def _count_ranks_on_gpus(self, job: Run) -> None:
+    def _count_ranks_on_gpus(self, job: TrialRun) -> None:
         name = job.recording.name
         _say(f"{name} counted the GPUs, and ran in one process. Trying whether simulated GPUs give it more ranks.")
         settings = dataclasses.replace(job.settings, steps=1, device="sim")
@@ -172,7 +172,7 @@ class _Runs:
         if run.recording.world_size > 1:
             raise _NeedsGpus(name)
 
-    def _measure(self, jobs: list[JudgedJob], reference: Run, aligned: Aligned) -> None:
+    def _measure(self, jobs: list[JudgedJob], reference: TrialRun, aligned: Aligned) -> None:
         """Record the reference again, from weights that are moved by one rounding in the coarser of two precisions."""
         compared = aligned.reference.recording
         if folders.launches(compared.folder / folders.NUDGED):

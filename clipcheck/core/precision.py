@@ -94,6 +94,14 @@ def allowance(own_error: float, size: float, dtype: str) -> float:
     return MULTIPLE * max(own_error, FORMATS[dtype].roundoff * size)
 
 
+def long_sum_multiple(shards: np.ndarray | int) -> np.ndarray:
+    """Return how many times torch's measured error on one shard a right norm of all the shards may be off.
+
+    On the CPU that error grows almost as the square of the length, and a right clip may gather the tensor.
+    """
+    return np.maximum(MULTIPLE, 2 * np.minimum(shards, 8) ** 2)
+
+
 def noise_floors(
     shapes: Sequence[tuple[str, Sequence[int]]], sizes: np.ndarray, norms: np.ndarray, roundoff: float
 ) -> np.ndarray:

@@ -160,6 +160,8 @@ class Passes:
     loss_scale: float = 1.0
     early_clips: int = 0
     """How many clips were followed by a further backward pass."""
+    cleared_after: int = 0
+    """The gradients of so many backward passes were cleared before a further one. Later steps may not be watched."""
 
 
 @dataclass(frozen=True)
@@ -185,7 +187,7 @@ class Update:
 
 
 @dataclass(frozen=True)
-class Logged:
+class LoggedNorm:
     """The job read a returned norm as a Python number."""
 
     step: int
@@ -220,7 +222,7 @@ class Line:
     """Pieces are numbered from 0, in the order in which the file lists them."""
     kept: Sequence[Kept] = ()
     update: Update | None = None
-    logged: Logged | None = None
+    logged: LoggedNorm | None = None
     late_clip: LateClip | None = None
     note: str = ""
     error: str = ""

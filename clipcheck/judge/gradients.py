@@ -82,17 +82,6 @@ def _check_summaries(call: Observation) -> Verdict:
     )
 
 
-def worst_elements(shard: ClippedShard, expected: Expected) -> list[int]:
-    """Return the indices of the elements that decide the checks, so that a rank can send a sample of a shard."""
-    marks = [~np.isfinite(shard.before), ~np.isfinite(shard.after), shard.before != shard.after]
-    if not math.isfinite(expected.norm):
-        return sorted({int(np.argmax(mark)) for mark in marks})
-    table = ElementTable([shard], expected)
-    marks += [table.error, np.where(table.outside, table.error, -1), table.outside, table.size]
-    marks.append(np.where(table.is_exact(slice(None)), -1, table.error))
-    return sorted({int(table.witnesses[0]), *(int(np.argmax(mark)) for mark in marks)})
-
-
 class ElementTable:
     """All the shards of one dtype, end to end, so that each step is one array operation."""
 

@@ -13,7 +13,7 @@ from clipcheck.core.expected import ClipArguments, Expected, expect_from_norms
 from clipcheck.core.floats import FORMATS, round_to
 from clipcheck.core.observation import Observation, Reading
 from clipcheck.core.param_layout import ParamLayout
-from clipcheck.core.precision import MULTIPLE
+from clipcheck.core.precision import long_sum_multiple
 from clipcheck.core.recording_format import ClipCall
 from clipcheck.core.scalings import ScaledPiece
 from clipcheck.judge.joining.snapshots import NORMS
@@ -189,7 +189,7 @@ class Clipping:
             return 0.0
         recorder_error = _OWN_ROUNDINGS * FORMATS["fp64" if before.sketch.dtype == np.float64 else "fp32"].roundoff
         shards = np.bincount(before.param[first])[before.param[first]]
-        multiples = np.maximum(MULTIPLE, 2 * np.minimum(shards, 8) ** 2)
+        multiples = long_sum_multiple(shards)
         rounding = float((multiples * before.torch_error[first]) @ column[first] / column[first].sum())
         # Where replicas differ, the clip may have taken any of them, or all.
         lowest, highest = column.copy(), column * (1 + before.doubt)

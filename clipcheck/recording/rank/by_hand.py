@@ -46,6 +46,11 @@ def _first_with_values(holders: Sequence[Holder]) -> dict[Holder, float]:
     return next(({holder: figure} for holder in holders if (figure := _probe(holder))), {})
 
 
+def has_gradients(holders: Sequence[Holder]) -> bool:
+    """Return whether the first elements of some gradient are not all zeros."""
+    return bool(_first_with_values(holders))
+
+
 class NormWatcher:
     """Follows the gradients from the end of a backward pass to the update."""
 

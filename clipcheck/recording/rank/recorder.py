@@ -220,8 +220,10 @@ class Recorder:
         self._backward_depth -= 1
         if self._step is None or self._backward_depth or not accumulates or self._has_ended:
             return
-        if not self._has_clip and not self._settings.named_clip:
-            self._step.await_hand_written_clip(functools.partial(self._tell, "before_reduction"))
+        if not self._has_clip:
+            self._step.after_backward()
+            if not self._settings.named_clip:
+                self._step.await_hand_written_clip(functools.partial(self._tell, "before_reduction"))
             self._parameters = None  # under a pipeline, FSDP has yet to put the sharded parameters back
 
     # Clips and loss scales

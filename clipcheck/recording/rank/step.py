@@ -18,9 +18,9 @@ from clipcheck.capture.clips import ClipRequest
 from clipcheck.capture.holders import Holder
 from clipcheck.capture.parameters import Parameters
 from clipcheck.capture.returned import as_number, read_local_norm
-from clipcheck.core.recording_format import ClipCall, LateClip, Line, Logged, Update
+from clipcheck.core.recording_format import ClipCall, LateClip, Line, LoggedNorm, Update
 from clipcheck.recording.rank import snapshots
-from clipcheck.recording.rank.by_hand import NormWatcher
+from clipcheck.recording.rank.by_hand import NormWatcher, has_gradients
 from clipcheck.recording.rank.logged_norms import LoggedNorms
 from clipcheck.recording.rank.passes import PassWatcher
 from clipcheck.recording.rank.snapshots import L2, Snapshot
@@ -67,6 +67,7 @@ class StepRecorder:
         self._clipped: set[str] = set()
         self._overlap = False
         self._by_hand: NormWatcher | None = None
+        self._accumulating: list[Holder] = []
 
     def stop_listening(self) -> None:
         """Stop waiting for a hand-written clip to compute its norm."""
@@ -83,11 +84,20 @@ class StepRecorder:
     def before_backward(self, outputs: Sequence[Any]) -> None:
         """More is added to the gradients, so what was seen of them is out of date."""
         self.watcher.passes.early_clips += bool(self._clipped)
+        if self._accumulating and not has_gradients(self._accumulating):
+            self.watcher.passes.cleared_after = self.watcher.passes.backwards
         self._forget_gradients()
         self.knows_scale = False
         if self.scaler is not None:
             self.watcher.passes.loss_scale = torch_private.loss_scale(self.scaler)
         self.watcher.before_backward(outputs)
+
+    def after_backward(self) -> None:
+        """Note the gradients that should now add up. An engine with master weights moves them elsewhere."""
+        parameters = self._find(())
+        holders = parameters.with_gradients()
+        if not any(holder.is_master for holder in parameters) and has_gradients(holders):
+            self._accumulating = holders
 
     def await_hand_written_clip(self, tell: Callable[..., None]) -> None:
         """Keep the gradients as they are now, and show `tell` each reduction that the job goes on to compute."""
@@ -178,7 +188,7 @@ class StepRecorder:
 
     def _note_logged(self, scale: float, value: float) -> None:
         with contextlib.suppress(OSError):
-            self._writer.write(Line(logged=Logged(self.number, value / scale)))
+            self._writer.write(Line(logged=LoggedNorm(self.number, value / scale)))
 
     def _look_for_16_bits(self, parameters: Parameters, holders: Sequence[Holder]) -> None:
         """Compiled code and DDP's communication hooks may round to 16 bits where no hook sees it."""

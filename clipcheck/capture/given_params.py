@@ -1,4 +1,4 @@
-"""This rank's parameters: what it holds of each."""
+"""Reads the parameters that a user hands to an audit. `parameters` finds those of a job that hands over nothing."""
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,11 +13,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from clipcheck.api import Facts
-from clipcheck.auditing.saved import is_dense
 from clipcheck.capture.chunks import Elements
 from clipcheck.capture.frameworks.fsdp1 import Flattened, find_flattened, find_units
 from clipcheck.capture.names import modules_in, named_tensors, unwrapped_name
-from clipcheck.capture.tensors import axis_names, dtype_name, own_rank, part_of, placement_of
+from clipcheck.capture.tensors import axis_names, dtype_name, is_dense, own_rank, part_of, placement_of
 from clipcheck.core.errors import InputError
 from clipcheck.core.floats import FORMATS
 from clipcheck.core.geometry import shard
