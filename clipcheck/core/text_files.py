@@ -1,6 +1,7 @@
 """The one place that reads users' text files, and that replaces a file whole."""
 
 import contextlib
+import io
 import os
 import shutil
 import tomllib
@@ -20,11 +21,13 @@ MIB = 1 << 20
 def read_text(path: Path, most_bytes: int = 64 * MIB) -> str:
     """Return the text of a UTF-8 file, which may have a byte order mark and any kind of line ending."""
     try:
-        if path.stat().st_size > most_bytes:
+        with path.open("rb") as file:  # a pipe or a device does not tell its size
+            data = None if path.stat().st_size > most_bytes else file.read(most_bytes + 1)
+        if data is None or len(data) > most_bytes:
             raise InputError(
                 f"{path} is larger than the limit of {most_bytes // MIB:,} MiB. Check the path, or split the file."
             )
-        return path.read_text(encoding="utf-8-sig")
+        return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from error
     except UnicodeDecodeError as error:
