@@ -88,7 +88,8 @@ class TensorComparison:
         differences = self.differences
         with np.errstate(all="ignore"):
             share = np.where(differences.distance == 0, 0.0, differences.distance / self._allowed)
-        keys = (differences.error, share, ~self.is_noise, ~differences.is_bitwise, self.is_wrong, among)
+        is_more_than_noise = differences.reference_norm >= self.tolerance.atol
+        keys = (differences.error, share, is_more_than_noise, ~differences.is_bitwise, self.is_wrong, among)
         return int(np.lexsort(keys)[-1])
 
     def check(self, among: np.ndarray, describe: Callable[[int], str]) -> Check:
