@@ -33,6 +33,14 @@ class Progress:
         with next(self._folder.glob("rank-*.parked")).with_suffix(".jsonl").open("rb") as file:
             return json.loads(file.readline())["process"]["world_size"]
 
+    def _local_ranks(self) -> int:
+        """Return how many ranks a launcher has running here, whether or not they have joined a process group."""
+        local_ranks = set()
+        for process in self._guardian.children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                local_ranks.add(process.environ().get("LOCAL_RANK"))
+        return len(local_ranks - {None})
+
     def has_enough(self) -> bool:
         """Return whether every rank waits to be stopped, or the others have had their time."""
         parked = self._ranks("parked")
@@ -40,6 +48,8 @@ class Progress:
             return False
         self._first_parked = self._first_parked or time.monotonic()
         waited, ranks = time.monotonic() - self._first_parked, self._ranks("jsonl")
+        if self._world_size() == 1 and len(ranks) < self._local_ranks():  # others may yet train alone, as this one did
+            return waited > STRAGGLER_SECONDS
         if ranks <= parked and len(list(self._folder.parent.glob("launch-*/rank-*.parked"))) >= self._world_size():
             return True
         return waited > (_QUIET_SECONDS if ranks <= parked | self._ranks("done") else STRAGGLER_SECONDS)

@@ -3,6 +3,7 @@
 import shlex
 import signal
 import subprocess
+import sys
 
 import pytest
 
@@ -167,7 +168,10 @@ def test_no_align_runs_the_jobs_as_typed(recorder):
 
 @slow
 def test_processes_that_each_train_alone_are_not_green(recorder):
-    done = recorder.parity(job("small.py"), job("small.py", 2))
+    """That holds even if one has made all its steps before the other starts."""
+    *torchrun, script = job("small.py", 2)
+    one_starts_late = ["--no-python", "sh", "-c", 'sleep $((LOCAL_RANK * 10)); exec "$0" "$1"', sys.executable, script]
+    done = recorder.parity(job("small.py"), [*torchrun, *one_starts_late])
     assert (done.returncode, "each train as one device would" in done.stdout) == (5, True), done.output
 
 
