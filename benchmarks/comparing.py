@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from clipcheck.core import recording_format as records
+from clipcheck.core.endings import Ending
 from clipcheck.core.pieces import SIDE, Piece
 from clipcheck.core.recording_format import Block, ClipCall, Line, Passes, Process, Update, to_json
 
@@ -37,7 +38,7 @@ def write(folder: Path, fsdp: int, tp: int, counts_copies: bool = False) -> Path
     launch = folder / "launch-made-up"
     launch.mkdir(parents=True)
     (launch / records.LAUNCH_FILE).write_text(to_json(records.Launch(1, "", (), "", "", "", records.Settings(STEPS))))
-    (launch / records.ENDING_FILE).write_text(to_json(records.Ending("stopped")))
+    (launch / records.ENDING_FILE).write_text(to_json(Ending("stopped")))
     is_split = np.arange(PARAMS) % 10 > 0
     shares, lines = np.where(is_split, fsdp * tp, fsdp), []
     blocks: list[np.ndarray] = []
