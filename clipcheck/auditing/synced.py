@@ -68,10 +68,7 @@ class Synced:
             if pieces := _pieces(param, of_rank):
                 self._pieces += pieces
                 compared[param] = of_rank[min(of_rank)]
-        self._names, self._shapes = (
-            [param.name for param in compared],
-            [(param.name, param.shape) for param in compared],
-        )
+        self._names = [param.name for param in compared]
         self._sizes = np.array([seen.reference_size for seen in compared.values()])
         self._is_placed = np.array([seen.has_place for seen in compared.values()], bool)
         self._is_stray = np.array([seen.reference_length is None for seen in compared.values()], bool)
@@ -84,12 +81,9 @@ class Synced:
         if computed.isdisjoint({"bf16", "fp16"}) and signs.count(True) > signs.count(False):
             computed.add("bf16")
         self.precision = Precision(max(computed, key=ROUNDOFFS.__getitem__), None, stored)
-        self._atol = noise_floors(
-            self._shapes,
-            self._sizes,
-            self._differences.reference_norm,
-            self.precision.roundoff if rtol is None else rtol**2,
-        )
+        shapes = [(param.name, param.shape) for param in compared]
+        roundoff = self.precision.roundoff if rtol is None else rtol**2
+        self._atol = noise_floors(shapes, self._sizes, self._differences.reference_norm, roundoff)
         angles = self._differences.angle[self._differences.reference_norm > self._atol]
         self.rtol = self.precision.measured_rtol(angles) if rtol is None else float(rtol)
         """How far a gradient may be from the reference's, as a share of that."""

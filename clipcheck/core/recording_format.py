@@ -32,6 +32,8 @@ NAMES_FILE = "names.json"
 LAUNCH_VARIABLE = "CLIPCHECK_RECORDING"
 """This variable tells a job's processes the folder of their launch."""
 FIRST_STEPS = 3
+NORMS = (2.0, 1.0, math.inf)
+"""Where a clip does not say which norm it takes, all of these are recorded."""
 NO_CLIP = "none"
 """As the name of the clip, this says that the job has none."""
 CPU_UNLESS_NEEDED = "cpu unless needed"

@@ -18,6 +18,11 @@ def power(values: np.ndarray, p: float) -> float:
     return float(sizes.max(initial=0.0) if math.isinf(p) else (sizes**p).sum())
 
 
+def root(powers: np.ndarray, p: float) -> np.ndarray:
+    """Return the norms that powers give."""
+    return powers if math.isinf(p) else powers ** (1 / p)
+
+
 class Sample(NamedTuple):
     """What is known of all the elements, where a shard holds only the few that decide the checks."""
 

@@ -16,6 +16,7 @@ import numpy as np
 from clipcheck.core.causes import Cause, CauseKind
 from clipcheck.core.evidence import Counting, NotCounting, Operation
 from clipcheck.core.param_layout import ParamLayout, Role
+from clipcheck.core.shards import root
 from clipcheck.core.verdict import CheckName
 from clipcheck.diagnosis import fitting
 from clipcheck.diagnosis.fields import located
@@ -193,7 +194,7 @@ def _predicts(call: JudgedCall, groups: Sequence[Fitted]) -> bool:
         for params, fit in groups
         for param in params
     ]
-    predicted = fitting.root(fitting.joined(shares, p), p)
+    predicted = root(fitting.joined(shares, p), p)
     tolerance = 2 * expected.bounds.norm + max(fit.tolerance for _, fit in groups)
     if np.allclose(predicted, expected.norm, rtol=expected.bounds.norm, atol=0):
         return False

@@ -46,11 +46,6 @@ def joined(powers: ArrayLike, p: float) -> np.ndarray:
     return np.max(powers, axis=0) if math.isinf(p) else np.sum(powers, axis=0)
 
 
-def root(powers: np.ndarray, p: float) -> np.ndarray:
-    """Return the norms that powers give."""
-    return powers if math.isinf(p) else powers ** (1 / p)
-
-
 def measure(call: JudgedCall, params: Sequence[ParamLayout]) -> CountFit | None:
     """Probe parameters that should be treated alike, and return the fit. The first on each stage takes part."""
     model, p = params[0], call.expected.p

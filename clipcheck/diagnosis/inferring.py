@@ -17,6 +17,7 @@ from clipcheck.core import reference
 from clipcheck.core.causes import Cause, CauseKind
 from clipcheck.core.evidence import Counting, Operation, WrongFormula
 from clipcheck.core.param_layout import ParamLayout, Role
+from clipcheck.core.shards import root
 from clipcheck.diagnosis import counting, fitting
 from clipcheck.diagnosis.fitting import CountFit
 
@@ -114,7 +115,7 @@ def infer_counting(
     is_known = np.isfinite(norms)
 
     def fits(powers: np.ndarray, within: float) -> np.ndarray:
-        ratios = fitting.root(powers, p)[..., is_known] / norms[is_known]
+        ratios = root(powers, p)[..., is_known] / norms[is_known]
         return np.abs(ratios / (ratios.mean(-1, keepdims=True) if is_scale_free else 1) - 1).max(-1) <= within
 
     def predict(hypothesis: _Hypothesis) -> np.ndarray:

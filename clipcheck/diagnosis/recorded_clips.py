@@ -8,6 +8,7 @@ import numpy as np
 
 from clipcheck.core.causes import Basis, Cause, CauseKind
 from clipcheck.core.evidence import OtherCoefficient, Quoted
+from clipcheck.core.recording_format import NORMS
 from clipcheck.core.verdict import CheckName, Verdict
 from clipcheck.diagnosis import diagnose_call
 from clipcheck.diagnosis.fields import based_on
@@ -15,7 +16,6 @@ from clipcheck.diagnosis.inferring import SeenCall, infer_counting, infer_formul
 from clipcheck.diagnosis.loss_scale import diagnose_loss_scale
 from clipcheck.judge.joining.clippings import EPSILON, Clipping
 from clipcheck.judge.joining.layouts import param_layouts
-from clipcheck.judge.joining.snapshots import NORMS
 from clipcheck.judge.pair_checks import check_parity
 from clipcheck.judge.pairs import StepPair
 from clipcheck.judge.step_checks import CheckedStep

@@ -10,11 +10,11 @@ from clipcheck.core import evidence as ev
 from clipcheck.core import reference
 from clipcheck.core.causes import Cause, CauseKind
 from clipcheck.core.scalings import ScaledPiece
-from clipcheck.core.shards import ClippedShard
+from clipcheck.core.shards import ClippedShard, root
 from clipcheck.core.verdict import CheckName
 from clipcheck.diagnosis import triggers
 from clipcheck.diagnosis.fields import furthest, ratio
-from clipcheck.diagnosis.fitting import joined, root
+from clipcheck.diagnosis.fitting import joined
 from clipcheck.diagnosis.formula import narrower_format
 from clipcheck.diagnosis.judged_call import Diagnose, JudgedCall
 from clipcheck.diagnosis.one_factor import OneFactor

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from clipcheck.core.recording_format import NORMS
 from clipcheck.judge.joining.clippings import EPSILON, Clipping, norm_of_powers
-from clipcheck.judge.joining.snapshots import NORMS
 from clipcheck.judge.step_checks import CheckedStep
 
 _LEAST_TOLERANCE = 2.5e-4

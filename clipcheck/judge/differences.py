@@ -1,7 +1,9 @@
 """How a tensor differs from the reference's, in figures that elements, inner products and sketches can all give."""
 
+import functools
 import math
 from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -92,7 +94,8 @@ def worst_replicas(pieces: Iterable[PieceDifference]) -> list[PieceDifference]:
     return list({(piece.param, piece.replica): piece for piece in ordered}.values())
 
 
-class Differences(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Differences:
     """How each of some whole tensors differs from the reference's."""
 
     is_bitwise: np.ndarray
@@ -134,18 +137,18 @@ class Differences(NamedTuple):
         ratio = np.where(is_bitwise | (norm == reference.norm), 1.0, norm / reference.norm) * sign
         return cls(is_bitwise, ratio, angle, distance, reference.norm)
 
-    @property
+    @functools.cached_property
     def error(self) -> np.ndarray:
         """The distance as a share of the reference's norm."""
         with np.errstate(all="ignore"):
             return np.where(self.distance == 0, 0.0, self.distance / self.reference_norm)
 
-    @property
+    @functools.cached_property
     def factor(self) -> np.ndarray:
         """The multiple of the reference's tensor that comes closest."""
         return self.norm_ratio * (1 - self.angle**2 / 2)
 
-    @property
+    @functools.cached_property
     def residual(self) -> np.ndarray:
         """The norm of what that multiple leaves, as a share of the reference's."""
         return np.abs(self.norm_ratio) * self.angle * np.sqrt(np.maximum(1 - self.angle**2 / 4, 0.0))

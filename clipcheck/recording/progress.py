@@ -48,9 +48,10 @@ class Progress:
             return False
         self._first_parked = self._first_parked or time.monotonic()
         waited, ranks = time.monotonic() - self._first_parked, self._ranks("jsonl")
-        if self._world_size() == 1 and len(ranks) < self._local_ranks():  # others may yet train alone, as this one did
+        world_size = self._world_size()
+        if world_size == 1 and len(ranks) < self._local_ranks():  # others may yet train alone, as this one did
             return waited > STRAGGLER_SECONDS
-        if ranks <= parked and len(list(self._folder.parent.glob("launch-*/rank-*.parked"))) >= self._world_size():
+        if ranks <= parked and len(list(self._folder.parent.glob("launch-*/rank-*.parked"))) >= world_size:
             return True
         return waited > (_QUIET_SECONDS if ranks <= parked | self._ranks("done") else STRAGGLER_SECONDS)
 

@@ -1,5 +1,7 @@
 """The one comparison with a reference, and the one precision policy."""
 
+from dataclasses import astuple
+
 import numpy as np
 import pytest
 import torch
@@ -41,7 +43,9 @@ def test_elements_inner_products_and_sketches_give_the_same_differences(seed):
     assert exact.distance == pytest.approx(np.linalg.norm(values - reference))
     assert exact.factor == pytest.approx(values @ reference / (reference @ reference))
     assert exact.residual * exact.reference_norm == pytest.approx(np.linalg.norm(values - exact.factor * reference))
-    assert np.array(of_pieces(values, reference, by_inner_products)[1:]) == pytest.approx(np.array(exact[1:]), rel=1e-5)
+    assert np.array(astuple(of_pieces(values, reference, by_inner_products))[1:]) == pytest.approx(
+        np.array(astuple(exact)[1:]), rel=1e-5
+    )
     sketched = Differences.of_summaries(recorded(values), recorded(reference), np.array([True]))
     assert sketched.norm_ratio == pytest.approx(exact.norm_ratio)
     assert sketched.angle == pytest.approx(exact.angle, rel=0.25)

@@ -14,9 +14,9 @@ from clipcheck.core.floats import FORMATS, round_to
 from clipcheck.core.observation import Observation, Reading
 from clipcheck.core.param_layout import ParamLayout
 from clipcheck.core.precision import long_sum_multiple
-from clipcheck.core.recording_format import ClipCall
+from clipcheck.core.recording_format import NORMS, ClipCall
 from clipcheck.core.scalings import ScaledPiece
-from clipcheck.judge.joining.snapshots import NORMS
+from clipcheck.core.shards import root
 from clipcheck.judge.joining.steps import RecordedStep, Rounding
 
 EPSILON = 1e-6
@@ -125,7 +125,7 @@ class Clipping:
     @property
     def param_norms(self) -> np.ndarray:
         """The norm of each parameter's gradient."""
-        return self.step.before.param_powers(self.p) ** (1 if math.isinf(self.p) else 1 / self.p)
+        return root(self.step.before.param_powers(self.p), self.p)
 
     @functools.cached_property
     def expected(self) -> Expected:
@@ -239,7 +239,7 @@ class Clipping:
                 ranks=(int(before.rank[row]),),
                 dtype=step.dtypes[number],
                 replica=int(before.slot[row]),
-                norm=float(powers[row] ** (1 if math.isinf(self.p) else 1 / self.p)),
+                norm=float(root(powers[row], self.p)),
                 factor=float(scaled.factor[row]),
                 angle=float(scaled.angle[row]),
             )

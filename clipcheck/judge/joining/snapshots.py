@@ -11,11 +11,10 @@ import numpy as np
 
 from clipcheck.core.floats import FORMATS
 from clipcheck.core.pieces import SIDE
-from clipcheck.core.recording_format import Block
+from clipcheck.core.recording_format import NORMS, Block
 from clipcheck.core.shards import power
 from clipcheck.judge.joining.model import JobModel
 
-NORMS = (2.0, 1.0, math.inf)
 SKETCH_ROUNDINGS = 64
 """A sketch is itself computed in fp32, or in fp64 for such tensors, and is off by up to this many roundings."""
 SKETCH_RTOL = SKETCH_ROUNDINGS * FORMATS["fp32"].roundoff

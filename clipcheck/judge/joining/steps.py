@@ -10,11 +10,11 @@ import numpy as np
 
 from clipcheck.core.floats import FORMATS, coarsest
 from clipcheck.core.precision import Precision, noise_floors
+from clipcheck.core.recording_format import NORMS
 from clipcheck.judge.joining.model import JobModel
 from clipcheck.judge.joining.replicas import Replicas, compare_replicas
 from clipcheck.judge.joining.snapshots import (
     ANGLE_ROUNDINGS,
-    NORMS,
     SKETCH_ROUNDINGS,
     SKETCH_RTOL,
     JobSnapshot,

@@ -18,16 +18,13 @@ from clipcheck.capture.clips import ClipRequest
 from clipcheck.capture.holders import Holder
 from clipcheck.capture.parameters import Parameters
 from clipcheck.capture.returned import as_number, read_local_norm
-from clipcheck.core.recording_format import ClipCall, LateClip, Line, LoggedNorm, Update
+from clipcheck.core.recording_format import NORMS, ClipCall, LateClip, Line, LoggedNorm, Update
 from clipcheck.recording.rank import snapshots
 from clipcheck.recording.rank.by_hand import NormWatcher, has_gradients
 from clipcheck.recording.rank.logged_norms import LoggedNorms
 from clipcheck.recording.rank.passes import PassWatcher
 from clipcheck.recording.rank.snapshots import L2, Snapshot
 from clipcheck.recording.rank.writing import RankWriter
-
-_USUAL_NORMS = (2.0, 1.0, math.inf)
-"""Where a clip does not say which norm it takes, all of these are recorded."""
 
 
 @dataclasses.dataclass
@@ -112,19 +109,19 @@ class StepRecorder:
             self._by_hand.take(lambda: self._find(()).with_gradients(), self._with_usual_norms)
 
     def _with_usual_norms(self, holders: Sequence[Holder]) -> Snapshot:
-        return snapshots.of_gradients(holders, self._loss_scale, _USUAL_NORMS, measured_norm=2.0)
+        return snapshots.of_gradients(holders, self._loss_scale, NORMS, measured_norm=2.0)
 
     def _settle_hand_written_clip(self) -> None:
         by_hand, self._by_hand = self._by_hand, None
         if by_hand is not None and self._found_by == "backward" and (before := by_hand.before_the_clip()) is not None:
-            self._before, self._found_by, self._norms = before, "norm", _USUAL_NORMS
+            self._before, self._found_by, self._norms = before, "norm", NORMS
 
     def before_clip_by_value(self) -> None:
         """Take the gradients, unless a clip already has. Like one that is written by hand, it shows no norm."""
         if self._found_by in ("", "backward"):
             self.stop_listening()
             self._before = self._with_usual_norms(self._find(()).with_gradients())
-            self._found_by, self._norms = "norm", _USUAL_NORMS
+            self._found_by, self._norms = "norm", NORMS
 
     def before_clip(self, function: str, request: ClipRequest) -> None:
         """Take the gradients that an outermost clip is given, unless an earlier call has clipped them."""
@@ -144,7 +141,7 @@ class StepRecorder:
             return
         if self._found_by != "clip":
             self._before, self._found_by = {}, "clip"
-            self._norms = _USUAL_NORMS if norm_type is None else tuple(dict.fromkeys((2.0, norm_type)))
+            self._norms = NORMS if norm_type is None else tuple(dict.fromkeys((2.0, norm_type)))
         self._calls = [call for call in self._calls if call.names.isdisjoint(names)]  # those only measured
         if max_norm != math.inf:
             self._clipped |= names
