@@ -8,7 +8,7 @@ from clipcheck.core.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from clipcheck.auditing import AuditResult, audit
-    from clipcheck.calling import RunResult, parity, run
+    from clipcheck.calling import RunResult, check, parity, run
 
 __all__ = [
     "AuditResult",
@@ -22,11 +22,13 @@ __all__ = [
     "RunResult",
     "Trainer",
     "audit",
+    "check",
     "parity",
     "run",
 ]
 
-_HOMES = {"AuditResult": "auditing", "audit": "auditing", "RunResult": "calling", "parity": "calling", "run": "calling"}
+_HOMES = {"AuditResult": "auditing", "audit": "auditing"}
+_HOMES |= dict.fromkeys(("RunResult", "check", "parity", "run"), "calling")
 """These are imported on first use, because a recorded job loads this package and may lack its dependencies."""
 
 if not TYPE_CHECKING:

@@ -1,4 +1,4 @@
-"""`clipcheck.run` and `clipcheck.parity`: the commands, for use inside a test suite.
+"""`clipcheck.check`, `clipcheck.run` and `clipcheck.parity`: the commands, for use inside a test suite.
 
 Each runs in a process of its own, so it shares no plugin, option or process group with the suite that calls it.
 """
@@ -69,6 +69,15 @@ def run(*impls: str | Callable[..., Any], args: Sequence[str] = (), **options: A
     return _call(["run", "-q", *args], options)
 
 
+def check(command: str | Sequence[str | os.PathLike], /, args: Sequence[str] = (), **options: Any) -> RunResult:
+    """Judge one job from a few of its steps, as `clipcheck check` does.
+
+    The command is a line for the shell, or a list of words. Keywords are options, as for `run`.
+    """
+    job = ["sh", "-c", command] if isinstance(command, str) else list(map(str, command))
+    return _call(["check", *args], options, ["--", *job])
+
+
 def parity(
     runs: Mapping[str, str | Sequence[str | os.PathLike]], /, args: Sequence[str] = (), **options: Any
 ) -> RunResult:
@@ -103,12 +112,12 @@ def _words(options: Mapping[str, Any]) -> Iterator[str]:
             yield f"--{name}={value}"
 
 
-def _call(words: Sequence[str], options: dict[str, Any]) -> RunResult:
+def _call(words: Sequence[str], options: dict[str, Any], last: Sequence[str] = ()) -> RunResult:
     folder = Path(options.pop("report_dir", None) or tempfile.mkdtemp(prefix="clipcheck-"))
     file = folder / writing.FILE_NAME
     earlier = _written_at(file)
     done = subprocess.run(
-        [sys.executable, "-m", "clipcheck", *words, *_words(options), f"--report-dir={folder}"],
+        [sys.executable, "-m", "clipcheck", *words, *_words(options), f"--report-dir={folder}", *last],
         env={name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,

@@ -11,7 +11,7 @@ from typing import NoReturn
 import pytest
 
 from clipcheck import diff, fuzzing, listing, repro
-from clipcheck.commands import compare, parity, record
+from clipcheck.commands import check, compare, parity, record
 from clipcheck.commands import options as job_options
 from clipcheck.core.errors import NO_ROOM, InputError, cannot_write
 from clipcheck.core.exit_codes import INTERRUPTED, NOT_JUDGED, USAGE_ERROR
@@ -22,7 +22,7 @@ from clipcheck.fixtures.plugin.paths import SUITES, Invocation
 from clipcheck.known.writing import known_file
 from clipcheck.reports import reading, terminal, views
 
-_WITH_A_VERDICT = ("run", "fuzz", "diff", "record", "compare", "parity")
+_WITH_A_VERDICT = ("run", "fuzz", "diff", "check", "record", "compare", "parity")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -90,6 +90,10 @@ def _parser() -> _Parser:
     parser = _Parser(prog="clipcheck", description="Checks distributed gradient-norm clipping against one device.")
     parser.add_argument("--version", action="version", version=f"clipcheck {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
+    command = commands.add_parser("check", help="judge your own job from a few steps of one run")
+    job_options.add_check_options(command.add_argument)
+    command.set_defaults(action=check.check)
+
     commands.add_parser("run", help="run the conformance suite")
 
     command = commands.add_parser("fuzz", help="search generated cases for failures, and shrink each")
@@ -100,7 +104,7 @@ def _parser() -> _Parser:
     job_options.add_parity_options(command.add_argument)
     command.set_defaults(action=parity.parity)
 
-    command = commands.add_parser("record", help="record the first steps of your own job, and judge its clip")
+    command = commands.add_parser("record", help="watch a real run of your own job, and judge it")
     job_options.add_record_options(command.add_argument)
     command.set_defaults(action=record.record)
 

@@ -8,6 +8,7 @@ import contextlib
 import copy
 import functools
 import importlib
+import itertools
 import sys
 import threading
 import warnings
@@ -38,6 +39,11 @@ GROUP_MAKERS = frozenset({"new_group", "split_group", "_new_process_group_helper
 def local(tensor: Tensor) -> Tensor:
     """Return this rank's elements. Unlike `to_local`, this does not touch autograd."""
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def awaited(tensor: Tensor) -> Tensor:
+    """Return the plain tensor that a functional collective has made, and any other tensor as it is."""
+    return tensor.trigger_wait() if isinstance(tensor, _functional_collectives.AsyncCollectiveTensor) else tensor
 
 
 def dtensor_state(tensor: DTensor) -> Any:
@@ -81,6 +87,11 @@ def forget_redistribution_plans() -> None:
 def process_groups() -> list[dist.ProcessGroup]:
     """Return every process group that this rank has made and not destroyed."""
     return list(distributed_c10d._world.pg_names)
+
+
+def default_store() -> Any:
+    """Return the key-value store that all the ranks share."""
+    return distributed_c10d._get_default_store()
 
 
 def named_groups() -> list[tuple[dist.ProcessGroup, str, list[int]]]:
@@ -146,6 +157,17 @@ def watch_collectives(note: Callable[[dist.ProcessGroup, Sequence[Any]], None]) 
         note(dist.ProcessGroup.unbox(args[names.index("process_group")]), args)
 
     return _watch("c10d", COMMUNICATING_OPERATORS, with_group)
+
+
+def watch_exchanges(note: Callable[[int], None]) -> contextlib.AbstractContextManager:
+    """Return a context in which `note` sees how many elements this rank gives to each collective but a broadcast."""
+
+    def count(operator: Operator, args: Sequence[Any]) -> None:
+        sizes = [sum(leaf.numel() for leaf in tree_leaves(given) if isinstance(leaf, Tensor)) for given in args]
+        note(min(filter(None, sizes), default=0) if "gather" in operator._schema.name else max(sizes))
+
+    names = [name for name in COMMUNICATING_OPERATORS if not name.startswith(("broadcast", "barrier", "recv"))]
+    return _watch("c10d", names, count)
 
 
 def backend_for(group: dist.ProcessGroup, device: torch.device) -> Any:
@@ -431,6 +453,25 @@ def fully_shard_policy(module: Any) -> Any:
     return module._get_fsdp_state()._mp_policy
 
 
+def fully_shard_parameters(module: Any) -> list[tuple[Tensor, Tensor]]:
+    """Return the unsharded and the sharded form of each parameter that such a module has gathered so far."""
+    state = module._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    managed = [parameter for group in groups if group is not None for parameter in group.fsdp_params]
+    return [(one._unsharded_param, one.sharded_param) for one in managed if hasattr(one, "_unsharded_param")]
+
+
+def is_flat_parameter(tensor: Tensor) -> bool:
+    """Return whether this is the tensor into which FSDP1 has flattened some parameters."""
+    return hasattr(tensor, "_shard_param_infos")
+
+
+def unsharded_offsets(flat: Any) -> list[int]:
+    """Return where each parameter starts in the whole of a flat one."""
+    starts = itertools.accumulate(flat._numels_with_padding, initial=0)
+    return [start for start, is_padding in zip(starts, flat._is_padding_mask, strict=False) if not is_padding]
+
+
 def is_flattened(parameter: Tensor) -> bool:
     """Return whether FSDP1 manages this parameter."""
     return getattr(parameter, "_fsdp_flattened", False)
@@ -516,6 +557,20 @@ def watch_reductions(note: Callable[[Sequence[Any]], None]) -> contextlib.Abstra
     return _watch("aten", names, lambda _, args: note(args))
 
 
+def watch_scalars(note: Callable[[Sequence[Any], bool], None]) -> contextlib.AbstractContextManager:
+    """Return a context in which `note` sees the arguments of each division and of each `item`, and which it is."""
+    names = ("reciprocal", "div.Tensor", "_local_scalar_dense")
+    return _watch("aten", names, lambda operator, args: note(args, operator is aten_operator(names[-1])))
+
+
+def watch_updates(note: Callable[[Sequence[Any]], None]) -> contextlib.AbstractContextManager:
+    """Return a context in which `note` sees the arguments of each operator with which a hand-written update begins."""
+    names = ["copy_", "addcdiv_", "addcmul_", "_foreach_mul_.Scalar", "_foreach_add_.List", "_foreach_sub_.List"]
+    names += [f"{name}.Tensor" for name in ("add", "add_", "sub", "sub_", "mul_")]
+    names += [f"_foreach_addcdiv_.{overload}" for overload in ("Scalar", "ScalarList")]
+    return _watch("aten", names, lambda _, args: note(args))
+
+
 def without_autocast() -> contextlib.AbstractContextManager:
     """Return a context in which no device's autocast applies."""
     return torch._C._DisableAutocast()
@@ -524,6 +579,39 @@ def without_autocast() -> contextlib.AbstractContextManager:
 def forward_results(node: Any) -> list[Any]:
     """Return the `shape`, `dtype` and `device` of each result of the operation that an autograd node stands for."""
     return node._input_metadata
+
+
+def custom_function_of(node: Any) -> type | None:
+    """Return the `torch.autograd.Function` that made a node, if one did."""
+    return getattr(node, "_forward_cls", None)
+
+
+def softmax_dim(node: Any) -> int:
+    """Return the dim of a softmax's node. torch shows a negative one as an unsigned number."""
+    return (node._saved_dim + 2**63) % 2**64 - 2**63
+
+
+def loss_reduction(node: Any) -> int:
+    """Return the reduction of a loss function's node: 0 for none, 1 for the mean, and 2 for the sum."""
+    return node._saved_reduction
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    """Return whether `register_hook` has been called on a tensor."""
+    return bool(tensor._backward_hooks)
+
+
+def version(tensor: Tensor) -> int:
+    """Return a number that grows with each write to a tensor, unless that goes through `data`."""
+    return tensor._version
+
+
+def loader_position(iterator: Any) -> tuple[int, int | None]:
+    """Return how many batches a DataLoader's iterator has given, and how many it has in all, if that is known."""
+    try:
+        return iterator._num_yielded, len(iterator._index_sampler)
+    except (TypeError, AttributeError, NotImplementedError):
+        return 0, None
 
 
 def uses_tf32(is_convolution: bool) -> bool:

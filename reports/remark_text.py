@@ -11,12 +11,13 @@ from clipcheck.reports.cause_text.phrases import some, steps_in_words
 
 _COPY_AGAIN = "Copy the recording again, whole, or record the job again."
 _HOW_TO_BE_SEEN = (
-    "The job must call `step` on a torch.optim.Optimizer, in a Python process that inherits PYTHONPATH and "
+    "The job must train a torch.nn.Module or call an optimizer's `step`, in a Python process that inherits PYTHONPATH and "
     "CLIPCHECK_RECORDING, and has no -I, -E or -S. With ssh, a container or a cluster's queue, run `clipcheck record` "
     "on the far side."
 )
 _ENDED = "The job {ending}. {steps_so_far} recorded on every rank."
-_MAKE_IT_ACT = "`clipcheck parity` makes it act, unless given --no-align. Or record more steps, or lower max_norm."
+_MAKE_IT_ACT = "`clipcheck check` makes it act, unless given --no-align. Or record more steps, or lower max_norm."
+_COMPARE = "Compare the job with one device, by `clipcheck parity`."
 _SAME_MODEL = (
     "Train the same model. If only the names differ, seed both runs alike, since equal weights are matched, "
     "or map the names with [[rename]] in a file for --declare."
@@ -84,6 +85,30 @@ _REASONS = {
         "Its processes each train as one device would, so nothing shows whether gradients are summed over them.",
         "Check that it joins them in a process group, wraps the model, and gives each its own data.",
     ),
+    Why.NOT_CONTRIBUTIONS: (
+        "The gradients of {names} hold something besides what the backward passes gave them, so it does not show "
+        "whether each microbatch counts once. The job may add to them, mask them or compress them.",
+        _COMPARE,
+    ),
+    Why.UNEQUAL_WEIGHTS: (
+        "Its microbatches and ranks count from 1 to {numbers[0]:.3g} times in the gradients. That is right if they are "
+        "weighed by their tokens, but its loss could not be read.",
+        _COMPARE,
+    ),
+    Why.OTHER_FACTOR: (
+        "A microbatch counts {numbers[0]:.3g} times as much in the gradients of {names} as in the others. That may be "
+        "meant, or be made up for inside the graph.",
+        _COMPARE,
+    ),
+    Why.ALWAYS_DISCARDS: (
+        "In {steps} it throws its first backward passes away, as a warm-up does, and no step shows that it keeps them.",
+        "Take more --steps.",
+    ),
+    Why.REDUCTION_UNSEEN: (
+        "Its ranks give the optimizer different gradients for {names}, and end with equal weights. But the gradients "
+        "were not seen to be exchanged, so those may be one rank's weights.",
+        _COMPARE,
+    ),
     Why.NAMED_CLIP_NOT_CALLED: (
         "{quoted}, which --clip names, was never called.",
         "Name the function that the job does call, or give --clip none if it has no clip.",
@@ -96,7 +121,7 @@ _REASONS = {
         "No clip changed the gradients, so it may have none, or one that did not act.",
         f"If it has none, give --clip none. If it has one, {_MAKE_IT_ACT}",
     ),
-    Why.CLIP_IDLE_IN_PROBE: ("{because} A larger loss did not show more.", "Lower max_norm, or give --clip none."),
+    Why.CLIP_IDLE_IN_PROBE: ("{because} Larger gradients did not show more.", "Lower max_norm, or give --clip none."),
     Why.CLIP_LATE: (
         "It calls its clip only after the optimizer's step, where it can change nothing.",
         "Clip before the step. To only measure the norm, use a max_norm of inf.",
@@ -268,7 +293,7 @@ _REASONS = {
     ),
     Why.IN_FURTHER_RUN: ("In its {path}: {because}", ""),
     Why.IN_FOLLOWING_RUN: ("As {job} followed it: {because}", ""),
-    Why.IN_PROBE: ("With a larger loss: {because}", ""),
+    Why.IN_PROBE: ("In the probe: {because}", ""),
     Why.IN_DOUBT: ("Its gradients differ from the reference's, but that need not be its fault. {because}", ""),
     Why.STARTS_APART: ("its copies differ, and one device cannot have two values for a weight", ""),
     Why.REPLICAS_PARTED: ("copies of the weights differ by then", ""),
@@ -287,6 +312,55 @@ _NOTES = {
     Noted.COMPARED: ("Judged by itself in {steps}, and against {job} in {other_steps}."),
     Noted.ENDED_LATER: ("After the recorded steps, the job {ending}."),
     Noted.SIMULATED: ("It ran on simulated GPUs. No GPU was used."),
+    Noted.CHECKED_REPLICAS: "Checked: the copies of each gradient agree.",
+    Noted.CHECKED_WEIGHTS: "Checked: the copies of each weight are still equal after {steps}.",
+    Noted.CHECKED_COUNTING: (
+        "Checked: each backward pass counts once in every gradient ({numbers[0]:.0f} a step, on {quoted})."
+    ),
+    Noted.CHECKED_TOKENS: "Checked: every token or sample counts the same.",
+    Noted.CHECKED_CLIP: "Checked: the clip scales the gradients to a norm of {quoted}, on every rank.",
+    Noted.CHECKED_CLIP_BY_HAND: (
+        "Checked: its own clip scales the gradients alike on every rank, to a norm that was measured as {quoted}."
+    ),
+    Noted.CHECKED_UPDATE: "Checked: the weights move as those of {job} do.",
+    Noted.TOTAL_OF_TOKENS: "The gradient is {quoted}the mean over tokens or samples.",
+    Noted.TOTAL_OF_LOSSES: "The gradient is {quoted}the mean of the microbatches' losses.",
+    Noted.NEEDS_PARITY: (
+        "Not checked: the arithmetic inside the graph, which is split over the ranks. That needs a reference: "
+        "clipcheck parity --run one='THE SAME JOB ON ONE DEVICE' --run job={quoted}"
+    ),
+    Noted.NO_CONTRIBUTIONS: "Not checked: whether each microbatch counts once. The recording has no backward pass.",
+    Noted.DISCARDED: (
+        "In {steps} it throws away what its first backward passes gave, which is taken for a warm-up or a skipped batch."
+    ),
+    Noted.GRADIENTS_THROWN_AWAY: "It throws the gradients of {names} away before the update, which is taken as meant.",
+    Noted.WEIGHED_BY_TOKENS: "It weighs its ranks or microbatches by their tokens, after the backward pass.",
+    Noted.SCALED_APART: "It scales the gradients of {names} by {numbers[0]:.3g}, which is taken as meant.",
+    Noted.LOSS_UNREAD: (
+        "Not checked: whether every token counts the same. Its loss is compiled, fused, written by hand, or weighs "
+        "each token by itself."
+    ),
+    Noted.LOSS_WEIGHS_TOKENS: (
+        "Its losses give their tokens from {numbers[0]:.3g} to {numbers[1]:.3g} times the mean weight, which is taken "
+        "as meant."
+    ),
+    Noted.FURTHER_LOSS_TERMS: (
+        "Not checked: whether the further terms of its loss are divided by the number of microbatches. That shows "
+        "against a run with another number."
+    ),
+    Noted.MEAN_OF_MEANS_DECLARED: "Its loss is a mean of means over unequal microbatches, as --policy declares.",
+    Noted.SHORT_WINDOW_DECLARED: "It divides a short window by the full count, as --policy declares.",
+    Noted.SHORT_WINDOW_AHEAD: (
+        "Not checked: {steps}, which ends the epoch with fewer microbatches. `clipcheck record` judges it in a real run."
+    ),
+    Noted.ACCUMULATES_ALIKE: (
+        "Not compared: accumulation. It and {job} accumulate alike, so they would share a fault in that, such as a term "
+        "of the loss that is not divided. Give one of them a single microbatch."
+    ),
+    Noted.REDUCES_INSIDE: "Its optimizer sums the ranks' gradients inside `step`, so that is judged by the weights.",
+    Noted.OTHER_RATE: "Its learning rate is {numbers[0]:.6g}, and that of {job} is {numbers[1]:.6g}.",
+    Noted.OTHER_OPTIMIZER: "Not compared: the update. Its optimizer differs from that of {job} in {names}.",
+    Noted.SKIPPED: "Its GradScaler skipped {steps} for an overflow.",
     Noted.BOUND_DERIVED: ("The bound is {numbers[0]:.2g}, derived from {quoted}."),
     Noted.BOUND_WITH_KINKS: ("The bound is {numbers[0]:.2g}, derived from {quoted} and from kinks such as ReLU's."),
     Noted.BOUND_BY_NUDGE: (
@@ -296,7 +370,7 @@ _NOTES = {
     Noted.NUDGE_MEASURED: ("One rounding of the weights was measured to move a gradient by {numbers[0]:.2g}."),
     Noted.CLIPS_LATE: ("It clips after the optimizer's step."),
     Noted.CLIPS_EARLY_TOO: ("It also clips before the last backward pass of a step. Only the last clip is judged."),
-    Noted.HAS_NO_CLIP: ("It has no clip: a norm of {numbers[0]:.2g} reached the optimizer unchanged."),
+    Noted.HAS_NO_CLIP: ("It has no clip: in a probe, a norm of {numbers[0]:.2g} reached the optimizer unchanged."),
     Noted.CLIP_PASSED: "The clip itself passed.",
     Noted.NO_NORM_CLIP: (
         "Its clip is not judged by itself: it does not give one factor to each set of gradients, once."
@@ -306,7 +380,7 @@ _NOTES = {
     ),
     Noted.NO_NORM_RETURNED: ("Its clip returns no norm, so only the factors that it applies are judged."),
     Noted.NO_GRADIENT_GIVEN: ("Its clip is given no gradient, as happens with a generator that is already used up."),
-    Noted.PROBED: ("Its clip did not act in those steps, so it was made to in a further run, with a larger loss."),
+    Noted.PROBED: "Its clip was made to act in a probe: a further step with larger gradients, which is thrown away.",
     Noted.UNCLIPPED: ("It leaves {names} out of its clip, which is taken as meant."),
     Noted.NORM_ESTIMATED: (
         "The Partial terms of {names} are too large to keep, so the norm is judged only within {numbers[0]:.2g}."

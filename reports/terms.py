@@ -32,6 +32,9 @@ CHECKS: dict[str, str] = {
     CheckName.SYNCED: "before the clip, each gradient is that of one device or of the reference job",
     CheckName.TRAJECTORY: "norms, losses and weights follow one device's, step by step",
     CheckName.PARITY: "this layout gives what one rank, or the reference job, gives",
+    CheckName.COUNTED_ONCE: "each microbatch of each rank counts once in the gradient that reaches the clip",
+    CheckName.TOKEN_WEIGHTS: "every token or sample of a step counts the same",
+    CheckName.UPDATE: "copies of a weight stay equal, and the weights move as the reference job's do",
 }
 IN_PROSE = {
     "bitwise": GRADES["bitwise"],
@@ -48,6 +51,8 @@ IN_PROSE = {
             CheckName.SYNCED,
             CheckName.TRAJECTORY,
             CheckName.PARITY,
+            CheckName.COUNTED_ONCE,
+            CheckName.TOKEN_WEIGHTS,
         )
     },
 }

@@ -148,6 +148,8 @@ class Instructions:
     """What the ranks of one run do, beside keeping their writes away from the user's files."""
 
     turns_dropout_off: bool = False
+    probes: bool = False
+    """Whether a further step follows, whose gradients are scaled so that any clip must act."""
     store: str = ""
     """The folder in which to keep weights and batches. Without one, nothing is kept."""
     keeps_later_weights: bool = False

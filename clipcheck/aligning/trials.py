@@ -83,12 +83,13 @@ class Trials:
     ) -> TrialRun:
         """Record a command. Without instructions it runs exactly as typed, and may write what it likes."""
         folder = self.new_folder()
+        settings = dataclasses.replace(settings, trial="", probes=False)
         if instructions is not None:
             try:
                 (folder / INSTRUCTIONS_FILE).write_bytes(pickle.dumps(instructions))
             except OSError as error:
                 raise cannot_write(folder, error) from error
-        settings = dataclasses.replace(settings, trial="" if instructions is None else str(folder))
+            settings = dataclasses.replace(settings, trial=str(folder), probes=instructions.probes)
         launched = launch(recording, command, settings, self._timeout, self._is_in_front, keep_open=[self._lifeline])
         recorded = read_recording(recording, name)
         paths = [folder / f"{rank.path.stem.split('-', 2)[2]}{LOG_SUFFIX}" for rank in recorded.ranks]

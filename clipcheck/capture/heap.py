@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
-_BY_NAME = {"_PipelineStageBase", "DistributedOptimizer"}
+_BY_NAME = {"_PipelineStageBase", "DistributedOptimizer", "_BaseDataLoaderIter"}
 """Instances of these classes are wanted too. Importing the classes would load what the job does not use."""
 
 

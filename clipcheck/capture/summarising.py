@@ -165,8 +165,7 @@ class Summariser:
         for tile, down, across in self._tiles(piece, values, scale) if piece.size else ():
             for p in of_tiles:
                 of_tiles[p].append(power_by_rows(tile, p))
-            wide = tile if self._has_exact_products else tile.double()
-            sketch += down.projection.to(wide.dtype).T @ (wide @ across.projection.to(wide.dtype))
+            sketch += self._sketch(tile, down, across)
             if with_checksum:
                 checksums += self._checksums(tile, down, across)
         powers = {p: total_power(of_tiles[p], p) for p in norms}
@@ -175,6 +174,18 @@ class Summariser:
             kept = values.to("cpu", torch.float64).numpy().ravel() * scale
         bits = _total(checksums) if with_checksum else None
         return Summary(piece, powers, sketch.cpu().numpy().ravel(), bits, values=kept)
+
+    def power_and_sketch(self, piece: Piece, values: Tensor, scale: float) -> Tensor:
+        """Return the sum of the squares and then the sketch, on the device. Unlike `summarise`, this waits for nothing."""
+        sums = torch.zeros(1 + SIDE * SIDE, dtype=torch.float64, device=self._device)
+        for tile, down, across in self._tiles(piece, values, scale) if piece.size else ():
+            sums[0] += power_by_rows(tile, 2.0)
+            sums[1:] += self._sketch(tile, down, across).view(-1)
+        return sums
+
+    def _sketch(self, tile: Tensor, down: _Weights, across: _Weights) -> Tensor:
+        wide = tile if self._has_exact_products else tile.double()
+        return down.projection.to(wide.dtype).T @ (wide @ across.projection.to(wide.dtype))
 
     def _checksums(self, tile: Tensor, down: _Weights, across: _Weights) -> Iterator[Tensor]:
         """Yield terms of the checksum. The bits are read as signed words of 32, of which fp64 has two."""

@@ -28,6 +28,12 @@ def dtype_name(tensor: Tensor) -> str:
     return NAMES.get(name, name)
 
 
+def has_values(tensor: Tensor, sparse_too: bool = False) -> bool:
+    """Return whether a local tensor can be read. DTensor and the compiler try operators on fake tensors first."""
+    is_readable = tensor.layout == torch.strided or (sparse_too and tensor.is_sparse)
+    return type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_meta and is_readable
+
+
 def to_numpy(tensor: Tensor) -> np.ndarray:
     """Return a flat float64 copy."""
     return tensor.detach().to("cpu", torch.float64, copy=True).numpy().reshape(-1)

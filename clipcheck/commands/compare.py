@@ -10,7 +10,6 @@ from pathlib import Path
 from clipcheck import known
 from clipcheck.commands import reporting
 from clipcheck.core.errors import InputError
-from clipcheck.core.recording_format import NO_CLIP
 from clipcheck.recording.reading import read_recording
 from clipcheck.recording.together import judge
 from clipcheck.reports import writing
@@ -22,9 +21,12 @@ def compare(options: argparse.Namespace) -> int:
     paths = [options.reference, *options.others]
     writing.check_replaceable(options.report_dir)
     recordings = [read_recording(path, name) for path, name in zip(paths, _names(paths), strict=True)]
-    for recording in recordings if options.clip else ():
-        first = recording.launches[0]
-        recording.launches[0] = dataclasses.replace(first, settings=dataclasses.replace(first.settings, clip=NO_CLIP))
+    for recording in recordings:
+        declared = recording.settings
+        settings = dataclasses.replace(
+            declared, clip=options.clip or declared.clip, policies=(*declared.policies, *options.policy)
+        )
+        recording.launches[0] = dataclasses.replace(recording.launches[0], settings=settings)
     return reporting.report(judge(recordings), options.report_dir, entries, options.words, options.bitwise)
 
 

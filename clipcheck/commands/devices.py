@@ -3,11 +3,12 @@
 import dataclasses
 import os
 import re
-import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from clipcheck.aligning.trials import TrialRun
+from clipcheck.aligning.records import Instructions
+from clipcheck.aligning.trials import TrialRun, Trials
+from clipcheck.commands.trying import say
 from clipcheck.core.errors import InputError
 from clipcheck.core.recording_format import COUNTED_GPUS_FILE, CPU_UNLESS_NEEDED, LOOKED_FOR_GPUS_FILE, Settings
 from clipcheck.core.recordings import Recording
@@ -55,9 +56,14 @@ def needs_gpus(run: TrialRun) -> bool:
     return has_looked and (run.recording.stray_processes > 0 or repeats_one_device(run.recording))
 
 
-def may_want_more_ranks(run: TrialRun) -> bool:
-    """Return whether a job that ran in one process on the CPU had counted the GPUs, perhaps to start a rank on each."""
-    return run.recording.world_size == 1 and _has_mark(run.recording, COUNTED_GPUS_FILE)
+def has_more_ranks_on_gpus(trials: Trials, run: TrialRun) -> bool:
+    """Return whether a job that ran in one process on the CPU starts a rank on each GPU, if it sees some."""
+    if run.recording.world_size != 1 or not _has_mark(run.recording, COUNTED_GPUS_FILE):
+        return False
+    name = run.recording.name
+    say(f"{name} counted the GPUs, and ran in one process. Trying whether simulated GPUs give it more ranks.")
+    settings = dataclasses.replace(run.settings, steps=1, device="sim")
+    return trials.run(trials.new_folder(), name, run.command, settings, Instructions()).recording.world_size > 1
 
 
 def with_enough_gpus(start: Callable[[Settings], TrialRun], settings: Settings) -> TrialRun:
@@ -65,6 +71,6 @@ def with_enough_gpus(start: Callable[[Settings], TrialRun], settings: Settings) 
     run = start(settings)
     is_counted_by_us = settings.device == "sim" and not os.environ.get("CUDA_VISIBLE_DEVICES")
     if is_counted_by_us and _gave_up(run) and _NEEDS_MORE_GPUS.search(run.launched.tail):
-        print(f"It made no step, and may want more GPUs. Trying {_MOST_GPUS}.", file=sys.stderr, flush=True)
+        say(f"It made no step, and may want more GPUs. Trying {_MOST_GPUS}.")
         return start(dataclasses.replace(settings, gpus=_MOST_GPUS))
     return run

@@ -1,4 +1,4 @@
-"""Defines the options of `record`, `compare` and `parity`, and checks them."""
+"""Defines the options of `check`, `record`, `compare` and `parity`, and checks them."""
 
 import argparse
 import ast
@@ -10,7 +10,7 @@ from typing import Any
 from clipcheck.core.command_line import seconds, whole_number
 from clipcheck.core.declarations import Declarations
 from clipcheck.core.errors import InputError, suggest
-from clipcheck.core.recording_format import FIRST_STEPS, NO_CLIP
+from clipcheck.core.recording_format import FIRST_STEPS, NO_CLIP, POLICIES
 from clipcheck.recording.declarations import read_declarations
 
 _COUNT = whole_number(1)
@@ -64,6 +64,17 @@ def _add_for_jobs(add: Callable[..., Any]) -> None:
     )
     add("--device", choices=("sim", "cpu", "cuda"), help="sim gives the job simulated GPUs, and cpu hides real ones")
     add("--timeout", type=seconds, metavar="S", help="end a job that runs longer than this")
+    _add_policy(add)
+
+
+def _add_policy(add: Callable[..., Any]) -> None:
+    add(
+        "--policy",
+        action="append",
+        default=[],
+        choices=POLICIES,
+        help="a weighting of tokens that is meant. Repeatable.",
+    )
 
 
 def _add_known(add: Callable[..., Any]) -> None:
@@ -73,18 +84,34 @@ def _add_known(add: Callable[..., Any]) -> None:
 def _add_for_comparisons(add: Callable[..., Any]) -> None:
     _add_known(add)
     add("--bitwise", action="store_true", help="fail whatever differs from the reference in any bit")
+    _add_report_dir(add)
+
+
+def _add_report_dir(add: Callable[..., Any]) -> None:
     add("--report-dir", type=Path, default=Path("clipcheck-report"), metavar="DIR", help="default: clipcheck-report")
 
 
 def add_record_options(add: Callable[..., Any]) -> None:
     """Add the options of `record`, with argparse's function for adding one."""
     add("--out", type=Path, required=True, metavar="DIR", help="the folder of the recording and of its report")
-    add("--steps", type=_COUNT, metavar="N", help=f"stop the job after N steps. Otherwise {FIRST_STEPS} are recorded.")
-    add("--every", type=_COUNT, metavar="N", help="after the first steps, record every N-th")
+    add("--steps", type=_COUNT, metavar="N", help="stop the job after N steps. Otherwise it runs to its end.")
+    add("--every", type=_COUNT, metavar="N", help="record every N-th step, beside steps 1 to 4, 8, 16 and so on")
+    add("--keep-weights", action="store_true", help="keep the initial weights whole, for another run's --start-from")
+    _add_for_one_job(add)
+
+
+def add_check_options(add: Callable[..., Any]) -> None:
+    """Add the options of `check`."""
+    add("--steps", type=_COUNT, metavar="N", help=f"judge N steps before the probe (default: {FIRST_STEPS})")
+    add("--align", action=argparse.BooleanOptionalAction, default=True, help="--no-align leaves out the probe")
+    _add_report_dir(add)
+    _add_for_one_job(add)
+
+
+def _add_for_one_job(add: Callable[..., Any]) -> None:
     _add_for_jobs(add)
     add("--declare", action="append", default=[], type=Path, metavar="FILE", help="plain shards and names, in TOML")
     add("--start-from", type=Path, metavar="DIR", help="load the initial weights of this recording")
-    add("--keep-weights", action="store_true", help="keep the initial weights whole, for another run's --start-from")
     _add_known(add)
     add("job", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="the command that starts the job")
 
@@ -94,6 +121,7 @@ def add_compare_options(add: Callable[..., Any]) -> None:
     add("reference", type=Path, metavar="REFERENCE_DIR", help="a recording. By itself, it is judged alone.")
     add("others", nargs="*", type=Path, metavar="DIR", help="the recordings to compare with it")
     add("--clip", choices=[NO_CLIP], help="say that the jobs have no clip")
+    _add_policy(add)
     _add_for_comparisons(add)
 
 
@@ -108,7 +136,7 @@ def add_parity_options(add: Callable[..., Any]) -> None:
         "--align",
         action=argparse.BooleanOptionalAction,
         default=True,
-        help="turn dropout off, and give the reference each job's weights and batches. --no-align runs jobs as typed.",
+        help="turn dropout off, probe, and give the reference each job's weights and batches. --no-align does none.",
     )
     add(
         "--measure",
@@ -116,6 +144,14 @@ def add_parity_options(add: Callable[..., Any]) -> None:
         help="run the reference again from weights moved by one rounding. Default: if rounding may explain a failure.",
     )
     _add_for_comparisons(add)
+
+
+def command_of(words: list[str], usage: str) -> list[str]:
+    """Return the command that follows the options. `usage` is how a right call begins."""
+    command = words[1:] if words[:1] == ["--"] else words
+    if not command:
+        raise InputError(f"give the job's command after `--`, as in `{usage} -- python train.py`.")
+    return command
 
 
 def commands_of(runs: list[str]) -> dict[str, str]:
@@ -132,7 +168,7 @@ def commands_of(runs: list[str]) -> dict[str, str]:
             raise InputError(f"--run {name} is given twice. Give each job a name of its own.")
         commands[name] = command
     if len(commands) < 2:
-        raise InputError("give --run at least twice, the reference first. To judge one job, use `clipcheck record`.")
+        raise InputError("give --run at least twice, the reference first. To judge one job, use `clipcheck check`.")
     return commands
 
 

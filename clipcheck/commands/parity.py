@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import dataclasses
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -16,20 +15,17 @@ from clipcheck.aligning.trials import TrialRun, Trials
 from clipcheck.commands import devices, reporting
 from clipcheck.commands.options import commands_of, declarations_of
 from clipcheck.commands.record import starting_from
+from clipcheck.commands.trying import RECORDINGS, is_unfinished, more_steps, say
 from clipcheck.core.causes import CauseKind
 from clipcheck.core.recording_format import CPU_UNLESS_NEEDED, FIRST_STEPS, Settings
 from clipcheck.core.secrets import masked
 from clipcheck.recording import folders
-from clipcheck.recording.coverage import idle_clip, not_judged_reasons
+from clipcheck.recording.coverage import not_judged_reasons
 from clipcheck.recording.judged_job import JudgedJob
 from clipcheck.recording.launching import Launched
 from clipcheck.recording.reading import read_recording
 from clipcheck.recording.together import judge
 from clipcheck.reports import writing
-
-RECORDINGS = "recordings"
-"""The recordings are kept in this folder of the report's."""
-_MORE_STEPS = 12
 
 
 class _NeedsGpus(Exception):
@@ -47,13 +43,12 @@ def parity(options: argparse.Namespace) -> int:
             runs = _Runs(options, trials, device, steps)
             jobs = runs.make()
         except _NeedsGpus as job:
-            _say(f"{job} needs GPUs, and this machine has none. Every job gets simulated GPUs.")
+            say(f"{job} needs GPUs, and this machine has none. Every job gets simulated GPUs.")
             device = "sim"
             runs = _Runs(options, trials, device, steps)
             jobs = runs.make()
-        if options.steps is None and _may_show_more_later(jobs):
-            _say(f"Some gradients were zero in every step. Trying {_MORE_STEPS} steps.")
-            runs = _Runs(options, trials, device, _MORE_STEPS)
+        if options.steps is None and (more := more_steps(jobs)):
+            runs = _Runs(options, trials, device, more)
             jobs = runs.make()
     code = reporting.report(jobs, options.report_dir, entries, options.words, options.bitwise)
     for name, launched in runs.failed_followers.items():
@@ -61,19 +56,9 @@ def parity(options: argparse.Namespace) -> int:
     unfinished = {}
     for judged, (name, launched) in zip(jobs, runs.launched.items(), strict=True):
         _show_suggested_declarations(judged)
-        if not launched.ending.is_orderly or (not_judged_reasons(judged) and len(judged.recording.steps) < steps):
+        if is_unfinished(judged, launched):
             unfinished[name] = launched
     return reporting.with_endings(code, unfinished)
-
-
-def _may_show_more_later(jobs: list[JudgedJob]) -> bool:
-    """Layers that start from zeros pass no gradient back at first."""
-    has_steps_left = all(ending and ending.how == "stopped" for job in jobs for ending in job.recording.endings)
-    return has_steps_left and any(job.always_zero for job in jobs[1:]) and not any(job.verdict.failed() for job in jobs)
-
-
-def _say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
 
 
 def _show_suggested_declarations(job: JudgedJob) -> None:
@@ -89,7 +74,9 @@ class _Runs:
         self._options, self._trials, self._steps = options, trials, steps
         self._commands = commands_of(options.run)
         self._declared = declarations_of(options.declare, list(self._commands))
-        self._settings = Settings(steps, clip=options.clip, device=device, gpus=devices.USUAL_GPUS)
+        self._settings = Settings(
+            steps, clip=options.clip, device=device, gpus=devices.USUAL_GPUS, policies=tuple(options.policy)
+        )
         self._unaligned = Instructions() if device == "sim" or options.start_from else None
         """Without aligning, a job is a trial only if its weights are not what they would be without clipcheck."""
         self.folders = {name: options.report_dir / RECORDINGS / name for name in self._commands}
@@ -108,7 +95,7 @@ class _Runs:
             self._settings = starting_from(self._settings, Path(source), replaced)
         with self._trials.store() as store:
             settings = dataclasses.replace(self._settings_of(first), keep_weights=starts_from_first, gpus=1)
-            keeping = Instructions(turns_dropout_off=True, store=str(store), room_for_steps=self._steps)
+            keeping = Instructions(turns_dropout_off=True, probes=True, store=str(store), room_for_steps=self._steps)
             reference = self._record(first, settings, keeping)
             if starts_from_first and reference.recording.steps:
                 self._settings = starting_from(self._settings, folder, [])
@@ -130,7 +117,7 @@ class _Runs:
         instructions = aligned if self._options.align else self._unaligned
 
         def start(settings: Settings) -> TrialRun:
-            _say(f"recording {name}: {masked(self._commands[name])}")
+            say(f"recording {name}: {masked(self._commands[name])}")
             return self._trials.run(
                 self.folders[name], name, ["sh", "-c", self._commands[name]], settings, instructions
             )
@@ -142,10 +129,10 @@ class _Runs:
         return run
 
     def _make_job(self, name: str, reference: TrialRun, store: Path) -> None:
-        keeping = Instructions(turns_dropout_off=True, store=str(store), keeps_later_weights=True)
+        keeping = Instructions(turns_dropout_off=True, probes=True, store=str(store), keeps_later_weights=True)
         job = self._record(name, self._settings_of(name), keeping)
-        if self._settings.device == CPU_UNLESS_NEEDED and devices.may_want_more_ranks(job):
-            self._count_ranks_on_gpus(job)
+        if self._settings.device == CPU_UNLESS_NEEDED and devices.has_more_ranks_on_gpus(self._trials, job):
+            raise _NeedsGpus(name)
         if not (job.launched.ending.is_orderly and job.recording.steps and reference.recording.steps):
             return
         aligned = Aligned(job, reference, Instructions())
@@ -156,21 +143,10 @@ class _Runs:
         jobs = judge([reference.recording, read_recording(self.folders[name])])
         if self._options.measure is not False:
             self._measure(jobs, reference, aligned)
-        if self._options.align and self._needs_probe(jobs[1]):
-            probing.probe(self._trials, aligned.job, jobs[1], reference, aligned.instructions)
-
-    def _needs_probe(self, job: JudgedJob) -> bool:
-        """A job that fails anyway needs none, unless that failure may be a known one."""
-        is_compared = job.comparer is not None and bool(job.comparer.verdicts) and job.alignment.obstacle is None
-        return is_compared and idle_clip(job) is not None and (bool(self._options.known) or not job.verdict.failed())
-
-    def _count_ranks_on_gpus(self, job: TrialRun) -> None:
-        name = job.recording.name
-        _say(f"{name} counted the GPUs, and ran in one process. Trying whether simulated GPUs give it more ranks.")
-        settings = dataclasses.replace(job.settings, steps=1, device="sim")
-        run = self._trials.run(self._trials.new_folder(), name, job.command, settings, Instructions())
-        if run.recording.world_size > 1:
-            raise _NeedsGpus(name)
+        if self._options.align and probing.probe_again(self._trials, aligned.job, jobs[1]):
+            has_probe = folders.launches(reference.recording.folder / folders.PROBED)
+            if not has_probe:
+                probing.probe_again(self._trials, reference, JudgedJob(reference.recording, is_reference=True))
 
     def _measure(self, jobs: list[JudgedJob], reference: TrialRun, aligned: Aligned) -> None:
         """Record the reference again, from weights that are moved by one rounding in the coarser of two precisions."""
@@ -180,7 +156,7 @@ class _Runs:
         causes = jobs[1].comparer.diagnosis.causes if jobs[1].comparer else []
         may_be_rounding = any(cause.kind is CauseKind.UNEXPLAINED for cause in causes)
         if (self._options.measure or may_be_rounding) and jobs[0].first_outline is not None:
-            _say(f"recording {compared.name} again, from weights moved by one rounding")
+            say(f"recording {compared.name} again, from weights moved by one rounding")
             nudge = 2 * max(job.shown.step.precision.roundoff for job in jobs if job.shown)
             settings = dataclasses.replace(reference.settings, steps=1, keep_weights=False, nudge=nudge)
             folder = compared.folder / folders.NUDGED

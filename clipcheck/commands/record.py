@@ -11,6 +11,7 @@ from clipcheck import known
 from clipcheck.aligning.records import Instructions
 from clipcheck.aligning.trials import Trials
 from clipcheck.commands import devices, reporting
+from clipcheck.commands.options import command_of
 from clipcheck.core.errors import InputError
 from clipcheck.core.recording_format import Settings
 from clipcheck.recording.declarations import read_declarations
@@ -21,15 +22,13 @@ from clipcheck.reports import writing
 
 def record(options: argparse.Namespace) -> int:
     """Record one job, and return the exit code."""
-    command = options.job[1:] if options.job[:1] == ["--"] else options.job
-    if not command:
-        raise InputError("give the job's command after `--`, as in `clipcheck record --out run -- python train.py`.")
+    command = command_of(options.job, "clipcheck record --out run")
     entries = known.read_entries(options.known)
     declared = read_declarations(*options.declare)
     writing.check_replaceable(options.out)
     device = devices.chosen_device(options.device, may_simulate=False)
     settings = Settings(options.steps, options.every, options.clip, declared, options.keep_weights)
-    settings = dataclasses.replace(settings, device=device, gpus=devices.USUAL_GPUS)
+    settings = dataclasses.replace(settings, device=device, gpus=devices.USUAL_GPUS, policies=tuple(options.policy))
     if options.start_from:
         settings = starting_from(settings, options.start_from, [options.out])
 

@@ -49,6 +49,7 @@ class CauseKind(enum.StrEnum):
     LOST_GRADIENT = "lost-gradient"
     MICROBATCHES_DROPPED = "microbatches-dropped"
     TOKEN_WEIGHTING = "token-weighting"
+    NOT_THE_GRADIENT = "not-the-gradient"
     REDUCTION_OVERFLOW = "reduction-overflow"
     OVERFLOW_DISAGREEMENT = "overflow-disagreement"
     NONFINITE_STEP = "nonfinite-step"

@@ -511,6 +511,121 @@ StepEvidence = (
 HiddenEvidence = ClippedApart | ClipsByNorm | ClipsAsIf | ClipsEachMicrobatch | ReturnedMultiple
 
 
+@dataclass(frozen=True)
+class RanksLeftOut:
+    """The gradients hold nothing from the cause's ranks."""
+
+
+@dataclass(frozen=True)
+class Unreceived:
+    """Each rank has only its own part of these microbatches, which are counted from 0."""
+
+    microbatches: tuple[int, ...]
+    total: int
+
+
+@dataclass(frozen=True)
+class Rescaled:
+    """After each of so many microbatches, what has been accumulated is multiplied by the ratio."""
+
+    ratio: float
+    total: int
+
+
+@dataclass(frozen=True)
+class OtherWeight:
+    """A contribution counts the cause's factor times as much in its parameters as in the others."""
+
+    matches: tuple[tuple[Divisor, ...], ...] = ()
+
+
+@dataclass(frozen=True)
+class MeanOfMeans:
+    """Tokens weigh from `lowest` to `highest` times their mean, since each part is divided by its own count."""
+
+    lowest: float
+    highest: float
+
+
+@dataclass(frozen=True)
+class ShortWindow:
+    """A step, counted from 1, has fewer microbatches than it is divided by."""
+
+    step: int
+    microbatches: int
+    full: int
+
+
+@dataclass(frozen=True)
+class Transformed:
+    """The clip is given something of this norm, however large the gradients are."""
+
+    norm: float
+
+
+@dataclass(frozen=True)
+class ReplicasPart:
+    """Replicas of a weight are equal after one step, and differ after a later one. Both are counted from 1."""
+
+    equal_after: int
+    apart_after: int
+
+
+@dataclass(frozen=True)
+class UntiedStages:
+    """Two stages start from one weight, and each keeps its own gradient of it."""
+
+
+@dataclass(frozen=True)
+class ShardsMoveApart:
+    """The shards of a parameter move by multiples of their gradients that are up to so many times apart."""
+
+    spread: float
+
+
+@dataclass(frozen=True)
+class OtherTotal:
+    """The gradients of a job and of its reference, as multiples of the mean over their own tokens."""
+
+    ours: float
+    theirs: float
+    matches: tuple[tuple[Divisor, ...], ...] = ()
+
+
+@dataclass(frozen=True)
+class OtherThreshold:
+    """The norms to which a job and its reference clip, and their types. Without a clip, it is infinity."""
+
+    ours: float
+    theirs: float
+    p: float
+    other_p: float
+
+
+@dataclass(frozen=True)
+class OtherUpdate:
+    """A recorded job has the reference's gradients and optimizer, and moves its weights otherwise."""
+
+    is_parallel: bool
+
+
+PassEvidence = (
+    RanksLeftOut
+    | Unreceived
+    | Rescaled
+    | OtherWeight
+    | MeanOfMeans
+    | ShortWindow
+    | Transformed
+    | ReplicasPart
+    | UntiedStages
+    | ShardsMoveApart
+    | OtherTotal
+    | OtherThreshold
+    | OtherUpdate
+)
+
+
 class Trait(enum.Enum):
     """What can set some ranks apart from the others."""
 
@@ -566,5 +681,6 @@ Evidence = (
     | ScalingEvidence
     | StepEvidence
     | HiddenEvidence
+    | PassEvidence
     | RankEvidence
 )

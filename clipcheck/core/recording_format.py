@@ -37,6 +37,9 @@ NORMS = (2.0, 1.0, math.inf)
 NO_CLIP = "none"
 """As the name of the clip, this says that the job has none."""
 CPU_UNLESS_NEEDED = "cpu unless needed"
+MEAN_OF_MEANS, SHORT_WINDOW = POLICIES = ("mean-of-means", "short-window")
+"""What a user can declare to be meant."""
+CROSS_ENTROPY, UNREAD_LOSS = "cross-entropy", "unread"
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,10 @@ class Settings:
     gpus: int = 0
     """How many simulated GPUs a process sees, unless its node has more ranks."""
     trial: str = ""
-    """The private folder that holds the instructions for a run that `parity` changes."""
+    """The private folder that holds the instructions for a run that `check` or `parity` changes."""
+    probes: bool = False
+    """Whether a probe follows the steps."""
+    policies: tuple[str, ...] = ()
 
     @property
     def named_clip(self) -> str:
@@ -162,8 +168,75 @@ class Passes:
     loss_scale: float = 1.0
     early_clips: int = 0
     """How many clips were followed by a further backward pass."""
-    cleared_after: int = 0
-    """The gradients of so many backward passes were cleared before a further one. Later steps may not be watched."""
+
+
+@dataclass(frozen=True)
+class LossTerm:
+    """The weight that one loss function's tokens or samples have in a backward pass, with any loss scale."""
+
+    kind: str
+    dtype: str
+    weight: float
+    """That of one token, or of the heaviest."""
+    total: float
+    count: int | None = None
+    """How many tokens have that weight. None if they differ, or cannot be seen."""
+    targets: int = 0
+    """A hash of the labels."""
+    classes: int = 0
+
+
+@dataclass(frozen=True)
+class BackwardPass:
+    """What one backward pass gave the parameters. An update in its midst splits it over lines with one index."""
+
+    step: int
+    index: int
+    offset: int = 0
+    count: int = 0
+    """Where its rows lie in the rank's binary file."""
+    is_asked: bool = False
+    """Whether it was `torch.autograd.grad`, whose results the job may use as it likes."""
+    losses: tuple[LossTerm, ...] = ()
+    loss_value: float | None = None
+    inputs: int = 0
+    """A hash of what entered the model since the pass before."""
+    follows_clip: bool = False
+    has_free_input: bool = False
+    """Whether it also gives a gradient to something that is no parameter."""
+    may_rescale: bool = False
+    """Whether its graph has compiled code, or a function or hook of the job's own, that could scale a gradient."""
+
+
+CONTRIBUTION_ROW = np.dtype([("contributor", "<u4"), ("power", "<f8"), ("sketch", "<f4", (SIDE * SIDE,))])
+
+
+@dataclass(frozen=True)
+class Contributor:
+    """The parameter that the rows with one number are of, in one step."""
+
+    step: int
+    number: int
+    name: str
+    mesh: str
+    model: int
+    shape: tuple[int, ...]
+    size: int
+    """How many of the parameter's elements a row stands for."""
+    dtype: str
+    is_kept: bool = False
+    """Whether it is only that part of a contribution which lies in the shard that this rank keeps."""
+    is_rescaled: bool = False
+    """Whether a hook of the job's, or a constant factor, comes just before the parameter."""
+
+
+@dataclass(frozen=True)
+class Group:
+    """One of an optimizer's groups of parameters."""
+
+    pieces: tuple[int, ...]
+    settings: dict[str, float] = field(default_factory=dict)
+    """Such as `lr` and `weight_decay`."""
 
 
 @dataclass(frozen=True)
@@ -186,6 +259,22 @@ class Update:
     """Whether any update so far has changed a weight on this rank."""
     stalled: tuple[int, ...] = ()
     """The gradients of norm layers that the CPU has summed in 16 bits, over so many rows that the sum can stall."""
+    updated: Block | None = None
+    """The weights after the update."""
+    groups: tuple[Group, ...] = ()
+    exchanged: int = 0
+    """How many elements this rank gave to collectives, other than broadcasts, inside the update."""
+    is_probe: bool = False
+    scalars: tuple[tuple[float, bool], ...] = ()
+    """In a probe with no known clip: each number that the job divided with, or else read, and whether it read it."""
+
+
+@dataclass(frozen=True)
+class FinalWeights:
+    """The weights that one optimizer left, where its last step was not recorded."""
+
+    step: int
+    weights: Block
 
 
 @dataclass(frozen=True)
@@ -224,6 +313,13 @@ class Line:
     """Pieces are numbered from 0, in the order in which the file lists them."""
     kept: Sequence[Kept] = ()
     update: Update | None = None
+    backward: BackwardPass | None = None
+    contributors: Sequence[Contributor] = ()
+    final: FinalWeights | None = None
+    skipped: int = 0
+    """A step, recorded or not, whose update a GradScaler left out."""
+    short_window: int = 0
+    """The step that will end the first epoch with fewer microbatches than the others have."""
     logged: LoggedNorm | None = None
     late_clip: LateClip | None = None
     note: str = ""
@@ -278,4 +374,5 @@ def settings_of(launch: dict[str, Any]) -> Settings:
     declared = settings.pop("declared", {})
     shards = tuple(DeclaredShard(**table) for table in declared.get("shard", ()))
     renames = tuple(Rename(**table) for table in declared.get("rename", ()))
+    settings["policies"] = tuple(settings.get("policies", ()))
     return Settings(**settings, declared=Declarations(declared.get("mesh", {}), shards, renames))

@@ -9,7 +9,20 @@ import numpy as np
 from clipcheck.core.endings import Ending
 from clipcheck.core.errors import InputError
 from clipcheck.core.pieces import Piece
-from clipcheck.core.recording_format import Alignment, Block, Kept, Launch, Process, Update, row_type
+from clipcheck.core.recording_format import (
+    CONTRIBUTION_ROW,
+    Alignment,
+    BackwardPass,
+    Block,
+    Contributor,
+    FinalWeights,
+    Kept,
+    Launch,
+    Process,
+    Settings,
+    Update,
+    row_type,
+)
 from clipcheck.core.secrets import masked_words
 from clipcheck.core.simulated import is_simulated
 
@@ -30,6 +43,12 @@ class RankLog:
     kept: list[Kept] = field(default_factory=list)
     updates: dict[int, list[Update]] = field(default_factory=dict)
     """By step."""
+    backward_passes: dict[int, list[BackwardPass]] = field(default_factory=dict)
+    contributors: dict[int, dict[int, Contributor]] = field(default_factory=dict)
+    """By step, and then by their number."""
+    final_weights: list[FinalWeights] = field(default_factory=list)
+    skipped: list[int] = field(default_factory=list)
+    short_window: int = 0
     logged: dict[int, list[float]] = field(default_factory=dict)
     late_clips: dict[int, float] = field(default_factory=dict)
     """The max_norm of a clip that came after the update, by step."""
@@ -60,6 +79,10 @@ class RankLog:
             raise damaged(self.path.with_suffix(".bin"), "it names a piece that does not exist")
         return rows
 
+    def contributions(self, backward: BackwardPass) -> np.ndarray:
+        """Return the rows of a backward pass."""
+        return self.values(backward.offset, backward.count, CONTRIBUTION_ROW)
+
 
 @dataclass(eq=False)
 class Recording:
@@ -88,6 +111,17 @@ class Recording:
         return masked_words(self.launches[0].command)
 
     @property
+    def settings(self) -> Settings:
+        """What it was asked to record."""
+        return self.launches[0].settings
+
+    @property
+    def unseen_short_window(self) -> int | None:
+        """The step that ends its first epoch with fewer microbatches, unless that was recorded."""
+        step = max((rank.short_window for rank in self.ranks), default=0)
+        return step if step and step not in self.steps else None
+
+    @property
     def world_size(self) -> int:
         """How many ranks the job had."""
         return self.ranks[0].process.world_size if self.ranks else 0
@@ -106,7 +140,7 @@ class Recording:
     @property
     def is_simulated(self) -> bool:
         """Whether the job was given simulated GPUs. It may have kept its weights on the CPU all the same."""
-        return self.launches[0].settings.device == "sim" or "sim" in self.devices
+        return self.settings.device == "sim" or "sim" in self.devices
 
     @property
     def is_orderly(self) -> bool:
@@ -120,7 +154,19 @@ class Recording:
 
     @property
     def steps(self) -> list[int]:
-        """The steps that every rank finished."""
+        """The steps that every rank finished, without the probe."""
+        return [number for number in self._finished_steps() if not self.ranks[0].updates[number][0].is_probe]
+
+    @property
+    def probe_step(self) -> int | None:
+        """The step in which the gradients were scaled so that any clip must act, if every rank made its update."""
+        for number in self._finished_steps():
+            updates = [rank.updates[number][-1] for rank in self.ranks]
+            if all(update.is_probe and not update.is_skipped for update in updates):
+                return number
+        return None
+
+    def _finished_steps(self) -> list[int]:
         if not self.ranks or self.missing_ranks:
             return []
         steps = sorted(set.intersection(*(set(rank.updates) for rank in self.ranks)))

@@ -29,6 +29,13 @@ class Why(enum.StrEnum):
     ALWAYS_ZERO = enum.auto()
     EACH_TRAINS_ALONE = enum.auto()
 
+    # Its backward passes and updates
+    NOT_CONTRIBUTIONS = enum.auto()
+    UNEQUAL_WEIGHTS = enum.auto()
+    OTHER_FACTOR = enum.auto()
+    ALWAYS_DISCARDS = enum.auto()
+    REDUCTION_UNSEEN = enum.auto()
+
     # Its clip
     NAMED_CLIP_NOT_CALLED = enum.auto()
     CLIP_IDLE = enum.auto()
@@ -114,6 +121,36 @@ class Noted(enum.StrEnum):
     COMPARED = enum.auto()
     ENDED_LATER = enum.auto()
     SIMULATED = enum.auto()
+
+    # What a pass has checked
+    CHECKED_REPLICAS = enum.auto()
+    CHECKED_WEIGHTS = enum.auto()
+    CHECKED_COUNTING = enum.auto()
+    CHECKED_TOKENS = enum.auto()
+    CHECKED_CLIP = enum.auto()
+    CHECKED_CLIP_BY_HAND = enum.auto()
+    CHECKED_UPDATE = enum.auto()
+    TOTAL_OF_TOKENS = enum.auto()
+    TOTAL_OF_LOSSES = enum.auto()
+    NEEDS_PARITY = enum.auto()
+
+    # The backward passes and updates
+    NO_CONTRIBUTIONS = enum.auto()
+    DISCARDED = enum.auto()
+    GRADIENTS_THROWN_AWAY = enum.auto()
+    WEIGHED_BY_TOKENS = enum.auto()
+    SCALED_APART = enum.auto()
+    LOSS_UNREAD = enum.auto()
+    LOSS_WEIGHS_TOKENS = enum.auto()
+    FURTHER_LOSS_TERMS = enum.auto()
+    MEAN_OF_MEANS_DECLARED = enum.auto()
+    SHORT_WINDOW_DECLARED = enum.auto()
+    SHORT_WINDOW_AHEAD = enum.auto()
+    ACCUMULATES_ALIKE = enum.auto()
+    REDUCES_INSIDE = enum.auto()
+    OTHER_RATE = enum.auto()
+    OTHER_OPTIMIZER = enum.auto()
+    SKIPPED = enum.auto()
 
     # The bound
     BOUND_DERIVED = enum.auto()

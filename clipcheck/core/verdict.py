@@ -20,6 +20,9 @@ class CheckName(enum.StrEnum):
     SYNCED = "synced"
     TRAJECTORY = "trajectory"
     PARITY = "parity"
+    COUNTED_ONCE = "counted_once"
+    TOKEN_WEIGHTS = "token_weights"
+    UPDATE = "update"
 
 
 class Grade(enum.StrEnum):

@@ -9,7 +9,7 @@ import numpy as np
 
 from clipcheck.core.axes import OTHER_RANKS
 from clipcheck.core.causes import Basis, Cause, CauseKind
-from clipcheck.core.evidence import Divisor, Dropped, Hint, OffBy, TokenWeights, UnsummedShards
+from clipcheck.core.evidence import Divisor, Hint, OffBy, TokenWeights, UnsummedShards
 from clipcheck.core.param_layout import ParamLayout
 from clipcheck.core.precision import WIDEST
 from clipcheck.diagnosis.factors import axis_divisors
@@ -82,13 +82,8 @@ def _explain_angles(
     if set(unsummed).intersection(pair.names(mask)):
         axes = pair.params[int(np.argmax(mask))].placement.split_axes[:1]
         return [Cause(CauseKind.NEVER_SUMMED, pair.names(mask), axes=axes, evidence=UnsummedShards())]
-    passes = max(pair.job.passes, key=lambda passes: passes.cleared_after)
-    if passes.cleared_after and not any(theirs.cleared_after for theirs in pair.reference.passes):
-        return [
-            Cause(
-                CauseKind.MICROBATCHES_DROPPED, evidence=Dropped(tuple(range(passes.cleared_after)), passes.backwards)
-            )
-        ]
+    if pair.job.dropped is not None and pair.reference.dropped is None:
+        return [pair.job.dropped]
     if pair.weighs_tokens_otherwise and np.isfinite(pair.before.differences.norm_ratio[mask]).any():
         return [_token_weighting(pair), *_factors_beside_angles(gradients, mask)]
     return []

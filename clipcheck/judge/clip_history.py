@@ -4,6 +4,7 @@ A clip that only ever multiplies by 1 has not been judged, and nor has one whose
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -50,11 +51,12 @@ def clipped_norm(checked: CheckedStep) -> ClippedNorm | None:
     for p in NORMS:
         powers = checked.step.consumed.param_powers(p)[members]
         values[p] = float(norm_of_powers(powers, p))
-    tolerance = max(
-        clipping.expected.bounds.element(clipping.expected.dtype) + EPSILON / clipping.expected.norm
-        for clipping in clippings
-    )
-    return ClippedNorm(values, max(tolerance, _LEAST_TOLERANCE))
+    return ClippedNorm(values, _tolerance(clippings))
+
+
+def _tolerance(clippings: Sequence[Clipping]) -> float:
+    expected = [clipping.expected for clipping in clippings]
+    return max(_LEAST_TOLERANCE, *(one.bounds.element(one.dtype) + EPSILON / one.norm for one in expected))
 
 
 class ClipHistory:
@@ -68,6 +70,10 @@ class ClipHistory:
         self.returns_norm = False
         self.clipped_norms: list[ClippedNorm] = []
         self.largest_norm = 0.0
+        self.is_read = False
+        """Whether a probe has shown the max_norm of a hand-written clip, and that its norm is not a multiple."""
+        self.threshold: Limit | None = None
+        """What a probe has shown of its limit. That is infinity if the job has no clip."""
         self._has_acted_on: dict[bytes, bool] = {}
         """For each set of parameters that is clipped by one norm."""
 
@@ -84,6 +90,22 @@ class ClipHistory:
             self.returns_norm |= clipping.shows_norm
         if clipped is not None:
             self.clipped_norms.append(clipped)
+
+    def add_probe(self, checked: CheckedStep, ordinary_norm: float) -> None:
+        """Take the probe, after the other steps."""
+        self.add(checked, clipped_norm(checked))
+        limits = {(clipping.p, clipping.max_norm) for clipping in checked.clippings}
+        if len(limits) == 1 and (first := checked.clippings[0]).max_norm is not None:
+            self.is_read = not first.first_call.function
+            self.threshold = Limit(first.p, first.max_norm, _tolerance(checked.clippings) * self.is_read + 1e-6, 0.0)
+            if self.is_read:
+                self.max_norms.add(None)
+        elif (
+            not self.has_acted
+            and not self.has_limit
+            and math.hypot(*checked.step.consumed.wholes.norm) > 2 * ordinary_norm
+        ):
+            self.threshold = Limit(2.0, math.inf, 0.0, 0.0)
 
     def _note(self, members: bytes, max_norm: float | None, has_acted: bool) -> None:
         self.max_norms.add(max_norm)

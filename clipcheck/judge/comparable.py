@@ -131,9 +131,11 @@ def stalled_sums(pair: StepPair) -> Reason | None:
 
 def unseen_clip(pair: StepPair) -> Reason | None:
     """Return a reason if the optimizers consume the same gradients, and only one run's clip was found."""
-    if pair.job.has_clip == pair.reference.has_clip or pair.after.is_wrong.any():
+    runs = (pair.job, pair.reference)
+    unseen = [run for run in runs if run.is_clip_unseen] or [run for run in runs if not run.has_clip]
+    if not unseen or not any(run.has_clip for run in runs) or pair.after.is_wrong.any():
         return None
-    return Reason(Why.CLIP_NOT_FOUND, job=(pair.reference if pair.job.has_clip else pair.job).name)
+    return Reason(Why.CLIP_NOT_FOUND, job=unseen[0].name)
 
 
 def partly_compared(pair: StepPair) -> Iterator[Reason]:

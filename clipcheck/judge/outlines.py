@@ -5,12 +5,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from clipcheck.core.causes import Cause
 from clipcheck.core.recording_format import Passes
 from clipcheck.core.verdict import CheckName
 from clipcheck.judge.clip_history import ClippedNorm, clipped_norm
 from clipcheck.judge.joining.model import JobModel
 from clipcheck.judge.joining.snapshots import Wholes
+from clipcheck.judge.joining.steps import RecordedStep
 from clipcheck.judge.step_checks import CheckedStep
+from clipcheck.judge.step_checks.counting import dropped_cause
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +43,17 @@ class StepOutline:
     """How far rounding can take the clip's norm and coefficient."""
     clipped_norm: ClippedNorm | None
     stalled: frozenset[int]
+    updated: Wholes
+    """The weights that it ended with."""
+    weight_roundoffs: np.ndarray
+    settings: list[dict[str, float]]
+    """Those of each parameter's optimizer."""
+    reduced_inside: np.ndarray
+    """Whether the optimizer itself reduces each gradient. Then its size is not known, and only the update shows it."""
+    is_clip_unseen: bool
+    """Whether the size of the gradients before the clip was only inferred."""
+    dropped: Cause | None
+    """The microbatches that its gradients lack, be that meant or not."""
 
     @property
     def name(self) -> str:
@@ -60,6 +74,7 @@ def outline_of(checked: CheckedStep) -> StepOutline:
     clipped = {int(number) for clipping in clippings for number in np.flatnonzero(clipping.members)}
     exact = consumed.exists & ~before.is_estimate & ~consumed.is_estimate
     sizes = [math.hypot(*wholes.norm[exact]) for wholes in (consumed, before)]
+    main = step.weighing.main
     failed = set(checked.verdict.failed())
     bounds = [
         clipping.expected.bounds.element(clipping.expected.dtype) for clipping in clippings
@@ -82,4 +97,21 @@ def outline_of(checked: CheckedStep) -> StepOutline:
         0.0 if step.replicas.params.size else max(bounds, default=0.0),
         clipped_norm(checked),
         step.stalled,
+        step.updated.wholes,
+        step.weights.roundoffs,
+        _optimizer_settings(step),
+        step.reduced_inside,
+        step.unseen_coefficient is not None,
+        dropped_cause(step.contributions, main, ()) if main is not None and main.is_zero.any() else None,
     )
+
+
+def _optimizer_settings(step: RecordedStep) -> list[dict[str, float]]:
+    model = step.model
+    settings: list[dict[str, float]] = [{} for _ in model.params]
+    for slots, updates in zip(model.slots, step.updates, strict=True):
+        for group in (group for update in updates for group in update.groups):
+            held = slots[list(group.pieces)]
+            for number in model.slot_params[held[held >= 0]].tolist():
+                settings[number] = group.settings
+    return settings

@@ -22,7 +22,7 @@ def check_synced(pair: StepPair) -> dict[CheckName, Check]:
 
 def check_parity(pair: StepPair) -> dict[CheckName, Check]:
     """Check the norm, the coefficient, the consumed gradients, and the norm that the clip leaves."""
-    if pair.reference.is_clip_wrong:
+    if pair.reference.is_clip_wrong or pair.reduces_inside.any():
         return {}
     values = compare_values(pair)
     values.pop(CheckName.LOGGED, None)  # it has a check of its own

@@ -54,6 +54,7 @@ class StepPair:
         self.sizes = job.model.sizes[self.in_job]
         self.is_placed = np.array(list(map(_are_aligned, self.params, counterparts)), bool)
         self.has_gradient = job.before.exists[self.in_job] | reference.before.exists[self.in_reference]
+        self.reduces_inside = job.reduced_inside[self.in_job] | reference.reduced_inside[self.in_reference]
 
     def names(self, mask: np.ndarray) -> tuple[str, ...]:
         """Return the names of some parameters."""
@@ -101,7 +102,17 @@ class StepPair:
 
     @functools.cached_property
     def _before(self) -> Differences:
-        return self._differences(self.job.before, self.reference.before)
+        return self._gradient_differences(self.job.before, self.reference.before)
+
+    def _gradient_differences(self, job: Wholes, reference: Wholes) -> Differences:
+        """An optimizer that reduces the gradients may sum them or average them, so only its update shows a factor."""
+        differences = self._differences(job, reference)
+        ratios = differences.norm_ratio[self.reduces_inside & (differences.reference_norm > self._atol)]
+        if not ratios.size or not 0 < (ratio := float(np.median(ratios))) < np.inf:
+            return differences
+        factors = np.ones(len(job.norm))
+        factors[self.in_job[self.reduces_inside]] = 1 / ratio
+        return self._differences(job._replace(norm=job.norm * factors, sketch=job.sketch * factors[:, None]), reference)
 
     @functools.cached_property
     def rtol(self) -> np.ndarray:
@@ -135,7 +146,7 @@ class StepPair:
     @functools.cached_property
     def after(self) -> TensorComparison:
         """The gradients that the optimizers consumed. They also carry the error of the coefficient."""
-        differences = self._differences(self.job.consumed, self.reference.consumed)
+        differences = self._gradient_differences(self.job.consumed, self.reference.consumed)
         return self._compared(differences, self.coefficient_bound, self.reference.coefficient)
 
     def _compared(self, differences: Differences, slack: float, coefficient: float) -> TensorComparison:

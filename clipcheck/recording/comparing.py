@@ -14,8 +14,10 @@ from clipcheck.judge.clip_history import Limit
 from clipcheck.judge.joining.layouts import param_layouts
 from clipcheck.judge.outlines import StepOutline
 from clipcheck.judge.pair_checks import has_unusual_limit, judge_pair
+from clipcheck.judge.pair_updates import check_update
 from clipcheck.judge.pairs import Sensitivity, StepPair
 from clipcheck.judge.step_checks import CheckedStep
+from clipcheck.judge.step_checks.findings import StepFinding
 
 
 class Comparer:
@@ -34,6 +36,8 @@ class Comparer:
         """The first steps in which only the comparison shows that the clip differs."""
         self.shown: StepPair | None = None
         """The first step that fails, or else the first."""
+        self.of_updates: list[StepFinding] = []
+        """What the comparisons of the updates found."""
         self._last: StepPair | None = None
         self._is_closed = self._has_skipped_alone = False
 
@@ -76,12 +80,21 @@ class Comparer:
                 return self._close(reason)
         elif CheckName.PARITY in failed and not checked.verdict.failed() and len(self.other_clips) < FIRST_STEPS:
             self.other_clips.append((checked, pair))
+        elif not failed and not checked.verdict.failed() and self._has_same_history(pair):
+            self.of_updates += check_update(pair)
         if self.shown is None or (failed and not any(earlier.failed() for earlier in self.verdicts.values())):
             self.shown = pair
         if not self.verdicts:
             self.reasons += comparable.partly_compared(pair)
         # Once the weights differ in a bit, a step can still show a fault, but no longer how close the runs are.
         self.verdicts[pair.job.number] = verdict if failed or not pair.drift_slack else Verdict({})
+
+    def _has_same_history(self, pair: StepPair) -> bool:
+        """Return whether both optimizers have had the same gradients in every step so far."""
+        has_failed = any(
+            verdict.failed() for verdict in (*self.verdicts.values(), *(one.verdict for one in self.of_updates))
+        )
+        return not (self._has_skipped_alone or has_failed or pair.reference.is_clip_wrong)
 
     def _explain(self, checked: CheckedStep, pair: StepPair) -> Reason | None:
         """Keep the causes of wrong gradients, or return why the job need not be to blame for them."""

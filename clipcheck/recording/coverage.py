@@ -36,7 +36,10 @@ def _of_comparison(job: JudgedJob, reference: JudgedJob) -> list[Reason]:
 
 def _of_steps_left_out(job: JudgedJob, reference: JudgedJob) -> list[Reason]:
     assert job.comparer is not None
-    left_out = tuple(number for number in job.steps if number not in job.comparer.verdicts)
+    covered = set(job.comparer.verdicts)
+    if covered:  # the graph has been compared, and a later step's own checks cover the rest
+        covered.update(tally.number for tally in job.tallies if tally.is_counted and not job.verdict.failed())
+    left_out = tuple(number for number in job.steps if number not in covered)
     if not left_out:
         return []
     if job.comparer.parted is None:
@@ -48,24 +51,25 @@ def _of_steps_left_out(job: JudgedJob, reference: JudgedJob) -> list[Reason]:
 def _never_tried(job: JudgedJob) -> Iterator[Reason]:
     """Yield what the steps were given no chance to show. What a reference's clip has not, is asked of the job's."""
     yield from job.reasons_of_steps
-    for name in (folders.WITH_DROPOUT, folders.PROBED):
-        if (further := job.further_run(name)) is not None:
-            for reason in recordings.of_files(further.recording):
-                yield Reason(Why.IN_FURTHER_RUN, reason, path=name)
+    if (further := job.further_run(folders.WITH_DROPOUT)) is not None:
+        for reason in recordings.of_files(further.recording):
+            yield Reason(Why.IN_FURTHER_RUN, reason, path=folders.WITH_DROPOUT)
     if job.is_reference:
         yield from filter(None, [clips.without_limit(job.clip)])
         return
+    if not job.verdict.failed():
+        yield from job.reasons_of_one_run
     if job.always_zero:
         yield Reason(Why.ALWAYS_ZERO, names=job.always_zero)
     if (idle := idle_clip(job)) is not None:
         yield from _of_idle_clip(job, idle)
-    if job.reference is None:
+    if job.reference is None and not job.verdict.failed():
         yield from filter(None, [clips.unread(job.clip, len(job.recording.ranks))])
 
 
 def idle_clip(job: JudgedJob) -> Reason | None:
     """Return the reason that only a probe takes away, if no clip has acted."""
-    return clips.not_acting(job.clip, job.recording.launches[0].settings)
+    return clips.not_acting(job.clip, job.recording.settings)
 
 
 def _of_idle_clip(job: JudgedJob, idle: Reason) -> list[Reason]:
@@ -73,16 +77,7 @@ def _of_idle_clip(job: JudgedJob, idle: Reason) -> list[Reason]:
         return []  # that it has no clip is the finding
     if any(limit < math.inf for rank in job.recording.ranks for limit in rank.late_clips.values()):
         return [Reason(Why.CLIP_LATE)]
-    probe, first = job.probe, job.first_outline
-    if probe is None or first is None or (job.recording.launches[0].settings.named_clip and not probe.clip.is_seen):
+    if job.probe is None or (job.recording.settings.named_clip and not job.clip.is_seen):
         return [idle]
-    has_no_clip = not probe.clip.has_limit and probe.clip.largest_norm > 2 * first.true_norm
-    if not (probe.clip.has_acted or has_no_clip or probe.verdict.failed()):
-        return [Reason(Why.CLIP_IDLE_IN_PROBE, idle)]
-    reasons = list(probe.reasons_of_steps)
-    if probe.reference is not None and probe.comparer is not None:
-        reasons += probe.comparer.reasons or _of_steps_left_out(probe, probe.reference)
-        reasons += recordings.of_files(probe.reference.recording)
-    elif probe.reference is not None and not probe.is_probe:
-        reasons += _of_comparison(probe, probe.reference)
-    return [Reason(Why.IN_PROBE, reason) for reason in reasons]
+    has_no_clip = job.clip.threshold is not None and math.isinf(job.clip.threshold.value)
+    return [] if has_no_clip or job.verdict.failed() else [Reason(Why.CLIP_IDLE_IN_PROBE, idle)]

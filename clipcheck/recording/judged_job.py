@@ -9,11 +9,11 @@ from clipcheck.core.evidence import Quoted
 from clipcheck.core.floats import furthest
 from clipcheck.core.recording_format import FIRST_STEPS, Alignment
 from clipcheck.core.recordings import Recording
-from clipcheck.core.remarks import Reason
+from clipcheck.core.remarks import Note, Noted, Reason, Why
 from clipcheck.core.results import StepRecord
 from clipcheck.core.verdict import OUTSIDE, Check, CheckName, Verdict
 from clipcheck.diagnosis import attempt, recorded_clips
-from clipcheck.diagnosis.recorded_steps import step_causes
+from clipcheck.diagnosis.recorded_steps import completed, first_of_each, step_causes, with_comparison
 from clipcheck.judge.calls import merge
 from clipcheck.judge.clip_history import ClipHistory
 from clipcheck.judge.comparable import sensitivity_of
@@ -21,19 +21,20 @@ from clipcheck.judge.coverage import clips, recordings
 from clipcheck.judge.joining.clippings import Clipping
 from clipcheck.judge.joining.model import JobModel
 from clipcheck.judge.joining.steps import RecordedStep, Rounding
+from clipcheck.judge.layout_checks import check_thresholds, check_totals
 from clipcheck.judge.outlines import StepOutline, outline_of
 from clipcheck.judge.pairs import Sensitivity, StepPair
+from clipcheck.judge.run_checks import RUN_CHECKS, Run
 from clipcheck.judge.step_checks import CheckedStep
+from clipcheck.judge.step_checks.findings import StepFinding
+from clipcheck.judge.tallies import StepTally, tally_of
 from clipcheck.recording import folders
 from clipcheck.recording.comparing import Comparer
 from clipcheck.recording.reading import read_recording
 
 
 class JudgedJob:
-    """A recording with its verdict. Making one judges it, a step at a time, and keeps only what is shown.
-
-    A probe has a reference only for its names, and for what may be left out of the clip.
-    """
+    """A recording with its verdict. Making one judges it, a step at a time, and keeps only what is shown."""
 
     def __init__(
         self,
@@ -41,10 +42,16 @@ class JudgedJob:
         reference: "JudgedJob | None" = None,
         is_reference: bool = False,
         alignment: Alignment | None = None,
-        is_probe: bool = False,
+        is_compared: bool = True,
+        as_typed: "JudgedJob | None" = None,
     ) -> None:
+        """Unless it `is_compared`, the reference only gives it names, and says what may be left out of the clip.
+
+        `as_typed` is the reference's own run, where `reference` is one that followed the job.
+        """
         self.recording, self.reference, self.is_reference = recording, reference, is_reference
-        self.alignment, self.is_probe = alignment or Alignment(()), is_probe
+        self.alignment, self._is_compared = alignment or Alignment(()), is_compared
+        self.as_typed = as_typed or reference
         self._further_runs: dict[str, JudgedJob | None] = {}
         self._judge_steps("usual")
         if not self._wrong_clippings and recorded_clips.miscounts_in_32_bits(self._off_in_32_bits):
@@ -56,6 +63,9 @@ class JudgedJob:
         self.verdicts: dict[int, Verdict] = {}
         self.steps: dict[int, StepRecord] = {}
         """The norms of each step that made an update."""
+        self.tallies: list[StepTally] = []
+        self._findings: list[tuple[int, StepFinding]] = []
+        """Those of its steps that have a cause, a reason or a note, each with the step's number."""
         self.has_gradients = self.has_judged_a_clip = False
         self.reasons_of_steps: dict[Reason, None] = {}
         self.first_gradients: dict[str, float] = {}
@@ -68,7 +78,7 @@ class JudgedJob:
         self._wrong_clippings: list[Clipping] = []
         self._off_in_32_bits: list[Clipping] = []
         reference, numbers = self.reference, self.recording.steps
-        if numbers and reference is not None and reference.verdicts and not self.is_probe:
+        if numbers and reference is not None and reference.verdicts and self._is_compared:
             self.comparer = Comparer(self.alignment, reference.sensitivity, reference.clip.limit)
         for number in numbers:
             checked = self._checked_step(number)
@@ -78,6 +88,27 @@ class JudgedJob:
                 self._keep_update(checked, outline)
             if self.comparer is not None and reference is not None:
                 self.comparer.add(checked, outline, reference.outline(number))
+        self._judge_probe()
+
+    def _judge_probe(self) -> None:
+        """A job that ended before its probe has had it in a further run."""
+        self.probe: CheckedStep | None = None
+        self._probe_tally: StepTally | None = None
+        if (number := self.recording.probe_step) is not None:
+            self.probe = self._checked_step(number)
+        elif (further := self.further_run(folders.PROBED)) is not None:
+            self.probe = further.probe
+        if self.probe is None or not math.isfinite(math.hypot(*self.probe.step.before.wholes.norm)):
+            self.probe = None
+            return
+        self._probe_tally = tally_of(self.probe, outline_of(self.probe))
+        self.clip.add_probe(self.probe, self.clip.largest_norm)
+        self.has_judged_a_clip |= bool(self.probe.clippings)
+        for reason in clips.of_step(self.probe, self.is_reference or self.reference is not None):
+            if reason not in self.reasons_of_steps:
+                self.reasons_of_steps[Reason(Why.IN_PROBE, reason)] = None
+        if self.probe.wrong_clipping and len(self._wrong_clippings) < FIRST_STEPS:
+            self._wrong_clippings.append(self.probe.wrong_clipping)
 
     def _checked_step(self, number: int) -> CheckedStep:
         unclipped = None
@@ -89,12 +120,15 @@ class JudgedJob:
 
     def _keep_verdict(self, checked: CheckedStep) -> None:
         self.verdicts[checked.step.number] = checked.verdict
+        for finding in checked.findings:
+            if finding.cause or finding.reason or finding.note:
+                self._findings.append((checked.step.number, finding))
         if checked.verdict.failed():
             if self.shown is None or not self.shown.verdict.failed():
                 self.shown = checked
         elif self.shown is None and not checked.step.skipping:
             self.shown = checked
-        if self._other_failure is None and checked.other_failures:
+        if self._other_failure is None and any(finding.cause is None for finding in checked.other_failures):
             self._other_failure = checked
         if checked.wrong_clipping and len(self._wrong_clippings) < FIRST_STEPS:
             self._wrong_clippings.append(checked.wrong_clipping)
@@ -108,6 +142,7 @@ class JudgedJob:
         logged, due_norm = furthest(outline.logged, norm), theirs.norm if theirs else None
         self.steps[number] = StepRecord(number=number, norm=norm, logged=logged, due_norm=due_norm)
 
+        self.tallies.append(tally_of(checked, outline))
         self.has_gradients |= 0 < math.hypot(*outline.consumed.norm) < math.inf
         self.has_judged_a_clip |= bool(checked.clippings)
         self.clip.add(checked, outline.clipped_norm)
@@ -133,13 +168,8 @@ class JudgedJob:
         in_reference = self.reference.first_gradients.items()
         return tuple(name for name, first in in_reference if min(first, self.first_gradients.get(name, first)) > last)
 
-    @property
-    def probe(self) -> "JudgedJob | None":
-        """The step in which its clip had to act, if it has one."""
-        return self.further_run(folders.PROBED)
-
     def further_run(self, name: str) -> "JudgedJob | None":
-        """Return the run that `parity` has left in a folder of this name, if it has."""
+        """Return the run that `check` or `parity` has left in a folder of this name, if it has."""
         if name not in self._further_runs:
             self._further_runs[name] = self._judge_further_run(name)
         return self._further_runs[name]
@@ -148,12 +178,7 @@ class JudgedJob:
         folder = self.recording.folder / name
         if not folders.launches(folder):
             return None
-        recording = read_recording(folder, self.recording.name)
-        if self.reference is None or not folders.launches(folder / folders.FOLLOWING):
-            return JudgedJob(recording, self.reference, is_probe=True)
-        following = read_recording(folder / folders.FOLLOWING, self.reference.recording.name)
-        alignment = dataclasses.replace(self.alignment, is_followed=False)
-        return JudgedJob(recording, JudgedJob(following, is_reference=True), alignment=alignment)
+        return JudgedJob(read_recording(folder, self.recording.name), self.reference, is_compared=False)
 
     @functools.cached_property
     def uninitialised(self) -> Reason | None:
@@ -213,6 +238,44 @@ class JudgedJob:
         return dataclasses.replace(check, message=f"with dropout on, {check.message}")
 
     @functools.cached_property
+    def _findings_of_run(self) -> list[StepFinding]:
+        """What only several steps show, by themselves or beside the reference's."""
+        if not self.tallies:
+            return []
+        run = Run(self.model, self.tallies, self._probe_tally)
+        findings = [finding for check in RUN_CHECKS for finding in check(run)]
+        if self.comparer is None or self.as_typed is None:
+            return findings
+        findings += self.comparer.of_updates
+        has_failed = any(verdict.failed() for verdict in (*self.verdicts.values(), *self.comparer.verdicts.values()))
+        if not has_failed and not self.comparer.verdicts:
+            findings += check_totals(self.tallies, self.as_typed.tallies)
+        if not has_failed and not self._wrong_clippings and not self.as_typed.verdict.failed():
+            findings += check_thresholds(self.clip, self.as_typed.clip)
+        return findings
+
+    @property
+    def notes(self) -> list[Note]:
+        """What its checks saw that fails nothing: the first note of each kind."""
+        notes: dict[Noted, Note] = {}
+        for finding in (*(finding for _, finding in self._findings), *self._findings_of_run):
+            if finding.note is not None:
+                notes.setdefault(finding.note.kind, finding.note)
+        return list(notes.values())
+
+    @property
+    def reasons_of_one_run(self) -> list[Reason]:
+        """Why its steps cannot be shown right without a reference: the first reason of each kind."""
+        compared = self.comparer.verdicts if self.comparer else {}
+        reasons: dict[Why, Reason] = {}
+        for number, finding in self._findings:
+            if finding.reason is not None and number not in compared:
+                reasons.setdefault(finding.reason.why, finding.reason)
+        if self.tallies and not compared and all(tally.has_discarded for tally in self.tallies):
+            reasons[Why.ALWAYS_DISCARDS] = Reason(Why.ALWAYS_DISCARDS, steps=tuple(self.steps))
+        return list(reasons.values())
+
+    @functools.cached_property
     def verdict(self) -> Verdict:
         """The worst result of each check over all the steps."""
         compared, verdicts = self.comparer.verdicts if self.comparer else {}, []
@@ -224,12 +287,14 @@ class JudgedJob:
         checks = dict(merged.checks)
         if self._with_dropout.grade == OUTSIDE:
             checks[CheckName.REPLICAS_AGREE] = self._with_dropout
-        probed = self.probe.verdict if self.probe else Verdict({})
-        for name in probed.failed():
-            if checks.get(name, Check()).grade != OUTSIDE:
-                checks[name] = dataclasses.replace(
-                    probed.checks[name], message=f"with a larger loss, {probed.checks[name].message}"
-                )
+        probed = self.probe.verdict.checks if self.probe else {}
+        in_probe = {
+            name: dataclasses.replace(check, message=f"in the probe, {check.message}") for name, check in probed.items()
+        }
+        for further in (in_probe, *(finding.verdict.checks for finding in self._findings_of_run)):
+            for name, check in further.items():
+                if name not in checks or (check.grade == OUTSIDE and checks[name].grade != OUTSIDE):
+                    checks[name] = check
         return dataclasses.replace(merged, checks=checks)
 
     @functools.cached_property
@@ -241,15 +306,21 @@ class JudgedJob:
             parts.append(Diagnosis((Cause(CauseKind.DROPOUT_DIFFERS, ranks=check.ranks, evidence=quoted),)))
         if self._other_failure is not None:
             parts.append(attempt(functools.partial(step_causes, self._other_failure)))
-        if self.comparer is not None:
-            parts.append(self.comparer.diagnosis)
+        parts.append(attempt(self._causes_before_the_clip))
         if self._wrong_clippings:
             parts.append(attempt(functools.partial(recorded_clips.clip_causes, self._wrong_clippings)))
         elif self.comparer is not None and self.comparer.other_clips:
             parts.append(attempt(functools.partial(recorded_clips.other_clip_causes, self.comparer.other_clips)))
-        causes = [cause for part in parts for cause in part.causes]
-        if self.probe is not None and self.probe.verdict.failed():
-            parts.append(self.probe.diagnosis)
-            kinds = {cause.kind for cause in causes}
-            causes += [cause for cause in self.probe.diagnosis.causes if cause.kind not in kinds]
-        return Diagnosis(tuple(causes), "".join(part.error for part in parts))
+        if self.probe is not None and not any(part.causes for part in parts) and self.probe.other_failures:
+            parts.append(attempt(functools.partial(step_causes, self.probe)))
+        errors = [part.error for part in parts] + ([self.comparer.diagnosis.error] if self.comparer else [])
+        return Diagnosis(tuple(cause for part in parts for cause in part.causes), "".join(errors))
+
+    def _causes_before_the_clip(self) -> list[Cause]:
+        findings = [*(finding for _, finding in self._findings), *self._findings_of_run]
+        findings += self.probe.findings if self.probe and not self._other_failure else []
+        own = [finding.cause for finding in findings if finding.cause is not None]
+        compared = self.comparer.diagnosis.causes if self.comparer else ()
+        if self.shown is None:
+            return list(compared)
+        return with_comparison([completed(cause, self.shown.step) for cause in first_of_each(own)], compared)

@@ -205,4 +205,6 @@ class _GuardedJob:
             time.sleep(0.1)
         if code and progress.is_done_here():
             return Ending("stopped")  # another node stopped first, and took the rendezvous with it
+        if code and progress.is_past_its_steps():
+            return Ending("stopped", code)  # a job may rightly refuse the probe's gradients
         return Ending("failed" if code else "finished", code)

@@ -59,6 +59,10 @@ class Progress:
         """Return whether this node's ranks have all made their last step."""
         return bool(self._ranks("parked")) and self._ranks("jsonl") <= self._ranks("done")
 
+    def is_past_its_steps(self) -> bool:
+        """Return whether this node's ranks have all made the steps before the probe."""
+        return bool(self._ranks("probing")) and self._ranks("jsonl") <= self._ranks("probing")
+
     def why_unrecorded(self) -> str:
         """Return why the job would run to its end unseen, if it would."""
         if (self._folder / HOOKED_FILE).exists():

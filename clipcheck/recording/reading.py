@@ -145,6 +145,15 @@ def _read_rank(path: Path) -> RankLog | None:
             rank.notes.append(line.note)
         if line.update is not None:
             rank.updates.setdefault(line.update.step, []).append(line.update)
+        if line.backward is not None:
+            rank.backward_passes.setdefault(line.backward.step, []).append(line.backward)
+        for contributor in line.contributors:
+            rank.contributors.setdefault(contributor.step, {})[contributor.number] = contributor
+        if line.final is not None:
+            rank.final_weights.append(line.final)
+        if line.skipped:
+            rank.skipped.append(line.skipped)
+        rank.short_window = line.short_window or rank.short_window
         if line.late_clip is not None:
             rank.late_clips[line.late_clip.step] = line.late_clip.max_norm
         if line.logged is not None:
@@ -157,9 +166,15 @@ def _check_references(rank: RankLog) -> None:
     updates = rank.all_updates
     numbers = {number for update in updates for call in update.clips for number in call.pieces}
     numbers.update(number for update in updates for number in update.stalled)
+    numbers.update(number for update in updates for group in update.groups for number in group.pieces)
     if not numbers.union(kept.piece for kept in rank.kept) <= set(range(len(rank.pieces))):
         raise damaged(rank.path, "it names a piece that does not exist")
-    blocks = [block for update in updates for block in (update.weights, update.before, update.consumed) if block]
+    blocks = [final.weights for final in rank.final_weights]
+    for update in updates:
+        blocks += filter(None, (update.weights, update.before, update.consumed, update.updated))
+    for backward in itertools.chain.from_iterable(rank.backward_passes.values()):
+        if min(backward.offset, backward.count, backward.index) < 0:
+            raise damaged(rank.path, "it has a backward pass that no recorder writes")
     for block in blocks:
         has_rows = min(block.offset, block.count) >= 0 and all(0 <= row < block.count for row, _ in block.terms)
         if block.norms[:1] != (2.0,) or not all(p > 0 for p in block.norms) or not has_rows:

@@ -37,5 +37,5 @@ def _against(recording: Recording, reference: JudgedJob) -> JudgedJob:
         return JudgedJob(recording, reference)
     if alignment.is_followed:
         following = read_recording(recording.folder / folders.FOLLOWING, reference.recording.name)
-        reference = JudgedJob(following, is_reference=True)
+        return JudgedJob(recording, JudgedJob(following, is_reference=True), alignment=alignment, as_typed=reference)
     return JudgedJob(recording, reference, alignment=alignment)

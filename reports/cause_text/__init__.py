@@ -8,7 +8,7 @@ from clipcheck.core.layouts import ONE_RANK
 from clipcheck.core.observation import EARLIER_NORM
 from clipcheck.core.probing import Trigger
 from clipcheck.core.verdict import CheckName
-from clipcheck.reports.cause_text import counting, hidden, norms, ranks, scaling, steps
+from clipcheck.reports.cause_text import counting, hidden, norms, passes, ranks, scaling, steps
 from clipcheck.reports.cause_text.phrases import capitalised, no_known_cause, number, some, trigger_name
 from clipcheck.reports.cause_text.titles import TITLES
 
@@ -77,7 +77,7 @@ def detail(cause: Cause) -> str:
             return "not capped"
         case CauseKind.STALE, ev.NotCleared():
             return "gradients not cleared"
-    return ""
+    return passes.DETAILS.get(type(cause.evidence), "")
 
 
 def _only_with(cause: Cause) -> str:
@@ -115,6 +115,8 @@ def _body(cause: Cause) -> str:
         return steps.sentence(cause, evidence)
     if isinstance(evidence, ev.HiddenEvidence):
         return hidden.sentence(cause, evidence)
+    if isinstance(evidence, ev.PassEvidence):
+        return passes.sentence(cause, evidence)
     return ranks.sentence(cause, evidence)
 
 

@@ -52,6 +52,13 @@ def steps_in_words(numbers: Sequence[int]) -> str:
     return f"steps {listed(list(map(str, numbers)), 5)}"
 
 
+def microbatches_in_words(indices: Sequence[int], total: int) -> str:
+    """Return words such as 'microbatch 1, 2 of 3', for microbatches that are counted from 0."""
+    if len(indices) > 4 and indices[-1] - indices[0] == len(indices) - 1:
+        return f"microbatches {indices[0] + 1} to {indices[-1] + 1} of {total}"
+    return f"microbatch {', '.join(str(index + 1) for index in indices)} of {total}"
+
+
 def some(names: Sequence[str], most: int = 2) -> str:
     """Return words such as '`a`, `b` and 3 more'."""
     return listed([f"`{name}`" for name in names], most)

@@ -4,8 +4,15 @@ from collections.abc import Sequence
 
 from clipcheck.core import evidence as ev
 from clipcheck.core.causes import Cause, CauseKind
-from clipcheck.core.text import by_value
-from clipcheck.reports.cause_text.phrases import capitalised, listed, no_known_cause, number, some
+from clipcheck.core.text import by_value, name_ranks
+from clipcheck.reports.cause_text.phrases import (
+    capitalised,
+    listed,
+    microbatches_in_words,
+    no_known_cause,
+    number,
+    some,
+)
 
 _MOST_MATCHES = 3
 _HINTS = {
@@ -50,8 +57,9 @@ def sentence(cause: Cause, evidence: ev.StepEvidence) -> str:
         case ev.LossScales(values):
             return f"Ranks disagree on an overflow: the loss scale is {by_value(values)}."
         case ev.Dropped(microbatches, total):
-            numbers = ", ".join(str(index + 1) for index in microbatches)
-            return f"The gradients hold nothing of microbatch {numbers} of {total}."
+            which = f" of {some(cause.parameters)}" if cause.parameters else ""
+            where = f" on {name_ranks(cause.ranks)}" if cause.ranks else ""
+            return f"The gradients{which} hold nothing of {microbatches_in_words(microbatches, total)}{where}."
         case ev.TokenWeights():
             return _token_weights(evidence)
         case ev.MicrobatchWeights(weights):

@@ -42,6 +42,7 @@ TITLES: dict[str, str] = {
     CauseKind.LOST_GRADIENT: "Gradients missing",
     CauseKind.MICROBATCHES_DROPPED: "Microbatches dropped",
     CauseKind.TOKEN_WEIGHTING: "Tokens weighed unevenly",
+    CauseKind.NOT_THE_GRADIENT: "The clip is not given the gradient",
     CauseKind.REDUCTION_OVERFLOW: "Overflow in the reduction",
     CauseKind.OVERFLOW_DISAGREEMENT: "Ranks disagree on overflow",
     CauseKind.NONFINITE_STEP: "Non-finite step mishandled",

@@ -3,7 +3,10 @@ description: Checks a gradient-norm clip on real meshes, and publishes the repor
 
 inputs:
   impl:
-    description: What to test, one on each line, as --impl takes it. Give this or `parity`.
+    description: What to test, one on each line, as --impl takes it. Give this, `check` or `parity`.
+    default: ""
+  check:
+    description: The command of your own job, which a shell runs. It is judged by `clipcheck check`, with no reference.
     default: ""
   parity:
     description: >-
@@ -25,7 +28,7 @@ inputs:
     description: More options for `clipcheck diff`, such as --allow-missing.
     default: ""
   args:
-    description: More options for `clipcheck run` or `parity`. Quotes group words, and nothing else is expanded.
+    description: More options for `clipcheck run`, `check` or `parity`. Quotes group words, and nothing else is expanded.
     default: ""
   artifact:
     description: The name of the artifact that holds the report. It must differ between the jobs of one run.
@@ -43,6 +46,7 @@ runs:
       run: python "$GITHUB_ACTION_PATH/run.py"
       env:
         CLIPCHECK_INPUT_IMPL: ${{ inputs.impl }}
+        CLIPCHECK_INPUT_CHECK: ${{ inputs.check }}
         CLIPCHECK_INPUT_PARITY: ${{ inputs.parity }}
         CLIPCHECK_INPUT_PROFILE: ${{ inputs.profile }}
         CLIPCHECK_INPUT_KNOWN: ${{ inputs.known }}

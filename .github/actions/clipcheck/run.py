@@ -1,6 +1,6 @@
 """Runs clipcheck with the action's inputs, and adds the report to the job's summary.
 
-No shell sees any input but the commands in `parity`.
+No shell sees any input but the commands in `check` and `parity`.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ FOLDER = Path("clipcheck-report")
 REPORT, RESULTS, KEPT_BASELINE = FOLDER / "report.md", FOLDER / "results.jsonl", FOLDER / "baseline.jsonl"
 MOST_DIFF_BYTES = 40_000  # report.md may take 1,000,000 of the 1 MiB that a summary can hold
 FAILED = 1
-INPUTS = ("impl", "parity", "profile", "known", "baseline", "diff-args", "args")
+INPUTS = ("impl", "check", "parity", "profile", "known", "baseline", "diff-args", "args")
 
 
 def take_inputs() -> dict[str, str]:
@@ -107,13 +107,17 @@ def as_block(output: str) -> str:
 def command(inputs: dict[str, str]) -> list[str]:
     """Return the command that the inputs ask for, with what it is to test."""
     impls, jobs = ([line.strip() for line in inputs[name].splitlines() if line.strip()] for name in ("impl", "parity"))
-    if impls and jobs:
-        raise InputError("the inputs `impl` and `parity` are both given. Use the action once for each.")
+    given = [name for name in ("impl", "check", "parity") if inputs[name]]
+    if len(given) > 1:
+        raise InputError(f"the inputs `{given[0]}` and `{given[1]}` are both given. Use the action once for each.")
+    if inputs["check"]:
+        return ["check"]
     if jobs:
         return ["parity", *(f"--run={job}" for job in jobs)]
     if not impls:
         raise InputError(
-            "the input `impl` is empty. Name a function, such as my_package.clip:clip_grad_norm, or give `parity`."
+            "the input `impl` is empty. Name a function, such as my_package.clip:clip_grad_norm, "
+            "or give `check` or `parity`."
         )
     return ["run", *(f"--impl={impl}" for impl in impls), f"--profile={inputs['profile']}"]
 
@@ -128,7 +132,8 @@ def main() -> int:
     diff_options = words(inputs, "diff-args")
     baseline = keep_baseline(inputs["baseline"]) if inputs["baseline"] else None
     earlier = written_at()
-    code = cli.main([*arguments, f"--report-dir={FOLDER}"])
+    job = ["--", "sh", "-c", inputs["check"]] if inputs["check"] else []
+    code = cli.main([*arguments, f"--report-dir={FOLDER}", *job])
     if written_at() in (earlier, None):
         append("GITHUB_STEP_SUMMARY", "clipcheck wrote no report. The step's log says why.\n")
         return code or cli.NOT_JUDGED

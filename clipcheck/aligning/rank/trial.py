@@ -15,7 +15,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from clipcheck import torch_private
-from clipcheck.aligning.rank import dropout, graphs, loaders, weights, writes
+from clipcheck.aligning.rank import dropout, graphs, loaders, probe, weights, writes
 from clipcheck.aligning.rank.batches import Batches, LossWatch
 from clipcheck.aligning.records import INSTRUCTIONS_FILE, LOG_SUFFIX, Event, Instructions, LoadedLate, Trouble
 from clipcheck.capture.parameters import Parameters, tensors_of
@@ -24,8 +24,8 @@ from clipcheck.core.errors import NO_ROOM
 from clipcheck.core.recording_format import REFUSED_FILE
 from clipcheck.core.wrapping import Function, wrap
 from clipcheck.recording.rank import snapshots
+from clipcheck.recording.rank.graphs import graph_nodes
 from clipcheck.recording.rank.hooks import Hooks
-from clipcheck.recording.rank.passes import graph_nodes
 
 
 class Trial:
@@ -47,7 +47,7 @@ class Trial:
         writes.guard(self._folder / "writes", self._launch)
         if self._instructions.turns_dropout_off:
             dropout.turn_off(self._hooks.say)
-        if self._instructions.turns_dropout_off or self._instructions.store:
+        if self._instructions.turns_dropout_off or self._instructions.store or self._instructions.probes:
             graphs.turn_off(self._hooks.say)
         if self._instructions.loss_scales:
             wrap(torch.amp, "GradScaler.scale", self._scale)
@@ -134,6 +134,7 @@ class Trial:
         """A forward pass begins or, where no module was seen, a backward pass."""
         writes.divert(self._folder / "writes", self._launch)
         self._is_in_step = True
+        self._hooks.tell("probe_with", probe.factors_after)
         step = self._step_ahead()
         goes_by_step = self._instructions.store or self._instructions.weights or self._instructions.loss_factors
         if step is not None and step != self._begun_step and goes_by_step:

@@ -28,7 +28,9 @@ def unread(history: ClipHistory, ranks: int) -> Reason | None:
     """
     if not history.has_acted or None not in history.max_norms:
         return None
-    if history.limit is not None and (ranks == 1 or history.returns_norm):
+    if history.limit is not None and (ranks == 1 or history.returns_norm or history.is_read):
+        return None
+    if history.is_read and len(history.clipped_norms) == 1:
         return None
     return without_limit(history) or Reason(Why.CLIP_UNREAD)
 

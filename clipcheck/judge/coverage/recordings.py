@@ -25,7 +25,7 @@ def of_files(recording: Recording) -> Iterator[Reason]:
 
 
 def _missing_steps(recording: Recording) -> Reason | None:
-    steps, wanted = recording.steps, recording.launches[0].settings.steps or FIRST_STEPS
+    steps, wanted = recording.steps, recording.settings.steps or FIRST_STEPS
     for rank in recording.ranks:
         if rank.error:
             error = rank.error.strip().rpartition("\n")[2]
@@ -47,13 +47,15 @@ def _missing_steps(recording: Recording) -> Reason | None:
 
 def _lost_steps(recording: Recording) -> list[str]:
     """Return the steps that the recorder must have written on every rank. An ending need not list the contents."""
-    settings, steps = recording.launches[0].settings, recording.steps
+    settings, steps = recording.settings, recording.steps
     last = steps[-1]
     if recording.is_orderly:
-        last = max(max(rank.updates) for rank in recording.ranks)
+        last = max(
+            number for rank in recording.ranks for number, (first, *_) in rank.updates.items() if not first.is_probe
+        )
     if any(ending and ending.how == "stopped" for ending in recording.endings):
         last = max(last, settings.steps or 0)
-    last = min(last, FIRST_STEPS if settings.every else len(steps) + 1)
+    last = min(last, FIRST_STEPS if settings.every or not settings.steps else len(steps) + 1)
     return [f"step {number}" for number in range(1, last + 1) if number not in steps]
 
 

@@ -10,13 +10,15 @@ import numpy as np
 
 from clipcheck.core import bounds, reference
 from clipcheck.core.expected import ClipArguments, Expected, expect_from_norms
-from clipcheck.core.floats import FORMATS, round_to
+from clipcheck.core.floats import FORMATS, coarsest, round_to
 from clipcheck.core.observation import Observation, Reading
 from clipcheck.core.param_layout import ParamLayout
 from clipcheck.core.precision import long_sum_multiple
 from clipcheck.core.recording_format import NORMS, ClipCall
 from clipcheck.core.scalings import ScaledPiece
 from clipcheck.core.shards import root
+from clipcheck.judge.joining import by_hand
+from clipcheck.judge.joining.snapshots import SKETCH_RTOL
 from clipcheck.judge.joining.steps import RecordedStep, Rounding
 
 EPSILON = 1e-6
@@ -268,7 +270,8 @@ def find_clippings(step: RecordedStep) -> list[Clipping]:
     by_rank = [_calls_of(step, rank) for rank in range(len(step.updates))]
     if not any(by_rank):
         masks = (np.isin(np.arange(count), before.param[before.update == index]) for index in np.unique(before.update))
-        return [Clipping(step, mask, [None] * len(by_rank)) for mask in masks]
+        clippings = [Clipping(step, mask, [None] * len(by_rank)) for mask in masks]
+        return [_as_read(clippings[0])] if step.is_probe and len(clippings) == 1 else clippings
     groups = []
     for index in range(max(map(len, by_rank))):
         members = np.zeros(count, bool)
@@ -288,6 +291,20 @@ def find_clippings(step: RecordedStep) -> list[Clipping]:
         group.left_out = sorted(set(consumed.param[is_left_out].tolist()) - set(step.may_be_unclipped or ()))
         group.members[group.left_out] = True
     return [group for group in groups if group.members.any()]
+
+
+def _as_read(clipping: Clipping) -> Clipping:
+    """Return a hand-written clip with the calls that its numbers show, if they do."""
+    step = clipping.step
+    factors = step.scaled.factor[clipping.rows]
+    roundoff = FORMATS[coarsest(step.dtypes[number] for number in np.flatnonzero(clipping.members))].roundoff
+    ratios = factors / clipping.factors[step.before.rank[clipping.rows]]
+    if step.scaled.angle[clipping.rows].any() or (np.abs(ratios - 1) > 4 * roundoff + SKETCH_RTOL).any():
+        return clipping
+    norms = {p: norm for p in NORMS if math.isfinite(norm := clipping.true_norm(p))}
+    scalars = [updates[0].scalars for updates in step.updates]
+    calls = by_hand.read_calls(scalars, clipping.factors.tolist(), norms, roundoff)
+    return clipping if calls is None else Clipping(step, clipping.members, calls)
 
 
 def _is_dropped_whole(step: RecordedStep, members: np.ndarray) -> np.ndarray:

@@ -85,6 +85,7 @@ class JobModel:
                 for tensor in part.tensors:
                     for holder in tensor.ranks:
                         owners[holder][tensor.piece.name] = number, index
+        self._owners = owners
         numbers: dict[tuple, int] = {}
         sizes: list[int] = []
         self.slots: list[np.ndarray] = []
@@ -111,6 +112,21 @@ class JobModel:
     def sizes(self) -> np.ndarray:
         """The number of elements of each parameter."""
         return np.array([param.size for param in self.params], float)
+
+    def param_named(self, rank: int, name: str, mesh: str) -> int | None:
+        """Return the number of a rank's parameter. Under ZeRO, it may be only other ranks that keep any of it."""
+        if name in self._owners[rank]:
+            return self._owners[rank][name][0]
+        by_mesh = self._by_stage_and_name.get((self.axes.stages[rank], name), {})
+        return by_mesh.get(mesh, next(iter(by_mesh.values()), None))
+
+    @functools.cached_property
+    def _by_stage_and_name(self) -> dict[tuple[int, str], dict[str, int]]:
+        numbers: dict[tuple[int, str], dict[str, int]] = {}
+        for number, param in enumerate(self.params):
+            for tensor in (tensor for part in param.parts for tensor in part.tensors):
+                numbers.setdefault((tensor.stage, tensor.piece.name), {})[tensor.piece.mesh] = number
+        return numbers
 
     def names(self, chosen: np.ndarray) -> tuple[str, ...]:
         """Return the names of some parameters, which are given by their numbers or by a mask."""

@@ -91,6 +91,23 @@ class JobSnapshot:
         columns = (np.concatenate(pair) for pair in zip(self.columns(), other.columns(), strict=True))
         return JobSnapshot(self.model, self.norms, *columns)
 
+    def times(self, factor: float) -> "JobSnapshot":
+        """Return the summaries of a multiple of the tensors."""
+        powers = self.powers * factor ** np.array([1.0 if math.isinf(p) else p for p in self.norms])
+        return dataclasses.replace(
+            self, sketch=self.sketch * factor, powers=powers, own_powers=powers, has_checksum=np.zeros(len(self), bool)
+        )
+
+    def averaged(self, params: np.ndarray) -> "JobSnapshot":
+        """Return these rows, with the mean of their replicas in place of those of the parameters that a mask selects."""
+        averaged = JobSnapshot(self.model, self.norms, *(column.copy() for column in self.columns()))
+        for slot in np.unique(self.slot[params[self.param]]):
+            rows = np.flatnonzero(self.slot == slot)
+            averaged.sketch[rows] = self.sketch[rows].mean(0, dtype=float)
+            averaged.has_checksum[rows] = False
+            _estimate_powers(averaged, rows.tolist(), 1 / len(rows))
+        return averaged
+
     @functools.cached_property
     def param(self) -> np.ndarray:
         """The number of each row's parameter."""
@@ -115,6 +132,14 @@ class JobSnapshot:
     def dtype(self, row: int) -> str:
         """Return the dtype of one row."""
         return self.model.ranks[self.rank[row]].pieces[self.piece[row]].dtype
+
+    @functools.cached_property
+    def roundoffs(self) -> np.ndarray:
+        """That of each parameter's dtype, or 0 if it has no row."""
+        roundoffs = np.zeros(len(self.model.params))
+        for number, row in zip(*np.unique(self.param, return_index=True), strict=True):
+            roundoffs[number] = FORMATS.get(self.dtype(row), FORMATS["bf16"]).roundoff
+        return roundoffs
 
     def rows_in(self, other: "JobSnapshot") -> np.ndarray:
         """Return, for each row, the other's row of the same elements on the same rank, or -1."""
@@ -205,9 +230,13 @@ def _add_terms(snapshot: JobSnapshot, terms: dict[tuple[int, int], np.ndarray]) 
             total = np.array(kept_terms).sum(0)
             snapshot.powers[rows] = [power(total, p) for p in snapshot.norms]
             continue
-        # The sum of the terms' norms limits every norm of their sum. Only the L2 norm shows in the sketch.
-        orders = np.array([1.0 if math.isinf(p) else p for p in snapshot.norms])
-        most = (snapshot.own_powers[rows] ** (1 / orders)).sum(0)
-        estimate = min(1.0, float(lengths(snapshot.sketch[rows[:1]])[0] / most[0])) if most[0] else 1.0
-        snapshot.powers[rows] = (most * estimate) ** orders
-        snapshot.doubt[rows] = max(1.0, min(_ESTIMATE_SPREAD, 1 / max(estimate, 1e-9)) ** 2 - 1)
+        _estimate_powers(snapshot, rows, 1.0)
+
+
+def _estimate_powers(snapshot: JobSnapshot, rows: list[int], weight: float) -> None:
+    """The sum of the terms' norms limits every norm of their weighted sum. Only the L2 norm shows in the sketch."""
+    orders = np.array([1.0 if math.isinf(p) else p for p in snapshot.norms])
+    most = weight * (snapshot.own_powers[rows] ** (1 / orders)).sum(0)
+    estimate = min(1.0, float(lengths(snapshot.sketch[rows[:1]])[0] / most[0])) if most[0] else 1.0
+    snapshot.powers[rows] = (most * estimate) ** orders
+    snapshot.doubt[rows] = max(1.0, min(_ESTIMATE_SPREAD, 1 / max(estimate, 1e-9)) ** 2 - 1)

@@ -11,6 +11,7 @@ import numpy as np
 from clipcheck.core.floats import FORMATS, coarsest
 from clipcheck.core.precision import Precision, noise_floors
 from clipcheck.core.recording_format import NORMS
+from clipcheck.judge.joining.contributions import Contributions
 from clipcheck.judge.joining.model import JobModel
 from clipcheck.judge.joining.replicas import Replicas, compare_replicas
 from clipcheck.judge.joining.snapshots import (
@@ -21,6 +22,8 @@ from clipcheck.judge.joining.snapshots import (
     lengths,
     read_snapshot,
 )
+from clipcheck.judge.joining.tokens import Tokens
+from clipcheck.judge.joining.weighing import Additions, Weighing
 
 _SMALLEST_NORM = 1e-15
 """Below this, the squares of a gradient's elements underflow in fp32."""
@@ -68,6 +71,9 @@ class RecordedStep:
                 norms |= dict.fromkeys(block.norms)
         self._norms = tuple(norms)
         self.has_known_clip = "clip" in self._found_by
+        self.is_probe = self.updates[0][0].is_probe
+        self.exchanged = np.array([sum(update.exchanged for update in updates) for updates in self.updates])
+        """How many elements each rank gave to collectives inside its updates."""
 
     @functools.cached_property
     def weights(self) -> JobSnapshot:
@@ -75,21 +81,116 @@ class RecordedStep:
         return read_snapshot(self.model, [[update.weights for update in updates] for updates in self.updates])
 
     @functools.cached_property
-    def consumed(self) -> JobSnapshot:
-        """The gradients that the optimizers were given."""
+    def updated(self) -> JobSnapshot:
+        """The weights that it ended with."""
+        return read_snapshot(self.model, [[update.updated for update in updates] for updates in self.updates])
+
+    @functools.cached_property
+    def _handed_over(self) -> JobSnapshot:
+        """The gradients as each rank's optimizers were given them."""
         return read_snapshot(
             self.model, [[update.consumed for update in updates] for updates in self.updates], self._norms
         )
 
     @functools.cached_property
-    def _taken(self) -> JobSnapshot | None:
+    def reduced_inside(self) -> np.ndarray:
+        """Whether the optimizers made equal weights out of each parameter's unequal gradients.
+
+        Rounding can do that for a few, so it counts only for all, or with collectives inside the update.
+        """
+        numbers, updated = np.arange(len(self.model.params)), self.updated
+        differs = np.isin(numbers, compare_replicas(self._handed_over, self.precision.rtol).params)
+        parts = np.isin(numbers, updated.param[updated.checksum != updated.checksum[updated.first_replica]])
+        stays_equal = differs & updated.wholes.exists & ~parts
+        if self.exchanged.all() or not stays_equal.any():
+            return stays_equal
+        has_moved = updated.wholes.checksum != self.weights.wholes.checksum
+        return stays_equal & np.array_equal(stays_equal, differs) & has_moved[differs].any()
+
+    @functools.cached_property
+    def consumed(self) -> JobSnapshot:
+        """The gradients that the optimizers used. Where they reduce them, that is taken to be to their mean."""
+        return self._handed_over.averaged(self.reduced_inside) if self.reduced_inside.any() else self._handed_over
+
+    @functools.cached_property
+    def _seen(self) -> JobSnapshot | None:
         """The gradients as a clip found them, or None if no clip was seen."""
         blocks = [
             [update.before if update.found_by == "clip" or not self.has_known_clip else None for update in updates]
             for updates in self.updates
         ]
         taken = read_snapshot(self.model, blocks, self._norms)
+        if self.reduced_inside.any():  # a rank may measure its own gradients, but not clip them
+            calls = [call for updates in self.updates for update in updates for call in update.clips]
+            factors = _scaled(taken, self._handed_over, [self._dtype_of_all(taken)] * len(self.model.params)).factor
+            is_clipped = (
+                any(call.max_norm != math.inf for call in calls) or np.ptp(np.nan_to_num(factors, nan=1)) > 0.05
+            )
+            return taken if is_clipped and (self.has_known_clip or "norm" in self._found_by) else None
         return taken if self.has_known_clip or self._was_clipped_by_hand(taken) else None
+
+    @functools.cached_property
+    def unseen_coefficient(self) -> float | None:
+        """The factor of a hand-written clip that showed no moment at which to take its gradients, if there is one.
+
+        The contributions still show it: they all count less than in a mean, and by no number that a step divides by.
+        """
+        if self._seen is not None or self.reduced_inside.any() or not self.contributions.were_recorded:
+            return None
+        weighing = self._consumed_weighing
+        total = Tokens(weighing).total
+        if total is None or not 0 < total < 1 or not all(weighting.is_even for weighting in weighing.weightings):
+            return None
+        slack = float(np.median(weighing.factor_rtol[weighing.is_explained]))
+        shares = (total, weighing.usual_factor, weighing.usual_factor * self.contributions.data_ranks)
+        return None if any(self._is_a_divisor(1 / share, slack, is_any_count=False) for share in shares) else total
+
+    @functools.cached_property
+    def _taken(self) -> JobSnapshot | None:
+        """The gradients before the clip, or None if the job shows no clip."""
+        return self._seen if self.unseen_coefficient is None else self.consumed.times(1 / self.unseen_coefficient)
+
+    @functools.cached_property
+    def contributions(self) -> Contributions:
+        """What its backward passes gave each parameter."""
+        return Contributions(self.model, self.number)
+
+    @functools.cached_property
+    def _additions(self) -> Additions:
+        """An optimizer that made no update in the step before may still have that step's contributions."""
+        allowed, left_over = [self.contributions.asked, self.weights.wholes.sketch], []
+        if all(self.number - 1 in rank.updates for rank in self.model.ranks):
+            earlier = RecordedStep(self.model, self.number - 1)
+            left_over = [earlier._handed_over.wholes.sketch]
+            waited = self.weights.wholes.exists & ~earlier.weights.wholes.exists
+            if waited.any() and not earlier.skipping:
+                allowed.append(earlier.contributions.totals * waited[:, None])
+        sketches = (np.array(kind).reshape(-1, *allowed[0].shape) for kind in (allowed, left_over))
+        return Additions(*(np.where(np.isfinite(kind), kind, 0.0) for kind in sketches))
+
+    def weigh(self, gradients: JobSnapshot, chosen: np.ndarray) -> Weighing:
+        """Return how the contributions count in some gradients, for the parameters that a mask selects."""
+        repeat_rtol = max(ANGLE_ROUNDINGS * self.precision.roundoff, math.sqrt(FORMATS["fp32"].roundoff))
+        chosen = chosen & self.contributions.were_recorded
+        return Weighing(
+            self.contributions, gradients.wholes.sketch, chosen, gradients.roundoffs, self._additions, repeat_rtol
+        )
+
+    @functools.cached_property
+    def _consumed_weighing(self) -> Weighing:
+        return self.weigh(self.consumed, ~np.isin(np.arange(len(self.model.params)), self.consumed_replicas.params))
+
+    @functools.cached_property
+    def weighing(self) -> Weighing:
+        """How the contributions count in the gradients before the clip, apart from those whose replicas differ."""
+        if self._taken is None:
+            return self._consumed_weighing
+        return self.weigh(self.before, ~np.isin(np.arange(len(self.model.params)), self.replicas.params))
+
+    @functools.cached_property
+    def tokens(self) -> Tokens:
+        """How its tokens count."""
+        return Tokens(self.weighing)
 
     @property
     def has_clip(self) -> bool:
@@ -160,7 +261,8 @@ class RecordedStep:
         divisor = 1 / np.median(factors)
         if math.isclose(divisor, 1, rel_tol=slack):
             return computes_norm
-        return 1 < divisor < math.inf and not self._is_a_divisor(float(divisor), slack)
+        is_probed_norm = self.is_probe and computes_norm  # so large a divisor is near a whole number by chance
+        return 1 < divisor < math.inf and not self._is_a_divisor(float(divisor), slack, not is_probed_norm)
 
     def _dtype_of_all(self, taken: JobSnapshot) -> str:
         dtypes: set[str] = set()
@@ -169,11 +271,12 @@ class RecordedStep:
             dtypes.update(map(snapshot.dtype, first_rows))
         return coarsest(dtypes & FORMATS.keys())
 
-    def _is_a_divisor(self, divisor: float, slack: float) -> bool:
+    def _is_a_divisor(self, divisor: float, slack: float, is_any_count: bool = True) -> bool:
         """Return whether the gradients were divided by an integer, such as a token count, and not clipped."""
         counts = {*self.model.axes.sizes.values(), len(self.model.ranks), 1}
         is_usual = round(divisor) in {one * other for one in counts for other in (1, self.passes[0].backwards)}
-        return math.isclose(divisor, round(divisor), rel_tol=slack if is_usual else _WHOLE_NUMBER_TOLERANCE)
+        rtol = slack if is_usual else _WHOLE_NUMBER_TOLERANCE
+        return (is_usual or is_any_count) and math.isclose(divisor, round(divisor), rel_tol=rtol)
 
     def _was_only_summed_later(self, taken: JobSnapshot) -> bool:
         """Return whether replicas that differed when a norm was computed, as for a log, were then simply added up."""

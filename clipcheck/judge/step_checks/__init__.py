@@ -14,7 +14,7 @@ from clipcheck.core.causes import CauseKind
 from clipcheck.core.verdict import Verdict
 from clipcheck.judge.calls import merge
 from clipcheck.judge.joining.steps import RecordedStep
-from clipcheck.judge.step_checks import clips, late_clip, replicas, skipping
+from clipcheck.judge.step_checks import clips, counting, factors, late_clip, replicas, skipping, tokens, updates
 from clipcheck.judge.step_checks.findings import StepFinding
 
 CHECKS: list[Callable[[RecordedStep], Iterable[StepFinding]]] = [
@@ -22,10 +22,22 @@ CHECKS: list[Callable[[RecordedStep], Iterable[StepFinding]]] = [
     replicas.check_missing_gradients,
     replicas.check_initial_weights,
     replicas.check_consumed_gradients,
+    counting.check_counting,
+    factors.check_factors,
+    tokens.check_tokens,
     late_clip.check_late_clip,
     clips.check_clips,
+    updates.check_reduction_inside,
+    updates.check_shards_move_alike,
 ]
 """In the order in which their causes are listed. A step that some rank skipped has only `check_skipping`."""
+PROBE_CHECKS = [
+    counting.check_early_clips,
+    late_clip.check_late_clip,
+    clips.check_clips,
+    updates.check_shards_move_alike,
+]
+"""The probe's gradients are not the job's own, so it is asked only what a clip did with them."""
 
 
 class CheckedStep:
@@ -33,9 +45,11 @@ class CheckedStep:
 
     def __init__(self, step: RecordedStep) -> None:
         self.step = step
-        checks = [skipping.check_skipping] if step.skipping else CHECKS
+        checks = [skipping.check_skipping] if step.skipping else PROBE_CHECKS if step.is_probe else CHECKS
         self.findings = [finding for check in checks for finding in check(step)]
         self.clippings = [finding.clipping for finding in self.findings if finding.clipping]
+        self.reasons = [finding.reason for finding in self.findings if finding.reason]
+        self.notes = [finding.note for finding in self.findings if finding.note]
         failures = [finding for finding in self.findings if finding.verdict.failed()]
         self.wrong_clipping = next((finding.clipping for finding in failures if finding.clipping), None)
         self.other_failures = [finding for finding in failures if not finding.clipping]

@@ -4,6 +4,8 @@ A script may compute other norms too, for its log: before it sums or divides the
 gradients are taken again whenever they have all changed, and the last state before the consumed one counts.
 """
 
+import math
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,12 +15,14 @@ from torch import Tensor
 from clipcheck.capture.chunks import chunks
 from clipcheck.capture.holders import Holder
 from clipcheck.capture.parameters import Parameters
+from clipcheck.capture.tensors import has_values
 from clipcheck.recording.rank import snapshots
 from clipcheck.recording.rank.snapshots import Snapshot
 from clipcheck.torch_private import local, stored_values
 
 _PROBED_ELEMENTS = 4096
 _MOST_STATES = 5
+_MOST_SCALARS = 256
 
 
 class _State(NamedTuple):
@@ -37,18 +41,8 @@ def _probe(holder: Holder) -> float:
         return float(values[first[0].key].abs().sum(dtype=torch.float32).nan_to_num()) if first else 0.0
 
 
-def _has_values(tensor: Tensor) -> bool:
-    """DTensor and the compiler try operators on fake tensors first."""
-    return type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_meta and tensor.layout == torch.strided
-
-
 def _first_with_values(holders: Sequence[Holder]) -> dict[Holder, float]:
     return next(({holder: figure} for holder in holders if (figure := _probe(holder))), {})
-
-
-def has_gradients(holders: Sequence[Holder]) -> bool:
-    """Return whether the first elements of some gradient are not all zeros."""
-    return bool(_first_with_values(holders))
 
 
 class NormWatcher:
@@ -57,13 +51,24 @@ class NormWatcher:
     def __init__(self, parameters: Parameters) -> None:
         tensors = [local(holder.tensor) for holder in parameters]
         self._sizes = {tensor.numel() for tensor in tensors} - {0, 1}
-        self._weights = {tensor.data_ptr() for tensor in tensors if _has_values(tensor)}
+        self._weights = {tensor.data_ptr() for tensor in tensors if has_values(tensor)}
         self._states: list[_State] = []
+        self.scalars: deque[tuple[float, bool]] = deque(maxlen=_MOST_SCALARS)
+        """The last numbers that the job divided with or read, and whether it read them. One is its norm."""
+
+    def note_scalars(self, args: Sequence[Any], is_read: bool) -> None:
+        """Keep the arguments of an operator that hold one number."""
+        for given in args:
+            if isinstance(given, Tensor) and has_values(given) and given.is_floating_point() and given.numel() == 1:
+                with snapshots.reading():
+                    value = float(given.detach())
+                if 0 < value < math.inf:
+                    self.scalars.append((value, is_read))
 
     def may_be_of_gradients(self, args: Sequence[Any]) -> bool:
         """Return whether a reduction has an argument of the size of one gradient, or of several that are joined."""
         given = args[0] if isinstance(args[0], Tensor) else next(iter(args[0]), None)
-        if given is None or not self._sizes or not _has_values(given) or not given.is_floating_point():
+        if given is None or not self._sizes or not has_values(given) or not given.is_floating_point():
             return False
         is_joined = given.ndim == 1 and given.numel() > max(self._sizes)
         return (given.numel() in self._sizes or is_joined) and given.data_ptr() not in self._weights

@@ -32,6 +32,11 @@ if TYPE_CHECKING:
 _SCALER_METHODS = ("scale", "unscale_", "get_scale", "update")
 
 
+def _is_capturing() -> bool:
+    """Return whether a CUDA graph is being captured. Reading a tensor would break that."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 class Hooks:
     """Passes each event of the job on to the recorder, and keeps any error of the recorder's from the job."""
 
@@ -58,6 +63,7 @@ class Hooks:
         register_optimizer_step_pre_hook(lambda *given: self.tell("before_update", *given))
         register_optimizer_step_post_hook(torch_private.never_compiled(self._after_update))
         torch_private.wrap_backward(self._backward)
+        wrap(torch, "Tensor.register_hook", self._register_hook)
         for clip in frameworks.CLIPS:
             wrap_on_import(clip.module, clip.name, functools.partial(self._clip, clip))
         for module, name in pytorch.NORM_FUNCTIONS:
@@ -75,7 +81,7 @@ class Hooks:
             self._notes.append(note)
 
     def _tell_recorder(self, event: str, *details: Any) -> Any:
-        if self._has_failed:
+        if self._has_failed or _is_capturing():
             return None
         try:
             if self._recorder is None:
@@ -115,11 +121,21 @@ class Hooks:
         if self._looks_for_named_clip:
             self._find_named_clip()
         self._has_run_backward = True
-        self.tell("before_backward", outputs, kwargs.get("accumulate_grad", False))
+        accumulates = kwargs.get("accumulate_grad", False)
+        self.tell("before_backward", outputs, accumulates)
         try:
-            return run(outputs, *args, **kwargs)
+            results = run(outputs, *args, **kwargs)
+            _, _, creates_graph, inputs = args[:4] if len(args) > 3 and not accumulates else (None, None, True, ())
+            return results if creates_graph else self.tell("take_asked", inputs, results) or results
         finally:
-            self.tell("after_backward", kwargs.get("accumulate_grad", False))
+            self.tell("after_backward", accumulates)
+
+    def _register_hook(self, register: Function, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling() and tensor.grad_fn is not None:
+            caller = sys._getframe(2).f_globals.get("__name__", "")
+            if not caller.startswith(("torch.", "clipcheck.")):
+                self.tell("note_own_hook")
+        return register(tensor, *args, **kwargs)
 
     def _after_update(self, optimizer: Any, *_: Any) -> None:
         if self._looks_for_named_clip and self._has_run_backward:

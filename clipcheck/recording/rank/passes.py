@@ -1,8 +1,7 @@
 """Watches a step's forward and backward passes, for what decides whether two runs can be compared, and how closely."""
 
-import hashlib
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from clipcheck.capture.summarising import mix
 from clipcheck.capture.tensors import dtype_name
 from clipcheck.core.floats import FORMATS, NAMES
 from clipcheck.core.recording_format import Passes
+from clipcheck.recording.rank.losses import digest_of
 
 _KINKS = ("Relu", "LeakyRelu", "Threshold", "Hardtanh", "MaxPool", "AdaptiveMaxPool", "Clamp", "Abs", "L1Loss")
 _ROUTING = ("Topk", "MaxBackward0", "Sort")
@@ -32,7 +32,7 @@ def _random_state() -> bytes:
 
 
 def _hash(row: np.ndarray) -> int:
-    return int.from_bytes(hashlib.blake2b(row.tobytes(), digest_size=6).digest())
+    return digest_of(row.tobytes())
 
 
 def _note_trimmed(passes: Passes, ids: np.ndarray) -> None:
@@ -56,19 +56,6 @@ def _may_stall(layer: nn.LayerNorm, given: Tensor) -> bool:
     return torch_private.local(given).numel() > 2 ** FORMATS[dtype].digits * math.prod(layer.normalized_shape)
 
 
-def graph_nodes(outputs: Iterable[Any]) -> Iterator[Any]:
-    """Yield each node of the autograd graph that leads to some outputs."""
-    pending = [output.grad_fn for output in outputs if isinstance(output, Tensor) and output.grad_fn is not None]
-    seen = set(pending)
-    while pending:
-        node = pending.pop()
-        yield node
-        for following, _ in node.next_functions:
-            if following is not None and following not in seen:
-                seen.add(following)
-                pending.append(following)
-
-
 class PassWatcher:
     """Fills in the `Passes` of one step."""
 
@@ -80,6 +67,7 @@ class PassWatcher:
         """The ids of the norm layers whose backward pass adds too many rows in 16 bits."""
         self._random_state = b""
         self._has_input = False
+        self._rows_taken = 0
 
     def note_dtypes(self, dtypes: Iterable[str]) -> None:
         """Note that the job computes in these dtypes, given by clipcheck's names or by torch's."""
@@ -131,17 +119,15 @@ class PassWatcher:
                 bag += int(mix(kept.view(np.uint64)).sum())
         self.passes.bags.append(bag % 2**48)
 
-    def before_backward(self, outputs: Iterable[Any]) -> None:
-        """Read the dtypes and the kinds of operation off the autograd graph, and listen to its cross-entropy."""
+    def before_backward(self, nodes: Iterable[Any]) -> None:
+        """Read the dtypes and the kinds of operation off the autograd graph."""
         self.passes.backwards += 1
         dtypes: set[str] = set()
-        softmaxes, names = [], set()
-        for node in graph_nodes(outputs):
+        names = set()
+        for node in nodes:
             names.add(name := node.name())
             results = torch_private.forward_results(node)
             dtypes.update(str(result.dtype) for result in results)
-            if name.startswith("LogSoftmax"):
-                softmaxes.append((np.prod(results[0].shape), node))
             is_on_gpu = bool(results) and precision.is_real_gpu(results[0].device)
             if is_on_gpu and torch_private.uses_tf32(name.startswith("Conv")):
                 dtypes.add("tf32")
@@ -151,16 +137,11 @@ class PassWatcher:
         self.passes.has_routing |= any(name.startswith(_ROUTING) for name in names)
         self.passes.has_kinks |= any(name.startswith(_KINKS + _ROUTING) for name in names)
         self.is_opaque |= any(name.startswith("CompiledFunction") for name in names)
-        if softmaxes:
-            max(softmaxes, key=lambda softmax: softmax[0])[1].register_prehook(self._note_token_weight)
 
-    def _note_token_weight(self, gradients: Sequence[Tensor | None]) -> None:
-        """The gradient of the log-probabilities is minus a token's weight at its target, and zero elsewhere."""
-        values = None if gradients[0] is None else torch_private.local(gradients[0]).detach()
-        if type(values) is Tensor and values.numel() and not values.is_meta:
-            weight = -float(values.min())
-            if weight > 0:
-                self.passes.token_weights.append((weight, -float(values.sum())))
+    def take_inputs(self) -> int:
+        """Return a hash of what has entered the model since the last call, or 0 if nothing was seen to."""
+        rows, self._rows_taken = self.passes.rows[self._rows_taken :], len(self.passes.rows)
+        return _hash(np.array(rows, np.int64)) if rows else 0
 
 
 def _has_weight(module: nn.Module) -> bool:

@@ -1,9 +1,10 @@
-"""Follows a job from step to step, and decides which steps are recorded.
+"""Follows a job from step to step, and records those that its schedule wants.
 
 A step ends with the last update before the next forward or backward pass. So several optimizers can share one step.
 A job that is to be stopped is held inside the last of those updates, before the script can save what it has trained.
 """
 
+import atexit
 import functools
 import threading
 import weakref
@@ -12,23 +13,30 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from clipcheck.capture.clips import Clip, WatchedCall
 from clipcheck.capture.heap import Heap
+from clipcheck.capture.leaves import Address, Leaves
 from clipcheck.capture.parameters import Parameters, tensors_of
 from clipcheck.capture.returned import as_number
-from clipcheck.core.recording_format import FIRST_STEPS, UNRECORDED_FILE, Line, Settings
+from clipcheck.core.recording_format import UNRECORDED_FILE, Line, Settings
 from clipcheck.recording.rank import initial_weights, snapshots
+from clipcheck.recording.rank.bare_updates import BareOptimizer
+from clipcheck.recording.rank.contributions import ContributionWatcher
+from clipcheck.recording.rank.final_weights import FinalWeightsWatcher
+from clipcheck.recording.rank.graphs import Graph
 from clipcheck.recording.rank.parking import park
-from clipcheck.recording.rank.step import StepRecorder
+from clipcheck.recording.rank.schedule import Schedule
+from clipcheck.recording.rank.step import StepRecorder, StepSizes
 from clipcheck.recording.rank.writing import RankWriter
 from clipcheck.torch_private import local, stored_values
 
-_MOST_SKIPPED = 50
-"""Steps that a GradScaler skips do not count, up to this many."""
 _MOST_PASSES_WITHOUT_OPTIMIZER, _MOST_PASSES_IN_A_STEP = 20, 2048
 """A job that is to be stopped is taken to have no step that can be seen, after this many backward passes."""
+_MOST_PROBED_WINDOWS = 8
+"""A job may throw a step away for its norm. After this many, the probe gives it ordinary gradients again."""
 
 
 class Recorder:
@@ -46,13 +54,14 @@ class Recorder:
         self._is_dummy = False
         """Whether the update under way only makes the optimizer's state, as engines and checkpointers do at first."""
         self._said: set[str] = set()
-        self._number, self._skipped = 1, 0
+        self._schedule = Schedule(settings)
+        self._guarded = functools.partial(tell, "run")
         self._has_ended = False
         """Whether the current step has had an update, or been skipped."""
         self._is_training = False
         """Whether the outermost module that is running takes part in a step."""
         self._scaler: Callable[[], Any] = lambda: None
-        self._step: StepRecorder | None = StepRecorder(1, writer, self._find)
+        self._step: StepRecorder | None = self._new_step()
         self._thread = threading.get_ident()
         self._module_depth = self._backward_depth = self._clip_depth = 0
         self._before_consuming: Callable[[int, Parameters], None] = lambda step, parameters: None
@@ -60,6 +69,13 @@ class Recorder:
         """How many optimizers have stepped in the current step, and in any earlier one."""
         self._passes = 0
         """How many backward passes the current step has had."""
+        self._earlier_passes, self._earlier_sizes = 0, StepSizes()
+        """Those of the step before, and the sizes in the last step that made an update."""
+        self._probe_factors: Callable[[StepSizes], Callable[[Address], float]] | None = None
+        self._bare: BareOptimizer | None = None
+        self._has_bare_updates = self._has_own_hooks = False
+        self._final_weights: weakref.WeakKeyDictionary[Any, FinalWeightsWatcher] = weakref.WeakKeyDictionary()
+        atexit.register(self._guarded, self._end_bare_update)
 
     @property
     def is_watching(self) -> bool:
@@ -70,7 +86,13 @@ class Recorder:
         """Take back whatever the current step has put into the job."""
         if self._step is not None:
             self._step.close()
-        self._step = self._parameters = None
+        if self._bare is not None:
+            self._bare.close()
+        self._step = self._parameters = self._bare = None
+
+    def run(self, hook: Callable[..., Any], *details: Any) -> Any:
+        """One of the recorder's further hooks has fired."""
+        return hook(*details)
 
     # What a trial asks
 
@@ -78,9 +100,16 @@ class Recorder:
         """Have a function told of the step and the parameters, whenever an optimizer is about to use the gradients."""
         self._before_consuming = before_consuming
 
+    def probe_with(self, factors: Callable[[StepSizes], Callable[[Address], float]]) -> None:
+        """Have the probe's gradients scaled by what a function makes of the step before."""
+        self._probe_factors = factors
+
     def step_ahead(self) -> int | None:
-        """Return the number of the step that the next pass belongs to, or None if the job is to be stopped first."""
-        return None if self._has_ended and self._is_done() else self._number + self._has_ended
+        """Return the number of the step that the next pass belongs to, or None if that is past those asked for."""
+        if self._bare is not None and self._bare.is_updating:
+            self._end_bare_update()
+        number = self._schedule.number + self._has_ended
+        return None if self._schedule.is_probe(number) or (self._has_ended and self._schedule.is_last) else number
 
     def parameters(self, seen: Sequence[Any] = ()) -> Parameters:
         """Return the parameters as they are now. `seen` are models or optimizers that a scan of the heap could miss."""
@@ -95,50 +124,65 @@ class Recorder:
 
     # Steps
 
-    def _is_wanted(self, number: int) -> bool:
-        settings, counted = self._settings, number - self._skipped
-        if settings.every is None:
-            return counted <= (settings.steps or FIRST_STEPS)
-        return counted <= FIRST_STEPS or number % settings.every == 0
-
-    def _is_done(self) -> bool:
-        return self._settings.steps is not None and self._number - self._skipped >= self._settings.steps
+    def _new_step(self) -> StepRecorder:
+        number, leaves = self._schedule.number, Leaves(self._heap, self._passing_parameters)
+        contributions = ContributionWatcher(number, self._writer, leaves, self._guarded)
+        return StepRecorder(number, self._writer, self._find, contributions, self._schedule.is_probe(number))
 
     def _end_step(self) -> None:
-        self._has_ended = True
-        self._watch_modules(self._is_wanted(self._number + 1) or self._is_done())
-        if self._is_done():
+        schedule, self._has_ended = self._schedule, True
+        if schedule.number <= 2:
+            schedule.read_loaders(self._heap)
+            if schedule.short_window:
+                self._writer.write(Line(short_window=schedule.short_window))
+        self._watch_modules(schedule.is_wanted(schedule.number + 1) or schedule.is_last)
+        if schedule.is_last:
             self._writer.mark("done")
+        elif schedule.is_probe(schedule.number + 1):
+            self._writer.mark("probing")
 
     def _begin_pass(self) -> None:
         if self._step is not None:
             self._step.stop_listening()
+        self._end_bare_update()
         if not self._has_ended:
             return
-        if self._is_done():
+        if self._schedule.is_last:
             park(self._writer)
-        self._has_clip |= self._step is not None and self._step.has_clip
+        if self._step is not None:
+            self._has_clip |= self._step.has_clip
+            self._earlier_sizes = self._step.sizes if self._step.sizes.given else self._earlier_sizes
         self.stand_aside()
-        self._number += 1
-        self._has_ended, self._passes = False, 0
+        self._schedule.number += 1
+        self._has_ended, self._earlier_passes, self._passes = False, self._passes, 0
         self._updates, self._most_updates = 0, max(self._updates, self._most_updates)
-        if self._is_wanted(self._number):
-            self._step = StepRecorder(self._number, self._writer, self._find)
+        if self._schedule.is_wanted(self._schedule.number):
+            self._step = self._new_step()
 
     def _stop_if_no_step_comes(self) -> None:
-        self._passes += 1
-        if self._passes == _MOST_PASSES_WITHOUT_OPTIMIZER and not self._heap.instances(torch.optim.Optimizer):
-            self._heap.scan()
-            if self._heap.instances(torch.optim.Optimizer):
+        if self._passes == _MOST_PASSES_WITHOUT_OPTIMIZER and not self._has_optimizer():
+            if self._passing_parameters().with_gradients():
                 return
-            why = f"it made {self._passes} backward passes, and has no torch.optim.Optimizer"
+            why = f"it made {self._passes} backward passes, and has no torch.optim.Optimizer and no module to train"
         elif self._passes > _MOST_PASSES_IN_A_STEP:
-            why = f"it made {_MOST_PASSES_IN_A_STEP:,} backward passes without a call of an optimizer's `step`"
+            why = f"it made {_MOST_PASSES_IN_A_STEP:,} backward passes without an update"
         else:
             return
         (self._writer.folder / UNRECORDED_FILE).write_text(why, encoding="utf-8")
         self._writer.mark("done")
         park(self._writer)
+
+    def _has_optimizer(self) -> bool:
+        """A script may make its optimizer after a first backward pass, so the heap is scanned until it is seen not to."""
+        if not self._heap.instances(torch.optim.Optimizer) and not self._has_bare_updates:
+            self._heap.scan()
+        return bool(self._heap.instances(torch.optim.Optimizer))
+
+    def _passing_parameters(self) -> Parameters:
+        """Return the parameters as they are in the midst of a step. FSDP has yet to put the sharded ones back."""
+        kept = self._parameters
+        parameters, self._parameters = self._find(()), kept
+        return parameters
 
     def _find(self, wanted: Sequence[Tensor]) -> Parameters:
         """Return this step's parameters. The heap is scanned again only if some tensor is not among them."""
@@ -203,35 +247,62 @@ class Recorder:
             if not self._module_depth and self._is_training and self._step is not None:
                 self._step.watcher.leave_model(module, args, kwargs)
 
+    def note_own_hook(self) -> None:
+        """The job has put a hook on the gradient of an activation."""
+        self._has_own_hooks = True
+
     def before_backward(self, outputs: Sequence[Any], accumulates: bool) -> None:
         """`backward` is called or, if it does not accumulate, `torch.autograd.grad`."""
         self._backward_depth += 1
         self._has_run_backward = True
-        if self._backward_depth == 1:
-            self._begin_pass()
-            if self._settings.steps is not None and accumulates:
-                self._stop_if_no_step_comes()
+        if self._backward_depth > 1:
             if self._step is not None and accumulates:
-                self._step.scaler = self._scaler()
-                self._step.before_backward(outputs)
+                self._step.contributions.watch(Graph(outputs))
+            return
+        self._begin_pass()
+        self._passes += accumulates
+        if self._settings.steps is not None and accumulates:
+            self._stop_if_no_step_comes()
+        if self._step is not None and self._step.is_probe:
+            self._scale_probe(self._step.contributions)
+        if self._step is not None and accumulates:
+            self._step.scaler = self._scaler()
+            self._step.before_backward(outputs, self._has_own_hooks)
+
+    def _scale_probe(self, contributions: ContributionWatcher) -> None:
+        if self._earlier_passes and self._passes > _MOST_PROBED_WINDOWS * self._earlier_passes:
+            contributions.factor_of = None
+        elif contributions.factor_of is None and self._probe_factors is not None:
+            contributions.factor_of = self._probe_factors(self._earlier_sizes)
+
+    def take_asked(self, inputs: Sequence[Any], gradients: Sequence[Any]) -> Sequence[Any] | None:
+        """`torch.autograd.grad` is about to return. Returns what takes the place of its results."""
+        if self._step is None or self._backward_depth > 1:
+            return None
+        self._step.contributions.begin_pass((), is_asked=True)
+        returned = self._step.contributions.take_asked(inputs, gradients)
+        self._step.contributions.end_pass()
+        return returned
 
     def after_backward(self, accumulates: bool) -> None:
         """That call has returned or raised."""
         self._backward_depth -= 1
-        if self._step is None or self._backward_depth or not accumulates or self._has_ended:
+        if self._backward_depth or not accumulates:
             return
-        if not self._has_clip:
-            self._step.after_backward()
-            if not self._settings.named_clip:
-                self._step.await_hand_written_clip(functools.partial(self._tell, "before_reduction"))
-            self._parameters = None  # under a pipeline, FSDP has yet to put the sharded parameters back
+        if self._step is None:
+            if self._has_bare_updates and self._passes == self._earlier_passes:  # nothing else shows where it ends
+                self._end_step()
+            return
+        self._step.after_backward()
+        if self._has_ended:
+            return
+        if not self._has_clip and not self._settings.named_clip:
+            self._step.await_hand_written_clip(self._guarded)
+        if not self._has_optimizer():
+            self._bare = BareOptimizer(self._find(()).with_gradients(), functools.partial(self._tell, "before_write"))
+        self._parameters = None  # under a pipeline, FSDP has yet to put the sharded parameters back
 
     # Clips and loss scales
-
-    def before_reduction(self, args: Sequence[Any]) -> None:
-        """The job computes a sum, a maximum or a norm outside any known clip."""
-        if self._step is not None:
-            self._step.before_reduction(args)
 
     def note_norm_type(self, norm_type: Any) -> None:
         """The job calls torch's `get_total_norm`. It will most likely go on to a clip that takes the result."""
@@ -267,9 +338,10 @@ class Recorder:
         elif method == "update" and not self._has_ended:
             if self._step is not None:
                 self._step.skip()
-            self._skipped = min(self._skipped + 1, _MOST_SKIPPED)
+            self._writer.write(Line(skipped=self._schedule.number))
+            self._schedule.note_skip()
             self._end_step()
-            if self._is_done():
+            if self._schedule.is_last:
                 park(self._writer)
         elif method == "unscale_" and self._step is not None:
             self._step.unscaled.update(map(id, tensors_of(argument)))
@@ -281,6 +353,9 @@ class Recorder:
     def before_update(self, optimizer: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict] | None:
         """An optimizer's step is called. If it has a closure, the gradients exist only once that has run."""
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if self._bare is not None:  # the script has made an optimizer after all
+            self._bare.close()
+            self._bare = None
         self._is_dummy = not (callable(closure) or self._has_run_backward or _has_gradients(optimizer))
         if self._is_dummy:
             return None
@@ -289,7 +364,7 @@ class Recorder:
                 self._begin_pass()
             self.consume(optimizer)
             return None
-        if self._step is None and not self._is_wanted(self._number + 1):
+        if self._step is None and not self._schedule.is_wanted(self._schedule.number + 1):
             return None
 
         def watched(*given: Any, **named: Any) -> Any:
@@ -302,10 +377,25 @@ class Recorder:
     def consume(self, optimizer: Any) -> None:
         """An optimizer is about to use the gradients."""
         if self._step is not None:
-            if self._heap.add(optimizer):
+            if optimizer is not self._bare and self._heap.add(optimizer):
                 self._parameters = None
             self._step.before_update(tensors_of(optimizer))
-            self._before_consuming(self._number, self._find(()))
+            if not self._step.is_probe:
+                self._before_consuming(self._schedule.number, self._find(()))
+
+    def before_write(self, args: Sequence[Any]) -> None:
+        """An operator is called that may write to a weight, in a job that has no torch optimizer."""
+        if self._bare is not None and self._bare.is_written_by(args):
+            self._bare.is_updating = True
+            self.consume(self._bare)
+
+    def _end_bare_update(self) -> None:
+        bare, self._bare = self._bare, None
+        if bare is not None:
+            bare.close()
+            if bare.is_updating and not self._has_optimizer():
+                self._has_bare_updates = True
+                self.after_update(bare, ())
 
     def after_update(self, optimizer: Any, notes: Sequence[str]) -> None:
         """An optimizer's step has returned."""
@@ -314,12 +404,22 @@ class Recorder:
         for note in notes:
             self._say(note)
         if self._step is not None:
-            is_first = self._number - self._skipped == 1
-            self._has_trained = self._step.after_update(tensors_of(optimizer), self._has_trained, is_first)
+            is_first = self._schedule.counted(self._schedule.number) == 1
+            self._has_trained = self._step.after_update(optimizer, self._has_trained, is_first)
+            self._await_final_weights(optimizer)
+        elif (final := self._final_weights.get(optimizer)) is not None:
+            final.note_update(self._schedule.number)
         self._end_step()
         self._updates += 1
-        if self._is_done() and self._is_last_update():
+        if self._schedule.is_last and self._is_last_update():
             park(self._writer)
+
+    def _await_final_weights(self, optimizer: Any) -> None:
+        if (earlier := self._final_weights.pop(optimizer, None)) is not None:
+            earlier.finalizer.detach()
+        has_replicas = dist.is_initialized() and dist.get_world_size() > 1
+        if has_replicas and not self._has_bare_updates and (holders := self._find(()).of(tensors_of(optimizer))):
+            self._final_weights[optimizer] = FinalWeightsWatcher(optimizer, holders, self._writer, self._guarded)
 
     def _is_last_update(self) -> bool:
         """Earlier steps show how many optimizers there are. In the first, one may still hold gradients."""

@@ -11,7 +11,7 @@ from clipcheck.capture.holders import Holder
 from clipcheck.capture.powers import torch_error
 from clipcheck.capture.summarising import Summarisers, is_constant
 from clipcheck.capture.tensors import term_weight
-from clipcheck.core.pieces import Piece, Summary
+from clipcheck.core.pieces import Summary
 from clipcheck.core.recording_format import Block, row_type
 from clipcheck.recording.rank.writing import RankWriter
 
@@ -27,10 +27,6 @@ def reading() -> Iterator[None]:
         yield
 
 
-def _summarise_weight(summarisers: Summarisers, holder: Holder, piece: Piece, values: torch.Tensor) -> Summary:
-    return summarisers[values.device].summarise(piece, values, L2, term_weight(holder.tensor))
-
-
 def of_weights(holders: Iterable[Holder]) -> Snapshot:
     """Summarise the weights."""
     summarisers = Summarisers()
@@ -38,21 +34,9 @@ def of_weights(holders: Iterable[Holder]) -> Snapshot:
     with reading():
         for holder in holders:
             for piece, values in holder.weights():
-                summary = _summarise_weight(summarisers, holder, piece, values)
+                summary = summarisers[values.device].summarise(piece, values, L2, term_weight(holder.tensor))
                 snapshot[piece.name] = summary._replace(is_constant=is_constant(values))
     return snapshot
-
-
-def has_changed(holders: Iterable[Holder], earlier: Snapshot) -> bool:
-    """Return whether any weight differs from an earlier snapshot. The smallest are tried first."""
-    summarisers = Summarisers()
-    with reading():
-        weights = [(holder, piece, values) for holder in holders for piece, values in holder.weights()]
-        return any(
-            _summarise_weight(summarisers, holder, piece, values).checksum != earlier[piece.name].checksum
-            for holder, piece, values in sorted(weights, key=lambda weight: weight[1].size)
-            if piece.name in earlier
-        )
 
 
 def of_gradients(

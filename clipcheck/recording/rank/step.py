@@ -4,8 +4,9 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, Literal
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -16,15 +17,31 @@ from clipcheck import torch_private
 from clipcheck.capture import precision
 from clipcheck.capture.clips import ClipRequest
 from clipcheck.capture.holders import Holder
-from clipcheck.capture.parameters import Parameters
+from clipcheck.capture.leaves import Address
+from clipcheck.capture.parameters import Parameters, tensors_of
 from clipcheck.capture.returned import as_number, read_local_norm
-from clipcheck.core.recording_format import NORMS, ClipCall, LateClip, Line, LoggedNorm, Update
+from clipcheck.core.recording_format import CROSS_ENTROPY, NORMS, ClipCall, Group, LateClip, Line, LoggedNorm, Update
 from clipcheck.recording.rank import snapshots
-from clipcheck.recording.rank.by_hand import NormWatcher, has_gradients
+from clipcheck.recording.rank.by_hand import NormWatcher
+from clipcheck.recording.rank.contributions import ContributionWatcher, pieces_by_address
+from clipcheck.recording.rank.graphs import Graph
 from clipcheck.recording.rank.logged_norms import LoggedNorms
 from clipcheck.recording.rank.passes import PassWatcher
 from clipcheck.recording.rank.snapshots import L2, Snapshot
 from clipcheck.recording.rank.writing import RankWriter
+
+_OPTIMIZER_SETTINGS = ("lr", "weight_decay", "momentum", "nesterov", "betas", "eps", "amsgrad", "maximize")
+
+
+class StepSizes(NamedTuple):
+    """How large a step's gradients were on this rank. The probe that follows it is scaled by that."""
+
+    norm: float = 0.0
+    """That of the gradients which one clip was given, or the smallest of those."""
+    max_norm: float | None = None
+    has_fp16: bool = False
+    given: Mapping[Address, tuple[str, float]] = {}
+    """Each parameter's name, and the norm of its contributions."""
 
 
 @dataclasses.dataclass
@@ -36,8 +53,17 @@ class _Call:
 class StepRecorder:
     """What is known of a step so far. A parameter is written when its optimizer has updated it."""
 
-    def __init__(self, number: int, writer: RankWriter, find: Callable[[Sequence[Tensor]], Parameters]) -> None:
+    def __init__(
+        self,
+        number: int,
+        writer: RankWriter,
+        find: Callable[[Sequence[Tensor]], Parameters],
+        contributions: ContributionWatcher,
+        is_probe: bool,
+    ) -> None:
         self.number, self._writer, self._find = number, writer, find
+        self.contributions, self.is_probe = contributions, is_probe
+        self.sizes = StepSizes()
         self.watcher = PassWatcher()
         self.norm_type: float | None = None
         self.has_clip = False
@@ -53,6 +79,9 @@ class StepRecorder:
         """An optimizer such as LBFGS moves the weights between calls of its closure."""
         self._updating: dict[int, Holder] = {}
         self._written: set[str] = set()
+        self._exchanges = contextlib.ExitStack()
+        self._exchanged: int | None = None
+        """How many elements the update under way has given to collectives. None until that is watched."""
         self._forget_gradients()
 
     def _forget_gradients(self) -> None:
@@ -64,7 +93,7 @@ class StepRecorder:
         self._clipped: set[str] = set()
         self._overlap = False
         self._by_hand: NormWatcher | None = None
-        self._accumulating: list[Holder] = []
+        self._scalars: tuple[tuple[float, bool], ...] = ()
 
     def stop_listening(self) -> None:
         """Stop waiting for a hand-written clip to compute its norm."""
@@ -74,34 +103,40 @@ class StepRecorder:
         """Leave nothing of this step in the job."""
         self.stop_listening()
         self._logged.stop()
+        self._exchanges.close()
+        self.contributions.close()
 
     def _loss_scale(self, holder: Holder) -> float:
         return 1.0 if id(holder.tensor) in self.unscaled else self.watcher.passes.loss_scale
 
-    def before_backward(self, outputs: Sequence[Any]) -> None:
+    def before_backward(self, outputs: Sequence[Any], has_own_hooks: bool) -> None:
         """More is added to the gradients, so what was seen of them is out of date."""
-        self.watcher.passes.early_clips += bool(self._clipped)
-        if self._accumulating and not has_gradients(self._accumulating):
-            self.watcher.passes.cleared_after = self.watcher.passes.backwards
+        follows_clip = bool(self._clipped)
+        self.watcher.passes.early_clips += follows_clip
         self._forget_gradients()
         self.knows_scale = False
         if self.scaler is not None:
             self.watcher.passes.loss_scale = torch_private.loss_scale(self.scaler)
-        self.watcher.before_backward(outputs)
+        graph, inputs = Graph(outputs), self.watcher.take_inputs()
+        self.watcher.before_backward(graph.nodes)
+        self.contributions.begin_pass(outputs, inputs=inputs, follows_clip=follows_clip, may_rescale=has_own_hooks)
+        self.contributions.watch(graph)
 
     def after_backward(self) -> None:
-        """Note the gradients that should now add up. An engine with master weights moves them elsewhere."""
-        parameters = self._find(())
-        holders = parameters.with_gradients()
-        if not any(holder.is_master for holder in parameters) and has_gradients(holders):
-            self._accumulating = holders
+        """Write what the pass has given."""
+        for term in self.contributions.end_pass():
+            if term.kind == CROSS_ENTROPY and term.weight > 0:
+                self.watcher.passes.token_weights.append((term.weight, term.total))
 
     def await_hand_written_clip(self, tell: Callable[..., None]) -> None:
-        """Keep the gradients as they are now, and show `tell` each reduction that the job goes on to compute."""
+        """Keep the gradients as they are now, and have the recorder told of each norm that the job may compute."""
         parameters = self._find(())
         self._before = snapshots.of_gradients(parameters.with_gradients(), self._loss_scale, with_checksums=False)
         self._found_by, self._by_hand = "backward", NormWatcher(parameters)
-        self._listening.enter_context(torch_private.watch_reductions(tell))
+        self._listening.enter_context(torch_private.watch_reductions(functools.partial(tell, self.before_reduction)))
+        if self.is_probe:
+            note = functools.partial(tell, self._by_hand.note_scalars)
+            self._listening.enter_context(torch_private.watch_scalars(note))
 
     def before_reduction(self, args: Sequence[Any]) -> None:
         """The job may be about to compute a norm of its gradients by hand."""
@@ -113,6 +148,8 @@ class StepRecorder:
 
     def _settle_hand_written_clip(self) -> None:
         by_hand, self._by_hand = self._by_hand, None
+        if by_hand is not None and self._found_by == "backward":
+            self._scalars = tuple(by_hand.scalars)
         if by_hand is not None and self._found_by == "backward" and (before := by_hand.before_the_clip()) is not None:
             self._before, self._found_by, self._norms = before, "norm", NORMS
 
@@ -212,13 +249,26 @@ class StepRecorder:
         self._consumed |= snapshots.of_gradients(holders, self._loss_scale, self._norms)
         if self._found_by != "clip":
             self._look_for_16_bits(parameters, holders)
+        self.contributions.name_sources(parameters)
+        if self._exchanged is None and dist.is_initialized() and dist.get_world_size() > 1:
+            self._exchanged = 0
+            self._exchanges.enter_context(torch_private.watch_exchanges(self._note_exchange))
 
-    def after_update(self, tensors: Sequence[Tensor], has_trained: bool, with_frozen: bool) -> bool:
+    def _note_exchange(self, elements: int) -> None:
+        self._exchanged = (self._exchanged or 0) + elements
+
+    def after_update(self, optimizer: Any, has_trained: bool, with_frozen: bool) -> bool:
         """Write what the optimizer has updated, and return whether any update so far has changed a weight."""
+        tensors = tensors_of(optimizer)
         holders = [self._updating.pop(id(tensor)) for tensor in tensors if id(tensor) in self._updating]
         if tensors and not holders and self._written:
             return has_trained
-        has_trained = has_trained or snapshots.has_changed(holders, self._first_weights)
+        exchanged = self._exchanged or 0
+        if not self._updating:  # otherwise this optimizer is inside another
+            self._exchanges.close()
+            self._exchanged = None
+        updated, first = snapshots.of_weights(holders), self._first_weights
+        has_trained |= any(updated[name].checksum != first[name].checksum for name in updated.keys() & first.keys())
         parameters = self._find(())
         if not self._written:
             parameters.keep_names()
@@ -234,15 +284,45 @@ class StepRecorder:
         layers = [module for module in parameters.modules if id(module) in self.watcher.stalling_layers]
         stalling = parameters.of(tensor for layer in layers for tensor in nn.Module.parameters(layer))
         stalled = {name for holder in stalling for name in holder.names}
+        self._note_sizes(parameters, {summary.piece.name: summary for summary in consumed} | self._before)
         self._write(
             names,
             device=next((torch_private.local(tensor).device.type for tensor in tensors), ""),
             weights=snapshots.write_block(self._writer, weights),
             consumed=snapshots.write_block(self._writer, consumed),
+            updated=snapshots.write_block(self._writer, list(updated.values())),
+            groups=tuple(self._group(group, parameters, updated) for group in optimizer.param_groups),
+            exchanged=exchanged,
+            scalars=self._scalars,
             has_trained=has_trained,
             stalled=tuple(self._writer.number(piece) for piece in pieces if piece.name in stalled),
         )
         return has_trained
+
+    def _group(self, group: dict[str, Any], parameters: Parameters, updated: Snapshot) -> Group:
+        names = [name for holder in parameters.of(group["params"]) for name in holder.names if name in updated]
+        settings = {}
+        for key in _OPTIMIZER_SETTINGS:
+            given = group.get(key)
+            values = {f"{key}[{index}]": part for index, part in enumerate(given)} if key == "betas" and given else {}
+            for name, value in (values or {key: given}).items():
+                if isinstance(value, numbers.Real) or (isinstance(value, Tensor) and value.numel() == 1):
+                    settings[name] = float(value)
+        return Group(tuple(self._writer.number(updated[name].piece) for name in names), settings)
+
+    def _note_sizes(self, parameters: Parameters, gradients: Snapshot) -> None:
+        calls = [call for call in self._calls if call.record.max_norm not in (None, math.inf)]
+        norms = [self.sizes.norm]
+        for names in [call.names for call in calls] or [set(gradients)]:
+            norms.append(math.sqrt(sum(gradients[name].powers[2.0] for name in names if name in gradients)))
+        limits = [self.sizes.max_norm, *(call.record.max_norm for call in calls)]
+        powers, pieces = self.contributions.powers, pieces_by_address(parameters)
+        self.sizes = StepSizes(
+            min(filter(None, norms), default=0.0),
+            max(filter(None, limits), default=None),
+            "fp16" in self.watcher.passes.dtypes,
+            {address: (piece.name, math.sqrt(powers[address])) for address, piece in pieces.items()},
+        )
 
     def has_written(self, tensors: Sequence[Tensor]) -> bool:
         """Return whether each of these tensors that has a gradient has been updated."""
@@ -262,4 +342,6 @@ class StepRecorder:
         clips = tuple(call.record for call in self._calls)
         self._calls = []
         update = Update(self.number, self.watcher.passes, before=block, found_by=self._found_by, clips=clips, **fields)
-        self._writer.write(Line(update=dataclasses.replace(update, clips_overlap=self._overlap)))
+        self._writer.write(
+            Line(update=dataclasses.replace(update, clips_overlap=self._overlap, is_probe=self.is_probe))
+        )

@@ -1,0 +1,69 @@
+"""Reads a hand-written clip in the probe, from the numbers that the job divided with or turned into Python's.
+
+The factor that a rank applied is max_norm over the norm that it used. In the probe the norm is far from any other
+number of the job, and a max_norm has few digits. So the number that makes it a round one is that norm.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from clipcheck.core.recording_format import ClipCall
+
+_PRECISE, _VERY_PRECISE = 1e-3, 1e-5
+"""With more rounding than these, any number is near one of two digits, or of three."""
+_SUM_RTOL = 2.5e-4
+"""A hand-written norm is a long sum in fp32, whose error was not measured."""
+
+
+class _Reading(NamedTuple):
+    max_norm: float
+    norm: float | None
+    norm_type: float | None = None
+
+
+def _is_round(value: float, rtol: float) -> bool:
+    digits = 3 if rtol < _VERY_PRECISE else 2 if rtol < _PRECISE else 1
+    return math.isclose(value, float(f"{value:.{digits}g}"), rel_tol=rtol)
+
+
+def _read_rank(
+    scalars: Sequence[tuple[float, bool]], factor: float, true_norms: Mapping[float, float], rtol: float, ranks: int
+) -> _Reading | None:
+    def is_true(value: float) -> bool:
+        return any(math.isclose(value, norm, rel_tol=rtol + _SUM_RTOL) for norm in true_norms.values())
+
+    def is_near(value: float) -> bool:
+        return any(norm / (2 * ranks) < value < norm * 2 * ranks for norm in true_norms.values())
+
+    for value, is_read in reversed(scalars):
+        if not is_read and is_near(value) and (is_true(value) or rtol > _PRECISE or _is_round(factor * value, rtol)):
+            return _Reading(factor * value, value)
+    # What Python then does with a number is not seen. It may take a root, or divide by the number of ranks.
+    numbers = [form for value, is_read in scalars if is_read for form in (value, math.sqrt(value))]
+    others = [value for value in numbers if is_near(value) and not is_true(value)]
+    if rtol > _PRECISE:
+        counts = [count for count in range(2, ranks + 1) if ranks % count == 0]
+        others = [value for value in others if any(is_true(value / math.sqrt(count)) for count in counts)]
+    others = [value for value in others if rtol > _PRECISE or _is_round(factor * value, max(rtol, _VERY_PRECISE))]
+    if right := [p for p, norm in true_norms.items() if _is_round(factor * norm, rtol + _SUM_RTOL)]:
+        return None if others and ranks > 1 else _Reading(factor * true_norms[right[0]], None, right[0])
+    return _Reading(factor * others[-1], others[-1]) if others and rtol < _PRECISE else None
+
+
+def read_calls(
+    scalars: Sequence[Sequence[tuple[float, bool]]],
+    factors: Sequence[float],
+    true_norms: Mapping[float, float],
+    roundoff: float,
+) -> list[ClipCall] | None:
+    """Return each rank's clip as a call, or None unless all show one max_norm. Norms are by their type."""
+    rtol, readings = 4 * roundoff + 3e-6, []
+    for of_rank, factor in zip(scalars, factors, strict=True):
+        if not 0 < factor < 0.5 or (reading := _read_rank(of_rank, factor, true_norms, rtol, len(factors))) is None:
+            return None
+        readings.append(reading)
+    max_norm = readings[0].max_norm
+    if not all(math.isclose(reading.max_norm, max_norm, rel_tol=2 * rtol) for reading in readings):
+        return None
+    return [ClipCall("", (), max_norm, readings[0].norm_type, reading.norm) for reading in readings]

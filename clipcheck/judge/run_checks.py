@@ -1,0 +1,176 @@
+"""The checks on a recorded job that need several of its steps, and no reference."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from clipcheck.core import evidence as ev
+from clipcheck.core.causes import Cause, CauseKind
+from clipcheck.core.precision import WIDEST
+from clipcheck.core.recording_format import SHORT_WINDOW
+from clipcheck.core.remarks import Note, Noted
+from clipcheck.core.text import name_ranks
+from clipcheck.core.verdict import BOUNDED, Check, CheckName
+from clipcheck.judge.joining.model import JobModel
+from clipcheck.judge.joining.snapshots import JobSnapshot, lengths, read_snapshot
+from clipcheck.judge.step_checks.findings import StepFinding
+from clipcheck.judge.tallies import StepTally
+
+_GROWTH = 4
+"""The probe's contributions are 16 times as large or more. What follows them grows at least this much."""
+
+
+class Run(NamedTuple):
+    """What is kept of a job's steps."""
+
+    model: JobModel
+    steps: Sequence[StepTally]
+    """Those that made an update, in order."""
+    probe: StepTally | None
+
+
+def check_short_window(run: Run) -> Iterator[StepFinding]:
+    """Fail a step with fewer microbatches than the others, whose mean is still taken over the full count."""
+    steps = [step for step in run.steps if step.total is not None]
+    full = max(steps, key=lambda step: step.microbatches, default=None)
+    if full is None or not math.isclose(full.total or 0, 1, rel_tol=full.total_rtol):
+        return
+    for step in steps:
+        share = step.microbatches / full.microbatches
+        is_alike = np.array_equal(step.has_gradient, full.has_gradient)
+        if (
+            is_alike
+            and share < 1 - 2 * step.total_rtol
+            and math.isclose(step.total or 0, share, rel_tol=step.total_rtol)
+        ):
+            if SHORT_WINDOW in run.model.recording.settings.policies:
+                yield StepFinding.noting(Note(Noted.SHORT_WINDOW_DECLARED))
+                return
+            evidence = ev.ShortWindow(step.number, step.microbatches, full.microbatches)
+            message = f"step {step.number}: the gradient is {share:.3g} times the mean over its tokens"
+            cause = Cause(CauseKind.GRADIENT_FACTOR, factor=share, evidence=evidence)
+            yield StepFinding.failure(CheckName.TOKEN_WEIGHTS, message, cause)
+            return
+
+
+def check_clip_is_given_gradients(run: Run) -> Iterator[StepFinding]:
+    """Fail a clip whose input is no sum of the contributions, and does not grow with them, as Muon's update does not."""
+    if run.probe is None or not run.steps or not run.probe.has_limit:
+        return
+    last, probe = run.steps[-1], run.probe
+    has_grown = probe.given_norms > 2 * _GROWTH * last.given_norms
+    stays = (probe.norms < _GROWTH / 2 * last.norms) & (last.given_norms > 0)
+    if (chosen := last.unexplained & probe.unexplained & probe.is_clipped & has_grown & stays).any():
+        names = run.model.names(chosen)
+        cause = Cause(CauseKind.NOT_THE_GRADIENT, names, evidence=ev.Transformed(math.hypot(*last.norms[chosen])))
+        yield StepFinding.failure(CheckName.COUNTED_ONCE, f"the clip is not given the gradient of {names[0]}", cause)
+
+
+def check_clip_uses_its_own_step(run: Run) -> Iterator[StepFinding]:
+    """Fail a hand-written clip whose factor is one max_norm over the norm of the step before, and not over its own."""
+    steps = [*run.steps, *filter(None, [run.probe])]
+    pairs = [(one, later) for one, later in itertools.pairwise(steps) if later.number == one.number + 1]
+    acting = [(one, later) for one, later in pairs if later.coefficient < 0.99 and not later.has_limit]
+    limits = [later.coefficient * one.norm for one, later in acting]
+    own = [later.coefficient * later.norm for _, later in acting]
+    rtol = max((later.clip_rtol for _, later in acting), default=0.0)
+    if len(acting) > 1 and np.ptp(limits) <= rtol * max(limits) and np.ptp(own) > 10 * rtol * max(own):
+        one, later = acting[0]
+        evidence = ev.EarlierNorm(later.number - 1, one.number - 1, one.norm, later.norm, clips_by_it=True)
+        message = f"step {later.number} is clipped by the norm of step {one.number}"
+        yield StepFinding.failure(CheckName.COEFFICIENT, message, Cause(CauseKind.STALE, evidence=evidence))
+
+
+def check_skipped_steps(run: Run) -> Iterator[StepFinding]:
+    """Report the steps that a GradScaler skipped, recorded or not. All ranks must skip the same."""
+    ranks = run.model.ranks
+    if skipped := sorted({number for rank in ranks for number in rank.skipped}):
+        yield StepFinding.noting(Note(Noted.SKIPPED, steps=tuple(skipped)))
+    for number in skipped if run.model.recording.is_orderly else ():
+        others = [index for index, rank in enumerate(ranks) if number not in rank.skipped]
+        if others and not any(number in rank.updates for rank in ranks):
+            message = f"step {number}: some ranks skipped the update for an overflow, and {name_ranks(others)} did not"
+            cause = Cause(CauseKind.OVERFLOW_DISAGREEMENT, evidence=ev.Quoted(CheckName.NONFINITE, message))
+            yield StepFinding.failure(CheckName.NONFINITE, message, cause)
+            return
+
+
+def _weights_over_time(model: JobModel) -> Iterator[tuple[int, JobSnapshot]]:
+    """Yield the weights that the first recorded step started from, and then those after each, and after the last."""
+    steps = model.recording.steps
+    for index, number in enumerate(steps):
+        updates = [rank.updates[number] for rank in model.ranks]
+        if not index:
+            yield number - 1, read_snapshot(model, [[update.weights for update in of_rank] for of_rank in updates])
+        yield number, read_snapshot(model, [[update.updated for update in of_rank] for of_rank in updates])
+    ends = {tuple(sorted(final.step for final in rank.final_weights)) for rank in model.ranks}
+    if len(ends) == 1 and (end := max(ends.pop(), default=0)) > steps[-1]:
+        yield end, read_snapshot(model, [[final.weights for final in rank.final_weights] for rank in model.ranks])
+
+
+def check_replicas_stay_equal(run: Run) -> Iterator[StepFinding]:
+    """Fail replicas of a weight that part by more than rounding explains of how far it has moved.
+
+    Equal gradients must give equal updates. Where a GPU rounds them differently, Adam can make much of that.
+    """
+    if len(run.model.ranks) < 2 or not run.steps or any(step.has_unequal_replicas for step in run.steps):
+        return
+    is_inexact = np.any([step.is_inexact for step in run.steps], axis=0)
+    rtol = np.where(is_inexact, WIDEST, max(step.rtol for step in run.steps))
+    last_step, last_sketch = np.zeros(len(rtol), int), np.full((len(rtol), 256), np.nan)
+    allowed, checked = np.zeros(len(rtol)), 0
+    for number, weights in _weights_over_time(run.model):
+        exists, distances = weights.wholes.exists, np.zeros(len(rtol))
+        is_unequal = weights.checksum != weights.checksum[weights.first_replica]
+        apart = lengths(weights.sketch - weights.sketch[weights.first_replica]) * is_unequal
+        np.maximum.at(distances, weights.param, np.nan_to_num(apart))
+        moved = lengths(weights.wholes.sketch - last_sketch)
+        allowed = np.where(exists, np.where(np.isnan(moved), distances, allowed + rtol * moved), allowed)
+        if (is_wrong := (distances > allowed) & (moved > 0)).any():
+            evidence = ev.ReplicasPart(int(last_step[is_wrong].min()), number)
+            names = run.model.names(is_wrong)
+            message = f"after step {number}, the copies of the weight {names[0]} differ"
+            yield StepFinding.failure(
+                CheckName.REPLICAS_AGREE, message, Cause(CauseKind.WEIGHTS_DIFFER, names, evidence=evidence)
+            )
+            return
+        last_step[exists], last_sketch[exists] = number, weights.wholes.sketch[exists]
+        checked = number if not weights.is_first.all() else checked
+    if checked >= run.steps[0].number:
+        yield StepFinding.of(CheckName.UPDATE, Check(BOUNDED))
+        yield StepFinding.noting(Note(Noted.CHECKED_WEIGHTS, steps=(checked,)))
+
+
+def check_tied_weights(run: Run) -> Iterator[StepFinding]:
+    """Fail the one weight that the first and the last stage both start from, if they do not add up its gradients.
+
+    Stages that are seeded alike, or have cloned layers, share more than one.
+    """
+    model, last = run.model, max(run.model.axes.stages)
+    by_weights: dict[tuple, list[int]] = {}
+    for number, param in enumerate(model.params):
+        tensor = param.parts[0].first
+        if last and not tensor.is_constant and tensor.gradient_bits:
+            by_weights.setdefault((param.shape, tensor.weight_bits), []).append(number)
+    shared = [numbers for numbers in by_weights.values() if len(numbers) > 1]
+    if len(shared) != 1 or len(by_weights) < 4 or len(model.params[shared[0][0]].shape) != 2:
+        return
+    one, other, *more = (model.params[number] for number in shared[0])
+    if not more and {one.parts[0].first.stage, other.parts[0].first.stage} == {0, last}:
+        cause = Cause(CauseKind.NEVER_SUMMED, (one.name, other.name), axes=("pp",), evidence=ev.UntiedStages())
+        yield StepFinding.failure(
+            CheckName.REPLICAS_AGREE, f"{one.name} and {other.name} get different gradients", cause
+        )
+
+
+RUN_CHECKS: list[Callable[[Run], Iterable[StepFinding]]] = [
+    check_tied_weights,
+    check_short_window,
+    check_clip_is_given_gradients,
+    check_clip_uses_its_own_step,
+    check_skipped_steps,
+    check_replicas_stay_equal,
+]

@@ -1,0 +1,82 @@
+"""What the checks over several steps need of each. Unlike an outline, it holds no sketch, so all are kept."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from clipcheck.core.remarks import Noted
+from clipcheck.core.verdict import CheckName
+from clipcheck.judge.outlines import StepOutline
+from clipcheck.judge.step_checks import CheckedStep
+
+_LEAST_CLIP_RTOL = 2.5e-4
+
+
+@dataclass(frozen=True, eq=False)
+class StepTally:
+    """One step that made an update. Arrays have an entry for each parameter."""
+
+    number: int
+    rtol: float
+    is_counted: bool
+    """Whether every gradient was shown to hold each contribution once."""
+    has_discarded: bool
+    microbatches: int
+    data_ranks: int
+    total: float | None
+    """The gradient as a multiple of that of the mean loss."""
+    total_rtol: float
+    tokens: int
+    """How many tokens count the same, or 0 if that was not shown."""
+    is_split: bool
+    """Whether some rank computes only a part of the model."""
+    has_gradient: np.ndarray
+    norms: np.ndarray
+    given_norms: np.ndarray
+    """Those of the contributions."""
+    unexplained: np.ndarray
+    is_inexact: np.ndarray
+    """Whether its replicas' gradients differ in any bit."""
+    has_unequal_replicas: bool
+    is_clipped: np.ndarray
+    has_limit: bool
+    """Whether a known clip was told a max_norm."""
+    coefficient: float
+    clip_rtol: float
+
+    @property
+    def norm(self) -> float:
+        """The L2 norm of all the gradients before the clip."""
+        return math.hypot(*self.norms)
+
+
+def tally_of(checked: CheckedStep, outline: StepOutline) -> StepTally:
+    """Return the tally of a step."""
+    step, params = checked.step, np.arange(len(checked.step.model.params))
+    given, weighing, tokens = step.contributions, step.weighing, step.tokens
+    is_counted = CheckName.COUNTED_ONCE in checked.verdict.checks and not checked.reasons
+    is_given = given.elements.any(1)
+    limited = [clipping for clipping in checked.clippings if clipping.first_call.function and clipping.max_norm]
+    return StepTally(
+        number=step.number,
+        rtol=step.precision.half_digits,
+        is_counted=is_counted and CheckName.COUNTED_ONCE not in checked.verdict.failed(),
+        has_discarded=any(note.kind is Noted.DISCARDED for note in checked.notes) and not given.overflows.any(),
+        microbatches=tokens.microbatches or given.microbatches,
+        data_ranks=given.data_ranks,
+        total=tokens.total,
+        total_rtol=tokens.rtol + float(np.median(weighing.factor_rtol[weighing.is_explained].tolist() or [0.0])),
+        tokens=tokens.count if tokens.are_even else 0,
+        is_split=bool((given.elements[is_given].max(1, initial=0) < step.model.sizes[is_given]).any()),
+        has_gradient=outline.consumed.exists,
+        norms=outline.before.norm,
+        given_norms=np.sqrt(given.power),
+        unexplained=weighing.unexplained,
+        is_inexact=np.isin(params, step.consumed.param[step.consumed_replicas.is_inexact]) & ~step.reduced_inside,
+        has_unequal_replicas=CheckName.REPLICAS_AGREE in checked.verdict.failed() or checked.wrong_clipping is not None,
+        is_clipped=np.any([clipping.members for clipping in limited] or [params < 0], axis=0),
+        has_limit=bool(limited),
+        coefficient=outline.coefficient,
+        clip_rtol=max(outline.clip_bound, _LEAST_CLIP_RTOL),
+    )

@@ -1,0 +1,96 @@
+"""The sentences about what one recorded run shows of its backward passes, its tokens and its updates."""
+
+import math
+
+from clipcheck.core import evidence as ev
+from clipcheck.core.causes import Cause
+from clipcheck.core.recording_format import MEAN_OF_MEANS, SHORT_WINDOW
+from clipcheck.core.text import name_ranks
+from clipcheck.reports.cause_text.phrases import microbatches_in_words, norm_name, number, some
+from clipcheck.reports.cause_text.steps import multiple, what_matches
+
+DETAILS: dict[type, str] = {
+    ev.Rescaled: "rescaled again and again",
+    ev.ShortWindow: "a short window",
+    ev.ReplicasPart: "later in the run",
+}
+"""What tells these findings from the others of their kinds."""
+
+
+def sentence(cause: Cause, evidence: ev.PassEvidence) -> str:
+    """Return what is wrong."""
+    gradients = f"The gradients of {some(cause.parameters)}" if cause.parameters else "The gradients"
+    match evidence:
+        case ev.RanksLeftOut():
+            return f"{gradients} hold nothing from {name_ranks(cause.ranks)}, whose samples never train the model."
+        case ev.Unreceived(microbatches, total):
+            return (
+                f"{gradients} never get {microbatches_in_words(microbatches, total)} from the other ranks: each rank "
+                "adds only its own, as when the reduction comes before the last backward pass."
+            )
+        case ev.Rescaled(ratio, total):
+            return (
+                f"{gradients} are rescaled again and again: after each of the {total} microbatches, what has been "
+                f"accumulated is multiplied by {ratio:.3g}. So the first counts {ratio ** (total - 1):.3g} times as much "
+                "as the last. Reduce and divide once, after the last backward pass."
+            )
+        case ev.OtherWeight(matches):
+            return (
+                f"{gradients} are {multiple(cause)} times what they should be: each microbatch counts that many times "
+                f"as much in them as in the other parameters, and nothing in the graph makes up for it."
+                f"{what_matches(cause, matches)}"
+            )
+        case ev.MeanOfMeans(lowest, highest):
+            return (
+                f"The loss is a mean of means over unequal microbatches, so tokens weigh from {lowest:.3g} to "
+                f"{highest:.3g} times what they should. Sum the loss, and divide by the tokens of the whole step. "
+                f"If it is meant, add --policy {MEAN_OF_MEANS}."
+            )
+        case ev.ShortWindow(step, microbatches, full):
+            return (
+                f"Step {step} has {microbatches} of the usual {full} microbatches, and is still divided by {full}. So its "
+                f"gradient is {microbatches / full:.3g} times the mean. If it is meant, add --policy {SHORT_WINDOW}."
+            )
+        case ev.Transformed(norm):
+            return (
+                f"What the clip is given for {some(cause.parameters)} is not what the backward passes made. Its norm, "
+                f"{norm:.4g}, stays when the gradients grow, as that of Muon's update does. Clip before that is computed."
+            )
+        case ev.ReplicasPart(equal_after, apart_after):
+            since = f"are equal after step {equal_after}" if equal_after else "start equal"
+            return (
+                f"The copies of {some(cause.parameters)} {since}, and differ after step {apart_after}. "
+                "In between, the ranks stopped summing their gradients, or updated them differently."
+            )
+        case ev.UntiedStages():
+            return (
+                f"The first and the last stage start from one weight, as {some(cause.parameters)}, and never add up its "
+                "gradients. So the two are no longer tied after the first step."
+            )
+        case ev.ShardsMoveApart(spread):
+            return (
+                f"Inside the optimizer's step, the shards of {some(cause.parameters)} are scaled by factors that are up "
+                f"to {spread:.3g} times apart, as when each rank clips by the norm of its own shards."
+            )
+        case ev.OtherTotal(ours, theirs, matches):
+            return (
+                f"Its gradient is {ours:.3g} times the mean over its tokens, and the reference's {theirs:.3g} times."
+                f"{what_matches(cause, matches)}"
+            )
+        case ev.OtherThreshold(ours, theirs, p, other_p):
+            return f"When the gradients are large, it {_clips(ours, p)}, and the reference {_clips(theirs, other_p)}."
+        case ev.OtherUpdate(is_parallel):
+            which = f" of {some(cause.parameters)}" if cause.parameters else ""
+            direction = "" if is_parallel else " and points elsewhere,"
+            return (
+                f"The gradients are the reference's, but the update{which} has {cause.factor or 0:.3g} times its length,"
+                f"{direction} at the same learning rate. So the optimizer sums, scales or clips them otherwise."
+            )
+
+
+def _clips(threshold: float, p: float) -> str:
+    return (
+        "does not clip them"
+        if math.isinf(threshold)
+        else f"clips their {norm_name(p)} norm to {number(float(f'{threshold:.4g}'))}"
+    )
