@@ -557,20 +557,6 @@ def watch_reductions(note: Callable[[Sequence[Any]], None]) -> contextlib.Abstra
     return _watch("aten", names, lambda _, args: note(args))
 
 
-def watch_scalars(note: Callable[[Sequence[Any], bool], None]) -> contextlib.AbstractContextManager:
-    """Return a context in which `note` sees the arguments of each division and of each `item`, and which it is."""
-    names = ("reciprocal", "div.Tensor", "_local_scalar_dense")
-    return _watch("aten", names, lambda operator, args: note(args, operator is aten_operator(names[-1])))
-
-
-def watch_updates(note: Callable[[Sequence[Any]], None]) -> contextlib.AbstractContextManager:
-    """Return a context in which `note` sees the arguments of each operator with which a hand-written update begins."""
-    names = ["copy_", "addcdiv_", "addcmul_", "_foreach_mul_.Scalar", "_foreach_add_.List", "_foreach_sub_.List"]
-    names += [f"{name}.Tensor" for name in ("add", "add_", "sub", "sub_", "mul_")]
-    names += [f"_foreach_addcdiv_.{overload}" for overload in ("Scalar", "ScalarList")]
-    return _watch("aten", names, lambda _, args: note(args))
-
-
 def without_autocast() -> contextlib.AbstractContextManager:
     """Return a context in which no device's autocast applies."""
     return torch._C._DisableAutocast()

@@ -188,6 +188,9 @@ class Weighing:
         unknowns = np.any([np.diag(products) > 0 for products, _ in equations], axis=0).sum()
         if (self._dims[numbers] - _FEW_ELEMENTS).sum() < max(2 * unknowns, 1):
             return None
+        if iterations > 1:  # start from the best weights for one common factor
+            products, along = (sum(side) for side in zip(*equations, strict=True))
+            weights = np.linalg.lstsq(products, along, rcond=1e-11)[0]
         covariance = np.zeros((len(weights), len(weights)))
         for _ in range(iterations):
             curvature, slope, whole = np.zeros_like(covariance), np.zeros_like(weights), 0.0

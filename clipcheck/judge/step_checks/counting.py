@@ -66,10 +66,13 @@ def _of_uneven(step: RecordedStep, weighting: Weighting) -> Iterator[StepFinding
         yield StepFinding.failure(_NAME, "a clip has scaled the earlier microbatches down", cause)
         return
     dropped = is_zero & ~_is_not_meant_to_count(step, weighting)
-    if dropped.any() and not _is_a_discarded_start(step, dropped):
+    unequal = [] if weighting.is_even_but_for(is_zero) else list(_of_unequal_weights(step, weighting, names))
+    # Microbatches that are divided again and again end up next to nothing.
+    is_rescaled = any(finding.cause and isinstance(finding.cause.evidence, ev.Rescaled) for finding in unequal)
+    if dropped.any() and not is_rescaled and not _is_a_discarded_start(step, dropped):
         yield StepFinding.failure(_NAME, "the gradients lack a microbatch", dropped_cause(given, weighting, names))
-    elif not weighting.is_even_but_for(is_zero):
-        yield from _of_unequal_weights(step, weighting, names)
+    elif unequal:
+        yield from unequal
     elif dropped.any():
         yield StepFinding.noting(Note(Noted.DISCARDED, steps=(step.number,), numbers=(dropped.any(1).sum(),)))
 
@@ -172,9 +175,9 @@ def _of_unequal_weights(step: RecordedStep, weighting: Weighting, names: tuple[s
     if is_by_microbatch:
         evidence = ev.MicrobatchWeights(tuple((by_microbatch / by_microbatch.min()).tolist()))
     message = f"the microbatches of the ranks count from 1 to {highest / lowest:.3g} times"
-    rtol = float(np.nanmax((tolerance / np.abs(cells))[~np.isnan(cells)]))
+    rtol = float(np.median((tolerance / np.abs(cells))[~np.isnan(cells)]))
     if is_by_microbatch and (ratio := _common_ratio(step, by_microbatch, rtol)):
-        evidence = ev.Rescaled(ratio, len(by_microbatch))
+        evidence = ev.Rescaled(ratio, step.contributions.microbatches)
     elif not step.tokens.are_read and not _is_doubled(cells / lowest, rtol):
         yield StepFinding.not_judged(Reason(Why.UNEQUAL_WEIGHTS, numbers=(highest / lowest,)))
         return
@@ -184,7 +187,7 @@ def _of_unequal_weights(step: RecordedStep, weighting: Weighting, names: tuple[s
 def _common_ratio(step: RecordedStep, weights: np.ndarray, rtol: float) -> float | None:
     """Return the factor that the sum so far is given after each microbatch, if there is one."""
     ratios = weights[:-1] / weights[1:]
-    if not ratios.size or not np.allclose(ratios, ratios[0], rtol=2 * rtol, atol=0) or ratios[0] <= 0:
+    if not ratios.size or not np.allclose(ratios, np.median(ratios), rtol=2 * rtol, atol=0) or ratios.min() <= 0:
         return None
     ratio = float(np.median(ratios))
     whole = round(max(ratio, 1 / ratio))

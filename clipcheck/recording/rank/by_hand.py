@@ -23,6 +23,8 @@ from clipcheck.torch_private import local, stored_values
 _PROBED_ELEMENTS = 4096
 _MOST_STATES = 5
 _MOST_SCALARS = 256
+_DIVISIONS = frozenset({"div", "div_", "true_divide", "__truediv__", "__itruediv__", "__rdiv__", "__rtruediv__", "reciprocal"})
+_READS = frozenset({"item", "__float__", "tolist"})
 
 
 class _State(NamedTuple):
@@ -56,14 +58,14 @@ class NormWatcher:
         self.scalars: deque[tuple[float, bool]] = deque(maxlen=_MOST_SCALARS)
         """The last numbers that the job divided with or read, and whether it read them. One is its norm."""
 
-    def note_scalars(self, args: Sequence[Any], is_read: bool) -> None:
-        """Keep the arguments of an operator that hold one number."""
-        for given in args:
-            if isinstance(given, Tensor) and has_values(given) and given.is_floating_point() and given.numel() == 1:
-                with snapshots.reading():
-                    value = float(given.detach())
-                if 0 < value < math.inf:
-                    self.scalars.append((value, is_read))
+    def note_scalars(self, function: str, args: Sequence[Any]) -> None:
+        """Keep the arguments of a division or a read that hold one number."""
+        with snapshots.reading():
+            for given in args if function in _DIVISIONS | _READS else ():
+                scalar = local(given) if isinstance(given, Tensor) and given.numel() == 1 else None
+                is_number = scalar is not None and has_values(scalar) and scalar.is_floating_point()
+                if scalar is not None and is_number and 0 < (value := float(scalar.detach())) < math.inf:
+                    self.scalars.append((value, function in _READS))
 
     def may_be_of_gradients(self, args: Sequence[Any]) -> bool:
         """Return whether a reduction has an argument of the size of one gradient, or of several that are joined."""

@@ -383,9 +383,9 @@ class Recorder:
             if not self._step.is_probe:
                 self._before_consuming(self._schedule.number, self._find(()))
 
-    def before_write(self, args: Sequence[Any]) -> None:
-        """An operator is called that may write to a weight, in a job that has no torch optimizer."""
-        if self._bare is not None and self._bare.is_written_by(args):
+    def before_write(self, function: str, args: Sequence[Any]) -> None:
+        """A function is called that may write to a weight, in a job that has no torch optimizer."""
+        if self._bare is not None and self._bare.is_written_by(function, args):
             self._bare.is_updating = True
             self.consume(self._bare)
 

@@ -23,6 +23,7 @@ from clipcheck.capture.returned import as_number, read_local_norm
 from clipcheck.core.recording_format import CROSS_ENTROPY, NORMS, ClipCall, Group, LateClip, Line, LoggedNorm, Update
 from clipcheck.recording.rank import snapshots
 from clipcheck.recording.rank.by_hand import NormWatcher
+from clipcheck.recording.rank.calls import watch_calls
 from clipcheck.recording.rank.contributions import ContributionWatcher, pieces_by_address
 from clipcheck.recording.rank.graphs import Graph
 from clipcheck.recording.rank.logged_norms import LoggedNorms
@@ -136,7 +137,7 @@ class StepRecorder:
         self._listening.enter_context(torch_private.watch_reductions(functools.partial(tell, self.before_reduction)))
         if self.is_probe:
             note = functools.partial(tell, self._by_hand.note_scalars)
-            self._listening.enter_context(torch_private.watch_scalars(note))
+            self._listening.enter_context(watch_calls(note))
 
     def before_reduction(self, args: Sequence[Any]) -> None:
         """The job may be about to compute a norm of its gradients by hand."""
