@@ -72,6 +72,14 @@ _REASONS = {
         "Nothing was trained: no recorded step changed a weight.",
         "Check the learning rate. If it warms up from 0, record more steps.",
     ),
+    Why.NO_MORE_UPDATES: (
+        "After {steps} it made {numbers[0]:.0f} more backward passes, and no update.",
+        "If it skips steps that are not finite, check that it clears their gradients.",
+    ),
+    Why.WEIGHTS_NOT_FINITE: (
+        "The update of {steps} made its weights NaN or infinite, so no later step shows anything.",
+        "Find what makes that step's loss or gradients not finite, or skip such steps.",
+    ),
     Why.MAYBE_REPLICAS: (
         "Ranks hold equal weights and different gradients under {names}. They were taken for different tensors, but "
         "may be copies that are never summed.",
@@ -325,6 +333,10 @@ _NOTES = {
     Noted.CHECKED_UPDATE: "Checked: the weights move as those of {job} do.",
     Noted.TOTAL_OF_TOKENS: "The gradient is {quoted}the mean over tokens or samples.",
     Noted.TOTAL_OF_LOSSES: "The gradient is {quoted}the mean of the microbatches' losses.",
+    Noted.TOTAL_VARIES: (
+        "From step to step, the gradient is {numbers[0]:.4g} to {numbers[1]:.4g} times the mean over tokens or samples."
+    ),
+    Noted.NEVER_TRAINED: "Its optimizer holds {names}, which got no gradient in those steps.",
     Noted.NEEDS_PARITY: (
         "Not checked: the arithmetic inside the graph, which is split over the ranks. That needs a reference: "
         "clipcheck parity --run one='THE SAME JOB ON ONE DEVICE' --run job={quoted}"

@@ -564,6 +564,20 @@ class Transformed:
 
 
 @dataclass(frozen=True)
+class SumOverflows:
+    """Every contribution is finite, and their sum is not."""
+
+
+@dataclass(frozen=True)
+class WrongUnscaling:
+    """In a step, counted from 1, the loss was scaled by one number, and the gradients are divided by another."""
+
+    step: int
+    applied: float
+    divided: float
+
+
+@dataclass(frozen=True)
 class ReplicasPart:
     """Replicas of a weight are equal after one step, and differ after a later one. Both are counted from 1."""
 
@@ -617,6 +631,8 @@ PassEvidence = (
     | MeanOfMeans
     | ShortWindow
     | Transformed
+    | SumOverflows
+    | WrongUnscaling
     | ReplicasPart
     | UntiedStages
     | ShardsMoveApart

@@ -205,7 +205,9 @@ class BackwardPass:
     has_free_input: bool = False
     """Whether it also gives a gradient to something that is no parameter."""
     may_rescale: bool = False
-    """Whether its graph has compiled code, or a function or hook of the job's own, that could scale a gradient."""
+    """Whether its graph has compiled code, or a hook of the job's own, that could scale a gradient."""
+    functions: tuple[tuple[str, float, float], ...] = ()
+    """Each autograd function of the job's own, with the sum of the squares of what it was given, and of what it gave."""
 
 
 CONTRIBUTION_ROW = np.dtype([("contributor", "<u4"), ("power", "<f8"), ("sketch", "<f4", (SIDE * SIDE,))])
@@ -290,7 +292,9 @@ class LateClip:
     """The job clipped by the L2 norm only after its optimizer had consumed the gradients."""
 
     step: int
-    max_norm: float
+    max_norm: float = math.nan
+    factor: float = math.nan
+    """Of a hand-written clip, only this shows."""
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from clipcheck.core.recording_format import (
     Contributor,
     FinalWeights,
     Kept,
+    LateClip,
     Launch,
     Process,
     Settings,
@@ -50,8 +51,8 @@ class RankLog:
     skipped: list[int] = field(default_factory=list)
     short_window: int = 0
     logged: dict[int, list[float]] = field(default_factory=dict)
-    late_clips: dict[int, float] = field(default_factory=dict)
-    """The max_norm of a clip that came after the update, by step."""
+    late_clips: dict[int, LateClip] = field(default_factory=dict)
+    """A clip that came after the update, by step."""
     notes: list[str] = field(default_factory=list)
     error: str = ""
 

@@ -25,6 +25,8 @@ class Why(enum.StrEnum):
     UNINITIALISED = enum.auto()
     NO_GRADIENTS = enum.auto()
     NO_UPDATE = enum.auto()
+    NO_MORE_UPDATES = enum.auto()
+    WEIGHTS_NOT_FINITE = enum.auto()
     MAYBE_REPLICAS = enum.auto()
     ALWAYS_ZERO = enum.auto()
     EACH_TRAINS_ALONE = enum.auto()
@@ -132,6 +134,8 @@ class Noted(enum.StrEnum):
     CHECKED_UPDATE = enum.auto()
     TOTAL_OF_TOKENS = enum.auto()
     TOTAL_OF_LOSSES = enum.auto()
+    TOTAL_VARIES = enum.auto()
+    NEVER_TRAINED = enum.auto()
     NEEDS_PARITY = enum.auto()
 
     # The backward passes and updates

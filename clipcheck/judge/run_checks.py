@@ -19,6 +19,8 @@ from clipcheck.judge.joining.snapshots import JobSnapshot, lengths, read_snapsho
 from clipcheck.judge.step_checks.findings import StepFinding
 from clipcheck.judge.tallies import StepTally
 
+_LEAST_TELLING_SCALE = 64
+"""A job may well divide its loss by a smaller number."""
 _GROWTH = 4
 """The probe's contributions are 16 times as large or more. What follows them grows at least this much."""
 
@@ -54,6 +56,24 @@ def check_short_window(run: Run) -> Iterator[StepFinding]:
             cause = Cause(CauseKind.GRADIENT_FACTOR, factor=share, evidence=evidence)
             yield StepFinding.failure(CheckName.TOKEN_WEIGHTS, message, cause)
             return
+
+
+def check_unscaling(run: Run) -> Iterator[StepFinding]:
+    """Fail gradients that are divided by a loss scale which was never applied, or by that of the next step."""
+    steps = [step for step in (*run.steps, run.probe) if step is not None]
+    for step, following in itertools.zip_longest(run.steps, steps[1:]):
+        scale, total = step.loss_scale, step.total
+        suspects = [(1.0, scale)] if scale > _LEAST_TELLING_SCALE else []
+        has_mean = any(math.isclose(other.total or 0, 1, rel_tol=other.total_rtol) for other in run.steps)
+        if has_mean and following is not None and following.number == step.number + 1 and following.loss_scale != scale:
+            suspects.append((scale, following.loss_scale))
+        for applied, divided in suspects:
+            if total is not None and math.isclose(total, applied / divided, rel_tol=step.total_rtol):
+                evidence = ev.WrongUnscaling(step.number, applied, divided)
+                message = f"step {step.number}: the gradient is {total:.3g} times the mean over its tokens"
+                cause = Cause(CauseKind.GRADIENT_FACTOR, factor=applied / divided, evidence=evidence)
+                yield StepFinding.failure(CheckName.TOKEN_WEIGHTS, message, cause)
+                return
 
 
 def check_clip_is_given_gradients(run: Run) -> Iterator[StepFinding]:
@@ -169,6 +189,7 @@ def check_tied_weights(run: Run) -> Iterator[StepFinding]:
 RUN_CHECKS: list[Callable[[Run], Iterable[StepFinding]]] = [
     check_tied_weights,
     check_short_window,
+    check_unscaling,
     check_clip_is_given_gradients,
     check_clip_uses_its_own_step,
     check_skipped_steps,

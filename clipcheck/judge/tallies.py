@@ -44,6 +44,11 @@ class StepTally:
     """Whether a known clip was told a max_norm."""
     coefficient: float
     clip_rtol: float
+    loss_scale: float
+    ruins_weights: bool
+    """Whether its update made a weight NaN or infinite."""
+    is_idle: np.ndarray
+    """Whether an optimizer holds it, and it has no gradient."""
 
     @property
     def norm(self) -> float:
@@ -79,4 +84,7 @@ def tally_of(checked: CheckedStep, outline: StepOutline) -> StepTally:
         has_limit=bool(limited),
         coefficient=outline.coefficient,
         clip_rtol=max(outline.clip_bound, _LEAST_CLIP_RTOL),
+        loss_scale=max(passes.loss_scale for passes in step.passes),
+        ruins_weights=not np.isfinite(outline.updated.norm).all() and bool(np.isfinite(outline.weights.norm).all()),
+        is_idle=outline.updated.exists & ~outline.consumed.exists,
     )

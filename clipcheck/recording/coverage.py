@@ -17,6 +17,7 @@ def not_judged_reasons(job: JudgedJob) -> list[Reason]:
         return reasons
     if job.uninitialised is not None:
         return [*reasons, job.uninitialised]
+    reasons += [] if job.verdict.failed() else recordings.of_later_steps(job.recording, job.tallies)
     reasons += recordings.of_training(job.model, job.has_gradients)
     if job.reference is not None:
         reasons += _of_comparison(job, job.reference) or ([] if reasons else _of_steps_left_out(job, job.reference))
@@ -75,7 +76,7 @@ def idle_clip(job: JudgedJob) -> Reason | None:
 def _of_idle_clip(job: JudgedJob, idle: Reason) -> list[Reason]:
     if {CheckName.GRADS, CheckName.PARITY} & set(job.verdict.failed()) and not job.clip.is_seen:
         return []  # that it has no clip is the finding
-    if any(limit < math.inf for rank in job.recording.ranks for limit in rank.late_clips.values()):
+    if any(late.max_norm != math.inf for rank in job.recording.ranks for late in rank.late_clips.values()):
         return [Reason(Why.CLIP_LATE)]
     if job.probe is None or (job.recording.settings.named_clip and not job.clip.is_seen):
         return [idle]

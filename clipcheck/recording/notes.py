@@ -60,6 +60,9 @@ def _what_was_checked(job: JudgedJob) -> Iterator[tuple[Note, ...]]:
         kind = Noted.TOTAL_OF_TOKENS if are_even else Noted.TOTAL_OF_LOSSES
         if are_even or not job.shown.step.tokens.is_of_tokens or job.shown.step.tokens.are_a_mean_of_means:
             paragraph.append(Note(kind, quoted="" if total == 1 else f"{total:.4g} times "))
+    elif are_even and not total:
+        totals = [tally.total or 0.0 for tally in tallies]
+        paragraph.append(Note(Noted.TOTAL_VARIES, numbers=(min(totals), max(totals))))
     if paragraph:
         yield tuple(paragraph)
     if job.clip.has_acted and None not in job.clip.max_norms:
@@ -77,6 +80,8 @@ def _left_unchecked(job: JudgedJob) -> Iterator[Note]:
         return
     if not job.shown.step.skipping and not job.shown.step.contributions.were_recorded:
         yield Note(Noted.NO_CONTRIBUTIONS)
+    if (is_idle := np.all([tally.is_idle for tally in job.tallies], axis=0)).any():
+        yield Note(Noted.NEVER_TRAINED, names=job.model.names(is_idle))
     if step := job.recording.unseen_short_window:
         yield Note(Noted.SHORT_WINDOW_AHEAD, steps=(step,))
     first = job.tallies[0]

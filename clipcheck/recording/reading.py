@@ -155,7 +155,7 @@ def _read_rank(path: Path) -> RankLog | None:
             rank.skipped.append(line.skipped)
         rank.short_window = line.short_window or rank.short_window
         if line.late_clip is not None:
-            rank.late_clips[line.late_clip.step] = line.late_clip.max_norm
+            rank.late_clips[line.late_clip.step] = line.late_clip
         if line.logged is not None:
             rank.logged.setdefault(line.logged.step, []).append(line.logged.value)
     _check_references(rank)

@@ -56,6 +56,16 @@ def sentence(cause: Cause, evidence: ev.PassEvidence) -> str:
                 f"What the clip is given for {some(cause.parameters)} is not what the backward passes made. Its norm, "
                 f"{norm:.4g}, stays when the gradients grow, as that of Muon's update does. Clip before that is computed."
             )
+        case ev.SumOverflows():
+            return (
+                f"{gradients} overflow before the clip, though all that the backward passes gave them is finite. "
+                "Divide them before they are summed, or sum them in a wider dtype."
+            )
+        case ev.WrongUnscaling(step, applied, divided):
+            return (
+                f"In step {step}, the loss is scaled by {number(applied)}, and the gradients are divided by "
+                f"{number(divided)}. So they are {multiple(cause)} times the mean."
+            )
         case ev.ReplicasPart(equal_after, apart_after):
             since = f"are equal after step {equal_after}" if equal_after else "start equal"
             return (

@@ -1,6 +1,6 @@
 """Finds what is missing from a recording's files, or from the training that they hold."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from clipcheck.core.recordings import Recording
 from clipcheck.core.remarks import Reason, Why
 from clipcheck.judge.joining.model import JobModel
 from clipcheck.judge.joining.snapshots import Wholes
+from clipcheck.judge.tallies import StepTally
 
 _LARGEST_WEIGHT = 1e6
 
@@ -77,6 +78,19 @@ def uninitialised(weights: Wholes, model: JobModel) -> Reason | None:
     """Return a reason if the first step's weights hold what no initialisation gives."""
     is_garbage = weights.exists & ~(weights.norm <= _LARGEST_WEIGHT * np.sqrt(model.sizes))
     return Reason(Why.UNINITIALISED, names=model.names(is_garbage)) if is_garbage.any() else None
+
+
+def of_later_steps(recording: Recording, steps: Sequence[StepTally]) -> Iterator[Reason]:
+    """Yield a reason if the job went on without training: on NaN weights, or with no further update."""
+    if ruined := next((step.number for step in steps if step.ruins_weights), None):
+        yield Reason(Why.WEIGHTS_NOT_FINITE, steps=(ruined,))
+    rank = recording.ranks[0]
+    last = max(rank.updates, default=0)
+    is_probe = recording.settings.probes and len(steps) >= (recording.settings.steps or 0)
+    if last and not is_probe and recording.is_orderly:
+        passes = len({line.index for line in rank.backward_passes.get(last + 1, ()) if not line.is_asked})
+        if passes > 2 * max(update.passes.backwards for update in rank.all_updates):
+            yield Reason(Why.NO_MORE_UPDATES, steps=(last,), numbers=(passes,))
 
 
 def of_training(model: JobModel, has_gradients: bool) -> Iterator[Reason]:

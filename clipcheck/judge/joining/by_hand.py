@@ -22,8 +22,8 @@ class _Reading(NamedTuple):
     norm_type: float | None = None
 
 
-def _is_round(value: float, rtol: float) -> bool:
-    digits = 3 if rtol < _VERY_PRECISE else 2 if rtol < _PRECISE else 1
+def _is_round(value: float, rtol: float, most_digits: int = 3) -> bool:
+    digits = min(most_digits, 3 if rtol < _VERY_PRECISE else 2 if rtol < _PRECISE else 1)
     return math.isclose(value, float(f"{value:.{digits}g}"), rel_tol=rtol)
 
 
@@ -42,13 +42,22 @@ def _read_rank(
     # What Python then does with a number is not seen. It may take a root, or divide by the number of ranks.
     numbers = [form for value, is_read in scalars if is_read for form in (value, math.sqrt(value))]
     others = [value for value in numbers if is_near(value) and not is_true(value)]
+    counts = [count for count in range(2, ranks + 1) if ranks % count == 0]
     if rtol > _PRECISE:
-        counts = [count for count in range(2, ranks + 1) if ranks % count == 0]
         others = [value for value in others if any(is_true(value / math.sqrt(count)) for count in counts)]
     others = [value for value in others if rtol > _PRECISE or _is_round(factor * value, max(rtol, _VERY_PRECISE))]
     if right := [p for p, norm in true_norms.items() if _is_round(factor * norm, rtol + _SUM_RTOL)]:
         return None if others and ranks > 1 else _Reading(factor * true_norms[right[0]], None, right[0])
+    counted = [true_norms[2.0] * math.sqrt(count) for count in counts if 2.0 in true_norms]
+    others = others or [norm for norm in counted if _is_round(factor * norm, _SUM_RTOL, most_digits=1)]
     return _Reading(factor * others[-1], others[-1]) if others and rtol < _PRECISE else None
+
+
+def _may_be_of_a_higher_order(norm: float, true_norms: Mapping[float, float], rtol: float, ranks: int) -> bool:
+    """Return whether a norm lies between the inf norm and the L2 norm, and is no mean of the ranks' squares."""
+    l2, largest = true_norms.get(2.0, 0.0), true_norms.get(math.inf, 0.0)
+    is_a_mean = any(math.isclose(norm * math.sqrt(count), l2, rel_tol=rtol) for count in range(1, ranks + 1))
+    return largest * (1 + rtol) < norm < l2 and not is_a_mean
 
 
 def read_calls(
@@ -63,7 +72,10 @@ def read_calls(
         if not 0 < factor < 0.5 or (reading := _read_rank(of_rank, factor, true_norms, rtol, len(factors))) is None:
             return None
         readings.append(reading)
-    max_norm = readings[0].max_norm
+    max_norm, norm = readings[0].max_norm, readings[0].norm
+    is_shared = all(reading.norm == norm for reading in readings)
+    if norm and is_shared and _may_be_of_a_higher_order(norm, true_norms, rtol + _SUM_RTOL, len(factors)):
+        return None
     if not all(math.isclose(reading.max_norm, max_norm, rel_tol=2 * rtol) for reading in readings):
         return None
     return [ClipCall("", (), max_norm, readings[0].norm_type, reading.norm) for reading in readings]

@@ -174,10 +174,14 @@ class Contributions:
         has_loss = [any(lines[0].loss_value is not None for lines in passes) for passes in self.passes]
         return max(len(set(self._loss_keys[has_loss].tolist())), 1)
 
-    @property
-    def may_rescale(self) -> bool:
-        """Whether some graph has code that could scale a gradient."""
-        return any(lines[-1].may_rescale for passes in self.passes for lines in passes)
+    def may_rescale(self, rtol: float) -> bool:
+        """Return whether some graph has code that could scale a gradient. One that only moves it between ranks does not."""
+        lines = [line for passes in self.passes for of_pass in passes for line in of_pass]
+        powers: dict[str, np.ndarray] = {}
+        for name, given, gave in (function for line in lines for function in line.functions):
+            powers[name] = powers.get(name, 0) + np.array([given, gave])
+        is_kept = all(math.isclose(given, gave, rel_tol=rtol) for given, gave in powers.values())
+        return not is_kept or any(line.may_rescale for line in lines)
 
 
 def _add_rows(totals: np.ndarray, numbers: np.ndarray, values: np.ndarray) -> None:

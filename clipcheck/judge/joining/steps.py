@@ -156,6 +156,12 @@ class RecordedStep:
         return Contributions(self.model, self.number)
 
     @functools.cached_property
+    def usual_passes(self) -> int:
+        """The most backward passes that a rank made in the recorded step before this one, or 0."""
+        earlier = max((number for number in self.model.recording.steps if number < self.number), default=None)
+        return 0 if earlier is None else max(rank.updates[earlier][-1].passes.backwards for rank in self.model.ranks)
+
+    @functools.cached_property
     def _additions(self) -> Additions:
         """An optimizer that made no update in the step before may still have that step's contributions."""
         allowed, left_over = [self.contributions.asked, self.weights.wholes.sketch], []

@@ -23,6 +23,7 @@ CHECKS: list[Callable[[RecordedStep], Iterable[StepFinding]]] = [
     replicas.check_initial_weights,
     replicas.check_consumed_gradients,
     counting.check_counting,
+    counting.check_overflow,
     factors.check_factors,
     tokens.check_tokens,
     late_clip.check_late_clip,

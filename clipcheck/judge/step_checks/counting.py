@@ -16,12 +16,14 @@ from clipcheck.judge.joining.weighing import Weighting
 from clipcheck.judge.step_checks.findings import StepFinding
 
 _NAME = CheckName.COUNTED_ONCE
+_LARGEST_NORM = 1e15
+"""Above this, the recorder's own squares may overflow."""
 
 
 def check_counting(step: RecordedStep) -> Iterator[StepFinding]:
     """Check each weighting of the microbatches and ranks, and that nothing is left over from the step before."""
     weighing = step.weighing
-    if not step.contributions.were_recorded or not weighing.is_weighed.any():
+    if not weighing.is_weighed.any():
         return
     yield StepFinding.of(_NAME, Check(BOUNDED))
     if weighing.is_stale.any():
@@ -31,11 +33,37 @@ def check_counting(step: RecordedStep) -> Iterator[StepFinding]:
     for weighting in weighing.weightings:
         if not weighting.is_even:
             yield from _of_uneven(step, weighting)
-    if weighing.unexplained.any():
+    is_mixed = weighing.unexplained & _has_equal_shards(step)
+    if is_mixed.any():
+        cause = Cause(CauseKind.SHARDS_MIXED, step.model.names(is_mixed))
+        yield StepFinding.failure(_NAME, "different shards have the same gradient", cause)
+    elif weighing.unexplained.any():
         yield StepFinding.not_judged(Reason(Why.NOT_CONTRIBUTIONS, names=step.model.names(weighing.unexplained)))
     is_thrown_away = (step.contributions.power > 0) & step.weights.wholes.exists & ~(step.before.wholes.norm != 0)
     if is_thrown_away.any():
         yield StepFinding.noting(Note(Noted.GRADIENTS_THROWN_AWAY, names=step.model.names(is_thrown_away)))
+
+
+def _has_equal_shards(step: RecordedStep) -> np.ndarray:
+    """Return whether each parameter's shards all have the very same norm."""
+    before = step.before
+    shards, largest = before.per_param(np.ones(len(before))), before.per_param(before.norm, largest=True)
+    return (shards > 1) & (largest == -before.per_param(-before.norm, largest=True))
+
+
+def _has_loss_scale(step: RecordedStep) -> bool:
+    """An engine's own scale shows only as a loss whose tokens weigh more than 1."""
+    terms = (term for passes in step.contributions.passes for lines in passes for term in lines[-1].losses)
+    return any(passes.loss_scale != 1 for passes in step.passes) or any(term.weight > 1 for term in terms)
+
+
+def check_overflow(step: RecordedStep) -> Iterator[StepFinding]:
+    """Fail gradients that are not finite, though every contribution is. Under a loss scale, that is the scaler's matter."""
+    given = step.contributions
+    overflows = (given.power > 0) & ~np.isfinite(step.before.wholes.norm) & (np.sqrt(given.power) < _LARGEST_NORM)
+    if overflows.any() and not given.overflows.any() and not _has_loss_scale(step):
+        cause = Cause(CauseKind.REDUCTION_OVERFLOW, step.model.names(overflows), evidence=ev.SumOverflows())
+        yield StepFinding.failure(_NAME, "finite contributions add up to gradients that are not finite", cause)
 
 
 def check_early_clips(step: RecordedStep) -> Iterator[StepFinding]:
@@ -69,7 +97,7 @@ def _of_uneven(step: RecordedStep, weighting: Weighting) -> Iterator[StepFinding
     unequal = [] if weighting.is_even_but_for(is_zero) else list(_of_unequal_weights(step, weighting, names))
     # Microbatches that are divided again and again end up next to nothing.
     is_rescaled = any(finding.cause and isinstance(finding.cause.evidence, ev.Rescaled) for finding in unequal)
-    if dropped.any() and not is_rescaled and not _is_a_discarded_start(step, dropped):
+    if dropped.any() and not is_rescaled and not _is_a_discarded_start(step, is_zero):
         yield StepFinding.failure(_NAME, "the gradients lack a microbatch", dropped_cause(given, weighting, names))
     elif unequal:
         yield from unequal
@@ -86,9 +114,7 @@ def _is_clipped_on_the_way(step: RecordedStep, weighting: Weighting) -> bool:
     if len(passes) < 2 or not all(lines[0].follows_clip for lines in passes[1:]):
         return False
     is_cleared = (weighting.is_zero | np.isnan(weighting.cells))[:-1].all()
-    earlier = step.model.ranks[0].updates.get(step.number - 1)
-    is_usual = step.is_probe and earlier is not None and earlier[-1].passes.backwards == step.passes[0].backwards
-    return not is_cleared or is_usual  # the probe's clips leave next to nothing too
+    return not is_cleared or (step.is_probe and len(passes) == step.usual_passes)  # its clips leave next to nothing
 
 
 def dropped_cause(given: Contributions, weighting: Weighting, names: tuple[str, ...]) -> Cause:
@@ -152,13 +178,17 @@ def _counted_by_other_optimizers(step: RecordedStep, weighting: Weighting) -> np
 
 
 def _is_a_discarded_start(step: RecordedStep, dropped: np.ndarray) -> bool:
-    """Return whether the first passes were a warm-up, overflowed, or were thrown away once their norm was known."""
-    given, rows = step.contributions, dropped.sum(1) > 0
-    count = int(rows.sum())
-    if not rows[:count].all() or (given.is_given[:count] & ~dropped[:count]).any():
+    """Return whether the first passes were a warm-up, or a whole window that the job skipped, as for an overflow."""
+    given = step.contributions
+    is_counted = (given.is_given & ~dropped).any(1)
+    start = int(np.argmax(is_counted))
+    if dropped[start:].any():
         return False
-    follows_clip = any(len(passes) > count and passes[count][0].follows_clip for passes in given.passes)
-    return step.is_first or follows_clip or bool(given.overflows[:count].any())
+    if step.is_first or given.overflows[:start].any():
+        return True
+    after_last = int(np.flatnonzero(dropped.any(1))[-1]) + 1
+    follows_clip = any(lines[0].follows_clip for passes in given.passes for lines in passes[after_last : start + 1])
+    return follows_clip or after_last <= given.microbatches - step.usual_passes <= start
 
 
 def _of_unequal_weights(step: RecordedStep, weighting: Weighting, names: tuple[str, ...]) -> Iterator[StepFinding]:

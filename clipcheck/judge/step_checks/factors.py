@@ -25,6 +25,8 @@ def check_factors(step: RecordedStep) -> Iterator[StepFinding]:
         return
     if not step.tokens.are_even and not all(one.is_even_but_for(one.is_zero) for one in weighing.weightings):
         return  # what is wrong with the weighting comes first
+    if len({passes.loss_scale for passes in step.passes}) > 1:
+        return  # and so does a disagreement on an overflow
     is_telling = weighing.factor_rtol < WIDEST
     rtol = weighing.factor_rtol + np.median(weighing.factor_rtol[is_telling])
     ratios = weighing.batch_factors / weighing.usual_factor
@@ -46,7 +48,8 @@ def _of_other_factor(step: RecordedStep, chosen: np.ndarray, ratio: float, rtol:
     is_an_axis = ratio > 0 and ranks % round(multiple) == 0 and math.isclose(multiple, round(multiple), rel_tol=rtol)
     # Ranks that were all given the same samples repeat a dense contribution, and add up an expert's.
     may_be_repeats = (weighing.shared_repeats[chosen] > 1).any() or weighing.repeats[weighing.is_explained].min() > 1
-    can_make_up = step.contributions.may_rescale or step.contributions.is_rescaled[chosen].any()
+    given = step.contributions
+    can_make_up = given.may_rescale(step.precision.half_digits) or given.is_rescaled[chosen].any()
     if not is_an_axis or may_be_repeats or can_make_up or not weighing.sees_the_reduction:
         return StepFinding.not_judged(Reason(Why.OTHER_FACTOR, names=names, numbers=(ratio,)))
     factor = float(round(multiple)) if ratio > 1 else 1 / round(multiple)

@@ -5,6 +5,7 @@ gradients are taken again whenever they have all changed, and the last state bef
 """
 
 import math
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -43,6 +44,11 @@ def _probe(holder: Holder) -> float:
         return float(values[first[0].key].abs().sum(dtype=torch.float32).nan_to_num()) if first else 0.0
 
 
+def _number(tensor: Tensor) -> float | None:
+    scalar = local(tensor)
+    return float(scalar.detach()) if has_values(scalar) and scalar.numel() == 1 and scalar.is_floating_point() else None
+
+
 def _first_with_values(holders: Sequence[Holder]) -> dict[Holder, float]:
     return next(({holder: figure} for holder in holders if (figure := _probe(holder))), {})
 
@@ -62,9 +68,7 @@ class NormWatcher:
         """Keep the arguments of a division or a read that hold one number."""
         with snapshots.reading():
             for given in args if function in _DIVISIONS | _READS else ():
-                scalar = local(given) if isinstance(given, Tensor) and given.numel() == 1 else None
-                is_number = scalar is not None and has_values(scalar) and scalar.is_floating_point()
-                if scalar is not None and is_number and 0 < (value := float(scalar.detach())) < math.inf:
+                if isinstance(given, Tensor) and (value := _number(given)) is not None and 0 < value < math.inf:
                     self.scalars.append((value, function in _READS))
 
     def may_be_of_gradients(self, args: Sequence[Any]) -> bool:
@@ -90,3 +94,25 @@ class NormWatcher:
         if len(self._states) > 1 and not any(self._states[-1].changes()):
             return self._states[-2].snapshot
         return self._states[-1].snapshot if self._states else None
+
+
+class LateScaling:
+    """Looks for a hand-written clip after the update: a call that multiplies a gradient by one positive number."""
+
+    def __init__(self, holders: Sequence[Holder], found: Callable[[float], None]) -> None:
+        gradients = (local(holder.gradient) for holder in holders if holder.gradient is not None)
+        self._addresses = {gradient.data_ptr() for gradient in gradients if has_values(gradient) and gradient.numel()}
+        self._gradients = [weakref.ref(holder.gradient) for holder in holders if holder.gradient is not None]
+        self._found = found
+
+    def note_call(self, function: str, args: Sequence[Any]) -> None:
+        """Tell of the first such call. Once a gradient is freed, its address says nothing."""
+        if function not in ("mul_", "_foreach_mul_", "__imul__") or len(args) != 2 or not self._addresses:
+            return
+        scaled, factor = next(iter(args[0]), None) if isinstance(args[0], list | tuple) else args[0], args[1]
+        with snapshots.reading():
+            is_gradient = isinstance(scaled, Tensor) and has_values(local(scaled)) and local(scaled).data_ptr() in self._addresses
+            factor = _number(factor) if isinstance(factor, Tensor) else factor
+        if is_gradient and all(gradient() is not None for gradient in self._gradients) and isinstance(factor, float | int) and 0 < factor <= 1:
+            self._addresses = set()
+            self._found(float(factor))

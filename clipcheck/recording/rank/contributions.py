@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
@@ -28,6 +29,7 @@ from clipcheck.recording.rank.graphs import Graph
 from clipcheck.recording.rank.writing import RankWriter
 
 Gradients = Sequence[Tensor | None]
+_MEASURED_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class _Source(NamedTuple):
@@ -60,6 +62,8 @@ class ContributionWatcher:
         self._sums: dict[int, Tensor] = {}
         """By the number of their source: the power, and then the sketch."""
         self._terms: dict[int, LossTerm] = {}
+        self._functions: dict[str, tuple[list[Tensor], list[Tensor]]] = {}
+        """By name: the norms of the gradients that an autograd function was given, and of those that it gave."""
 
     def begin_pass(self, outputs: Sequence[Any], **fields: Any) -> None:
         """Call this before an outermost backward pass, with what else is known of it."""
@@ -75,9 +79,12 @@ class ContributionWatcher:
                 self._watch_leaf(graph, node, leaf)
         for node, reader in losses.loss_readers(graph.nodes):
             self._hook(node, functools.partial(self._read_loss, len(self._handles), reader))
+        for node in graph.own_functions if dist.is_initialized() else ():
+            measure = functools.partial(self._guarded, self._measure_function, node.name())
+            self._handles[node, "after"] = self._handles.get((node, "after")) or node.register_hook(measure)
         self._pass = dataclasses.replace(
             self._pass,
-            may_rescale=self._pass.may_rescale or graph.may_rescale,
+            may_rescale=self._pass.may_rescale or graph.is_opaque,
             has_free_input=self._pass.has_free_input or len(trained) < len(graph.leaves),
         )
 
@@ -95,6 +102,15 @@ class ContributionWatcher:
             self._hook(node, functools.partial(self._take_fused, leaf, self._main_grad(leaf)))
         else:
             self._hook(node, functools.partial(self._take, self._leaves.pieces, leaf))
+
+    def _measure_function(self, name: str, gave: Gradients, was_given: Gradients) -> None:
+        with snapshots.reading():
+            for norms, gradients in zip(self._functions.setdefault(name, ([], [])), (was_given, gave), strict=True):
+                for gradient in gradients:
+                    values = None if gradient is None else torch_private.awaited(torch_private.local(gradient))
+                    if values is not None and has_values(values) and values.dtype in _MEASURED_DTYPES:
+                        wide = torch.promote_types(values.dtype, torch.float32)
+                        norms.append(torch.linalg.vector_norm(values.detach(), dtype=wide))
 
     def _read_loss(self, order: int, reader: losses.Reader, gradients: Gradients) -> None:
         with snapshots.reading():
@@ -178,10 +194,16 @@ class ContributionWatcher:
                 rows[index] = number, sums[0], sums[1:]
                 if not sources[number].is_kept and math.isfinite(sums[0]):
                     self.powers[sources[number].address] += sums[0]
+            functions = []
+            for name, sides in self._functions.items():
+                given, gave = (sum(float(norm) ** 2 for norm in norms) for norms in sides)
+                functions.append((name, given, gave))
         terms = tuple(self._terms[order] for order in sorted(self._terms))
-        written = dataclasses.replace(self._pass, offset=self._writer.store([rows]), count=len(rows), losses=terms)
+        written = dataclasses.replace(
+            self._pass, offset=self._writer.store([rows]), count=len(rows), losses=terms, functions=tuple(functions)
+        )
         self._writer.write(Line(backward=written))
-        self._sums, self._terms = {}, {}
+        self._sums, self._terms, self._functions = {}, {}, {}
 
     def name_sources(self, parameters: Parameters) -> None:
         """Write which parameter each row is of. Call it at each update, which may come in the middle of a pass."""

@@ -10,7 +10,7 @@ from clipcheck import torch_private
 
 _ONLY_REWRAP = ("_ToTorchTensorBackward", "_FromTorchTensorBackward")
 """These turn a DTensor into its local tensor and back."""
-_RESCALING_IN_TORCH = ("CompiledFunction", "BackwardHookFunction")
+_OPAQUE = ("CompiledFunction", "BackwardHookFunction")
 
 
 def graph_nodes(outputs: Iterable[Any]) -> Iterator[Any]:
@@ -40,13 +40,15 @@ class Graph:
                 self._users.setdefault(following, []).append(node)
 
     @property
-    def may_rescale(self) -> bool:
-        """Whether it has a node whose backward pass need not be the derivative: the job's own, or a compiled one."""
-        for node in self.nodes:
-            function = torch_private.custom_function_of(node)
-            if function and (not function.__module__.startswith("torch.") or function.__name__ in _RESCALING_IN_TORCH):
-                return True
-        return False
+    def is_opaque(self) -> bool:
+        """Whether it has compiled code, or a module's backward hook, of which the inside cannot be seen."""
+        return any(node.name().startswith(_OPAQUE) for node in self.nodes)
+
+    @property
+    def own_functions(self) -> list[Any]:
+        """The nodes of the job's own autograd functions, whose backward pass need not be the derivative."""
+        functions = ((node, torch_private.custom_function_of(node)) for node in self.nodes)
+        return [node for node, function in functions if function and not function.__module__.startswith("torch.")]
 
     def is_rescaled(self, node: Any) -> bool:
         """Return whether a leaf's gradient comes through a hook of the job's, or straight from a constant factor."""

@@ -407,6 +407,8 @@ class Recorder:
             is_first = self._schedule.counted(self._schedule.number) == 1
             self._has_trained = self._step.after_update(optimizer, self._has_trained, is_first)
             self._await_final_weights(optimizer)
+            if self._settings.probes and not (self._has_clip or self._step.has_clip or self._has_bare_updates):
+                self._step.await_late_clip(optimizer, self._guarded)
         elif (final := self._final_weights.get(optimizer)) is not None:
             final.note_update(self._schedule.number)
         self._end_step()

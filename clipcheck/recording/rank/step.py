@@ -22,7 +22,7 @@ from clipcheck.capture.parameters import Parameters, tensors_of
 from clipcheck.capture.returned import as_number, read_local_norm
 from clipcheck.core.recording_format import CROSS_ENTROPY, NORMS, ClipCall, Group, LateClip, Line, LoggedNorm, Update
 from clipcheck.recording.rank import snapshots
-from clipcheck.recording.rank.by_hand import NormWatcher
+from clipcheck.recording.rank.by_hand import LateScaling, NormWatcher
 from clipcheck.recording.rank.calls import watch_calls
 from clipcheck.recording.rank.contributions import ContributionWatcher, pieces_by_address
 from clipcheck.recording.rank.graphs import Graph
@@ -138,6 +138,14 @@ class StepRecorder:
         if self.is_probe:
             note = functools.partial(tell, self._by_hand.note_scalars)
             self._listening.enter_context(watch_calls(note))
+
+    def await_late_clip(self, optimizer: Any, tell: Callable[..., None]) -> None:
+        """Watch what a job that has shown no clip does with its gradients after their update."""
+        watcher = LateScaling(self._find(()).of(tensors_of(optimizer)), self._note_late_scaling)
+        self._listening.enter_context(watch_calls(functools.partial(tell, watcher.note_call)))
+
+    def _note_late_scaling(self, factor: float) -> None:
+        self._writer.write(Line(late_clip=LateClip(self.number, factor=factor)))
 
     def before_reduction(self, args: Sequence[Any]) -> None:
         """The job may be about to compute a norm of its gradients by hand."""
