@@ -52,9 +52,10 @@ def main() -> int:
         for key, releases in scripts[name].items()
         for release in releases
     ]
-    outcomes += [
-        replays.confirm(name, bugs[name], has_fault) for name in bugs if name in chosen for has_fault in (True, False)
-    ]
+    for name in (name for name in bugs if name in chosen):
+        outcomes.append(replays.confirm(name, bugs[name], has_fault=True))
+        if bugs[name].right:
+            outcomes.append(replays.confirm(name, bugs[name], has_fault=False))
     print(f"{sum(outcomes)} of {len(outcomes)} runs agree with matrix/findings.toml and matrix/replays.toml")
     return int(not all(outcomes))
 

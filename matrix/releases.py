@@ -1,7 +1,8 @@
 """Starts Python in one release of a framework, for the scripts in findings/ and for the replays.
 
-A release is named like a file in matrix/environments/. One that has no file, such as deepspeed-0.18.9, takes the
-pins of that package's newest file and changes only its own. So `make matrix` never runs it.
+A release is named like a file in matrix/environments/ or matrix/replay_environments/. One that has no file, such as
+deepspeed-0.18.9, takes the pins of that package's newest file of the same major version, and changes only its own.
+`make matrix` runs only those in the first folder.
 """
 
 import dataclasses
@@ -14,16 +15,18 @@ from packaging.version import Version
 
 from matrix.run import ROOT, Environment, build, read
 
+_FOLDERS = ("environments", "replay_environments")
+
 
 def environment_of(release: str) -> Environment:
     """Return the release's pinned environment. Raises LookupError if no file pins its package."""
-    files = {path.stem for path in (ROOT / "matrix/environments").glob("*.toml")}
+    files = {path.stem: path for folder in _FOLDERS for path in (ROOT / "matrix" / folder).glob("*.toml")}
     if release in files:
-        return read(release)
+        return read(release, files[release].parent)
     package, _, version = release.rpartition("-")
     versions = [name.rpartition("-")[2] for name in files if name.rpartition("-")[0] == package]
-    for other in sorted(versions, key=Version, reverse=True):
-        environment, old = read(f"{package}-{other}"), f"{package}=={other}"
+    for other in sorted(versions, key=lambda other: (Version(other).major == Version(version).major, Version(other)))[::-1]:
+        environment, old = read(f"{package}-{other}", files[f"{package}-{other}"].parent), f"{package}=={other}"
         if old in environment.packages:
             pins = [f"{package}=={version}" if pin == old else pin for pin in environment.packages]
             return dataclasses.replace(environment, name=release, impls=[], trainers=[], packages=pins)
@@ -39,5 +42,6 @@ def run_module(release: str, module: str, *arguments: str | Path) -> subprocess.
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
     }
+    variables |= {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
     command = [python, "-m", module, *arguments]
     return subprocess.run(command, cwd=ROOT, env=os.environ | variables, capture_output=True, text=True, timeout=600)

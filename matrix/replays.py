@@ -1,8 +1,9 @@
-"""Replays public bugs: one case must fail on the faulty release with the stated cause, and pass on the fixed one.
+"""Replays public bugs: one case, or one job, must fail on the faulty release with the stated cause, and pass on the fixed one.
 
 `python -m matrix.findings` runs them. matrix/replays.toml lists them, and docs/replays.md shows them.
 """
 
+import shlex
 import tempfile
 import tomllib
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from clipcheck.reports import reading
 from matrix.releases import run_module
 from matrix.run import ROOT
 
+_LOOPBACK = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
+
 
 @dataclass(frozen=True)
 class Replay:
@@ -20,14 +23,29 @@ class Replay:
 
     thread: str
     """This is the address of the issue or pull request."""
-    impl: str
-    case: str
     cause: str
     """This is the kind of the first cause that the diagnosis must give."""
     wrong: str
     """This release has the bug."""
-    right: str
-    """This one has the fix."""
+    right: str = ""
+    """This one has the fix, if there is one."""
+    impl: str = ""
+    case: str = ""
+    job: str = ""
+    """In place of a case, this is a script in matrix/replay_jobs/, with its arguments."""
+    ranks: int = 0
+    fix: str = ""
+    """These further arguments mend a job whose release needs them."""
+
+    def words(self, has_fault: bool, report: str) -> list[str]:
+        """Return the arguments of the clipcheck command that shows it."""
+        options = ["--device=cpu", f"--report-dir={report}"]
+        if not self.job:
+            return ["run", "--no-known", f"--impl={self.impl}", f"--case={self.case}", *options]
+        script, *arguments = shlex.split(self.job if has_fault else f"{self.job} {self.fix}")
+        launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={self.ranks}", *_LOOPBACK]
+        path = str(ROOT / "matrix/replay_jobs" / script)
+        return ["check", *options, "--", "python", *(launcher if self.ranks > 1 else []), path, *arguments]
 
 
 def read_replays() -> dict[str, Replay]:
@@ -44,8 +62,7 @@ def confirm(name: str, replay: Replay, has_fault: bool) -> bool:
     """Run the case on the faulty release or on the fixed one, print how it ended, and return whether it agrees."""
     release = replay.wrong if has_fault else replay.right
     with tempfile.TemporaryDirectory() as folder:
-        options = [f"--impl={replay.impl}", f"--case={replay.case}", f"--report-dir={folder}"]
-        done = run_module(release, "clipcheck", "run", "--no-known", "--device=cpu", *options)
+        done = run_module(release, "clipcheck", *replay.words(has_fault, folder))
         results = [result for _, result in reading.read(Path(folder).glob("results.jsonl"))]
     is_due = len(results) == 1 and agrees(replay, results[0], has_fault)
     verdict = (f"fails with {replay.cause}" if has_fault else "passes") if is_due else "UNEXPECTED"

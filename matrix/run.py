@@ -60,8 +60,8 @@ class Environment:
         return self.variables | self.cpu_variables | {"CUDA_VISIBLE_DEVICES": ""}  # or a framework would take a GPU
 
 
-def read(name: str) -> Environment:
-    return Environment(name, **tomllib.loads((ROOT / f"matrix/environments/{name}.toml").read_text()))
+def read(name: str, folder: Path = ROOT / "matrix/environments") -> Environment:
+    return Environment(name, **tomllib.loads((folder / f"{name}.toml").read_text()))
 
 
 def call(*command: str | Path, **variables: str) -> None:

@@ -6,9 +6,8 @@ import os
 import shlex
 import subprocess
 import sys
-import tomllib
 
-from matrix.run import Environment, build, read
+from matrix.run import build, read
 from tests.conftest import ROOT, read_lines
 
 LOOPBACK = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
@@ -40,8 +39,8 @@ def planted(bug, command):
 @functools.cache
 def python_of(environment):
     """Return the Python of a pinned environment, from matrix/environments or tests/jobs/environments."""
-    own = ROOT / f"tests/jobs/environments/{environment}.toml"
-    return build(Environment(environment, **tomllib.loads(own.read_text())) if own.exists() else read(environment))
+    own = ROOT / "tests/jobs/environments"
+    return build(read(environment, own) if (own / f"{environment}.toml").exists() else read(environment))
 
 
 class JobRecorder:

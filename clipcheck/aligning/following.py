@@ -91,6 +91,7 @@ class Follower:
             weights=weights.plan_weights(self._job, self._as_ran.model, self._as_typed.model),
             buffers=weights.plan_buffers(self._job, other_state),
             loss_scales=self._loss_scales(),
+            has_optimizer=not self._reference.recording.ranks[0].all_updates[0].is_bare,
         )
 
     def _loss_scales(self) -> dict[int, float]:

@@ -150,6 +150,8 @@ class Instructions:
     turns_dropout_off: bool = False
     probes: bool = False
     """Whether a further step follows, whose gradients are scaled so that any clip must act."""
+    has_optimizer: bool = True
+    """If so, the first step is the first that begins once the optimizer exists."""
     store: str = ""
     """The folder in which to keep weights and batches. Without one, nothing is kept."""
     keeps_later_weights: bool = False

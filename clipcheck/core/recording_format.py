@@ -266,6 +266,8 @@ class Update:
     groups: tuple[Group, ...] = ()
     exchanged: int = 0
     """How many elements this rank gave to collectives, other than broadcasts, inside the update."""
+    is_bare: bool = False
+    """Whether the job wrote the weights itself, with no torch optimizer."""
     is_probe: bool = False
     scalars: tuple[tuple[float, bool], ...] = ()
     """In a probe with no known clip: each number that the job divided with, or else read, and whether it read it."""

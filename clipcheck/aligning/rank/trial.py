@@ -145,11 +145,12 @@ class Trial:
         if module is not None and step in instructions.weights:
             weights.reshard(module)
         parameters: Parameters | None = self._hooks.tell("parameters", [] if module is None else [module])
-        if parameters is None or not parameters.has_optimizer:  # the script is still setting up
+        if instructions.store:
+            self._hooks.tell("listen", functools.partial(self._attempt, self._keep_weights))
+        if parameters is None or (instructions.has_optimizer and not parameters.has_optimizer):  # it is still setting up
             return
         is_first, self._begun_step = not self._begun_step, step
         if instructions.store:
-            self._hooks.tell("listen", functools.partial(self._attempt, self._keep_weights))
             if is_first and instructions.room_for_steps:
                 weights.check_room(parameters, self._folder, instructions.room_for_steps)
             if is_first:

@@ -152,13 +152,15 @@ class Hooks:
     def _clip(self, clip: Clip, function: Function, /, *args: Any, **kwargs: Any) -> Any:
         if not self._is_watching():
             return function(*args, **kwargs)
-        call, result = WatchedCall(function, args, kwargs), None
+        call = WatchedCall(function, args, kwargs)
         self.tell("before_clip", clip, call)
         try:
             result = function(*call.args, **call.kwargs)
-            return result
-        finally:
-            self.tell("after_clip", result)
+        except BaseException:
+            self.tell("after_clip", None, True)
+            raise
+        self.tell("after_clip", result, False)
+        return result
 
     def _norm(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
         if self._is_watching():

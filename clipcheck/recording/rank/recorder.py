@@ -325,11 +325,13 @@ class Recorder:
             else:
                 self._step.inner_clip(clip.read(call))
 
-    def after_clip(self, result: Any) -> None:
+    def after_clip(self, result: Any, has_raised: bool) -> None:
         """That call has returned or raised."""
         self._clip_depth -= 1
         if self._step is not None and not self._clip_depth:
-            self._step.after_clip(result)
+            self._step.after_clip(result, has_raised)
+            if has_raised:
+                self._say("Its clip raises an error.")
 
     def after_scaler(self, method: str, scaler: Any, argument: Any) -> None:
         """A method of an enabled GradScaler has returned."""

@@ -22,6 +22,7 @@ from clipcheck.capture.parameters import Parameters, tensors_of
 from clipcheck.capture.returned import as_number, read_local_norm
 from clipcheck.core.recording_format import CROSS_ENTROPY, NORMS, ClipCall, Group, LateClip, Line, LoggedNorm, Update
 from clipcheck.recording.rank import snapshots
+from clipcheck.recording.rank.bare_updates import BareOptimizer
 from clipcheck.recording.rank.by_hand import LateScaling, NormWatcher
 from clipcheck.recording.rank.calls import watch_calls
 from clipcheck.recording.rank.contributions import ContributionWatcher, pieces_by_address
@@ -31,6 +32,8 @@ from clipcheck.recording.rank.passes import PassWatcher
 from clipcheck.recording.rank.snapshots import L2, Snapshot
 from clipcheck.recording.rank.writing import RankWriter
 
+_NEVER_REACHED = 1e6
+"""A job that catches the error of a clip with such a max_norm loses only a figure for its log."""
 _OPTIMIZER_SETTINGS = ("lr", "weight_decay", "momentum", "nesterov", "betas", "eps", "amsgrad", "maximize")
 
 
@@ -210,7 +213,7 @@ class StepRecorder:
             call = self._open[1]
             call.record = dataclasses.replace(call.record, max_norm=as_number(request.max_norm))
 
-    def after_clip(self, result: Any) -> None:
+    def after_clip(self, result: Any, has_raised: bool) -> None:
         """Note the norm of the outermost clip."""
         if self._open is not None:
             (request, call), self._open = self._open, None
@@ -219,6 +222,8 @@ class StepRecorder:
             scale, max_norm = request.loss_scale, record.max_norm
             if self.knows_scale and record.loss_scale != 1 and not self.unscaled:  # it has scaled max_norm to match
                 scale, max_norm = record.loss_scale, max_norm and max_norm / record.loss_scale
+            if has_raised and (max_norm or 0) >= _NEVER_REACHED:
+                max_norm = math.inf
             number = norm.value and norm.value / scale
             call.record = dataclasses.replace(
                 record, max_norm=max_norm, norm=number, reduction=norm.reduction, team=norm.team
@@ -302,6 +307,7 @@ class StepRecorder:
             updated=snapshots.write_block(self._writer, list(updated.values())),
             groups=tuple(self._group(group, parameters, updated) for group in optimizer.param_groups),
             exchanged=exchanged,
+            is_bare=isinstance(optimizer, BareOptimizer),
             scalars=self._scalars,
             has_trained=has_trained,
             stalled=tuple(self._writer.number(piece) for piece in pieces if piece.name in stalled),
