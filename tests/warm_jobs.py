@@ -26,7 +26,9 @@ from tests.conftest import ROOT, read_lines
 from tests.recorded_jobs import VARIABLES, causes_of
 
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["torch._dynamo", "torch.distributed.pipelining", "clipcheck.recording.rank.recorder", __name__])
+FORKS.set_forkserver_preload(
+    ["torch._dynamo", "torch.distributed.pipelining", "clipcheck.recording.rank.recorder", __name__]
+)
 MOST_SECONDS = 240
 
 
@@ -55,7 +57,8 @@ def _launch(recording, command, settings, *_, **__):
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     with folders.new_launch(recording, launch) as folder:
         processes = [
-            FORKS.Process(target=_rank, args=(folder, rank, int(ranks), store.port, words)) for rank in range(int(ranks))
+            FORKS.Process(target=_rank, args=(folder, rank, int(ranks), store.port, words))
+            for rank in range(int(ranks))
         ]
         for process in processes:
             process.start()

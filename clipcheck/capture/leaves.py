@@ -6,7 +6,7 @@ A leaf is usually the parameter itself. Under FSDP2 it is an unsharded copy, and
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -19,7 +19,7 @@ from clipcheck.capture import positions
 from clipcheck.capture.heap import Heap
 from clipcheck.capture.parameters import Parameters
 from clipcheck.capture.tensors import dtype_name, placement_of, term_weight
-from clipcheck.core.geometry import REPLICATE, box_shape
+from clipcheck.core.geometry import REPLICATE, Place, box_shape
 from clipcheck.core.pieces import Piece
 
 Address = tuple[int, int]
@@ -109,6 +109,13 @@ class Leaves:
             kept = positions.of_dtensor(piece, parameter)
         if isinstance(gradient, DTensor):
             piece = positions.of_dtensor(piece, gradient)
+        elif isinstance(parameter, DTensor):  # FSDP's axes come first, and a further one may still split it
+            axes = placement_of(parameter).axes
+            for count in range(len(axes), -1, -1):
+                gathered = _gathered(parameter, dict.fromkeys(axes[:count], REPLICATE), gradient)
+                if box_shape(gathered.runs) == gradient.shape:
+                    piece = gathered
+                    break
         elif parameter is leaf and (holders := self._parameters.of([leaf])):
             kept = self._fragments.get(holders[0].piece.name)
             if holders[0].stored is None and holders[0].piece.size == gradient.numel():
@@ -117,17 +124,24 @@ class Leaves:
 
     def gathered_pieces(self, leaf: DTensor, gradient: DTensor) -> Iterator[LeafPiece]:
         """Yield the gradient of a parameter that the graph itself gathers, as SimpleFSDP's does, before it is reduced."""
-        shards, gathered = placement_of(leaf), placement_of(gradient)
-        places = dict(zip(shards.axes, shards.places, strict=True))
-        for axis, place in zip(gathered.axes, gathered.places, strict=True):
-            places[axis] = place if place.kind in ("Shard", "_StridedShard") else REPLICATE
-        mesh = leaf.device_mesh
-        sizes_and_indices = zip(shards.axes, mesh.shape, mesh.get_coordinate() or (), strict=True)
-        cuts = [(axis, places[axis], size, index) for axis, size, index in sizes_and_indices]
-        whole, values = _whole(tuple(leaf.shape), gradient), _values(gradient)
-        piece = positions.split(whole, whole.shape, cuts, whole.mesh)
+        given, places = placement_of(gradient), {}
+        for axis, place in zip(given.axes, given.places, strict=True):
+            places[axis] = REPLICATE if place.is_partial else place
+        piece, values = _gathered(leaf, places, gradient), _values(gradient)
         if box_shape(piece.runs) == values.shape:
-            yield LeafPiece((id(leaf), 0), piece, values, kept=positions.of_dtensor(whole, leaf))
+            yield LeafPiece((id(leaf), 0), piece, values, kept=positions.of_dtensor(piece, leaf))
+
+
+def _gathered(parameter: DTensor, places: Mapping[str, Place], gradient: Tensor) -> Piece:
+    """Return this rank's piece of a parameter, once it has other placements along some axes."""
+    shards, mesh = placement_of(parameter), parameter.device_mesh
+    cuts = []
+    for axis, place, size, index in zip(
+        shards.axes, shards.places, mesh.shape, mesh.get_coordinate() or (), strict=True
+    ):
+        cuts.append((axis, places.get(axis, place), size, index))
+    whole = _whole(tuple(parameter.shape), gradient)
+    return positions.split(whole, whole.shape, cuts, whole.mesh)
 
 
 def _flat_pieces(flat: Tensor, gradient: Tensor) -> Iterator[LeafPiece]:

@@ -1,6 +1,7 @@
 """The checks on a job against its reference that hold whatever their data and weights are."""
 
 import math
+import statistics
 from collections.abc import Iterator, Sequence
 
 from clipcheck.core import evidence as ev
@@ -9,6 +10,9 @@ from clipcheck.core.verdict import CheckName
 from clipcheck.judge.clip_history import ClipHistory
 from clipcheck.judge.step_checks.findings import StepFinding
 from clipcheck.judge.tallies import StepTally
+
+_COUNTING_SLACK = 0.2
+"""A trainer may count tokens that its loss does not, as transformers does the first of each row."""
 
 
 def steady_total(steps: Sequence[StepTally]) -> float | None:
@@ -24,13 +28,23 @@ def steady_total(steps: Sequence[StepTally]) -> float | None:
     return first
 
 
+def _usual_total(steps: Sequence[StepTally]) -> float | None:
+    """Return the median total of a mean over tokens. That of a sum grows with the batch, and says nothing."""
+    totals = [step.total for step in steps if step.total and step.tokens > 2 * step.total]
+    is_steady = len(totals) == len(steps) > 0 and max(totals) <= min(totals) * (1 + _COUNTING_SLACK)
+    return statistics.median(totals) if is_steady else None
+
+
 def check_totals(job: Sequence[StepTally], reference: Sequence[StepTally]) -> Iterator[StepFinding]:
-    """Fail a job whose gradient is another multiple of the mean over tokens. A sum over tokens grows with the batch."""
-    ours, theirs = steady_total(job), steady_total(reference)
-    if not ours or not theirs or not all(step.tokens > 2 * max(ours, theirs) for step in (*job, *reference)):
+    """Fail a job whose gradient is another multiple of the mean over its tokens than the reference's."""
+    ours, theirs = _usual_total(job), _usual_total(reference)
+    if not ours or not theirs:
         return
-    if not math.isclose(ours, theirs, rel_tol=2 * (job[0].total_rtol + reference[0].total_rtol)):
-        cause = Cause(CauseKind.GRADIENT_FACTOR, factor=ours / theirs, evidence=ev.OtherTotal(ours, theirs))
+    whole = round(max(ours / theirs, theirs / ours))
+    if whole > 1:
+        factor = float(whole) if ours > theirs else 1 / whole
+        factor = factor if math.isclose(factor, ours / theirs, rel_tol=_COUNTING_SLACK) else ours / theirs
+        cause = Cause(CauseKind.GRADIENT_FACTOR, factor=factor, evidence=ev.OtherTotal(ours, theirs))
         message = f"the gradient is {ours:.3g} times the mean over tokens, and in the reference {theirs:.3g} times"
         yield StepFinding.failure(CheckName.TOKEN_WEIGHTS, message, cause)
 

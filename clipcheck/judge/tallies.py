@@ -22,7 +22,9 @@ class StepTally:
     is_counted: bool
     """Whether every gradient was shown to hold each contribution once."""
     has_discarded: bool
+    passes: int
     microbatches: int
+    """How many of the backward passes have a loss, if any shows."""
     data_ranks: int
     total: float | None
     """The gradient as a multiple of that of the mean loss."""
@@ -68,6 +70,7 @@ def tally_of(checked: CheckedStep, outline: StepOutline) -> StepTally:
         rtol=step.precision.half_digits,
         is_counted=is_counted and CheckName.COUNTED_ONCE not in checked.verdict.failed(),
         has_discarded=any(note.kind is Noted.DISCARDED for note in checked.notes) and not given.overflows.any(),
+        passes=given.microbatches,
         microbatches=tokens.microbatches or given.microbatches,
         data_ranks=given.data_ranks,
         total=tokens.total,

@@ -52,13 +52,13 @@ def _what_was_checked(job: JudgedJob) -> Iterator[tuple[Note, ...]]:
         yield (Note(Noted.CHECKED_REPLICAS),)
     yield from ((note,) for note in job.notes if note.kind is Noted.CHECKED_WEIGHTS)
     if all(tally.is_counted for tally in tallies):
-        passes = max(tally.microbatches for tally in tallies)
+        passes = max(tally.passes for tally in tallies)
         yield (Note(Noted.CHECKED_COUNTING, numbers=(passes,), quoted=name_ranks(range(ranks))),)
     are_even = all(tally.tokens for tally in tallies)
     paragraph = [Note(Noted.CHECKED_TOKENS)] if are_even else []
     if (total := steady_total(tallies)) and not job.shown.step.reduced_inside.any():
         kind = Noted.TOTAL_OF_TOKENS if are_even else Noted.TOTAL_OF_LOSSES
-        if are_even or not job.shown.step.tokens.is_of_tokens or job.shown.step.tokens.are_a_mean_of_means:
+        if are_even or (total >= 1 and total.is_integer()):  # a loss that cannot be read may be a sum
             paragraph.append(Note(kind, quoted="" if total == 1 else f"{total:.4g} times "))
     elif are_even and not total:
         totals = [tally.total or 0.0 for tally in tallies]

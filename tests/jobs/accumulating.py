@@ -54,7 +54,11 @@ class Block(nn.Module):
         self.norm, self.up, self.down = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 40), nn.Linear(40, WIDTH)
 
     def forward(self, x):
-        up = FusedProduct.apply(self.norm(x), self.up.weight) + self.up.bias if "fused" in ways else self.up(self.norm(x))
+        up = (
+            FusedProduct.apply(self.norm(x), self.up.weight) + self.up.bias
+            if "fused" in ways
+            else self.up(self.norm(x))
+        )
         return x + nn.functional.dropout(self.down(up.relu()), 0.1)
 
 

@@ -248,7 +248,8 @@ def guard(root: Path, launch: Path) -> _Tree:
     def divert_writer(name: str, position: int, module: ModuleType) -> None:
         *parents, function = name.split(".")
         owner = functools.reduce(getattr, parents, module)
-        setattr(owner, function, _with_path(getattr(owner, function), position, tree.for_writing))
+        if hasattr(owner, function):  # not every release has each
+            setattr(owner, function, _with_path(getattr(owner, function), position, tree.for_writing))
 
     for module_name, name, position in _NATIVE_WRITERS:
         after_import(module_name, functools.partial(divert_writer, name, position))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from clipcheck.core.floats import ROUNDOFFS
-from clipcheck.core.recording_format import CROSS_ENTROPY, UNREAD_LOSS, BackwardPass, LossTerm
+from clipcheck.core.recording_format import CROSS_ENTROPY, BackwardPass, LossTerm
 from clipcheck.judge.joining.weighing import Weighing
 
 _ROUNDINGS, _LEAST_TOLERANCE = 4, 1e-4
@@ -95,11 +95,6 @@ class Tokens:
         terms = [loss.term for loss in self._counted]
         is_one_loss = len({(term.kind, term.classes) for term in terms}) == 1
         return is_one_loss and all(term.count for term in terms) and self._weighing.sees_the_reduction
-
-    @property
-    def is_of_tokens(self) -> bool:
-        """Whether `total` is of the tokens' losses, and not of losses whose inside is unknown."""
-        return all(loss.term.kind != UNREAD_LOSS for loss in self._losses)
 
     @property
     def count(self) -> int:

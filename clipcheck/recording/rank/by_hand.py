@@ -24,7 +24,9 @@ from clipcheck.torch_private import local, stored_values
 _PROBED_ELEMENTS = 4096
 _MOST_STATES = 5
 _MOST_SCALARS = 256
-_DIVISIONS = frozenset({"div", "div_", "true_divide", "__truediv__", "__itruediv__", "__rdiv__", "__rtruediv__", "reciprocal"})
+_DIVISIONS = frozenset(
+    {"div", "div_", "true_divide", "__truediv__", "__itruediv__", "__rdiv__", "__rtruediv__", "reciprocal"}
+)
 _READS = frozenset({"item", "__float__", "tolist"})
 
 
@@ -111,8 +113,15 @@ class LateScaling:
             return
         scaled, factor = next(iter(args[0]), None) if isinstance(args[0], list | tuple) else args[0], args[1]
         with snapshots.reading():
-            is_gradient = isinstance(scaled, Tensor) and has_values(local(scaled)) and local(scaled).data_ptr() in self._addresses
+            is_gradient = (
+                isinstance(scaled, Tensor) and has_values(local(scaled)) and local(scaled).data_ptr() in self._addresses
+            )
             factor = _number(factor) if isinstance(factor, Tensor) else factor
-        if is_gradient and all(gradient() is not None for gradient in self._gradients) and isinstance(factor, float | int) and 0 < factor <= 1:
+        if (
+            is_gradient
+            and all(gradient() is not None for gradient in self._gradients)
+            and isinstance(factor, float | int)
+            and 0 < factor <= 1
+        ):
             self._addresses = set()
             self._found(float(factor))

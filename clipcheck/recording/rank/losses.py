@@ -22,7 +22,8 @@ from clipcheck.core.recording_format import CROSS_ENTROPY, UNREAD_LOSS, LossTerm
 Reader = Callable[[Sequence[Tensor | None]], LossTerm | None]
 
 _ELEMENTWISE = ("MseLoss", "SmoothL1Loss", "HuberLoss", "BinaryCrossEntropy", "SoftMarginLoss")
-_MEGATRON = "_VocabParallelCrossEntropy"
+_FUSED = {"_VocabParallelCrossEntropy": 1, "ChunkedLogProbFunction": -1}
+"""Megatron's function gives each token's loss, and TRL's its log-probability."""
 _UNREAD = ("CompiledFunction", "MeanBackward0", "NllLoss")
 """The gradient of such a node's scalar result shows the weight of a whole loss, though not of its tokens."""
 _MEAN = 1
@@ -40,8 +41,8 @@ def loss_readers(nodes: Sequence[Any]) -> list[tuple[Any, Reader]]:
     for node in nodes:
         if node.name().startswith(_ELEMENTWISE):
             readers.append((node, functools.partial(_read_elementwise, node.name(), *_reduction(node))))
-        elif node.name().startswith(_MEGATRON):
-            readers.append((node, functools.partial(_read_elementwise, CROSS_ENTROPY, 0, 0)))
+        elif sign := _FUSED.get(node.name().removesuffix("Backward")):
+            readers.append((node, functools.partial(_read_fused, sign)))
     readers.sort(key=lambda reader: torch_private.sequence_number_of(reader[0]))
     if readers:
         return readers
@@ -104,6 +105,11 @@ def _read_cross_entropy(dim: int, gradients: Sequence[Tensor | None]) -> LossTer
     return dataclasses.replace(
         _term(CROSS_ENTROPY, weights, dtype_name(values)), targets=targets, classes=values.shape[dim]
     )
+
+
+def _read_fused(sign: int, gradients: Sequence[Tensor | None]) -> LossTerm | None:
+    values = _local(gradients[0])
+    return None if values is None else _term(CROSS_ENTROPY, sign * values, dtype_name(values))
 
 
 def _read_elementwise(kind: str, reduction: int, size: int, gradients: Sequence[Tensor | None]) -> LossTerm | None:
