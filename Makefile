@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 WITH_TRANSFORMERS := $(VENV)/.with-transformers
 
-.PHONY: check test test-fast install lint matrix findings faults jobs example
+.PHONY: check test test-fast install lint matrix findings faults jobs one-run example
 
 check: $(READY)  ## Run the conformance suite. Pass options in ARGS.
 	$(BIN)/pytest suites/ -n auto $(ARGS)
@@ -25,6 +25,9 @@ findings: $(READY)  ## Run the scripts that confirm each finding, and the replay
 
 jobs: $(READY)  ## Run `parity` on Lightning, DeepSpeed and Megatron, and check real flags.
 	$(BIN)/pytest tests/jobs/frameworks.py tests/jobs/flags.py $(ARGS)
+
+one-run: $(READY)  ## Run `check` on right jobs under 20 seeds, and on the catalogue's wrong trainers.
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/jobs/one_run.py -n 2 $(ARGS)
 
 example: $(WITH_TRANSFORMERS)  ## Audit distilgpt2, which is downloaded from Hugging Face.
 	$(BIN)/pytest examples/ $(ARGS)
