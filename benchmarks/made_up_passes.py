@@ -69,7 +69,9 @@ class MadeUpJob:
         runs = (((rank * _WIDTH // ranks, (rank + 1) * _WIDTH // ranks),), ((0, _WIDTH),))
         size = (runs[0][0][1] - runs[0][0][0]) * _WIDTH
         shard = Piece("", (_WIDTH, _WIDTH), self.dtype, runs, (0, size), "all", ("fsdp",), (("Shard", 0, 1),), True)
-        pieces = [dataclasses.replace(shard, name=f"{number}.weight", order=(0, number)) for number in range(self.params)]
+        pieces = [
+            dataclasses.replace(shard, name=f"{number}.weight", order=(0, number)) for number in range(self.params)
+        ]
         return [Line(records.Process(rank, ranks, 0.0, {}), {"fsdp": (rank, ranks)}), Line(pieces=pieces)]
 
     def _passes(self, step: int, rank: int, arrays: bytearray) -> list[Line]:

@@ -65,7 +65,9 @@ def measure_step() -> None:
     """Steps 2 to 4 are recorded, and steps 5 to 7 of the same process are not."""
     steps = run(GPT2, 7, 1, is_recorded=True)["steps"]
     recorded, plain = statistics.median(steps[1:4]), statistics.median(steps[4:])
-    print(f"A recorded step takes {recorded / plain:.2f} plain steps of {plain:.1f} s, the first {steps[0] / plain:.2f}.")
+    print(
+        f"A recorded step takes {recorded / plain:.2f} plain steps of {plain:.1f} s, the first {steps[0] / plain:.2f}."
+    )
     bare, watched = (min(min(run(TINY, 250, 1, is_on)["steps"][129:]) for _ in range(2)) for is_on in (False, True))
     print(f"An unwatched step takes {(watched - bare) * 1e6:.0f} µs more, which is {(watched - bare) / plain:.4%}.")
 

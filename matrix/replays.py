@@ -1,4 +1,4 @@
-"""Replays public bugs: one case, or one job, must fail on the faulty release with the stated cause, and pass on the fixed one.
+"""Replays public bugs: a case or a job must fail on the faulty release with its cause, and pass on the fixed one.
 
 `python -m matrix.findings` runs them. matrix/replays.toml lists them, and docs/replays.md shows them.
 """

@@ -11,9 +11,9 @@ from clipcheck.reports.cause_text.phrases import some, steps_in_words
 
 _COPY_AGAIN = "Copy the recording again, whole, or record the job again."
 _HOW_TO_BE_SEEN = (
-    "The job must train a torch.nn.Module or call an optimizer's `step`, in a Python process that inherits PYTHONPATH and "
-    "CLIPCHECK_RECORDING, and has no -I, -E or -S. With ssh, a container or a cluster's queue, run `clipcheck record` "
-    "on the far side."
+    "The job must train a torch.nn.Module or call an optimizer's `step`, in a Python process that inherits PYTHONPATH "
+    "and CLIPCHECK_RECORDING, and has no -I, -E or -S. With ssh, a container or a cluster's queue, run "
+    "`clipcheck record` on the far side."
 )
 _ENDED = "The job {ending}. {steps_so_far} recorded on every rank."
 _MAKE_IT_ACT = "`clipcheck check` makes it act, unless given --no-align. Or record more steps, or lower max_norm."
@@ -342,8 +342,12 @@ _NOTES = {
         "clipcheck parity --run one='THE SAME JOB ON ONE DEVICE' --run job={quoted}"
     ),
     Noted.NO_CONTRIBUTIONS: "Not checked: whether each microbatch counts once. The recording has no backward pass.",
+    Noted.WEIGHTS_BLURRED: (
+        "Not checked: the weight of a single microbatch or rank. They are so many and so alike that rounding could "
+        "hide one that is dropped or doubled. Use fewer, or keep the gradients in fp32."
+    ),
     Noted.DISCARDED: (
-        "In {steps} it throws away what its first backward passes gave, which is taken for a warm-up or a skipped batch."
+        "In {steps} it throws away what its first backward passes gave, which is taken for a warm-up or skipped batch."
     ),
     Noted.GRADIENTS_THROWN_AWAY: "It throws the gradients of {names} away before the update, which is taken as meant.",
     Noted.WEIGHED_BY_TOKENS: "It weighs its ranks or microbatches by their tokens, after the backward pass.",
@@ -363,11 +367,11 @@ _NOTES = {
     Noted.MEAN_OF_MEANS_DECLARED: "Its loss is a mean of means over unequal microbatches, as --policy declares.",
     Noted.SHORT_WINDOW_DECLARED: "It divides a short window by the full count, as --policy declares.",
     Noted.SHORT_WINDOW_AHEAD: (
-        "Not checked: {steps}, which ends the epoch with fewer microbatches. `clipcheck record` judges it in a real run."
+        "Not checked: {steps}, which ends the epoch with fewer microbatches. `clipcheck record` judges a real run."
     ),
     Noted.ACCUMULATES_ALIKE: (
-        "Not compared: accumulation. It and {job} accumulate alike, so they would share a fault in that, such as a term "
-        "of the loss that is not divided. Give one of them a single microbatch."
+        "Not compared: accumulation. It and {job} accumulate alike, so they would share a fault in that, such as a "
+        "term of the loss that is not divided. Give one of them a single microbatch."
     ),
     Noted.REDUCES_INSIDE: "Its optimizer sums the ranks' gradients inside `step`, so that is judged by the weights.",
     Noted.OTHER_RATE: "Its learning rate is {numbers[0]:.6g}, and that of {job} is {numbers[1]:.6g}.",

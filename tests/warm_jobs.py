@@ -90,11 +90,14 @@ def warm_job(script, ranks, arguments=""):
 
 
 def clipcheck(folder, command, *words):
-    """Run a command that writes its report into a folder. Return its `code` and `output`, and the last job's `causes`."""
+    """Run a command that reports into a folder. Return its `code` and `output`, and the last job's `causes`."""
     option = "--out" if command == "record" else "--report-dir"
-    with mock.patch.object(trials, "launch", _launch), contextlib.redirect_stdout(io.StringIO()) as output:
-        with contextlib.redirect_stderr(output):
-            code = cli.main([command, option, str(folder), *words])
+    with (
+        mock.patch.object(trials, "launch", _launch),
+        contextlib.redirect_stdout(io.StringIO()) as output,
+        contextlib.redirect_stderr(output),
+    ):
+        code = cli.main([command, option, str(folder), *words])
     result = read_lines(folder)[-2]
     assert "diagnosis_error" not in result, result["diagnosis_error"]
     return types.SimpleNamespace(code=code, output=output.getvalue(), result=result, causes=causes_of(result))

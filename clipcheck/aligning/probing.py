@@ -10,7 +10,7 @@ from clipcheck.recording.judged_job import JudgedJob
 
 
 def probe_again(trials: Trials, job: TrialRun, judged: JudgedJob) -> bool:
-    """Run the job again with its last step as the probe, if it has no more steps and needs one. Return whether it ran."""
+    """Run a job that has no more steps again, with its last as the probe, if it needs one. Return whether it ran."""
     steps = len(judged.steps)
     if judged.probe is not None or job.launched.ending.how != "finished" or not steps or judged.verdict.failed():
         return False

@@ -82,7 +82,7 @@ class Leaves:
         return {piece.name: piece for holder in engines for piece in holder.pieces if piece.axes[:1] == ("dp",)}
 
     def is_parameter(self, leaf: Tensor) -> bool:
-        """Return whether a leaf is trained. Others are inputs, or the activations that enter a stage or a checkpoint."""
+        """Return whether a leaf is trained. Others are inputs, or activations that enter a stage or a checkpoint."""
         if not leaf.is_floating_point():
             return False
         return isinstance(leaf, nn.Parameter) or bool(self._parameters.of([leaf]))
@@ -123,7 +123,7 @@ class Leaves:
         yield LeafPiece((id(parameter), 0), piece, _values(gradient), term_weight(gradient), kept)
 
     def gathered_pieces(self, leaf: DTensor, gradient: DTensor) -> Iterator[LeafPiece]:
-        """Yield the gradient of a parameter that the graph itself gathers, as SimpleFSDP's does, before it is reduced."""
+        """Yield the gradient of a parameter that the graph gathers, as SimpleFSDP's does, before it is reduced."""
         given, places = placement_of(gradient), {}
         for axis, place in zip(given.axes, given.places, strict=True):
             places[axis] = REPLICATE if place.is_partial else place

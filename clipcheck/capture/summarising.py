@@ -176,7 +176,7 @@ class Summariser:
         return Summary(piece, powers, sketch.cpu().numpy().ravel(), bits, values=kept)
 
     def power_and_sketch(self, piece: Piece, values: Tensor, scale: float) -> Tensor:
-        """Return the sum of the squares and then the sketch, on the device. Unlike `summarise`, this waits for nothing."""
+        """Return the sum of the squares and then the sketch, on the device. Unlike `summarise`, it never waits."""
         sums = torch.zeros(1 + SIDE * SIDE, dtype=torch.float64, device=self._device)
         for tile, down, across in self._tiles(piece, values, scale) if piece.size else ():
             sums[0] += power_by_rows(tile, 2.0)

@@ -607,6 +607,14 @@ class OtherTotal:
 
 
 @dataclass(frozen=True)
+class NormMultiple:
+    """A hand-written clip takes the same multiple of the true norm on every rank."""
+
+    ratio: float
+    max_norm: float
+
+
+@dataclass(frozen=True)
 class OtherThreshold:
     """The norms to which a job and its reference clip, and their types. Without a clip, it is infinity."""
 
@@ -637,6 +645,7 @@ PassEvidence = (
     | UntiedStages
     | ShardsMoveApart
     | OtherTotal
+    | NormMultiple
     | OtherThreshold
     | OtherUpdate
 )

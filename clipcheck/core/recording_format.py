@@ -207,7 +207,7 @@ class BackwardPass:
     may_rescale: bool = False
     """Whether its graph has compiled code, or a hook of the job's own, that could scale a gradient."""
     functions: tuple[tuple[str, float, float], ...] = ()
-    """Each autograd function of the job's own, with the sum of the squares of what it was given, and of what it gave."""
+    """Each autograd function of the job's own, with the sum of the squares of what it got, and of what it gave."""
 
 
 CONTRIBUTION_ROW = np.dtype([("contributor", "<u4"), ("power", "<f8"), ("sketch", "<f4", (SIDE * SIDE,))])
@@ -221,7 +221,6 @@ class Contributor:
     number: int
     name: str
     mesh: str
-    model: int
     shape: tuple[int, ...]
     size: int
     """How many of the parameter's elements a row stands for."""

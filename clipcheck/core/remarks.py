@@ -140,6 +140,7 @@ class Noted(enum.StrEnum):
 
     # The backward passes and updates
     NO_CONTRIBUTIONS = enum.auto()
+    WEIGHTS_BLURRED = enum.auto()
     DISCARDED = enum.auto()
     GRADIENTS_THROWN_AWAY = enum.auto()
     WEIGHED_BY_TOKENS = enum.auto()

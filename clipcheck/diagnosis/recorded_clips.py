@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from clipcheck.core.causes import Basis, Cause, CauseKind
-from clipcheck.core.evidence import OtherCoefficient, Quoted
+from clipcheck.core.evidence import NormMultiple, OtherCoefficient, Quoted
 from clipcheck.core.recording_format import NORMS
 from clipcheck.core.verdict import CheckName, Verdict
 from clipcheck.diagnosis import diagnose_call
@@ -44,7 +44,7 @@ def clip_causes(clippings: Sequence[Clipping]) -> list[Cause]:
     causes = diagnose_call(call, verdict, None)
     if CheckName.NORM in failed and causes[0].kind is CauseKind.UNEXPLAINED:
         inferred = _infer(seen, clippings, first.p, list(map(_returned, clippings))) or _formula(seen, first)
-        return (inferred or causes[:1]) + causes[1:]
+        return (inferred or _multiple_by_hand(seen, first) or causes[:1]) + causes[1:]
     if CheckName.COEFFICIENT in failed and CheckName.NORM not in failed:
         return _from_factors(seen, clippings) or causes
     return causes
@@ -86,6 +86,17 @@ def _formula(seen: Cause, clipping: Clipping) -> list[Cause]:
     if len(returned) > 1 or not norms:
         return []
     return infer_formula(seen, norms, returned.pop(), clipping.p, clipping.expected.bounds.norm)
+
+
+def _multiple_by_hand(seen: Cause, clipping: Clipping) -> list[Cause]:
+    """Return the cause, if a hand-written clip's norm is the same short multiple of the true one on every rank."""
+    ratios = _returned(clipping) / clipping.expected.norm
+    ratio = float(f"{ratios[0]:.2g}")
+    is_a_multiple = np.allclose(ratios, ratio, rtol=1e-4, atol=0)
+    if clipping.first_call.function or clipping.max_norm is None or not is_a_multiple or not ratio > 0:
+        return []
+    evidence = NormMultiple(ratio, clipping.max_norm)
+    return [dataclasses.replace(seen, kind=CauseKind.THRESHOLD, factor=1 / ratio, evidence=evidence)]
 
 
 def _from_factors(seen: Cause, clippings: Sequence[Clipping]) -> list[Cause]:

@@ -77,7 +77,7 @@ def check_unscaling(run: Run) -> Iterator[StepFinding]:
 
 
 def check_clip_is_given_gradients(run: Run) -> Iterator[StepFinding]:
-    """Fail a clip whose input is no sum of the contributions, and does not grow with them, as Muon's update does not."""
+    """Fail a clip whose input is no sum of the contributions, and does not grow with them, such as Muon's update."""
     if run.probe is None or not run.steps or not run.probe.has_limit:
         return
     last, probe = run.steps[-1], run.probe

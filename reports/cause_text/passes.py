@@ -31,8 +31,8 @@ def sentence(cause: Cause, evidence: ev.PassEvidence) -> str:
         case ev.Rescaled(ratio, total):
             return (
                 f"{gradients} are rescaled again and again: after each of the {total} microbatches, what has been "
-                f"accumulated is multiplied by {ratio:.3g}. So the first counts {ratio ** (total - 1):.3g} times as much "
-                "as the last. Reduce and divide once, after the last backward pass."
+                f"accumulated is multiplied by {ratio:.3g}. So the first counts {ratio ** (total - 1):.3g} times "
+                "as much as the last. Reduce and divide once, after the last backward pass."
             )
         case ev.OtherWeight(matches):
             return (
@@ -48,13 +48,13 @@ def sentence(cause: Cause, evidence: ev.PassEvidence) -> str:
             )
         case ev.ShortWindow(step, microbatches, full):
             return (
-                f"Step {step} has {microbatches} of the usual {full} microbatches, and is still divided by {full}. So its "
-                f"gradient is {microbatches / full:.3g} times the mean. If it is meant, add --policy {SHORT_WINDOW}."
+                f"Step {step} has {microbatches} of the usual {full} microbatches, and is still divided by {full}. So "
+                f"its gradient is {microbatches / full:.3g} times the mean. If intended, add --policy {SHORT_WINDOW}."
             )
         case ev.Transformed(norm):
             return (
                 f"What the clip is given for {some(cause.parameters)} is not what the backward passes made. Its norm, "
-                f"{norm:.4g}, stays when the gradients grow, as that of Muon's update does. Clip before that is computed."
+                f"{norm:.4g}, stays when the gradients grow, as that of Muon's update does. Clip the gradients first."
             )
         case ev.SumOverflows():
             return (
@@ -74,18 +74,23 @@ def sentence(cause: Cause, evidence: ev.PassEvidence) -> str:
             )
         case ev.UntiedStages():
             return (
-                f"The first and the last stage start from one weight, as {some(cause.parameters)}, and never add up its "
-                "gradients. So the two are no longer tied after the first step."
+                f"The first and the last stage start from one weight, as {some(cause.parameters)}, and never add up "
+                "its gradients. So the two are no longer tied after the first step."
             )
         case ev.ShardsMoveApart(spread):
             return (
-                f"Inside the optimizer's step, the shards of {some(cause.parameters)} are scaled by factors that are up "
-                f"to {spread:.3g} times apart, as when each rank clips by the norm of its own shards."
+                f"Inside the optimizer's step, the shards of {some(cause.parameters)} are scaled by factors that are "
+                f"up to {spread:.3g} times apart, as when each rank clips by the norm of its own shards."
             )
         case ev.OtherTotal(ours, theirs, matches):
             return (
                 f"Its gradient is {ours:.3g} times the mean over its tokens, and the reference's {theirs:.3g} times."
                 f"{what_matches(cause, matches)}"
+            )
+        case ev.NormMultiple(ratio, max_norm):
+            return (
+                f"Its own clip divides by {ratio:.4g} times the true norm, on every rank. So it clips to "
+                f"{max_norm / ratio:.4g}, and not to {max_norm:.4g}."
             )
         case ev.OtherThreshold(ours, theirs, p, other_p):
             return f"When the gradients are large, it {_clips(ours, p)}, and the reference {_clips(theirs, other_p)}."
@@ -93,8 +98,8 @@ def sentence(cause: Cause, evidence: ev.PassEvidence) -> str:
             which = f" of {some(cause.parameters)}" if cause.parameters else ""
             direction = "" if is_parallel else " and points elsewhere,"
             return (
-                f"The gradients are the reference's, but the update{which} has {cause.factor or 0:.3g} times its length,"
-                f"{direction} at the same learning rate. So the optimizer sums, scales or clips them otherwise."
+                f"The gradients are the reference's, but the update{which} has {cause.factor or 0:.3g} times its "
+                f"length,{direction} at the same learning rate. So the optimizer sums, scales or clips them otherwise."
             )
 
 

@@ -38,6 +38,7 @@ def test_a_job_for_cuda_alone_gets_a_verdict_and_harms_nothing(recorder, tmp_pat
         ".bin",
         ".done",
         ".parked",
+        ".probing",
         ".md",
         ".html",
     }
@@ -48,7 +49,7 @@ def test_a_job_for_cuda_alone_gets_a_verdict_and_harms_nothing(recorder, tmp_pat
 
 
 FOR_CUDA = [
-    ("", "--bug negated-later", 1, ["gradient-factor", "gradient-factor ddp"], "`mlp.0.weight` are -1 times"),
+    ("", "--bug negated-later", 1, ["gradient-factor ddp", "gradient-factor"], "`mlp.0.weight` are -1 times"),
     ("--loader --uneven", "--bug per-rank-mean", 1, ["token-weighting"], "through its DataLoader"),
     pytest.param("--loader --uneven", "", 0, [], "2 times as many samples", marks=slow),
     pytest.param("", "--bug no-sync", 1, ["never-summed ddp"], "never summed", marks=slow),
@@ -143,10 +144,10 @@ def test_a_clip_by_value_hides_no_factor(recorder, factor, causes):
 
 IDLE = "--max-norm 100"
 PROBED = [
-    (IDLE, "", 0, [], "it was made to in a further run"),
-    (f"{IDLE} --clip by-hand", "--norm-factor 1.5", 1, ["threshold"], "with its loss ×"),
+    (IDLE, "", 0, [], "made to act in a probe"),
+    (f"{IDLE} --clip by-hand", "--norm-factor 1.5", 1, ["threshold"], "made to act in a probe"),
     pytest.param("--clip none", "", 0, [], "It has no clip", marks=slow),
-    pytest.param(f"{IDLE} --clip by-hand", "", 0, [], "it was made to in a further run", marks=slow),
+    pytest.param(f"{IDLE} --clip by-hand", "", 0, [], "made to act in a probe", marks=slow),
     pytest.param(IDLE, "--clip none", 1, ["not-scaled"], "", marks=slow),
     pytest.param(IDLE, "--max-norm 200", 1, ["threshold"], "", marks=slow),
     pytest.param(f"{IDLE} --clip late", "", 5, [], "only after the optimizer's step", marks=slow),

@@ -23,13 +23,19 @@ def judged(folder, job, *options):
     return code, read_lines(folder)[-2]
 
 
-@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+@pytest.mark.parametrize("dtype", [pytest.param("fp32", marks=pytest.mark.slow), "bf16"])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_even_weights_pass_however_alike_the_contributions_are(tmp_path, shape, dtype):
     for seed, shared in enumerate([0.0, 1.0, 30.0, 1000.0]):
         job = MadeUpJob(np.ones(shape), dtype=dtype, seed=seed, shared=shared)
         code, result = judged(tmp_path / str(seed), job)
         assert (code, "counted_once" in result["checks"]) == (0, True), result
+
+
+@pytest.mark.parametrize(("shared", "is_said"), [(0.3, False), (30.0, True)])
+def test_weights_that_rounding_hides_are_said_to_be_unchecked(tmp_path, shared, is_said):
+    code, result = judged(tmp_path, MadeUpJob(np.ones((8, 4)), dtype="bf16", shared=shared))
+    assert (code, "the weight of a single microbatch" in " ".join(result["notes"])) == (0, is_said)
 
 
 @pytest.mark.parametrize("seed", range(10))

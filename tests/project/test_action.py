@@ -40,6 +40,17 @@ def test_it_publishes_a_failing_run_and_expands_nothing(tmp_path):
     assert not (tmp_path / "x").exists()
 
 
+def test_check_hands_the_whole_command_to_a_shell(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, value in as_variables({"CHECK": "cd src && train --name 'a b'", "ARGS": "--steps 2"}).items():
+        monkeypatch.setenv(name, value)
+    calls = []
+    monkeypatch.setattr(cli, "main", lambda arguments: calls.append(arguments) or 4)
+    assert runpy.run_path(str(ROOT / ".github/actions/clipcheck/run.py"))["main"]() == 4
+    job = ["--", "sh", "-c", "cd src && train --name 'a b'"]
+    assert calls == [["check", "--steps", "2", "--report-dir=clipcheck-report", *job]]
+
+
 PASSES, FAILS = samples.result("a"), samples.result("a", "fail", failed=["norm"])
 OTHER = samples.result("b")
 

@@ -1,10 +1,12 @@
 """Jobs that are judged from one run, on real ranks, with dropout on and other data on each rank."""
 
+import subprocess
 import sys
 
 import pytest
 
 import clipcheck
+from clipcheck import cli
 from tests import warm_jobs
 from tests.recorded_jobs import job
 from tests.warm_jobs import warm_job
@@ -163,8 +165,6 @@ def test_a_split_model_is_judged_and_told_to_compare_its_graph(tmp_path, ranks, 
 @slow
 @pytest.mark.parametrize("arguments", ["fsdp own-clip --bf16", "by-hand no-optimizer", "by-hand reduces-in-step"])
 def test_record_changes_no_bit(recorder, tmp_path, arguments):
-    import subprocess
-
     words = job("accumulating.py", 2, f"{arguments} --max-norm 0.1 --steps 9")
     alone = subprocess.run(words, env=recorder.environment, capture_output=True, text=True, check=True)
     recorded = recorder.clipcheck("record", "--out", tmp_path, "--", *words)
@@ -186,10 +186,12 @@ def test_a_job_that_fails_only_in_the_probe_has_not_failed(recorder, tmp_path):
 
 @pytest.mark.parametrize(
     ("words", "message"),
-    [([], "give the job's command"), (["--", "no-such-command"], "there is no command"), (["--policy=x"], "invalid choice")],
+    [
+        ([], "give the job's command"),
+        (["--", "no-such-command"], "there is no command"),
+        (["--policy=x"], "invalid choice"),
+    ],
 )
 def test_bad_input_is_refused(capsys, tmp_path, words, message):
-    from clipcheck import cli
-
     assert cli.main(["check", f"--report-dir={tmp_path}", *words]) == 4
     assert message in capsys.readouterr().err

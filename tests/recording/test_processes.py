@@ -29,7 +29,7 @@ def test_the_job_computes_the_same_bits_and_runs_to_its_end(recorder, tmp_path):
         sorted(line for line in each.stdout.splitlines() if line.startswith("rank ")) for each in (alone, recorded)
     ]
     assert (lines[1], len(lines[0])) == (lines[0], 14)
-    assert read_recording(tmp_path).steps == [1, 2, 3, 5]
+    assert read_recording(tmp_path).steps == [1, 2, 3, 4, 5]
 
 
 def test_steps_stops_the_job_inside_the_last(recorder, tmp_path):
@@ -47,6 +47,7 @@ def test_steps_stops_the_job_inside_the_last(recorder, tmp_path):
         (3, 2, "--save-at 3", "mine"),
         (1, 0, "--save-at 1 --optimizers 2", "mine"),
         (3, 0, "--save-at 2 --in-background", "step 2"),
+        pytest.param(3, 0, "--save-at 3 --optimizers 0", "mine", marks=pytest.mark.slow),
     ],
 )
 def test_a_save_finishes_or_never_starts_and_no_handler_runs(recorder, tmp_path, steps, ranks, arguments, checkpoint):
@@ -58,10 +59,19 @@ def test_a_save_finishes_or_never_starts_and_no_handler_runs(recorder, tmp_path,
     assert len(read_lines(tmp_path / "run")[1]["params"]) == 2
 
 
+ONLY_BACKWARD = """
+import pathlib, torch
+weight = torch.ones(4, requires_grad=True)
+for _ in range(100000):
+    weight.square().sum().backward()
+pathlib.Path("last.pt").touch()
+"""
+
+
 @pytest.mark.parametrize(
     ("command", "words"),
     [
-        (job("saves.py", 0, "--optimizers 0"), "has no torch.optim.Optimizer"),
+        ([sys.executable, "-c", ONLY_BACKWARD], "has no torch.optim.Optimizer"),
         (["env", "-u", "PYTHONPATH", *job("saves.py")], "loaded torch without the recorder"),
     ],
     ids=["no optimizer", "not reached"],

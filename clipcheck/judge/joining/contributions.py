@@ -175,7 +175,7 @@ class Contributions:
         return max(len(set(self._loss_keys[has_loss].tolist())), 1)
 
     def may_rescale(self, rtol: float) -> bool:
-        """Return whether some graph has code that could scale a gradient. One that only moves it between ranks does not."""
+        """Return whether some graph has code that could scale a gradient. Moving it between ranks does not."""
         lines = [line for passes in self.passes for of_pass in passes for line in of_pass]
         powers: dict[str, np.ndarray] = {}
         for name, given, gave in (function for line in lines for function in line.functions):

@@ -99,7 +99,7 @@ class JobSnapshot:
         )
 
     def averaged(self, params: np.ndarray) -> "JobSnapshot":
-        """Return these rows, with the mean of their replicas in place of those of the parameters that a mask selects."""
+        """Return these rows, with the mean of the replicas in place of each parameter that a mask selects."""
         averaged = JobSnapshot(self.model, self.norms, *(column.copy() for column in self.columns()))
         for slot in np.unique(self.slot[params[self.param]]):
             rows = np.flatnonzero(self.slot == slot)

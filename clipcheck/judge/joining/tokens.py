@@ -28,7 +28,7 @@ def _rtol(term: LossTerm) -> float:
 
 
 def _main_term(lines: Sequence[BackwardPass]) -> tuple[LossTerm, bool] | None:
-    """Return a pass's first cross-entropy or else its first loss, with the chunks that follow, and whether that is all."""
+    """Return a pass's first cross-entropy or else its first loss, with the chunks that follow, and if that is all."""
     terms = [term for line in lines for term in line.losses]
     terms = [term for term in terms if term.total] or terms[:1]
     if not terms:

@@ -93,6 +93,8 @@ class Weighing:
         """The weight of a usual cell in each gradient, and how well that is known."""
         self.is_explained, self.has_additions, self.is_stale = np.zeros((3, count), bool)
         self.weightings: list[Weighting] = []
+        self.is_blurred = False
+        """Whether rounding could hide a dropped or doubled cell in gradients that look even."""
         self._weigh()
         self._roundoff = np.maximum(self._roundoff, FORMATS["bf16"].roundoff * ~self.is_explained)
         self._weigh()  # a job may also round to 16 bits for a collective
@@ -135,7 +137,13 @@ class Weighing:
             telling = explained[(self.repeats[explained] == 1) & ~self.has_additions[explained]]
             fitted = self._fit(telling, with_kept=False, iterations=1)
             weighting = self._weighting(explained, *fitted) if fitted else None
-            if weighting is None or weighting.is_even:
+            if fitted and weighting and not weighting.is_even:
+                candidates = np.union1d(explained, np.flatnonzero(self.unexplained))
+                explained = self._take(candidates, fitted[0] / self._level(explained, fitted[0]))
+                weighting = self._weighting(explained, *fitted)
+            else:
+                if weighting and not self.weightings:
+                    self.is_blurred = bool(np.median(weighting.tolerance) >= 1)
                 weighting = self._weighting(explained, even, np.zeros((len(even), len(even))))
             self.weightings.append(weighting)
         for _ in range(_MOST_WEIGHTINGS):
@@ -189,7 +197,7 @@ class Weighing:
         if (self._dims[numbers] - _FEW_ELEMENTS).sum() < max(2 * unknowns, 1):
             return None
         if iterations > 1:  # start from the best weights for one common factor
-            products, along = (sum(side) for side in zip(*equations, strict=True))
+            products, along = (np.sum(side, axis=0) for side in zip(*equations, strict=True))
             weights = np.linalg.lstsq(products, along, rcond=1e-11)[0]
         covariance = np.zeros((len(weights), len(weights)))
         for _ in range(iterations):
@@ -235,9 +243,9 @@ class Weighing:
         cells = (given.to_cells @ weights[:count]).reshape(given.shape) / level
         variances = ((given.to_cells @ covariance[:count, :count]) * given.to_cells).sum(1).reshape(given.shape)
         is_given = self._given_cells(numbers)
-        usual = np.median(variances[is_given]) if is_given.any() else 0.0
+        of_level = np.median(variances[is_given]) / np.sqrt(count) if is_given.any() else 0.0  # it is a median of many
         rounding = _WEIGHT_ROUNDINGS * self._roundoff[numbers].max() + _LEAST_TOLERANCE
-        errors = np.sqrt(np.maximum(variances + usual * cells**2, 0)) / abs(level)
+        errors = np.sqrt(np.maximum(variances + of_level * cells**2, 0)) / abs(level)
         tolerance = rounding * np.maximum(np.abs(cells), 1) + _STANDARD_ERRORS * errors
         kept = weights[count:] / level if len(weights) > count else None
         return Weighting(numbers, np.where(is_given, cells, np.nan), tolerance, kept)

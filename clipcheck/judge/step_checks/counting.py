@@ -26,6 +26,8 @@ def check_counting(step: RecordedStep) -> Iterator[StepFinding]:
     if not weighing.is_weighed.any():
         return
     yield StepFinding.of(_NAME, Check(BOUNDED))
+    if weighing.is_blurred:
+        yield StepFinding.noting(Note(Noted.WEIGHTS_BLURRED))
     if weighing.is_stale.any():
         is_most = weighing.is_stale.sum() > 0.9 * (weighing.is_explained & (step.model.sizes > 16)).sum()
         cause = Cause(CauseKind.STALE, () if is_most else step.model.names(weighing.is_stale), evidence=ev.NotCleared())
@@ -58,7 +60,7 @@ def _has_loss_scale(step: RecordedStep) -> bool:
 
 
 def check_overflow(step: RecordedStep) -> Iterator[StepFinding]:
-    """Fail gradients that are not finite, though every contribution is. Under a loss scale, that is the scaler's matter."""
+    """Fail gradients that are not finite, though every contribution is. Under a loss scale, the scaler decides."""
     given = step.contributions
     overflows = (given.power > 0) & ~np.isfinite(step.before.wholes.norm) & (np.sqrt(given.power) < _LARGEST_NORM)
     if overflows.any() and not given.overflows.any() and not _has_loss_scale(step):

@@ -12,7 +12,7 @@ from clipcheck.judge.step_checks.findings import StepFinding
 
 
 def check_tokens(step: RecordedStep) -> Iterator[StepFinding]:
-    """Fail a mean of means over unequal parts. Any other weights that the loss gives its microbatches are its policy."""
+    """Fail a mean of means over unequal parts. Other weights that the loss gives its microbatches are its policy."""
     main = step.weighing.main if step.contributions.were_recorded else None
     if main is None:
         return

@@ -1,4 +1,4 @@
-"""Shows the recorder the job's calls of torch's functions, for the short while after a backward pass that it needs to."""
+"""Shows the recorder the job's calls of torch's functions, for a short while after a backward pass."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence

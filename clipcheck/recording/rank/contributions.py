@@ -43,7 +43,7 @@ class _Source(NamedTuple):
 
 
 class ContributionWatcher:
-    """Follows the backward passes of one step. `guarded(function, ...)` runs a hook, and keeps its errors from the job."""
+    """Follows a step's backward passes. `guarded(function, ...)` runs a hook, and keeps its errors from the job."""
 
     def __init__(self, step: int, writer: RankWriter, leaves: Leaves, guarded: Callable[..., Any]) -> None:
         self._step, self._writer, self._leaves, self._guarded = step, writer, leaves, guarded
@@ -214,7 +214,7 @@ class ContributionWatcher:
             if source not in self._named and piece is not None:
                 self._named.add(source)
                 contributor = Contributor(
-                    self._step, number, piece.name, piece.mesh, piece.order[0], source.shape, source.size, source.dtype
+                    self._step, number, piece.name, piece.mesh, source.shape, source.size, source.dtype
                 )
                 is_rescaled = source.address[0] in self._rescaled
                 contributors.append(dataclasses.replace(contributor, is_kept=source.is_kept, is_rescaled=is_rescaled))

@@ -173,7 +173,7 @@ class Recorder:
         park(self._writer)
 
     def _has_optimizer(self) -> bool:
-        """A script may make its optimizer after a first backward pass, so the heap is scanned until it is seen not to."""
+        """A script may make its optimizer after a first backward pass, so the heap is scanned more than once."""
         if not self._heap.instances(torch.optim.Optimizer) and not self._has_bare_updates:
             self._heap.scan()
         return bool(self._heap.instances(torch.optim.Optimizer))
