@@ -346,6 +346,10 @@ _NOTES = {
         "Not checked: the weight of a single microbatch or rank. They are so many and so alike that rounding could "
         "hide one that is dropped or doubled. Use fewer, or keep the gradients in fp32."
     ),
+    Noted.ADAM_COUNTS_AHEAD: (
+        "Its Adam counts one step more than that of {job}, as after a step on zeros that allocates the state. So its "
+        "first updates are shorter."
+    ),
     Noted.DISCARDED: (
         "In {steps} it throws away what its first backward passes gave, which is taken for a warm-up or skipped batch."
     ),

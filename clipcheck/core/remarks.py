@@ -154,6 +154,7 @@ class Noted(enum.StrEnum):
     ACCUMULATES_ALIKE = enum.auto()
     REDUCES_INSIDE = enum.auto()
     OTHER_RATE = enum.auto()
+    ADAM_COUNTS_AHEAD = enum.auto()
     OTHER_OPTIMIZER = enum.auto()
     SKIPPED = enum.auto()
 

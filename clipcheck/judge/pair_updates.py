@@ -5,7 +5,7 @@ lengths are stable, and so is the median over the parameters.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -63,8 +63,31 @@ def check_update(pair: StepPair) -> Iterator[StepFinding]:
     roundoffs = np.maximum(job.weight_roundoffs[pair.in_job], reference.weight_roundoffs[pair.in_reference])
     rounding = (roundoffs + SKETCH_RTOL) * reference.weights.norm[pair.in_reference] / np.minimum(rate_ratio, 1)
     is_shown &= np.isfinite(moves).all(1) & (_RESOLVED * lengths(expected) > rounding)
-    if is_shown.any():
-        yield _compare(pair, is_shown, moves[is_shown], expected[is_shown])
+    if not is_shown.any():
+        return
+    moves, expected = moves[is_shown], expected[is_shown]
+    finding = _compare(pair, is_shown, moves, expected)
+    settings = job.settings[pair.in_job[np.argmax(is_shown)]]
+    if finding.cause and (ratio := ratio_of_an_empty_step(settings, job.number, finding.cause.factor or 0.0)):
+        yield StepFinding.noting(Note(Noted.ADAM_COUNTS_AHEAD, job=reference.name))
+        finding = _compare(pair, is_shown, moves / ratio, expected)
+    yield finding
+
+
+def ratio_of_an_empty_step(settings: Mapping[str, float], steps: int, factor: float) -> float | None:
+    """Return what one step on zeros does to Adam's later update, by its bias correction, if that is this factor.
+
+    Some engines take that step to allocate the state. Skipped steps do not count, so any of `steps` may be this one.
+    """
+    if not {"betas[0]", "betas[1]"} <= settings.keys():
+        return None
+    first, second = settings["betas[0]"], settings["betas[1]"]
+    for count in range(1, steps + 1):
+        of_mean = (1 - first**count) / (1 - first ** (count + 1))
+        of_variance = (1 - second**count) / (1 - second ** (count + 1))
+        if math.isclose(ratio := of_mean / math.sqrt(of_variance), factor, rel_tol=_RESOLVED):
+            return ratio
+    return None
 
 
 def _compare(pair: StepPair, is_shown: np.ndarray, moves: np.ndarray, expected: np.ndarray) -> StepFinding:

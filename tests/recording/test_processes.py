@@ -47,7 +47,6 @@ def test_steps_stops_the_job_inside_the_last(recorder, tmp_path):
         (3, 2, "--save-at 3", "mine"),
         (1, 0, "--save-at 1 --optimizers 2", "mine"),
         (3, 0, "--save-at 2 --in-background", "step 2"),
-        pytest.param(3, 0, "--save-at 3 --optimizers 0", "mine", marks=pytest.mark.slow),
     ],
 )
 def test_a_save_finishes_or_never_starts_and_no_handler_runs(recorder, tmp_path, steps, ranks, arguments, checkpoint):
@@ -57,6 +56,13 @@ def test_a_save_finishes_or_never_starts_and_no_handler_runs(recorder, tmp_path,
     assert (done.returncode, (tmp_path / "last.pt").read_text()) == (0, checkpoint), done.stdout + done.stderr
     assert (tmp_path / "loss-0.csv").read_text().split() == [str(step) for step in range(1, steps)]
     assert len(read_lines(tmp_path / "run")[1]["params"]) == 2
+
+
+@pytest.mark.slow
+def test_a_job_with_no_optimizer_is_stopped_in_its_next_step_and_so_after_its_save(recorder, tmp_path):
+    command = job("saves.py", 0, "--save-at 3 --optimizers 0")
+    done = recorder.clipcheck("record", "--out=run", "--steps=3", "--", *command, cwd=tmp_path)
+    assert (done.returncode, (tmp_path / "last.pt").read_text()) == (0, "step 3"), done.stdout + done.stderr
 
 
 ONLY_BACKWARD = """
