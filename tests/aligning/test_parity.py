@@ -50,7 +50,9 @@ def test_a_job_for_cuda_alone_gets_a_verdict_and_harms_nothing(recorder, tmp_pat
 
 FOR_CUDA = [
     ("", "--bug negated-later", 1, ["gradient-factor ddp", "gradient-factor"], "`mlp.0.weight` are -1 times"),
-    ("--loader --uneven", "--bug per-rank-mean", 1, ["token-weighting"], "through its DataLoader"),
+    pytest.param(
+        "--loader --uneven", "--bug per-rank-mean", 1, ["token-weighting"], "through its DataLoader", marks=slow
+    ),
     pytest.param("--loader --uneven", "", 0, [], "2 times as many samples", marks=slow),
     pytest.param("", "--bug no-sync", 1, ["never-summed ddp"], "never summed", marks=slow),
     pytest.param("", "--bug divided-twice", 1, ["gradient-factor ddp"], "1/2 times", marks=slow),
