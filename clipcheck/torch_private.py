@@ -32,6 +32,12 @@ Operator = OpOverload
 GROUP_MAKERS = frozenset({"new_group", "split_group", "_new_process_group_helper"})
 """These are the names of the functions in which torch makes a process group."""
 
+REWRAPPING_NODES = ("_ToTorchTensorBackward", "_FromTorchTensorBackward")
+"""These are the autograd nodes that only turn a DTensor into a plain tensor, or back."""
+
+FOREACH_MUL = "_foreach_mul_"
+"""This is the name of the function that scales a list of tensors in place."""
+
 
 # DTensors
 

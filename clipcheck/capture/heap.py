@@ -9,7 +9,8 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
-_BY_NAME = {"_PipelineStageBase", "DistributedOptimizer", "_BaseDataLoaderIter"}
+LOADER_ITERATOR = "_BaseDataLoaderIter"
+_BY_NAME = {"_PipelineStageBase", "DistributedOptimizer", LOADER_ITERATOR}
 """Instances of these classes are wanted too. Importing the classes would load what the job does not use."""
 
 

@@ -26,6 +26,7 @@ OF_FRAMEWORKS = {
     "clipcheck/adapters/transformers.py": {"_clip_grad_norm", "_get_grad_norm"},
     "clipcheck/adapters/veomni.py": {"_extra_parallel_param_groups"},
     "clipcheck/capture/holders.py": {"_hp_grad"},
+    "clipcheck/recording/rank/losses.py": {"_VocabParallelCrossEntropy"},
 }
 PATCHED_BY_SIM = {
     "clipcheck/sim/attention.py": {
@@ -66,7 +67,7 @@ HOOKED_BY_THE_RECORDER = {
     "clipcheck/capture/frameworks/megatron.py": {"_get_model_param_range_map"},
     "clipcheck/capture/frameworks/pytorch.py": {"_clip_grads_with_norm_", "_get_total_norm"},
     "clipcheck/capture/frameworks/torchrec.py": {"_max_gradient", "_norm_type"},
-    "clipcheck/capture/heap.py": {"_PipelineStageBase", "_modules"},
+    "clipcheck/capture/heap.py": {"_BaseDataLoaderIter", "_PipelineStageBase", "_modules"},
 }
 """The recorder finds these by name, since it must import nothing into a job that the job does not use."""
 CHANGED_IN_A_TRIAL = {

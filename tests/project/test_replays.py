@@ -21,12 +21,25 @@ def version(release):
     return release.rpartition("-")[2]
 
 
+def rows_of(section):
+    table = (ROOT / "docs/replays.md").read_text().split("\n## ")[section]
+    return [[cell.strip(" `") for cell in line.split("|")[1:-1]] for line in re.findall(r"(?m)^\| \w+ \d+ .*", table)]
+
+
+def test_the_second_table_has_a_row_for_each_whole_job():
+    assert [(thread.split()[1], wrong, job, cause) for thread, _, wrong, _, job, cause in rows_of(1)] == [
+        (replay.thread.rpartition("/")[2], version(replay.wrong), replay.job, replay.cause)
+        for replay in REPLAYS.values()
+        if replay.job
+    ]
+
+
 def test_the_table_has_a_row_for_each_replay_and_no_other():
-    table = (ROOT / "docs/replays.md").read_text().partition("\n## ")[0]
-    rows = [[cell.strip(" `") for cell in line.split("|")[1:-1]] for line in re.findall(r"(?m)^\| \w+ \d+ .*", table)]
+    rows = rows_of(0)
     assert [(f"replay {thread}".lower().replace(" ", "_"), *rest) for thread, _, *rest in rows] == [
         (name, version(each.wrong), version(each.right), each.impl, each.case, each.cause)
         for name, each in REPLAYS.items()
+        if not each.job
     ]
 
 
@@ -34,9 +47,14 @@ def test_the_table_has_a_row_for_each_replay_and_no_other():
 def test_a_replay_names_what_exists(name):
     replay = REPLAYS[name]
     package = replay.wrong.rpartition("-")[0]
-    assert name == f"replay_{package}_{replay.thread.rpartition('/')[2]}"
-    assert replay.impl in ADAPTERS
+    assert name.removesuffix("_job") == f"replay_{package}_{replay.thread.rpartition('/')[2]}"
     assert replay.cause in set(CauseKind)
+    if replay.job:
+        assert (ROOT / "matrix/replay_jobs" / replay.job.split()[0]).is_file()
+        for release in filter(None, (replay.wrong, replay.right)):
+            assert any(pin.endswith(f"=={version(release)}") for pin in environment_of(release).packages)
+        return
+    assert replay.impl in ADAPTERS
     assert registry.find(replay.case) is not None
     for release in (replay.wrong, replay.right):
         environment = environment_of(release)

@@ -24,7 +24,7 @@ def test_every_kind_has_its_words():
 def test_a_reason_about_another_run_keeps_its_remedy():
     inner = Reason(Why.ALWAYS_ZERO, names=("{names}",))
     sentence, remedy = reason_words(Reason(Why.IN_PROBE, inner))
-    assert sentence.startswith("With a larger loss: The gradients of `{names}` were zero")
+    assert sentence.startswith("In the probe: The gradients of `{names}` were zero")
     assert remedy == reason_words(inner)[1]
 
 

@@ -86,7 +86,7 @@ class RecordedStep:
         return read_snapshot(self.model, [[update.updated for update in updates] for updates in self.updates])
 
     @functools.cached_property
-    def _handed_over(self) -> JobSnapshot:
+    def handed_over(self) -> JobSnapshot:
         """The gradients as each rank's optimizers were given them."""
         return read_snapshot(
             self.model, [[update.consumed for update in updates] for updates in self.updates], self._norms
@@ -99,7 +99,7 @@ class RecordedStep:
         Rounding can do that for a few, so it counts only for all, or with collectives inside the update.
         """
         numbers, updated = np.arange(len(self.model.params)), self.updated
-        differs = np.isin(numbers, compare_replicas(self._handed_over, self.precision.rtol).params)
+        differs = np.isin(numbers, compare_replicas(self.handed_over, self.precision.rtol).params)
         parts = np.isin(numbers, updated.param[updated.checksum != updated.checksum[updated.first_replica]])
         stays_equal = differs & updated.wholes.exists & ~parts
         if self.exchanged.all() or not stays_equal.any():
@@ -110,7 +110,7 @@ class RecordedStep:
     @functools.cached_property
     def consumed(self) -> JobSnapshot:
         """The gradients that the optimizers used. Where they reduce them, that is taken to be to their mean."""
-        return self._handed_over.averaged(self.reduced_inside) if self.reduced_inside.any() else self._handed_over
+        return self.handed_over.averaged(self.reduced_inside) if self.reduced_inside.any() else self.handed_over
 
     @functools.cached_property
     def _seen(self) -> JobSnapshot | None:
@@ -122,7 +122,7 @@ class RecordedStep:
         taken = read_snapshot(self.model, blocks, self._norms)
         if self.reduced_inside.any():  # a rank may measure its own gradients, but not clip them
             calls = [call for updates in self.updates for update in updates for call in update.clips]
-            factors = _scaled(taken, self._handed_over, [self._dtype_of_all(taken)] * len(self.model.params)).factor
+            factors = _scaled(taken, self.handed_over, [self._dtype_of_all(taken)] * len(self.model.params)).factor
             is_clipped = (
                 any(call.max_norm != math.inf for call in calls) or np.ptp(np.nan_to_num(factors, nan=1)) > 0.05
             )
@@ -167,7 +167,7 @@ class RecordedStep:
         allowed, left_over = [self.contributions.asked, self.weights.wholes.sketch], []
         if all(self.number - 1 in rank.updates for rank in self.model.ranks):
             earlier = RecordedStep(self.model, self.number - 1)
-            left_over = [earlier._handed_over.wholes.sketch]
+            left_over = [earlier.handed_over.wholes.sketch]
             waited = self.weights.wholes.exists & ~earlier.weights.wholes.exists
             if waited.any() and not earlier.skipping:
                 allowed.append(earlier.contributions.totals * waited[:, None])

@@ -19,7 +19,7 @@ from clipcheck.capture.parameters import Parameters
 from clipcheck.capture.tensors import has_values
 from clipcheck.recording.rank import snapshots
 from clipcheck.recording.rank.snapshots import Snapshot
-from clipcheck.torch_private import local, stored_values
+from clipcheck.torch_private import FOREACH_MUL, local, stored_values
 
 _PROBED_ELEMENTS = 4096
 _MOST_STATES = 5
@@ -109,7 +109,7 @@ class LateScaling:
 
     def note_call(self, function: str, args: Sequence[Any]) -> None:
         """Tell of the first such call. Once a gradient is freed, its address says nothing."""
-        if function not in ("mul_", "_foreach_mul_", "__imul__") or len(args) != 2 or not self._addresses:
+        if function not in ("mul_", FOREACH_MUL, "__imul__") or len(args) != 2 or not self._addresses:
             return
         scaled, factor = next(iter(args[0]), None) if isinstance(args[0], list | tuple) else args[0], args[1]
         with snapshots.reading():

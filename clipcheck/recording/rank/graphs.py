@@ -8,8 +8,6 @@ from torch.distributed.tensor import DTensor
 
 from clipcheck import torch_private
 
-_ONLY_REWRAP = ("_ToTorchTensorBackward", "_FromTorchTensorBackward")
-"""These turn a DTensor into its local tensor and back."""
 _OPAQUE = ("CompiledFunction", "BackwardHookFunction")
 
 
@@ -69,7 +67,7 @@ class Graph:
             user = pending.pop()
             if user.name() == "RedistributeBackward":
                 gathers.append(user)
-            elif user.name() in _ONLY_REWRAP:
+            elif user.name() in torch_private.REWRAPPING_NODES:
                 pending += self._users.get(user, ())
             else:
                 return []

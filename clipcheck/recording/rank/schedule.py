@@ -3,7 +3,7 @@
 import math
 
 from clipcheck import torch_private
-from clipcheck.capture.heap import Heap
+from clipcheck.capture.heap import LOADER_ITERATOR, Heap
 from clipcheck.core.recording_format import FIRST_STEPS, Settings
 
 _MOST_SKIPPED = 50
@@ -49,7 +49,7 @@ class Schedule:
 
     def read_loaders(self, heap: Heap) -> None:
         """Call this as the first two steps end. What a DataLoader gave between them shows where its epoch will."""
-        for iterator in heap.named("_BaseDataLoaderIter"):
+        for iterator in heap.named(LOADER_ITERATOR):
             given, length = torch_private.loader_position(iterator)
             window = given - self._batches.get(id(iterator), given)
             self._batches[id(iterator)] = given
