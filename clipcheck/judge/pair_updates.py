@@ -29,7 +29,7 @@ def _settings_that_differ(pair: StepPair, numbers: np.ndarray) -> tuple[str, ...
     """An optimizer that lacks `betas` or `momentum` is of another kind. Any other setting may just be left out."""
     differ: dict[str, None] = {}
     for number in numbers.tolist():
-        ours, theirs = pair.job.settings[number], pair.reference.settings[pair.in_reference[number]]
+        ours, theirs = pair.job.settings[pair.in_job[number]], pair.reference.settings[pair.in_reference[number]]
         for key in sorted((ours.keys() & theirs.keys()) | {"betas[0]", "momentum"}):
             if key != _RATE and not math.isclose(ours.get(key, 0.0), theirs.get(key, 0.0), rel_tol=1e-6):
                 differ[key.partition("[")[0]] = None
