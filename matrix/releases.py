@@ -25,9 +25,8 @@ def environment_of(release: str) -> Environment:
         return read(release, files[release].parent)
     package, _, version = release.rpartition("-")
     versions = [name.rpartition("-")[2] for name in files if name.rpartition("-")[0] == package]
-    for other in sorted(versions, key=lambda other: (Version(other).major == Version(version).major, Version(other)))[
-        ::-1
-    ]:
+    versions.sort(key=lambda other: (Version(other).major == Version(version).major, Version(other)), reverse=True)
+    for other in versions:
         environment, old = read(f"{package}-{other}", files[f"{package}-{other}"].parent), f"{package}=={other}"
         if old in environment.packages:
             pins = [f"{package}=={version}" if pin == old else pin for pin in environment.packages]

@@ -32,7 +32,7 @@ def clip_causes(clippings: Sequence[Clipping]) -> list[Cause]:
     params = [layout for number, layout in layouts.items() if first.members[number]]
     call = first.observation(first.rows, params)
     verdict = judge_clipping(first, call)
-    scale = max(passes.loss_scale for passes in first.step.passes)
+    scale = first.step.loss_scale
     if causes := diagnose_loss_scale(call, verdict, scale, lambda: Verdict({})):
         if first.first_call.loss_scale == 1 and causes[0].kind is CauseKind.CLIPPED_BEFORE_UNSCALE:
             return [dataclasses.replace(causes[0], kind=CauseKind.UNSCALED_TWICE, factor=1 / scale)]

@@ -150,7 +150,7 @@ def partly_compared(pair: StepPair) -> Iterator[Reason]:
 
 def sensitivity_of(pair: StepPair) -> Sensitivity | None:
     """Return what a run from nudged weights shows of the run that it is paired with, if the two are comparable."""
-    nudge = pair.job.model.recording.launches[0].settings.nudge
+    nudge = pair.job.model.recording.settings.nudge
     if other_model(pair) or other_inputs(pair):
         return None
     if np.median(pair.weights.error) > 2 * nudge + pair.precision.roundoff:

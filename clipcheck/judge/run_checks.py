@@ -9,6 +9,7 @@ import numpy as np
 
 from clipcheck.core import evidence as ev
 from clipcheck.core.causes import Cause, CauseKind
+from clipcheck.core.pieces import SIDE
 from clipcheck.core.precision import WIDEST
 from clipcheck.core.recording_format import SHORT_WINDOW
 from clipcheck.core.remarks import Note, Noted
@@ -140,7 +141,7 @@ def check_replicas_stay_equal(run: Run) -> Iterator[StepFinding]:
         return
     is_inexact = np.any([step.is_inexact for step in run.steps], axis=0)
     rtol = np.where(is_inexact, WIDEST, max(step.rtol for step in run.steps))
-    last_step, last_sketch = np.zeros(len(rtol), int), np.full((len(rtol), 256), np.nan)
+    last_step, last_sketch = np.zeros(len(rtol), int), np.full((len(rtol), SIDE * SIDE), np.nan)
     allowed, checked = np.zeros(len(rtol)), 0
     for number, weights in _weights_over_time(run.model):
         exists, distances = weights.wholes.exists, np.zeros(len(rtol))

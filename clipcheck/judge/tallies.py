@@ -87,7 +87,7 @@ def tally_of(checked: CheckedStep, outline: StepOutline) -> StepTally:
         has_limit=bool(limited),
         coefficient=outline.coefficient,
         clip_rtol=max(outline.clip_bound, _LEAST_CLIP_RTOL),
-        loss_scale=max(passes.loss_scale for passes in step.passes),
-        ruins_weights=not np.isfinite(outline.updated.norm).all() and bool(np.isfinite(outline.weights.norm).all()),
+        loss_scale=step.loss_scale,
+        ruins_weights=step.ruins_weights,
         is_idle=outline.updated.exists & ~outline.consumed.exists,
     )

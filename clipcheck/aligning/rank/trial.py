@@ -147,10 +147,8 @@ class Trial:
         parameters: Parameters | None = self._hooks.tell("parameters", [] if module is None else [module])
         if instructions.store:
             self._hooks.tell("listen", functools.partial(self._attempt, self._keep_weights))
-        if parameters is None or (
-            instructions.has_optimizer and not parameters.has_optimizer
-        ):  # it is still setting up
-            return
+        if parameters is None or (instructions.has_optimizer and not parameters.has_optimizer):
+            return  # the script is still setting up
         is_first, self._begun_step = not self._begun_step, step
         if instructions.store:
             if is_first and instructions.room_for_steps:

@@ -304,7 +304,7 @@ def _as_read(clipping: Clipping) -> Clipping:
     norms = {p: norm for p in NORMS if math.isfinite(norm := clipping.true_norm(p))}
     scalars = [updates[0].scalars for updates in step.updates]
     calls = by_hand.read_calls(scalars, clipping.factors.tolist(), norms, roundoff)
-    if calls is None and (scale := max(passes.loss_scale for passes in step.passes)) != 1:
+    if calls is None and (scale := step.loss_scale) != 1:
         scaled_norms = {p: norm * scale for p, norm in norms.items()}
         calls = by_hand.read_calls(scalars, clipping.factors.tolist(), scaled_norms, roundoff)
         calls = calls and [dataclasses.replace(call, loss_scale=scale) for call in calls]

@@ -85,6 +85,16 @@ class RecordedStep:
         """The weights that it ended with."""
         return read_snapshot(self.model, [[update.updated for update in updates] for updates in self.updates])
 
+    @property
+    def ruins_weights(self) -> bool:
+        """Whether its update made a weight NaN or infinite."""
+        return bool(np.isfinite(self.weights.wholes.norm).all() and not np.isfinite(self.updated.wholes.norm).all())
+
+    @property
+    def loss_scale(self) -> float:
+        """The largest that a rank applied."""
+        return max(passes.loss_scale for passes in self.passes)
+
     @functools.cached_property
     def handed_over(self) -> JobSnapshot:
         """The gradients as each rank's optimizers were given them."""

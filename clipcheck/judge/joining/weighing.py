@@ -218,7 +218,7 @@ class Weighing:
     def _equations(self, number: int, with_kept: bool, has_additions: bool) -> tuple[np.ndarray, np.ndarray]:
         """Return a parameter's normal equations, in units of its noise, and apart from whatever it may have added."""
         features = self._features(number, with_kept)
-        additions = np.concatenate(self._additions)[:, number]
+        additions = np.concatenate([kind[:, number] for kind in self._additions])
         if has_additions and additions.any():
             basis = np.linalg.qr(additions[additions.any(1)].T)[0]
             features -= (features @ basis) @ basis.T

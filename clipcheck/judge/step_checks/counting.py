@@ -63,8 +63,7 @@ def check_overflow(step: RecordedStep) -> Iterator[StepFinding]:
     """Fail gradients that are not finite, though every contribution is. A loss scaler may skip their step."""
     given = step.contributions
     overflows = (given.power > 0) & ~np.isfinite(step.before.wholes.norm) & (np.sqrt(given.power) < _LARGEST_NORM)
-    is_applied = not np.isfinite(step.updated.norm).all() and np.isfinite(step.weights.norm).all()
-    if overflows.any() and not given.overflows.any() and (is_applied or not _has_loss_scale(step)):
+    if overflows.any() and not given.overflows.any() and (step.ruins_weights or not _has_loss_scale(step)):
         cause = Cause(CauseKind.REDUCTION_OVERFLOW, step.model.names(overflows), evidence=ev.SumOverflows())
         yield StepFinding.failure(_NAME, "finite contributions add up to gradients that are not finite", cause)
 

@@ -13,7 +13,7 @@ from clipcheck.judge.step_checks.findings import StepFinding
 
 def check_tokens(step: RecordedStep) -> Iterator[StepFinding]:
     """Fail a mean of means over unequal parts. Other weights that the loss gives its microbatches are its policy."""
-    main = step.weighing.main if step.contributions.were_recorded else None
+    main = step.weighing.main
     if main is None:
         return
     tokens = step.tokens
