@@ -78,7 +78,8 @@ _REASONS = {
     ),
     Why.WEIGHTS_NOT_FINITE: (
         "The update of {steps} made its weights NaN or infinite, so no later step shows anything.",
-        "Find what makes that step's loss or gradients not finite, or skip such steps.",
+        "Find what makes that step's loss or gradients not finite. If the job is meant to skip such steps, add "
+        "--policy skip-nonfinite.",
     ),
     Why.MAYBE_REPLICAS: (
         "Ranks hold equal weights and different gradients under {names}. They were taken for different tensors, but "
@@ -153,6 +154,10 @@ _REASONS = {
     ),
     Why.UNCLIPPED_BY_PLACEMENT: (
         "Its clip is not given {names}, which lie otherwise over the ranks than those that it is given.",
+        "Compare the job with one device, which shows whether that is meant.",
+    ),
+    Why.CLIPPED_APART_BY_PLACEMENT: (
+        "It clips {names} by a norm of their own, and they lie otherwise over the ranks than the optimizer's others.",
         "Compare the job with one device, which shows whether that is meant.",
     ),
     Why.REFERENCE_WITHOUT_STEPS: ("Its reference, {job}, has no step to compare it with.", "Mend the reference."),
@@ -326,9 +331,9 @@ _NOTES = {
         "Checked: each backward pass counts once in every gradient ({numbers[0]:.0f} a step, on {quoted})."
     ),
     Noted.CHECKED_TOKENS: "Checked: every token or sample counts the same.",
-    Noted.CHECKED_CLIP: "Checked: the clip scales the gradients to a norm of {quoted}, on every rank.",
+    Noted.CHECKED_CLIP: "Checked: the clip scales the gradients to {quoted}, on every rank.",
     Noted.CHECKED_CLIP_BY_HAND: (
-        "Checked: its own clip scales the gradients alike on every rank, to a norm that was measured as {quoted}."
+        "Checked: its own clip scales the gradients alike on every rank, to {quoted}, as measured."
     ),
     Noted.CHECKED_UPDATE: "Checked: the weights move as those of {job} do.",
     Noted.TOTAL_OF_TOKENS: "The gradient is {quoted}the mean over tokens or samples.",
@@ -337,6 +342,7 @@ _NOTES = {
         "From step to step, the gradient is {numbers[0]:.4g} to {numbers[1]:.4g} times the mean over tokens or samples."
     ),
     Noted.NEVER_TRAINED: "Its optimizer holds {names}, which got no gradient in those steps.",
+    Noted.FROZEN: "It does not train {names}, which is taken as meant.",
     Noted.NEEDS_PARITY: (
         "Not checked: the arithmetic inside the graph, which is split over the ranks. That needs a reference: "
         "clipcheck parity --run one='THE SAME JOB ON ONE DEVICE' --run job={quoted}"
@@ -346,10 +352,8 @@ _NOTES = {
         "Not checked: the weight of a single microbatch or rank. They are so many and so alike that rounding could "
         "hide one that is dropped or doubled. Use fewer, or keep the gradients in fp32."
     ),
-    Noted.ADAM_COUNTS_AHEAD: (
-        "Its Adam counts one step more than that of {job}, as after a step on zeros that allocates the state. So its "
-        "first updates are shorter."
-    ),
+    Noted.SUMS_IN_16_BITS: "Its fp32 gradients are summed in 16 bits on the way, which is taken as meant.",
+    Noted.SCALE_KEPT: "Its loss scale stays at {numbers[0]:.6g} after {steps} overflows, which is taken as meant.",
     Noted.DISCARDED: (
         "In {steps} it throws away what its first backward passes gave, which is taken for a warm-up or skipped batch."
     ),
@@ -402,6 +406,9 @@ _NOTES = {
     Noted.NO_GRADIENT_GIVEN: ("Its clip is given no gradient, as happens with a generator that is already used up."),
     Noted.PROBED: "Its clip was made to act in a probe: a further step with larger gradients, which is thrown away.",
     Noted.UNCLIPPED: ("It leaves {names} out of its clip, which is taken as meant."),
+    Noted.CLIPPED_APART: (
+        "It clips {numbers[0]:.0f} groups of parameters apart, each by its own norm, which is taken as meant."
+    ),
     Noted.NORM_ESTIMATED: (
         "The Partial terms of {names} are too large to keep, so the norm is judged only within {numbers[0]:.2g}."
     ),

@@ -29,7 +29,7 @@ FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
     ["torch._dynamo", "torch.distributed.pipelining", "clipcheck.recording.rank.recorder", __name__]
 )
-MOST_SECONDS = 240
+MOST_SECONDS, STRAGGLER_SECONDS = 240, 15
 
 
 def _rank(folder, rank, ranks, port, words):
@@ -74,7 +74,8 @@ def _wait(folder, processes):
     deadline = time.monotonic() + MOST_SECONDS
     while time.monotonic() < deadline:
         codes = [process.exitcode for process in processes]
-        if len(list(folder.glob("*.parked"))) == len(processes):
+        parked = [file.stat().st_mtime for file in folder.glob("*.parked")]
+        if len(parked) == len(processes) or (parked and time.time() > min(parked) + STRAGGLER_SECONDS):
             return Ending("stopped")
         if any(codes):
             return Ending("failed", 1)

@@ -73,7 +73,7 @@ def _add_policy(add: Callable[..., Any]) -> None:
         action="append",
         default=[],
         choices=POLICIES,
-        help="a weighting of tokens that is meant. Repeatable.",
+        help="how the job is meant to weigh tokens, or to treat NaN gradients. Repeatable.",
     )
 
 

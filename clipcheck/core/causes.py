@@ -59,6 +59,7 @@ class CauseKind(enum.StrEnum):
     UNSCALED_TWICE = "unscaled-twice"
     SCALED_NORM = "scaled-norm"
     UPDATE_FACTOR = "update-factor"
+    STEP_COUNT = "step-count"
     RAISES = "raises"
     DEADLOCK = "deadlock"
     STUCK = "stuck"

@@ -631,8 +631,42 @@ class OtherUpdate:
     is_parallel: bool
 
 
+@dataclass(frozen=True)
+class TokenlessPass:
+    """In a step, counted from 1, only the microbatches that have no token give gradients that are not finite."""
+
+    step: int
+
+
+@dataclass(frozen=True)
+class NotSkipped:
+    """A step, counted from 1, applies gradients that are not finite, against its policy or under a loss scale."""
+
+    step: int
+    is_declared: bool
+
+
+@dataclass(frozen=True)
+class OtherCount:
+    """After a step, counted from 1, Adam's state holds this count of steps. Without a reference, a skip explains it."""
+
+    step: int
+    count: int
+    expected: int
+    has_reference: bool
+
+
+@dataclass(frozen=True)
+class ListedOnce:
+    """The clip is given just those parameters that had a gradient in the first step."""
+
+
 PassEvidence = (
-    RanksLeftOut
+    TokenlessPass
+    | NotSkipped
+    | OtherCount
+    | ListedOnce
+    | RanksLeftOut
     | Unreceived
     | Rescaled
     | OtherWeight

@@ -37,7 +37,7 @@ NORMS = (2.0, 1.0, math.inf)
 NO_CLIP = "none"
 """As the name of the clip, this says that the job has none."""
 CPU_UNLESS_NEEDED = "cpu unless needed"
-MEAN_OF_MEANS, SHORT_WINDOW = POLICIES = ("mean-of-means", "short-window")
+MEAN_OF_MEANS, SHORT_WINDOW, SKIP_NONFINITE = POLICIES = ("mean-of-means", "short-window", "skip-nonfinite")
 """What a user can declare to be meant."""
 CROSS_ENTROPY, UNREAD_LOSS = "cross-entropy", "unread"
 
@@ -202,6 +202,8 @@ class BackwardPass:
     inputs: int = 0
     """A hash of what entered the model since the pass before."""
     follows_clip: bool = False
+    adds_to_nonfinite: bool = False
+    """Whether a gradient still held NaN or infinity when it began."""
     has_free_input: bool = False
     """Whether it also gives a gradient to something that is no parameter."""
     may_rescale: bool = False
@@ -238,6 +240,8 @@ class Group:
     pieces: tuple[int, ...]
     settings: dict[str, float] = field(default_factory=dict)
     """Such as `lr` and `weight_decay`."""
+    count: int = 0
+    """How many steps the optimizer's state has counted, with this one. It is 0 if that does not show."""
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,7 @@ class Why(enum.StrEnum):
     NORM_IN_16_BITS = enum.auto()
     LARGE_PARTIAL_TERMS = enum.auto()
     UNCLIPPED_BY_PLACEMENT = enum.auto()
+    CLIPPED_APART_BY_PLACEMENT = enum.auto()
 
     # Its comparison with a reference
     REFERENCE_WITHOUT_STEPS = enum.auto()
@@ -136,6 +137,7 @@ class Noted(enum.StrEnum):
     TOTAL_OF_LOSSES = enum.auto()
     TOTAL_VARIES = enum.auto()
     NEVER_TRAINED = enum.auto()
+    FROZEN = enum.auto()
     NEEDS_PARITY = enum.auto()
 
     # The backward passes and updates
@@ -154,7 +156,8 @@ class Noted(enum.StrEnum):
     ACCUMULATES_ALIKE = enum.auto()
     REDUCES_INSIDE = enum.auto()
     OTHER_RATE = enum.auto()
-    ADAM_COUNTS_AHEAD = enum.auto()
+    SUMS_IN_16_BITS = enum.auto()
+    SCALE_KEPT = enum.auto()
     OTHER_OPTIMIZER = enum.auto()
     SKIPPED = enum.auto()
 
@@ -176,6 +179,7 @@ class Noted(enum.StrEnum):
     NO_GRADIENT_GIVEN = enum.auto()
     PROBED = enum.auto()
     UNCLIPPED = enum.auto()
+    CLIPPED_APART = enum.auto()
     NORM_ESTIMATED = enum.auto()
     UNPLACED = enum.auto()
 

@@ -10,11 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from clipcheck.core.recording_format import NORMS
+from clipcheck.judge.joining.by_hand import SUM_RTOL
 from clipcheck.judge.joining.clippings import EPSILON, Clipping, norm_of_powers
 from clipcheck.judge.step_checks import CheckedStep
-
-_LEAST_TOLERANCE = 2.5e-4
-"""A hand-written norm is a long sum in fp32, whose error was not measured. It keeps half of its digits."""
 
 
 class ClippedNorm(NamedTuple):
@@ -56,7 +54,13 @@ def clipped_norm(checked: CheckedStep) -> ClippedNorm | None:
 
 def _tolerance(clippings: Sequence[Clipping]) -> float:
     expected = [clipping.expected for clipping in clippings]
-    return max(_LEAST_TOLERANCE, *(one.bounds.element(one.dtype) + EPSILON / one.norm for one in expected))
+    return max(SUM_RTOL, *(one.bounds.element(one.dtype) + EPSILON / one.norm for one in expected))
+
+
+def _have_one_limit(clippings: Sequence[Clipping]) -> bool:
+    limits = [clipping.max_norm or 0.0 for clipping in clippings]
+    is_one_type = len({clipping.p for clipping in clippings}) == 1
+    return is_one_type and math.isclose(min(limits), max(limits), rel_tol=_tolerance(clippings))
 
 
 class ClipHistory:
@@ -67,6 +71,7 @@ class ClipHistory:
         """Whether a clip was called, or a norm of the gradients was taken by hand."""
         self.max_norms: set[float | None] = set()
         """Those that it was told. None stands for a clip whose limit is not known."""
+        self.norm_types: set[float] = set()
         self.returns_norm = False
         self.clipped_norms: list[ClippedNorm] = []
         self.largest_norm = 0.0
@@ -88,14 +93,15 @@ class ClipHistory:
         for clipping in checked.clippings:
             self._note(clipping.members.tobytes(), clipping.max_norm, has_acted(clipping))
             self.returns_norm |= clipping.shows_norm
+            self.norm_types |= {clipping.p} if clipping.max_norm is not None else set()
         if clipped is not None:
             self.clipped_norms.append(clipped)
 
     def add_probe(self, checked: CheckedStep, ordinary_norm: float) -> None:
         """Take the probe, after the other steps."""
         self.add(checked, clipped_norm(checked))
-        limits = {(clipping.p, clipping.max_norm) for clipping in checked.clippings}
-        if len(limits) == 1 and (first := checked.clippings[0]).max_norm is not None:
+        first = next(iter(checked.clippings), None)
+        if first is not None and first.max_norm is not None and _have_one_limit(checked.clippings):
             self.is_read = not first.first_call.function
             self.threshold = Limit(first.p, first.max_norm, _tolerance(checked.clippings) * self.is_read + 1e-6, 0.0)
             if self.is_read:

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from clipcheck.core.causes import Cause
-from clipcheck.core.recording_format import Passes
+from clipcheck.core.recording_format import Group, Passes
 from clipcheck.core.verdict import CheckName
 from clipcheck.judge.clip_history import ClippedNorm, clipped_norm
 from clipcheck.judge.joining.model import JobModel
 from clipcheck.judge.joining.snapshots import Wholes
-from clipcheck.judge.joining.steps import RecordedStep
 from clipcheck.judge.step_checks import CheckedStep
 from clipcheck.judge.step_checks.counting import dropped_cause
 
@@ -46,8 +45,8 @@ class StepOutline:
     updated: Wholes
     """The weights that it ended with."""
     weight_roundoffs: np.ndarray
-    settings: list[dict[str, float]]
-    """Those of each parameter's optimizer."""
+    groups: list[Group]
+    """Each parameter's group in its optimizer."""
     reduced_inside: np.ndarray
     """Whether the optimizer itself reduces each gradient. Then its size is not known, and only the update shows it."""
     is_clip_unseen: bool
@@ -99,19 +98,8 @@ def outline_of(checked: CheckedStep) -> StepOutline:
         step.stalled,
         step.updated.wholes,
         step.weights.roundoffs,
-        _optimizer_settings(step),
+        step.groups,
         step.reduced_inside,
         step.unseen_coefficient is not None,
         dropped_cause(step.contributions, main, ()) if main is not None and main.is_zero.any() else None,
     )
-
-
-def _optimizer_settings(step: RecordedStep) -> list[dict[str, float]]:
-    model = step.model
-    settings: list[dict[str, float]] = [{} for _ in model.params]
-    for slots, updates in zip(model.slots, step.updates, strict=True):
-        for group in (group for update in updates for group in update.groups):
-            held = slots[list(group.pieces)]
-            for number in model.slot_params[held[held >= 0]].tolist():
-                settings[number] = group.settings
-    return settings

@@ -5,7 +5,7 @@ lengths are stable, and so is the median over the parameters.
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from clipcheck.core import evidence as ev
 from clipcheck.core.causes import Cause, CauseKind
 from clipcheck.core.floats import FORMATS
 from clipcheck.core.precision import WIDEST
+from clipcheck.core.recording_format import Group
 from clipcheck.core.remarks import Note, Noted
 from clipcheck.core.verdict import BOUNDED, OUTSIDE, Check, CheckName
 from clipcheck.judge.joining.snapshots import SKETCH_RTOL, lengths
@@ -25,11 +26,15 @@ _RESOLVED = 0.02
 _RATE = "lr"
 
 
+def _groups(pair: StepPair, number: int) -> tuple[Group, Group]:
+    return pair.job.groups[pair.in_job[number]], pair.reference.groups[pair.in_reference[number]]
+
+
 def _settings_that_differ(pair: StepPair, numbers: np.ndarray) -> tuple[str, ...]:
     """An optimizer that lacks `betas` or `momentum` is of another kind. Any other setting may just be left out."""
     differ: dict[str, None] = {}
     for number in numbers.tolist():
-        ours, theirs = pair.job.settings[pair.in_job[number]], pair.reference.settings[pair.in_reference[number]]
+        ours, theirs = (group.settings for group in _groups(pair, number))
         for key in sorted((ours.keys() & theirs.keys()) | {"betas[0]", "momentum"}):
             if key != _RATE and not math.isclose(ours.get(key, 0.0), theirs.get(key, 0.0), rel_tol=1e-6):
                 differ[key.partition("[")[0]] = None
@@ -37,9 +42,9 @@ def _settings_that_differ(pair: StepPair, numbers: np.ndarray) -> tuple[str, ...
 
 
 def _rates(pair: StepPair) -> tuple[np.ndarray, np.ndarray]:
-    ours = [pair.job.settings[number].get(_RATE, math.nan) for number in pair.in_job]
+    ours = [pair.job.groups[number].settings.get(_RATE, math.nan) for number in pair.in_job]
     return np.array(ours), np.array(
-        [pair.reference.settings[number].get(_RATE, math.nan) for number in pair.in_reference]
+        [pair.reference.groups[number].settings.get(_RATE, math.nan) for number in pair.in_reference]
     )
 
 
@@ -67,27 +72,21 @@ def check_update(pair: StepPair) -> Iterator[StepFinding]:
         return
     moves, expected = moves[is_shown], expected[is_shown]
     finding = _compare(pair, is_shown, moves, expected)
-    settings = job.settings[pair.in_job[np.argmax(is_shown)]]
-    if finding.cause and (ratio := ratio_of_an_empty_step(settings, job.number, finding.cause.factor or 0.0)):
-        yield StepFinding.noting(Note(Noted.ADAM_COUNTS_AHEAD, job=reference.name))
-        finding = _compare(pair, is_shown, moves / ratio, expected)
+    group, their_group = _groups(pair, int(np.argmax(is_shown)))
+    ratio = ratio_of_counts(group, their_group)
+    if finding.cause and ratio and _compare(pair, is_shown, moves / ratio, expected).cause is None:
+        evidence = ev.OtherCount(job.number, group.count, their_group.count, has_reference=True)
+        finding = finding._replace(cause=Cause(CauseKind.STEP_COUNT, factor=ratio, evidence=evidence))
     yield finding
 
 
-def ratio_of_an_empty_step(settings: Mapping[str, float], steps: int, factor: float) -> float | None:
-    """Return what one step on zeros does to Adam's later update, by its bias correction, if that is this factor.
-
-    Some engines take that step to allocate the state. Skipped steps do not count, so any of `steps` may be this one.
-    """
-    if not {"betas[0]", "betas[1]"} <= settings.keys():
+def ratio_of_counts(ours: Group, theirs: Group) -> float | None:
+    """Return what Adam's bias correction makes of one group's update beside another's, if their counts differ."""
+    if not {"betas[0]", "betas[1]"} <= ours.settings.keys() or not min(ours.count, theirs.count):
         return None
-    first, second = settings["betas[0]"], settings["betas[1]"]
-    for count in range(1, steps + 1):
-        of_mean = (1 - first**count) / (1 - first ** (count + 1))
-        of_variance = (1 - second**count) / (1 - second ** (count + 1))
-        if math.isclose(ratio := of_mean / math.sqrt(of_variance), factor, rel_tol=_RESOLVED):
-            return ratio
-    return None
+    first, second = ours.settings["betas[0]"], ours.settings["betas[1]"]
+    corrections = [math.sqrt(1 - second**group.count) / (1 - first**group.count) for group in (ours, theirs)]
+    return None if ours.count == theirs.count else corrections[0] / corrections[1]
 
 
 def _compare(pair: StepPair, is_shown: np.ndarray, moves: np.ndarray, expected: np.ndarray) -> StepFinding:

@@ -15,6 +15,7 @@ from clipcheck.core.recording_format import SHORT_WINDOW
 from clipcheck.core.remarks import Note, Noted
 from clipcheck.core.text import name_ranks
 from clipcheck.core.verdict import BOUNDED, Check, CheckName
+from clipcheck.judge.joining.contributions import accumulating, is_finite
 from clipcheck.judge.joining.model import JobModel
 from clipcheck.judge.joining.snapshots import JobSnapshot, lengths, read_snapshot
 from clipcheck.judge.step_checks.findings import StepFinding
@@ -119,6 +120,56 @@ def check_skipped_steps(run: Run) -> Iterator[StepFinding]:
             return
 
 
+def check_scale_backs_off(run: Run) -> Iterator[StepFinding]:
+    """State a loss scale that stays as it is after an overflow. It may be fixed, or at its floor."""
+    updates = run.model.ranks[0].updates
+    for number, (update, *_) in updates.items():
+        scale = update.passes.loss_scale
+        if update.is_skipped and number + 1 in updates and updates[number + 1][0].passes.loss_scale == scale:
+            yield StepFinding.noting(Note(Noted.SCALE_KEPT, steps=(number,), numbers=(scale,)))
+            return
+
+
+def check_recovery(run: Run) -> Iterator[StepFinding]:
+    """Fail a job that makes no more updates, since it adds finite contributions to gradients that are not."""
+    window = max((step.passes for step in run.steps), default=0)
+    for rank in run.model.ranks if window else ():
+        last = max(number for number, updates in rank.updates.items() if not updates[0].is_skipped)
+        passes = [lines for number in rank.backward_passes if number > last for lines in accumulating(rank, number)]
+        later = passes[-2 * window :]
+        is_stuck = all(lines[0].adds_to_nonfinite and is_finite(rank, lines) for lines in later)
+        if is_stuck and len(passes) > len(later):
+            message = f"after step {last}, finite contributions are added to gradients that are not finite"
+            yield StepFinding.failure(CheckName.NONFINITE, message, Cause(CauseKind.STALE, evidence=ev.NoRecovery()))
+            return
+
+
+def check_skips_are_not_counted(run: Run) -> Iterator[StepFinding]:
+    """Fail an optimizer whose count of steps also grows in a step that makes no update."""
+    for one, later in itertools.pairwise(run.steps):
+        by_scaler = sum(one.number < number < later.number for number in run.model.ranks[0].skipped)
+        skipped, updates = by_scaler + later.skipped_windows, later.number - one.number - by_scaler
+        is_counted = (one.counts > 0) & (later.counts > 0)
+        if skipped and is_counted.any() and (later.counts - one.counts == updates + skipped)[is_counted].all():
+            count = int(later.counts.max())
+            evidence = ev.OtherCount(later.number, count, count - skipped, has_reference=False)
+            message = f"after step {later.number}, the optimizer has counted {count} steps"
+            yield StepFinding.failure(CheckName.UPDATE, message, Cause(CauseKind.STEP_COUNT, evidence=evidence))
+            return
+
+
+def check_clip_follows_the_gradients(run: Run) -> Iterator[StepFinding]:
+    """Fail a clip that leaves out just those of its optimizer's parameters that had no gradient in the first step."""
+    first, *others = [*run.steps, *filter(None, [run.probe])]
+    for step in () if first.is_unclipped.any() else others:
+        is_new = first.is_idle & (step.norms > 0)
+        if is_new.any() and np.array_equal(is_new, step.is_unclipped):
+            names = run.model.names(is_new)
+            cause = Cause(CauseKind.LEFT_OUT, names, evidence=ev.ListedOnce())
+            yield StepFinding.failure(CheckName.GRADS, f"step {step.number}: {names[0]} is not clipped", cause)
+            return
+
+
 def _weights_over_time(model: JobModel) -> Iterator[tuple[int, JobSnapshot]]:
     """Yield the weights that the first recorded step started from, and then those after each, and after the last."""
     steps = model.recording.steps
@@ -193,6 +244,10 @@ RUN_CHECKS: list[Callable[[Run], Iterable[StepFinding]]] = [
     check_unscaling,
     check_clip_is_given_gradients,
     check_clip_uses_its_own_step,
+    check_clip_follows_the_gradients,
     check_skipped_steps,
+    check_scale_backs_off,
+    check_recovery,
+    check_skips_are_not_counted,
     check_replicas_stay_equal,
 ]

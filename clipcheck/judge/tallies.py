@@ -7,10 +7,9 @@ import numpy as np
 
 from clipcheck.core.remarks import Noted
 from clipcheck.core.verdict import CheckName
+from clipcheck.judge.joining.by_hand import SUM_RTOL
 from clipcheck.judge.outlines import StepOutline
 from clipcheck.judge.step_checks import CheckedStep
-
-_LEAST_CLIP_RTOL = 2.5e-4
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +50,14 @@ class StepTally:
     """Whether its update made a weight NaN or infinite."""
     is_idle: np.ndarray
     """Whether an optimizer holds it, and it has no gradient."""
+    is_frozen: np.ndarray
+    """Whether it is in the model, and in no optimizer."""
+    is_unclipped: np.ndarray
+    """Whether it has a gradient that the step's clips are not given."""
+    counts: np.ndarray
+    """How many steps its optimizer's state has counted, or 0."""
+    skipped_windows: int
+    """How many steps' worth of passes it began with that were not finite, and made no update."""
 
     @property
     def norm(self) -> float:
@@ -65,6 +72,7 @@ def tally_of(checked: CheckedStep, outline: StepOutline) -> StepTally:
     is_counted = CheckName.COUNTED_ONCE in checked.verdict.checks and not checked.reasons
     is_given = given.elements.any(1)
     limited = [clipping for clipping in checked.clippings if clipping.first_call.function and clipping.max_norm]
+    is_after_overflow = step.usual_passes and given.overflows.any()
     return StepTally(
         number=step.number,
         rtol=step.precision.half_digits,
@@ -86,8 +94,12 @@ def tally_of(checked: CheckedStep, outline: StepOutline) -> StepTally:
         is_clipped=np.any([clipping.members for clipping in limited] or [params < 0], axis=0),
         has_limit=bool(limited),
         coefficient=outline.coefficient,
-        clip_rtol=max(outline.clip_bound, _LEAST_CLIP_RTOL),
+        clip_rtol=max(outline.clip_bound, SUM_RTOL),
         loss_scale=step.loss_scale,
         ruins_weights=step.ruins_weights,
         is_idle=outline.updated.exists & ~outline.consumed.exists,
+        is_frozen=outline.weights.exists & ~outline.updated.exists,
+        is_unclipped=checked.unclipped,
+        counts=np.array([group.count for group in outline.groups]),
+        skipped_windows=max(given.microbatches // step.usual_passes - 1, 0) if is_after_overflow else 0,
     )

@@ -73,6 +73,10 @@ class JudgedJob:
         self.comparer: Comparer | None = None
         self.shown: CheckedStep | None = None
         """The first step that fails by itself, or else the first that was not skipped."""
+        self.probe: CheckedStep | None = None
+        self._probe_tally: StepTally | None = None
+        self._is_out_of_step = False
+        """Whether only some ranks skipped a step. Their later steps do not correspond, and are not judged."""
         self._outlines: dict[int, StepOutline] = {}
         self._other_failure: CheckedStep | None = None
         self._wrong_clippings: list[Clipping] = []
@@ -88,12 +92,13 @@ class JudgedJob:
                 self._keep_update(checked, outline)
             if self.comparer is not None and reference is not None:
                 self.comparer.add(checked, outline, reference.outline(number))
+            if checked.step.skipping and checked.verdict.failed():
+                self._is_out_of_step = True
+                return
         self._judge_probe()
 
     def _judge_probe(self) -> None:
         """A job that ended before its probe has had it in a further run."""
-        self.probe: CheckedStep | None = None
-        self._probe_tally: StepTally | None = None
         if (number := self.recording.probe_step) is not None:
             self.probe = self._checked_step(number)
         elif (further := self.further_run(folders.PROBED)) is not None:
@@ -240,7 +245,7 @@ class JudgedJob:
     @functools.cached_property
     def _findings_of_run(self) -> list[StepFinding]:
         """What only several steps show, by themselves or beside the reference's."""
-        if not self.tallies:
+        if not self.tallies or self._is_out_of_step:
             return []
         run = Run(self.model, self.tallies, self._probe_tally)
         findings = [finding for check in RUN_CHECKS for finding in check(run)]

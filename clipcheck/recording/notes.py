@@ -2,7 +2,7 @@
 
 import math
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -67,11 +67,16 @@ def _what_was_checked(job: JudgedJob) -> Iterator[tuple[Note, ...]]:
         yield tuple(paragraph)
     if job.clip.has_acted and None not in job.clip.max_norms:
         limits = " or ".join(f"{limit:.6g}" for limit in sorted(filter(None, job.clip.max_norms)))
-        yield (Note(Noted.CHECKED_CLIP, quoted=limits),)
+        yield (Note(Noted.CHECKED_CLIP, quoted=_norm_of(job.clip.norm_types, limits)),)
     elif limit := (job.clip.threshold if job.clip.is_read else job.clip.limit):
-        yield (Note(Noted.CHECKED_CLIP_BY_HAND, quoted=f"{limit.value:.3g}"),)
+        yield (Note(Noted.CHECKED_CLIP_BY_HAND, quoted=_norm_of([limit.p], f"{limit.value:.3g}")),)
     if job.comparer and job.reference and any(finding.verdict.checks for finding in job.comparer.of_updates):
         yield (Note(Noted.CHECKED_UPDATE, job=job.reference.recording.name),)
+
+
+def _norm_of(types: Iterable[float], value: str) -> str:
+    names = ["inf" if math.isinf(p) else f"L{p:g}" for p in sorted(types)]
+    return f"an {' or '.join(names)} norm of {value}"
 
 
 def _left_unchecked(job: JudgedJob) -> Iterator[Note]:
@@ -82,6 +87,9 @@ def _left_unchecked(job: JudgedJob) -> Iterator[Note]:
         yield Note(Noted.NO_CONTRIBUTIONS)
     if (is_idle := np.all([tally.is_idle for tally in job.tallies], axis=0)).any():
         yield Note(Noted.NEVER_TRAINED, names=job.model.names(is_idle))
+    is_updated = np.any([tally.has_gradient | tally.is_idle for tally in job.tallies], axis=0)
+    if job.reference is None and (is_frozen := job.tallies[0].is_frozen & ~is_updated).any():
+        yield Note(Noted.FROZEN, names=job.model.names(is_frozen))
     if step := job.recording.unseen_short_window:
         yield Note(Noted.SHORT_WINDOW_AHEAD, steps=(step,))
     first = job.tallies[0]
@@ -129,6 +137,8 @@ def _about_the_clip(job: JudgedJob, shown: CheckedStep, is_judged_in_full: bool)
         yield Note(Noted.PROBED)
     if shown.unclipped.any():
         yield Note(Noted.UNCLIPPED, names=step.model.names(shown.unclipped))
+    if (groups := max(len(shown.clippings), len(probe.clippings) if probe else 0)) > 1:
+        yield Note(Noted.CLIPPED_APART, numbers=(groups,))
     if clipping is not None and clipping.estimated:
         yield Note(Noted.NORM_ESTIMATED, names=clipping.estimated, numbers=(clipping.expected.bounds.norm,))
     if step.passes[0].early_clips and not job.verdict.failed():

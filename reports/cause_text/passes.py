@@ -61,6 +61,27 @@ def sentence(cause: Cause, evidence: ev.PassEvidence) -> str:
                 f"{gradients} overflow before the clip, though all that the backward passes gave them is finite. "
                 "Divide them before they are summed, or sum them in a wider dtype."
             )
+        case ev.TokenlessPass(step):
+            return (
+                f"In step {step}, a microbatch on {name_ranks(cause.ranks)} has no valid token and gives NaN, as a "
+                "mean over its own tokens would. Sum the loss, and divide by the tokens of the whole step."
+            )
+        case ev.NotSkipped(step, is_declared):
+            rule = "--policy says that it skips such steps" if is_declared else "under a loss scale it must skip them"
+            return f"Step {step} applies gradients that are not finite, which ruins the weights, though {rule}."
+        case ev.OtherCount(step, count, expected, has_reference):
+            seen = f"After step {step}, its optimizer's count of steps is {count}"
+            if has_reference:
+                return (
+                    f"{seen}, and the reference's is {expected}, as when a step on zeros has allocated the state. So "
+                    f"Adam's bias correction gives the update {cause.factor or 0:.3g} times the length."
+                )
+            return f"{seen}, and not {expected}: a step that it skipped still counts in Adam's bias correction."
+        case ev.ListedOnce():
+            return (
+                f"The clip is never given {some(cause.parameters)}, which had no gradient in the first step. It is "
+                "given all that had, so its parameters were listed only then. List them in every step."
+            )
         case ev.WrongUnscaling(step, applied, divided):
             return (
                 f"In step {step}, the loss is scaled by {number(applied)}, and the gradients are divided by "

@@ -51,6 +51,7 @@ TITLES: dict[str, str] = {
     CauseKind.CLIPPED_BEFORE_UNSCALE: "Clipped before unscaling",
     CauseKind.UNSCALED_TWICE: "Unscaled twice",
     CauseKind.SCALED_NORM: "Norm of the scaled gradients returned",
+    CauseKind.STEP_COUNT: "The optimizer's count of steps is off",
     CauseKind.UPDATE_FACTOR: "Update off by a factor",
     CauseKind.RAISES: "Raises",
     CauseKind.DEADLOCK: "Deadlock",

@@ -5,6 +5,7 @@ Each name after the wrapper is a way to train: a fault, or something right that 
 
 import argparse
 import contextlib
+import math
 import os
 
 import torch
@@ -127,6 +128,8 @@ def optimizers_of(weights):
         return [ReducingSGD(weights, args.lr)]
     if "clips-shards-in-step" in ways:
         return [ShardClippingSGD(weights, args.lr)]
+    if "clips-groups" in ways:
+        return [torch.optim.AdamW([{"params": weights[::2]}, {"params": weights[1::2]}], args.lr)]
     if "two-optimizers" in ways:
         return [torch.optim.AdamW(weights[::2], args.lr), torch.optim.SGD(weights[1::2], args.lr, momentum=0.9)]
     return [torch.optim.SGD(weights, args.lr) if "sgd" in ways else torch.optim.AdamW(weights, args.lr)]
@@ -185,7 +188,7 @@ def backward(ids, labels, divisor, reduction="sum"):
     if "gradient-penalty" in ways:
         (slope,) = torch.autograd.grad(loss, plain.head.weight, create_graph=True)
         loss = loss + 0.1 * slope.square().sum()
-    scaler.scale(loss).backward()
+    scaler.scale(loss * (math.nan if "nan-batch" in ways and step == 2 else 1)).backward()
 
 
 def accumulate(step, window):
@@ -238,6 +241,10 @@ def reduce(weight, share):
 def clip():
     if ways & {"no-clip", "reduces-in-step", "sums-in-step", "broadcasts-in-step", "clips-shards-in-step"}:
         return
+    if "clips-groups" in ways:
+        for group in optimizers[0].param_groups:
+            nn.utils.clip_grad_norm_(group["params"], args.max_norm)
+        return
     if not ways & {"own-clip", "own-clip-in-python", "own-clip-unseen"}:
         getattr(model, "clip_grad_norm_", lambda limit: nn.utils.clip_grad_norm_(weights, limit))(args.max_norm)
         return
@@ -255,18 +262,23 @@ def clip():
         gradient.mul_(factor)
 
 
+if "steps-on-zeros" in ways:
+    for weight in weights:
+        weight.grad = torch.zeros_like(weight)
+    optimizers[0].step()
 clear()
 for step, window in enumerate(windows(), 1):
     accumulate(step, window)
     for optimizer in optimizers if scaler.is_enabled() else ():
         scaler.unscale_(optimizer)
     clip()
-    for optimizer in optimizers:
+    is_finite = all(gradient.isfinite().all() for gradient in gradients()) if "skips" in ways else True
+    for optimizer in optimizers if is_finite or scaler.is_enabled() else ():
         scaler.step(optimizer)
     scaler.update()
     for weight in [] if optimizers else weights:
         weight.data -= args.lr * weight.grad
-    if "never-zeroed" not in ways:
+    if "never-zeroed" not in ways and (is_finite or "keeps-skipped" not in ways):
         clear()
 print(f"rank {rank} ends with {sum(local(weight.detach()).double().sum() for weight in weights):.17g}")
 if ranks > 1:

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from clipcheck.judge.pair_updates import ratio_of_an_empty_step
+from clipcheck.core.recording_format import Group
+from clipcheck.judge.pair_updates import ratio_of_counts
 
 
 def last_update(gradients):
@@ -19,6 +20,7 @@ def last_update(gradients):
 def test_a_step_on_zeros_explains_adams_shorter_update_and_no_other(gradients):
     factor = last_update([0.0, *gradients]) / last_update(gradients)
     settings = {"betas[0]": 0.9, "betas[1]": 0.99}
-    assert ratio_of_an_empty_step(settings, len(gradients), factor) == pytest.approx(factor)
-    assert ratio_of_an_empty_step(settings, len(gradients), 0.5) is None
-    assert ratio_of_an_empty_step({"momentum": 0.9}, len(gradients), factor) is None
+    ahead, right = (Group((), settings, len(gradients) + more) for more in (1, 0))
+    assert ratio_of_counts(ahead, right) == pytest.approx(factor)
+    assert ratio_of_counts(right, right) is None
+    assert ratio_of_counts(Group((), {"momentum": 0.9}, 2), right) is None

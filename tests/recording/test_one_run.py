@@ -1,5 +1,6 @@
 """Jobs that are judged from one run, on real ranks, with dropout on and other data on each rank."""
 
+import re
 import subprocess
 import sys
 
@@ -22,7 +23,7 @@ RIGHT = [
     ("fsdp reentrant tied --bf16", "each backward pass counts once in every gradient (3 a step"),
     ("by-hand weighs-ranks --bf16", "by their tokens, after the backward pass"),
     ("by-hand fused weight-decay warm-up", "taken for a warm-up"),
-    ("ddp own-clip summed", "was measured as 100"),
+    ("ddp own-clip summed", "an L2 norm of 100, as measured"),
     ("by-hand reduces-in-step", "sums the ranks' gradients inside `step`"),
     ("ddp no-optimizer no-clip", "It has no clip"),
     *(
@@ -31,6 +32,9 @@ RIGHT = [
             ("ddp summed", "The gradient is 3 times the mean over tokens"),
             ("fsdp1 --bf16", "counts once"),
             ("fsdp1 orig-params checkpoint", "counts once"),
+            ("ddp nan-batch skips", "taken for a warm-up or skipped batch"),
+            ("ddp clips-groups", "It clips 2 groups of parameters apart"),
+            ("fsdp --bf16", "summed in 16 bits"),
             ("ddp compile", "counts once"),
             ("ddp scaler overflows --steps 20", "Its GradScaler skipped steps 1"),
             ("ddp two-optimizers", "counts once"),
@@ -41,9 +45,9 @@ RIGHT = [
             ("ddp short-window-divided", "steps 1 to 6"),
             ("ddp --steps 2", "made to act in a probe"),
             ("ddp short-window-divided --steps 40", "Not checked: step 40"),
-            ("fsdp own-clip --max-norm 0.1", "was measured as 0.1"),
-            ("by-hand own-clip-in-python", "was measured as 100"),
-            ("by-hand own-clip-unseen --max-norm 0.1", "was measured as 0.1"),
+            ("fsdp own-clip --max-norm 0.1", "an L2 norm of 0.1, as measured"),
+            ("by-hand own-clip-in-python", "an L2 norm of 100, as measured"),
+            ("by-hand own-clip-unseen --max-norm 0.1", "an L2 norm of 0.1, as measured"),
         ]
     ),
 ]
@@ -54,10 +58,13 @@ WRONG = [
     ("ddp clips-each-microbatch", "clipped-early", "before the last microbatch"),
     ("fsdp one-layer-not-divided --bf16", "gradient-factor dim0", "are 2 times what they should be"),
     ("ddp orthogonalises --max-norm 1", "not-the-gradient", "Muon"),
+    ("ddp nan-batch skips keeps-skipped", "stale", "a skipped step's gradients are not cleared"),
     ("ddp own-clip miscounts", "over-counted ddp", "counted 2 times"),
     *(
         pytest.param(*row, marks=slow)
         for row in [
+            ("ddp scaler nan-batch skips keeps-skipped --steps 9", "stale", "gradients are not cleared"),
+            ("ddp nan-batch skips keeps-skipped --steps 3000", "stale", "gradients are not cleared"),
             ("ddp bypasses-wrapper", "never-summed ddp", "never summed over"),
             ("by-hand summed-each-microbatch --bf16 --microbatches 12", "token-weighting", "multiplied by 2"),
             ("by-hand doubles-first", "token-weighting", "count 2, 1 and 1 times"),
@@ -95,6 +102,13 @@ def test_what_one_run_cannot_tell_asks_for_a_reference(tmp_path, arguments):
 
 
 @slow
+def test_applying_nan_is_a_fault_only_of_a_job_that_is_declared_to_skip_it(tmp_path):
+    assert warm_jobs.check(tmp_path, accumulating("ddp nan-batch")).code == 5
+    done = warm_jobs.check(tmp_path, accumulating("ddp nan-batch"), "--policy=skip-nonfinite")
+    assert (done.code, done.causes) == (1, ["nonfinite-step"]), done.output
+
+
+@slow
 def test_a_declared_short_window_passes(tmp_path):
     assert warm_jobs.check(tmp_path, accumulating("ddp short-window"), "--policy=short-window").code == 0
 
@@ -126,6 +140,7 @@ def test_record_finds_late_faults(tmp_path, arguments, causes, words):
                 ("ddp no-optimizer", "ddp no-optimizer", [], [], "Not compared: accumulation"),
                 ("by-hand reduces-in-step", "by-hand reduces-in-step", [], [], "inside `step`"),
                 ("by-hand reduces-in-step", "by-hand broadcasts-in-step", [], ["update-factor"], "points elsewhere"),
+                ("ddp", "ddp steps-on-zeros", [], ["step-count"], "count of steps is 2, and the reference's is 1"),
                 ("ddp", "ddp drops-first", [], ["microbatches-dropped"], "microbatch 1 of 3"),
                 ("ddp", "ddp summed", ["--no-align"], ["gradient-factor"], "3 times the mean over its tokens"),
                 ("ddp --steps 2", "ddp --steps 2 --max-norm 50", [], ["threshold"], "L2 norm to 50"),
@@ -168,8 +183,8 @@ def test_record_changes_no_bit(recorder, tmp_path, arguments):
     words = job("accumulating.py", 2, f"{arguments} --max-norm 0.1 --steps 9")
     alone = subprocess.run(words, env=recorder.environment, capture_output=True, text=True, check=True)
     recorded = recorder.clipcheck("record", "--out", tmp_path, "--", *words)
-    endings = [line for line in alone.stdout.splitlines() if "ends with" in line]
-    assert endings and all(line[line.index("rank") :][:36] in recorded.stdout for line in endings), recorded.stdout
+    endings = re.findall(r"rank \d ends with [\d.e+-]+", alone.stdout)
+    assert len(endings) == 2 and all(ending in recorded.stdout for ending in endings), recorded.stdout
 
 
 def test_the_python_function_runs_a_real_command_and_the_probe_never_reaches_the_script(tmp_path):

@@ -1,5 +1,6 @@
 """Finds what keeps a job's clip from being judged in full."""
 
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -51,6 +52,21 @@ def of_step(checked: CheckedStep, has_reference: bool) -> Iterator[Reason]:
             yield Reason(Why.LARGE_PARTIAL_TERMS, names=clipping.estimated)
     if not has_reference and (doubtful := _unclipped_for_their_place(checked)):
         yield Reason(Why.UNCLIPPED_BY_PLACEMENT, names=doubtful)
+    if not has_reference and (apart := _clipped_apart_for_their_place(checked)):
+        yield Reason(Why.CLIPPED_APART_BY_PLACEMENT, names=apart)
+
+
+def _clipped_apart_for_their_place(checked: CheckedStep) -> tuple[str, ...]:
+    """Return the parameters of a clip that shares an optimizer with another, and none of that one's placements."""
+    step = checked.step
+    for one, other in itertools.combinations(checked.clippings, 2):
+        updates, placements = [], []
+        for members in (one.members, other.members):
+            updates.append(set(step.consumed.update[members[step.consumed.param]].tolist()))
+            placements.append({str(step.model.params[number].placement) for number in np.flatnonzero(members)})
+        if updates[0] & updates[1] and not placements[0] & placements[1]:
+            return step.model.names(min(one.members, other.members, key=np.sum))
+    return ()
 
 
 def _unclipped_for_their_place(checked: CheckedStep) -> tuple[str, ...]:

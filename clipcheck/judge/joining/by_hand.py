@@ -12,8 +12,8 @@ from clipcheck.core.recording_format import ClipCall
 
 _PRECISE, _VERY_PRECISE = 1e-3, 1e-5
 """With more rounding than these, any number is near one of two digits, or of three."""
-_SUM_RTOL = 2.5e-4
-"""A hand-written norm is a long sum in fp32, whose error was not measured."""
+SUM_RTOL = 2.5e-4
+"""A hand-written norm is a long sum in fp32, whose error was not measured. It keeps half of its digits."""
 
 
 class _Reading(NamedTuple):
@@ -31,7 +31,7 @@ def _read_rank(
     scalars: Sequence[tuple[float, bool]], factor: float, true_norms: Mapping[float, float], rtol: float, ranks: int
 ) -> _Reading | None:
     def is_true(value: float) -> bool:
-        return any(math.isclose(value, norm, rel_tol=rtol + _SUM_RTOL) for norm in true_norms.values())
+        return any(math.isclose(value, norm, rel_tol=rtol + SUM_RTOL) for norm in true_norms.values())
 
     def is_near(value: float) -> bool:
         return any(norm / (2 * ranks) < value < norm * 2 * ranks for norm in true_norms.values())
@@ -46,10 +46,10 @@ def _read_rank(
     if rtol > _PRECISE:
         others = [value for value in others if any(is_true(value / math.sqrt(count)) for count in counts)]
     others = [value for value in others if rtol > _PRECISE or _is_round(factor * value, max(rtol, _VERY_PRECISE))]
-    if right := [p for p, norm in true_norms.items() if _is_round(factor * norm, rtol + _SUM_RTOL)]:
+    if right := [p for p, norm in true_norms.items() if _is_round(factor * norm, rtol + SUM_RTOL)]:
         return None if others and ranks > 1 else _Reading(factor * true_norms[right[0]], None, right[0])
     counted = [true_norms[2.0] * math.sqrt(count) for count in counts if 2.0 in true_norms]
-    others = others or [norm for norm in counted if _is_round(factor * norm, _SUM_RTOL, most_digits=1)]
+    others = others or [norm for norm in counted if _is_round(factor * norm, SUM_RTOL, most_digits=1)]
     return _Reading(factor * others[-1], others[-1]) if others and rtol < _PRECISE else None
 
 
@@ -74,7 +74,7 @@ def read_calls(
         readings.append(reading)
     max_norm, norm = readings[0].max_norm, readings[0].norm
     is_shared = all(reading.norm == norm for reading in readings)
-    if norm and is_shared and _may_be_of_a_higher_order(norm, true_norms, rtol + _SUM_RTOL, len(factors)):
+    if norm and is_shared and _may_be_of_a_higher_order(norm, true_norms, rtol + SUM_RTOL, len(factors)):
         return None
     if not all(math.isclose(reading.max_norm, max_norm, rel_tol=2 * rtol) for reading in readings):
         return None

@@ -271,7 +271,10 @@ def find_clippings(step: RecordedStep) -> list[Clipping]:
     if not any(by_rank):
         masks = (np.isin(np.arange(count), before.param[before.update == index]) for index in np.unique(before.update))
         clippings = [Clipping(step, mask, [None] * len(by_rank)) for mask in masks]
-        return [_as_read(clippings[0])] if step.is_probe and len(clippings) == 1 else clippings
+        clippings = [part for clipping in clippings for part in _by_group(clipping)]
+        if not step.is_probe:
+            return clippings
+        return [_as_read(clipping, is_alone=len(clippings) == 1) for clipping in clippings]
     groups = []
     for index in range(max(map(len, by_rank))):
         members = np.zeros(count, bool)
@@ -293,13 +296,43 @@ def find_clippings(step: RecordedStep) -> list[Clipping]:
     return [group for group in groups if group.members.any()]
 
 
-def _as_read(clipping: Clipping) -> Clipping:
-    """Return a hand-written clip with the calls that its numbers show, if they do."""
+def _roundoff(clipping: Clipping) -> float:
+    return FORMATS[coarsest(clipping.step.dtypes[number] for number in np.flatnonzero(clipping.members))].roundoff
+
+
+def _has_one_factor(clipping: Clipping) -> bool:
+    """Return whether each rank gives all of its gradients the same factor."""
     step = clipping.step
-    factors = step.scaled.factor[clipping.rows]
-    roundoff = FORMATS[coarsest(step.dtypes[number] for number in np.flatnonzero(clipping.members))].roundoff
-    ratios = factors / clipping.factors[step.before.rank[clipping.rows]]
-    if step.scaled.angle[clipping.rows].any() or (np.abs(ratios - 1) > 4 * roundoff + SKETCH_RTOL).any():
+    ratios = step.scaled.factor[clipping.rows] / clipping.factors[step.before.rank[clipping.rows]]
+    is_uneven = np.abs(ratios - 1) > 4 * _roundoff(clipping) + SKETCH_RTOL
+    return not step.scaled.angle[clipping.rows].any() and not is_uneven.any()
+
+
+def _by_group(clipping: Clipping) -> list[Clipping]:
+    """Return a hand-written clip without what it leaves untouched, or else split by the optimizer's groups.
+
+    That is done only where it gives each part one factor. A clip of each tensor by itself is no such thing.
+    """
+    step = clipping.step
+    if _has_one_factor(clipping):
+        return [clipping]
+    is_scaled = np.isin(np.arange(len(clipping.members)), step.before.param[np.abs(step.scaled.factor - 1) > 0])
+    keys = np.array([id(group) for group in step.groups])
+    groups = [clipping.members & (keys == key) for key in dict.fromkeys(keys[clipping.members].tolist())]
+    for masks in ([clipping.members & is_scaled], groups):
+        parts = [Clipping(step, mask, clipping.calls) for mask in masks]
+        if all(part.members.sum() > 1 and _has_one_factor(part) for part in parts):
+            return parts
+    return [clipping]
+
+
+def _as_read(clipping: Clipping, is_alone: bool) -> Clipping:
+    """Return a hand-written clip with the calls that its numbers show, if they do.
+
+    Where there are several, a number that is not its norm may be that of another.
+    """
+    step, roundoff = clipping.step, _roundoff(clipping)
+    if not _has_one_factor(clipping):
         return clipping
     norms = {p: norm for p in NORMS if math.isfinite(norm := clipping.true_norm(p))}
     scalars = [updates[0].scalars for updates in step.updates]
@@ -308,7 +341,12 @@ def _as_read(clipping: Clipping) -> Clipping:
         scaled_norms = {p: norm * scale for p, norm in norms.items()}
         calls = by_hand.read_calls(scalars, clipping.factors.tolist(), scaled_norms, roundoff)
         calls = calls and [dataclasses.replace(call, loss_scale=scale) for call in calls]
-    return clipping if calls is None else Clipping(step, clipping.members, calls)
+    if calls is None:
+        return clipping
+    read = Clipping(step, clipping.members, calls)
+    rtol = 4 * roundoff + by_hand.SUM_RTOL
+    is_true = all(call.norm is None or math.isclose(call.norm, read.true_norm(read.p), rel_tol=rtol) for call in calls)
+    return read if is_alone or is_true else clipping
 
 
 def _is_dropped_whole(step: RecordedStep, members: np.ndarray) -> np.ndarray:

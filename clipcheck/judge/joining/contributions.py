@@ -20,7 +20,7 @@ _MOST_MICROBATCHES = 64
 """Past this many, those in the middle of a step are taken together."""
 
 
-def _accumulating(rank: RankLog, step: int) -> list[list[BackwardPass]]:
+def accumulating(rank: RankLog, step: int) -> list[list[BackwardPass]]:
     """Return the lines of each of a rank's passes that accumulate."""
     lines: dict[int, list[BackwardPass]] = {}
     for line in rank.backward_passes.get(step, ()):
@@ -29,12 +29,17 @@ def _accumulating(rank: RankLog, step: int) -> list[list[BackwardPass]]:
     return list(lines.values())
 
 
+def is_finite(rank: RankLog, lines: list[BackwardPass]) -> bool:
+    """Return whether all that a pass gave is finite."""
+    return all(np.isfinite(rank.contributions(line)["power"]).all() for line in lines)
+
+
 class Contributions:
     """Arrays have an entry for each parameter, unless they say otherwise."""
 
     def __init__(self, model: JobModel, step: int) -> None:
         self.model, self._step = model, step
-        self.passes = [_accumulating(rank, step) for rank in model.ranks]
+        self.passes = [accumulating(rank, step) for rank in model.ranks]
         """By rank and microbatch."""
         self.microbatches = max(map(len, self.passes))
         params, ranks, width = len(model.params), len(model.ranks), SIDE * SIDE
@@ -65,6 +70,14 @@ class Contributions:
     def were_recorded(self) -> bool:
         """False for a recording of a release that had none, and for a job that sets its gradients by hand."""
         return any(self._step in rank.backward_passes for rank in self.model.ranks)
+
+    @functools.cached_property
+    def nonfinite_passes(self) -> list[tuple[int, list[BackwardPass]]]:
+        """Each pass that gave a parameter NaN or infinity, with its rank."""
+        nonfinite = []
+        for rank, passes in enumerate(self.passes):
+            nonfinite += [(rank, lines) for lines in passes if not is_finite(self.model.ranks[rank], lines)]
+        return nonfinite
 
     def row_of(self, microbatch: int) -> int:
         """Return the row of the cells in which a microbatch lies."""
@@ -102,8 +115,8 @@ class Contributions:
             rows = log.contributions(line)
             at = np.searchsorted(known, rows["contributor"]).clip(max=len(known) - 1)
             is_used = (known[at] == rows["contributor"]) & (params[at] >= 0) & (rows["power"] != 0)
-            is_finite = np.isfinite(rows["sketch"]).all(1) & np.isfinite(rows["power"])
-            whole, kept = (is_used & is_finite & mask for mask in (~is_kept[at], is_kept[at]))
+            are_finite = np.isfinite(rows["sketch"]).all(1) & np.isfinite(rows["power"])
+            whole, kept = (is_used & are_finite & mask for mask in (~is_kept[at], is_kept[at]))
             numbers, sketches = params[at[whole]], rows["sketch"][whole]
             _add_rows(self.power, numbers, rows["power"][whole])
             self.terms[numbers] += 1
@@ -111,7 +124,7 @@ class Contributions:
                 _add_rows(self.asked, numbers, sketches)
                 continue
             row = rows_by_index[line.index]
-            self.overflows[row] |= (is_used & ~is_finite).any()
+            self.overflows[row] |= (is_used & ~are_finite).any()
             self.is_given[row, rank] |= whole.any()
             _add_rows(self.kept[:, row], params[at[kept]], rows["sketch"][kept])
             for feature in [row * self.shape[1] + rank] if self.has_cells else [row, self.shape[0] + rank]:

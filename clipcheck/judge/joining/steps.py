@@ -10,8 +10,8 @@ import numpy as np
 
 from clipcheck.core.floats import FORMATS, coarsest
 from clipcheck.core.precision import Precision, noise_floors
-from clipcheck.core.recording_format import NORMS
-from clipcheck.judge.joining.contributions import Contributions
+from clipcheck.core.recording_format import NORMS, Group
+from clipcheck.judge.joining.contributions import Contributions, accumulating, is_finite
 from clipcheck.judge.joining.model import JobModel
 from clipcheck.judge.joining.replicas import Replicas, compare_replicas
 from clipcheck.judge.joining.snapshots import (
@@ -59,9 +59,6 @@ class RecordedStep:
         self.may_be_unclipped, self.rounding = may_be_unclipped, rounding
         self.updates = [rank.updates[number] for rank in model.ranks]
         self.passes = [updates[-1].passes for updates in self.updates]
-        self.skipping = [
-            rank for rank, updates in enumerate(self.updates) if all(update.is_skipped for update in updates)
-        ]
         self.precision = Precision.of(self.passes)
         self._found_by: set[str] = set()
         norms = dict.fromkeys(NORMS)
@@ -76,6 +73,19 @@ class RecordedStep:
         """How many elements each rank gave to collectives inside its updates."""
 
     @functools.cached_property
+    def skipping(self) -> list[int]:
+        """The ranks that made no update. Without a GradScaler, they went on to further passes while the others did."""
+        skipping = [rank for rank, updates in enumerate(self.updates) if all(update.is_skipped for update in updates)]
+        counts, stages = [passes.backwards for passes in self.passes], self.model.axes.stages
+        if skipping or len(set(zip(stages, counts, strict=True))) == len(set(stages)) or not min(counts):
+            return skipping
+        window = min(counts)
+        for rank in self.model.ranks:
+            if not all(is_finite(rank, lines) for lines in accumulating(rank, self.number)[:window]):
+                return [number for number, count in enumerate(counts) if count >= 2 * window]
+        return []
+
+    @functools.cached_property
     def weights(self) -> JobSnapshot:
         """The weights that the step started from."""
         return read_snapshot(self.model, [[update.weights for update in updates] for updates in self.updates])
@@ -84,6 +94,17 @@ class RecordedStep:
     def updated(self) -> JobSnapshot:
         """The weights that it ended with."""
         return read_snapshot(self.model, [[update.updated for update in updates] for updates in self.updates])
+
+    @functools.cached_property
+    def groups(self) -> list[Group]:
+        """Each parameter's group in its optimizer, on the last rank that updates it."""
+        groups = [Group(())] * len(self.model.params)
+        for slots, updates in zip(self.model.slots, self.updates, strict=True):
+            for group in (group for update in updates for group in update.groups):
+                held = slots[list(group.pieces)]
+                for number in self.model.slot_params[held[held >= 0]].tolist():
+                    groups[number] = group
+        return groups
 
     @property
     def ruins_weights(self) -> bool:

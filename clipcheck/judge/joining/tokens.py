@@ -31,7 +31,7 @@ def _main_term(lines: Sequence[BackwardPass]) -> tuple[LossTerm, bool] | None:
     """Return a pass's first cross-entropy or else its first loss, with the chunks that follow, and if that is all."""
     terms = [term for line in lines for term in line.losses]
     terms = [term for term in terms if term.total] or terms[:1]
-    if not terms:
+    if not terms or not all(math.isfinite(term.total) for term in terms):
         return None
     first = next((term for term in terms if term.kind == CROSS_ENTROPY), terms[0])
     chunks = [
@@ -54,7 +54,7 @@ class Tokens:
         sharing: dict[tuple, tuple[LossTerm, list[int]]] = {}
         for rank, passes in enumerate(given.passes):
             for microbatch, lines in enumerate(passes):
-                if (read := _main_term(lines)) is not None and math.isfinite(read[0].total):
+                if (read := _main_term(lines)) is not None:
                     self.has_further_terms |= not read[1]
                     sharing.setdefault((microbatch, lines[0].loss_value, read[0]), (read[0], []))[1].append(rank)
         self._losses: list[_Loss] = []

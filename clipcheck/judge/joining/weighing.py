@@ -92,6 +92,9 @@ class Weighing:
         self.factors, self.factor_rtol = np.full(count, np.nan), np.full(count, np.inf)
         """The weight of a usual cell in each gradient, and how well that is known."""
         self.is_explained, self.has_additions, self.is_stale = np.zeros((3, count), bool)
+        self._errors = np.full(count, np.nan)
+        """What the contributions leave of each explained gradient, as a share of it."""
+        self._is_held_in_32_bits = (roundoff > 0) & (roundoff <= FORMATS["fp32"].roundoff)
         self.weightings: list[Weighting] = []
         self.is_blurred = False
         """Whether rounding could hide a dropped or doubled cell in gradients that look even."""
@@ -105,6 +108,13 @@ class Weighing:
     def unexplained(self) -> np.ndarray:
         """Whether each gradient holds something that is no contribution."""
         return self.is_weighed & ~self.is_explained
+
+    @property
+    def is_rounded_to_16_bits(self) -> bool:
+        """Whether gradients that are held in fp32 are as far from their contributions as sums in 16 bits are."""
+        is_telling = self.is_explained & self._is_held_in_32_bits & (self._dims > _FEW_ELEMENTS) & (self.repeats == 1)
+        is_even = all(weighting.is_even for weighting in self.weightings)
+        return is_even and is_telling.any() and np.median(self._errors[is_telling]) > FORMATS["fp16"].roundoff / 8
 
     @functools.cached_property
     def _usual_factor(self) -> float:
@@ -180,7 +190,7 @@ class Weighing:
                 if left <= noise:
                     self.is_explained[number], self.has_additions[number] = True, stage > 0
                     self.is_stale[number] = stage == 2 and self._dims[number] > _FEW_ELEMENTS + len(columns)
-                    self.factors[number] = solution[0]
+                    self.factors[number], self._errors[number] = solution[0], left / np.linalg.norm(gradient)
                     apart = _least_squares(np.array(columns[1:]), columns[0])[1] * abs(solution[0])
                     self.factor_rtol[number] = noise / apart + _LEAST_TOLERANCE if apart else np.inf
                     break

@@ -14,7 +14,7 @@ from clipcheck.core.causes import CauseKind
 from clipcheck.core.verdict import Verdict
 from clipcheck.judge.calls import merge
 from clipcheck.judge.joining.steps import RecordedStep
-from clipcheck.judge.step_checks import clips, counting, factors, late_clip, replicas, skipping, tokens, updates
+from clipcheck.judge.step_checks import clips, counting, factors, late_clip, nonfinite, replicas, tokens, updates
 from clipcheck.judge.step_checks.findings import StepFinding
 
 CHECKS: list[Callable[[RecordedStep], Iterable[StepFinding]]] = [
@@ -23,7 +23,8 @@ CHECKS: list[Callable[[RecordedStep], Iterable[StepFinding]]] = [
     replicas.check_initial_weights,
     replicas.check_consumed_gradients,
     counting.check_counting,
-    counting.check_overflow,
+    nonfinite.check_overflow,
+    nonfinite.check_ruined_weights,
     factors.check_factors,
     tokens.check_tokens,
     late_clip.check_late_clip,
@@ -46,7 +47,7 @@ class CheckedStep:
 
     def __init__(self, step: RecordedStep) -> None:
         self.step = step
-        checks = [skipping.check_skipping] if step.skipping else PROBE_CHECKS if step.is_probe else CHECKS
+        checks = [nonfinite.check_skipping] if step.skipping else PROBE_CHECKS if step.is_probe else CHECKS
         self.findings = [finding for check in checks for finding in check(step)]
         self.clippings = [finding.clipping for finding in self.findings if finding.clipping]
         self.reasons = [finding.reason for finding in self.findings if finding.reason]

@@ -16,8 +16,6 @@ from clipcheck.judge.joining.weighing import Weighting
 from clipcheck.judge.step_checks.findings import StepFinding
 
 _NAME = CheckName.COUNTED_ONCE
-_LARGEST_NORM = 1e15
-"""Above this, the recorder's own squares may overflow."""
 
 
 def check_counting(step: RecordedStep) -> Iterator[StepFinding]:
@@ -28,6 +26,10 @@ def check_counting(step: RecordedStep) -> Iterator[StepFinding]:
     yield StepFinding.of(_NAME, Check(BOUNDED))
     if weighing.is_blurred:
         yield StepFinding.noting(Note(Noted.WEIGHTS_BLURRED))
+    if step.contributions.overflows.any():
+        yield StepFinding.noting(Note(Noted.DISCARDED, steps=(step.number,)))
+    if weighing.is_rounded_to_16_bits:
+        yield StepFinding.noting(Note(Noted.SUMS_IN_16_BITS))
     if weighing.is_stale.any():
         is_most = weighing.is_stale.sum() > 0.9 * (weighing.is_explained & (step.model.sizes > 16)).sum()
         cause = Cause(CauseKind.STALE, () if is_most else step.model.names(weighing.is_stale), evidence=ev.NotCleared())
@@ -51,21 +53,6 @@ def _has_equal_shards(step: RecordedStep) -> np.ndarray:
     before = step.before
     shards, largest = before.per_param(np.ones(len(before))), before.per_param(before.norm, largest=True)
     return (shards > 1) & (largest == -before.per_param(-before.norm, largest=True))
-
-
-def _has_loss_scale(step: RecordedStep) -> bool:
-    """An engine's own scale shows only as a loss whose tokens weigh more than 1."""
-    terms = (term for passes in step.contributions.passes for lines in passes for term in lines[-1].losses)
-    return any(passes.loss_scale != 1 for passes in step.passes) or any(term.weight > 1 for term in terms)
-
-
-def check_overflow(step: RecordedStep) -> Iterator[StepFinding]:
-    """Fail gradients that are not finite, though every contribution is. A loss scaler may skip their step."""
-    given = step.contributions
-    overflows = (given.power > 0) & ~np.isfinite(step.before.wholes.norm) & (np.sqrt(given.power) < _LARGEST_NORM)
-    if overflows.any() and not given.overflows.any() and (step.ruins_weights or not _has_loss_scale(step)):
-        cause = Cause(CauseKind.REDUCTION_OVERFLOW, step.model.names(overflows), evidence=ev.SumOverflows())
-        yield StepFinding.failure(_NAME, "finite contributions add up to gradients that are not finite", cause)
 
 
 def check_early_clips(step: RecordedStep) -> Iterator[StepFinding]:

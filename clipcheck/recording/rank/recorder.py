@@ -35,6 +35,8 @@ from clipcheck.torch_private import local, stored_values
 
 _MOST_PASSES_WITHOUT_OPTIMIZER, _MOST_PASSES_IN_A_STEP = 20, 2048
 """A job that is to be stopped is taken to have no step that can be seen, after this many backward passes."""
+_MOST_SPOILED_WINDOWS = 50
+"""The same, in steps' worth of passes, for a job whose gradients stay NaN or infinite."""
 _MOST_PROBED_WINDOWS = 8
 """A job may throw a step away for its norm. After this many, the probe gives it ordinary gradients again."""
 
@@ -149,6 +151,7 @@ class Recorder:
             return
         if self._schedule.is_last:
             park(self._writer)
+        spoiled = [] if self._step is None else self._step.spoiled
         if self._step is not None:
             self._has_clip |= self._step.has_clip
             self._earlier_sizes = self._step.sizes if self._step.sizes.given else self._earlier_sizes
@@ -158,12 +161,15 @@ class Recorder:
         self._updates, self._most_updates = 0, max(self._updates, self._most_updates)
         if self._schedule.is_wanted(self._schedule.number):
             self._step = self._new_step()
+            self._step.spoiled = spoiled
 
     def _stop_if_no_step_comes(self) -> None:
         if self._passes == _MOST_PASSES_WITHOUT_OPTIMIZER and not self._has_optimizer():
             if self._passing_parameters().with_gradients():
                 return
             why = f"it made {self._passes} backward passes, and has no torch.optim.Optimizer and no module to train"
+        elif self._step and self._step.spoiled and self._passes > _MOST_SPOILED_WINDOWS * self._earlier_passes > 0:
+            why = f"it made {self._passes - 1} backward passes without an update, and its gradients are not finite"
         elif self._passes > _MOST_PASSES_IN_A_STEP:
             why = f"it made {_MOST_PASSES_IN_A_STEP:,} backward passes without an update"
         else:

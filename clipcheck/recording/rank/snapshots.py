@@ -63,6 +63,16 @@ def of_gradients(
     return snapshot
 
 
+def first_nonfinite(holders: Iterable[Holder]) -> list[Holder]:
+    """Return the first holder whose gradient has NaN or infinity, if there is one."""
+    with reading():
+        for holder in holders:
+            gradient = None if holder.gradient is None else torch_private.local(holder.gradient)
+            if gradient is not None and not torch_private.stored_values(gradient).sum(dtype=torch.float32).isfinite():
+                return [holder]
+    return []
+
+
 def _torch_error(gradient: torch.Tensor, summaries: Sequence[Summary], p: float, scale: float) -> float:
     """A 16-bit norm is not measured: the rounding of its result is larger, and is allowed for."""
     if gradient.is_sparse or gradient.dtype.itemsize < 4:

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import math
-import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -21,7 +20,7 @@ from clipcheck.capture.leaves import Address
 from clipcheck.capture.parameters import Parameters, tensors_of
 from clipcheck.capture.returned import as_number, read_local_norm
 from clipcheck.core.recording_format import CROSS_ENTROPY, NORMS, ClipCall, Group, LateClip, Line, LoggedNorm, Update
-from clipcheck.recording.rank import snapshots
+from clipcheck.recording.rank import optimizers, snapshots
 from clipcheck.recording.rank.bare_updates import BareOptimizer
 from clipcheck.recording.rank.by_hand import LateScaling, NormWatcher
 from clipcheck.recording.rank.calls import watch_calls
@@ -34,7 +33,6 @@ from clipcheck.recording.rank.writing import RankWriter
 
 _NEVER_REACHED = 1e6
 """A job that catches the error of a clip with such a max_norm loses only a figure for its log."""
-_OPTIMIZER_SETTINGS = ("lr", "weight_decay", "momentum", "nesterov", "betas", "eps", "amsgrad", "maximize")
 
 
 class StepSizes(NamedTuple):
@@ -75,6 +73,8 @@ class StepRecorder:
         self.knows_scale = False
         """Whether the job has asked for the loss scale since its last backward pass."""
         self.unscaled: set[int] = set()
+        self.spoiled: list[Holder] = []
+        """Parameters whose gradients were last seen to hold NaN or infinity."""
         self._listening = contextlib.ExitStack()
         self._logged = LoggedNorms()
         self._consumed: Snapshot = {}
@@ -123,7 +123,14 @@ class StepRecorder:
             self.watcher.passes.loss_scale = torch_private.loss_scale(self.scaler)
         graph, inputs = Graph(outputs), self.watcher.take_inputs()
         self.watcher.before_backward(graph.nodes)
-        self.contributions.begin_pass(outputs, inputs=inputs, follows_clip=follows_clip, may_rescale=has_own_hooks)
+        self.spoiled = snapshots.first_nonfinite(self.spoiled)
+        self.contributions.begin_pass(
+            outputs,
+            inputs=inputs,
+            follows_clip=follows_clip,
+            adds_to_nonfinite=bool(self.spoiled),
+            may_rescale=has_own_hooks,
+        )
         self.contributions.watch(graph)
 
     def after_backward(self) -> None:
@@ -137,10 +144,15 @@ class StepRecorder:
         parameters = self._find(())
         self._before = snapshots.of_gradients(parameters.with_gradients(), self._loss_scale, with_checksums=False)
         self._found_by, self._by_hand = "backward", NormWatcher(parameters)
+        self._note_spoiled(parameters.with_gradients())
         self._listening.enter_context(torch_private.watch_reductions(functools.partial(tell, self.before_reduction)))
         if self.is_probe:
             note = functools.partial(tell, self._by_hand.note_scalars)
             self._listening.enter_context(watch_calls(note))
+
+    def _note_spoiled(self, holders: Sequence[Holder]) -> None:
+        names = {name for name, summary in self._before.items() if not math.isfinite(summary.powers[2.0])}
+        self.spoiled = [holder for holder in holders if not holder.is_master and not names.isdisjoint(holder.names)]
 
     def await_late_clip(self, optimizer: Any, tell: Callable[..., None]) -> None:
         """Watch what a job that has shown no clip does with its gradients after their update."""
@@ -199,6 +211,7 @@ class StepRecorder:
         scale_of = self._loss_scale if request.loss_scale == 1 else lambda _: request.loss_scale
         measured = norm_type if norm_type in self._norms else 2.0
         self._before |= snapshots.of_gradients(holders, scale_of, self._norms, measured_norm=measured)
+        self._note_spoiled(holders)
         if request.loss_scale != 1:
             self.unscaled.update(id(holder.tensor) for holder in holders)
         self._look_for_16_bits(parameters, holders)
@@ -299,13 +312,14 @@ class StepRecorder:
         stalling = parameters.of(tensor for layer in layers for tensor in nn.Module.parameters(layer))
         stalled = {name for holder in stalling for name in holder.names}
         self._note_sizes(parameters, {summary.piece.name: summary for summary in consumed} | self._before)
+        count = optimizers.count_of(optimizer)
         self._write(
             names,
             device=next((torch_private.local(tensor).device.type for tensor in tensors), ""),
             weights=snapshots.write_block(self._writer, weights),
             consumed=snapshots.write_block(self._writer, consumed),
             updated=snapshots.write_block(self._writer, list(updated.values())),
-            groups=tuple(self._group(group, parameters, updated) for group in optimizer.param_groups),
+            groups=tuple(self._group(group, count, parameters, updated) for group in optimizer.param_groups),
             exchanged=exchanged,
             is_bare=isinstance(optimizer, BareOptimizer),
             scalars=self._scalars,
@@ -314,16 +328,10 @@ class StepRecorder:
         )
         return has_trained
 
-    def _group(self, group: dict[str, Any], parameters: Parameters, updated: Snapshot) -> Group:
+    def _group(self, group: dict[str, Any], count: int, parameters: Parameters, updated: Snapshot) -> Group:
         names = [name for holder in parameters.of(group["params"]) for name in holder.names if name in updated]
-        settings = {}
-        for key in _OPTIMIZER_SETTINGS:
-            given = group.get(key)
-            values = {f"{key}[{index}]": part for index, part in enumerate(given)} if key == "betas" and given else {}
-            for name, value in (values or {key: given}).items():
-                if isinstance(value, numbers.Real) or (isinstance(value, Tensor) and value.numel() == 1):
-                    settings[name] = float(value)
-        return Group(tuple(self._writer.number(updated[name].piece) for name in names), settings)
+        pieces = tuple(self._writer.number(updated[name].piece) for name in names)
+        return Group(pieces, optimizers.settings_of(group), count)
 
     def _note_sizes(self, parameters: Parameters, gradients: Snapshot) -> None:
         calls = [call for call in self._calls if call.record.max_norm not in (None, math.inf)]
@@ -347,6 +355,7 @@ class StepRecorder:
     def skip(self) -> None:
         """Write the step as one whose update a GradScaler left out."""
         self.stop_listening()
+        self.spoiled = snapshots.first_nonfinite(holder for holder in self._find(()) if not holder.is_master)
         self._write((), is_skipped=True)
 
     def _write(self, names: Sequence[str], **fields: Any) -> None:
