@@ -11,8 +11,10 @@ from pathlib import Path
 from types import ModuleType
 
 from clipcheck import sim
-from clipcheck.aligning.rank import graphs, writes
+from clipcheck.aligning.rank import writes
 from clipcheck.core.importing import after_import
+from clipcheck.core.version import is_too_old
+from clipcheck.recording.rank import ray_workers
 
 
 def install(folder: Path) -> None:
@@ -20,6 +22,7 @@ def install(folder: Path) -> None:
     os.open(folder / "launch.json", os.O_RDONLY)  # while this is open, `record` knows that it has reached the process
     if writes.VARIABLE in os.environ:  # a rank of a trial has started this process, perhaps to save a checkpoint
         writes.divert(Path(os.environ[writes.VARIABLE]), folder)
+    ray_workers.pass_on({"PYTHON_CLIPCHECK_RECORDING": str(folder)})
     if not _only_starts_ranks():
         after_import("torch", functools.partial(_hook_into, folder))
 
@@ -32,6 +35,9 @@ def _only_starts_ranks() -> bool:
 
 def _hook_into(folder: Path, torch: ModuleType) -> None:
     where = f"{sys.executable} (torch {torch.__version__})"
+    if is_too_old(torch.__version__):
+        (folder / "not-loaded.txt").write_text(f"{where}: it is too old")
+        return
     try:
         _set_up(folder, where)
     except Exception as error:  # the job goes on without a recording, and the report says why
@@ -58,8 +64,6 @@ def _set_up(folder: Path, where: str) -> None:
     hooks = Hooks(folder, settings)
     hooks.install()
     (folder / records.HOOKED_FILE).touch()
-    if settings.device == "sim":
-        graphs.turn_off(hooks.say)
     if settings.device == records.CPU_UNLESS_NEEDED:
         gpu_questions.watch(folder)
     if settings.trial:

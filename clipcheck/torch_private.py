@@ -52,6 +52,14 @@ def awaited(tensor: Tensor) -> Tensor:
     return tensor.trigger_wait() if isinstance(tensor, _functional_collectives.AsyncCollectiveTensor) else tensor
 
 
+def unwrapped(tensor: Tensor) -> Tensor:
+    """Return the tensor inside a subclass that only wraps it, as torchao's do for FSDP, and any other as it is."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return tensor
+    inner = getattr(tensor, tensor.__tensor_flatten__()[0][0])
+    return inner if (inner.shape, inner.dtype) == (tensor.shape, tensor.dtype) else tensor
+
+
 def dtensor_state(tensor: DTensor) -> Any:
     """Return the local tensor and the placements, which an in-place operation can replace."""
     return tensor._local_tensor, tensor._spec

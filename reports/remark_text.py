@@ -12,7 +12,7 @@ from clipcheck.reports.cause_text.phrases import some, steps_in_words
 _COPY_AGAIN = "Copy the recording again, whole, or record the job again."
 _HOW_TO_BE_SEEN = (
     "The job must train a torch.nn.Module or call an optimizer's `step`, in a Python process that inherits PYTHONPATH "
-    "and CLIPCHECK_RECORDING, and has no -I, -E or -S. With ssh, a container or a cluster's queue, run "
+    "and PYTHON_CLIPCHECK_RECORDING, and has no -I, -E or -S. With ssh, a container or a cluster's queue, run "
     "`clipcheck record` on the far side."
 )
 _ENDED = "The job {ending}. {steps_so_far} recorded on every rank."
@@ -58,6 +58,10 @@ _REASONS = {
     Why.MISSING_RANKS: (
         "There is no step of {ranks} of {numbers[0]:.0f}.",
         "If other nodes recorded them, copy their launch-* folders into this one, and compare it.",
+    ),
+    Why.ONLY_REPLAYS: (
+        "Every step was replayed from a CUDA graph, so none of its backward passes was seen.",
+        "Turn the graphs off in the job's own options, or let it make a whole step before the capture.",
     ),
     Why.UNINITIALISED: (
         "Its gradients are not finite, since the weights of {names} were never initialised: before the first step, "
@@ -335,6 +339,7 @@ _NOTES = {
     Noted.CHECKED_CLIP_BY_HAND: (
         "Checked: its own clip scales the gradients alike on every rank, to {quoted}, as measured."
     ),
+    Noted.CHECKED_CLIP_BY_VALUE: "Checked: the clip limits each element to {numbers[0]:.6g}, on every rank.",
     Noted.CHECKED_UPDATE: "Checked: the weights move as those of {job} do.",
     Noted.TOTAL_OF_TOKENS: "The gradient is {quoted}the mean over tokens or samples.",
     Noted.TOTAL_OF_LOSSES: "The gradient is {quoted}the mean of the microbatches' losses.",
@@ -348,6 +353,12 @@ _NOTES = {
         "clipcheck parity --run one='THE SAME JOB ON ONE DEVICE' --run job={quoted}"
     ),
     Noted.NO_CONTRIBUTIONS: "Not checked: whether each microbatch counts once. The recording has no backward pass.",
+    Noted.REPLAYED: (
+        "Not checked: what a CUDA graph replayed in {steps}. The same code was checked in the steps before the capture."
+    ),
+    Noted.UPDATED_IN_BACKWARD: (
+        "Not checked: the gradients of {names}, which a fused kernel applies during the backward pass."
+    ),
     Noted.WEIGHTS_BLURRED: (
         "Not checked: the weight of a single microbatch or rank. They are so many and so alike that rounding could "
         "hide one that is dropped or doubled. Use fewer, or keep the gradients in fp32."
@@ -387,6 +398,7 @@ _NOTES = {
     Noted.SKIPPED: "Its GradScaler skipped {steps} for an overflow.",
     Noted.BOUND_DERIVED: ("The bound is {numbers[0]:.2g}, derived from {quoted}."),
     Noted.BOUND_WITH_KINKS: ("The bound is {numbers[0]:.2g}, derived from {quoted} and from kinks such as ReLU's."),
+    Noted.BOUND_IN_FLOAT8: "The bound is {numbers[0]:.2g}, since its products are taken in 8 bits.",
     Noted.BOUND_BY_NUDGE: (
         "The bound is {numbers[0]:.2g}, measured: one rounding of the weights moves a gradient by {numbers[1]:.2g}."
     ),

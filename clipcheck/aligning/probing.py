@@ -10,9 +10,14 @@ from clipcheck.recording.judged_job import JudgedJob
 
 
 def probe_again(trials: Trials, job: TrialRun, judged: JudgedJob) -> bool:
-    """Run a job that has no more steps again, with its last as the probe, if it needs one. Return whether it ran."""
-    steps = len(judged.steps)
-    if judged.probe is not None or job.launched.ending.how != "finished" or not steps or judged.verdict.failed():
+    """Run a job again with its last step as the probe, if it needs one, and return whether it ran.
+
+    That is for a job that has no more steps, or that replays the later ones from a CUDA graph.
+    """
+    replayed = job.recording.replayed_steps
+    steps = len(judged.steps.keys() - set(replayed))
+    has_no_more = job.launched.ending.how == "finished" or bool(replayed)
+    if judged.probe is not None or not has_no_more or not steps or judged.verdict.failed():
         return False
     is_clip_judged = judged.clip.has_acted and None not in judged.clip.max_norms
     if is_clip_judged and all(tally.is_counted for tally in judged.tallies):

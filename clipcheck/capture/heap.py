@@ -1,5 +1,6 @@
 """Finds a job's models, optimizers and meshes among its live objects, so that the script need not hand them over."""
 
+import functools
 import gc
 import weakref
 from collections.abc import Iterable
@@ -10,13 +11,19 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
 LOADER_ITERATOR = "_BaseDataLoaderIter"
-_BY_NAME = {"_PipelineStageBase", "DistributedOptimizer", LOADER_ITERATOR}
+_BY_NAME = {"_PipelineStageBase", "DistributedOptimizer", "OLMoDDPOptimizer", LOADER_ITERATOR}
 """Instances of these classes are wanted too. Importing the classes would load what the job does not use."""
+
+
+@functools.lru_cache(maxsize=4096)
+def _class_names(kind: type) -> frozenset[str]:
+    return frozenset(base.__name__ for base in kind.__mro__)
 
 
 def is_a(thing: Any, class_name: str) -> bool:
     """Return whether the object's class, or one that it inherits from, has this name."""
-    return any(base.__name__ == class_name for base in type(thing).__mro__)
+    kind: Any = type(thing)
+    return class_name in _class_names(kind)
 
 
 def _is_wanted(kind: type) -> bool:

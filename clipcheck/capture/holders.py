@@ -1,7 +1,7 @@
 """The tensors of a rank that hold parameters: those of the model, flattened ones, and master weights."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from clipcheck.capture import positions
 from clipcheck.capture.tensors import dtype_name
 from clipcheck.core.pieces import Piece
-from clipcheck.torch_private import local
+from clipcheck.torch_private import local, unwrapped
 
 
 @dataclass(eq=False)
@@ -24,6 +24,10 @@ class Holder:
     """Whether it stands in for parameters of the model in an optimizer."""
     stored: Tensor | None = None
     """Where its weights lie, if not in the tensor itself."""
+    find_gradient: Callable[[], Tensor | None] | None = None
+    """Returns its gradient, if an optimizer keeps that apart from the tensor."""
+    mirrors: list[Tensor] = field(default_factory=list)
+    """Copies of its weights that an optimizer updates in its place."""
 
     @property
     def piece(self) -> Piece:
@@ -38,7 +42,9 @@ class Holder:
     @property
     def gradient(self) -> Tensor | None:
         """Its gradient, in the place where an engine keeps that if `grad` is empty."""
-        places = ("grad", "decoupled_grad", "main_grad", "_hp_grad")
+        if self.find_gradient is not None:
+            return self.find_gradient()
+        places = ("grad", "decoupled_grad", "main_grad", "_hp_grad", "_main_grad_fp32")
         return next((grad for place in places if (grad := getattr(self.tensor, place, None)) is not None), None)
 
     def weights(self) -> Iterator[tuple[Piece, Tensor]]:
@@ -47,7 +53,7 @@ class Holder:
 
     def split(self, tensor: Tensor) -> Iterator[tuple[Piece, Tensor]]:
         """Yield each piece with its values in a tensor that lies as this one does, such as its gradient."""
-        values = local(tensor).detach()
+        values = unwrapped(local(tensor)).detach()
         if values.is_sparse:
             values = values.to_dense()
         for piece, offset in self.pieces.items():

@@ -14,8 +14,8 @@ from torch.optim import Optimizer
 
 from clipcheck.capture import frameworks, positions
 from clipcheck.capture.chunks import chunks
-from clipcheck.capture.frameworks import deepspeed, fsdp1, megatron
-from clipcheck.capture.heap import Heap
+from clipcheck.capture.frameworks import deepspeed, fsdp1, megatron, olmo_core
+from clipcheck.capture.heap import Heap, is_a
 from clipcheck.capture.holders import Holder
 from clipcheck.capture.names import unwrapped_name
 from clipcheck.capture.tensors import dtype_name
@@ -27,9 +27,22 @@ _COMPARED = 1024
 """A master weight is recognised by this many of its first elements."""
 
 
+def optimizers_in(heap: Heap) -> list[Any]:
+    """Return the job's optimizers, without those that only update another's copies."""
+    known = [*heap.instances(Optimizer), *heap.named(olmo_core.OPTIMIZER)]
+    return [optimizer for optimizer in known if not megatron.is_inner_optimizer(heap, optimizer)]
+
+
+def groups_of(optimizer: Any) -> Iterable[dict[str, Any]]:
+    """Return an optimizer's groups, as torch's optimizers have them."""
+    if is_a(optimizer, olmo_core.OPTIMIZER):
+        return olmo_core.groups_of(optimizer)
+    return getattr(optimizer, "param_groups", ())
+
+
 def tensors_of(optimizer: Any) -> list[Tensor]:
     """Return the tensors that an optimizer updates."""
-    return [tensor for group in getattr(optimizer, "param_groups", ()) for tensor in group["params"]]
+    return [tensor for group in groups_of(optimizer) for tensor in group["params"]]
 
 
 def _named(model: nn.Module) -> list[tuple[str, Tensor]]:
@@ -41,7 +54,7 @@ class Parameters:
     """The holders of the models that are being trained. It refers to their tensors, so it is kept for one step only."""
 
     def __init__(self, heap: Heap, declarations: Declarations) -> None:
-        optimized = {id(tensor): tensor for optimizer in heap.instances(Optimizer) for tensor in tensors_of(optimizer)}
+        optimized = {id(tensor): tensor for optimizer in optimizers_in(heap) for tensor in tensors_of(optimizer)}
         models = _models(heap)
         self.modules = [module for model in models for module in nn.Module.modules(model)]
         self._flattened = fsdp1.find_flattened(self.modules)
@@ -61,7 +74,11 @@ class Parameters:
             self._add_model(number, model)
         for tensor, piece, offset in frameworks.masters(heap, list(self._holders.values())):
             self._holders.setdefault(id(tensor), Holder(tensor, is_master=True)).pieces[piece] = offset
+        for tensor, find_gradient in olmo_core.master_gradients(heap):
+            self._holders[id(tensor)].find_gradient = find_gradient
         self._add_others(optimized)
+        for tensor, mirror in megatron.offloaded_copies(heap):
+            self._holders[id(tensor)].mirrors.append(mirror)
         self._keep_trained(optimized)
         # ZeRO 3 leaves its optimizer empty between steps.
         self.has_optimizer = bool(optimized) or any(holder.is_master for holder in self)
@@ -94,7 +111,7 @@ class Parameters:
         return dataclasses.replace(piece, order=(model, next(self._places)))
 
     def _add_model(self, number: int, model: nn.Module) -> None:
-        prefixes = megatron.megatron_prefixes(model)
+        prefixes = megatron.megatron_prefixes(model) | deepspeed.expert_prefixes(model)
         mine = set()
         for name, tensor in _named(model):
             name = next((new + name[len(old) :] for old, new in prefixes.items() if name.startswith(old)), name)

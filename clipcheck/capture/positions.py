@@ -12,12 +12,14 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial
 
-from clipcheck.capture.tensors import axis_names, own_rank, part_of, placement_of, ranks_on
+from clipcheck.capture.heap import is_a
+from clipcheck.capture.tensors import axis_names, dtype_name, own_rank, part_of, placement_of, ranks_on
 from clipcheck.core.declarations import Declarations
+from clipcheck.core.floats import FORMATS
 from clipcheck.core.geometry import Box, Place, PlaceKind, box_shape, coordinates, cut, shard, whole_box
 from clipcheck.core.param_layout import Placement
 from clipcheck.core.pieces import Piece
-from clipcheck.torch_private import root_mesh
+from clipcheck.torch_private import local, root_mesh, unwrapped
 
 Axes = dict[str, tuple[int, int]]
 """This rank's index along each axis, and the size of that axis."""
@@ -43,6 +45,12 @@ def mesh_key(ranks: Sequence[int]) -> str:
 def group_key(group: dist.ProcessGroup | None) -> str:
     """Return the mesh key of a tensor that lies on a process group."""
     return mesh_key(dist.get_process_group_ranks(group or dist.group.WORLD))
+
+
+def fragments_key(piece: Piece, group: Any) -> str:
+    """Return the mesh key of a piece's fragments: a tensor-parallel shard keeps its own, others take the group's."""
+    is_placed = piece.mesh == STAGE or piece.size < math.prod(piece.shape)
+    return piece.mesh if is_placed else group_key(group)
 
 
 def along(group: Any) -> tuple[int, int]:
@@ -84,10 +92,16 @@ def of_dtensor(piece: Piece, tensor: DTensor) -> Piece:
 
 
 def is_on_this_rank(tensor: Tensor) -> bool:
-    """Return False for a DTensor whose mesh leaves this rank out, and for a tensor that holds no floats."""
+    """Return False for a DTensor whose mesh leaves this rank out, and for a tensor whose elements are no plain floats.
+
+    Those are frozen weights in 8 or 4 bits, which may be packed into another dtype, and torchrec's ShardedTensors.
+    """
+    if is_a(tensor, "ShardedTensor") or hasattr(tensor, "quant_state"):
+        return False
     if isinstance(tensor, DTensor) and tensor.device_mesh.get_coordinate() is None:
         return False
-    return tensor.is_floating_point() and not tensor.is_meta
+    is_packed = hasattr(unwrapped(local(tensor)), "__tensor_flatten__")
+    return dtype_name(tensor) in FORMATS and not is_packed and not tensor.is_meta
 
 
 def mesh_axes(meshes: Sequence[DeviceMesh]) -> Axes:

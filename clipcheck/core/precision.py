@@ -15,6 +15,8 @@ MEASURED_MULTIPLE = 4
 """A right run may be this many times as far from the reference as rounding was seen to take one."""
 WIDEST = 0.25
 """A factor of 2, or one of two equal terms left out, is an error of at least 1/2. No bound is above half of that."""
+FLOAT8_ROUNDOFF = 2.0**-4
+"""That of e4m3. Roundings to 8 bits have no bias, so they change a gradient's length by less than one of them."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class Precision:
     """False if the model has ReLU, max pooling or routing, and None if its graph was not seen."""
     stored: str = "fp32"
     """The coarsest dtype in which the gradients are held."""
+    has_float8: bool = False
+    """Whether products are taken in 8 bits. Two layouts scale their operands otherwise, and so round them all apart."""
 
     @classmethod
     def of(cls, passes: Sequence[Passes], stored: str = "fp32") -> "Precision":
@@ -47,11 +51,13 @@ class Precision:
     @property
     def half_digits(self) -> float:
         """The relative error that costs half of the format's digits. Rounding stays below it, and faults do not."""
-        return math.sqrt(self.roundoff)
+        return max(math.sqrt(self.roundoff), FLOAT8_ROUNDOFF * self.has_float8)
 
     @property
     def rtol(self) -> float:
         """The allowed distance between two right gradients, as a share of their norm. It holds for replicas too."""
+        if self.has_float8:
+            return WIDEST
         if self.is_smooth is False:  # one rounding can switch a unit on or off
             return min(MULTIPLE * self.half_digits, WIDEST)
         return self.half_digits
@@ -59,7 +65,7 @@ class Precision:
     @property
     def norm_rtol(self) -> float:
         """The allowed relative error in the norm of a gradient that points the right way."""
-        if not self.is_reduced:
+        if not self.is_reduced or self.has_float8:
             return self.half_digits
         return min(self.half_digits, max(MULTIPLE * self.roundoff, math.sqrt(ROUNDOFFS[self.stored])))
 

@@ -29,8 +29,8 @@ LOOKED_FOR_GPUS_FILE, COUNTED_GPUS_FILE = "looked-for-gpus", "counted-gpus"
 ALIGNMENT_FILE = "alignment.json"
 NAMES_FILE = "names.json"
 """In a folder of whole weights, this gives the file of each name."""
-LAUNCH_VARIABLE = "CLIPCHECK_RECORDING"
-"""This variable tells a job's processes the folder of their launch."""
+LAUNCH_VARIABLE = "PYTHON_CLIPCHECK_RECORDING"
+"""This variable tells a job's processes the folder of their launch. DeepSpeed's launcher passes on such names."""
 FIRST_STEPS = 3
 NORMS = (2.0, 1.0, math.inf)
 """Where a clip does not say which norm it takes, all of these are recorded."""
@@ -168,6 +168,11 @@ class Passes:
     loss_scale: float = 1.0
     early_clips: int = 0
     """How many clips were followed by a further backward pass."""
+    has_float8: bool = False
+    replays: int = 0
+    """How many more backward passes were replayed from a CUDA graph, of which nothing shows."""
+    rows_by_backward: list[tuple[int, int]] = field(default_factory=list)
+    """How many of `rows`, and of `bags`, there were when each backward pass began."""
 
 
 @dataclass(frozen=True)
@@ -198,6 +203,8 @@ class BackwardPass:
     is_asked: bool = False
     """Whether it was `torch.autograd.grad`, whose results the job may use as it likes."""
     losses: tuple[LossTerm, ...] = ()
+    means: tuple[float, ...] = ()
+    """The weight in its loss of each mean over a whole tensor, such as an auxiliary term."""
     loss_value: float | None = None
     inputs: int = 0
     """A hash of what entered the model since the pass before."""
@@ -258,6 +265,8 @@ class Update:
     """When `before` was taken: as a clip was called, as a norm was computed, or after the last backward pass."""
     clips: tuple[ClipCall, ...] = ()
     clips_overlap: bool = False
+    clip_value: float | None = None
+    """The limit on each element, if torch's `clip_grad_value_` was called."""
     is_skipped: bool = False
     """Whether a GradScaler left out the update."""
     has_trained: bool = False
@@ -327,6 +336,8 @@ class Line:
     final: FinalWeights | None = None
     skipped: int = 0
     """A step, recorded or not, whose update a GradScaler left out."""
+    replayed: int = 0
+    """A step that was to be recorded, and whose update was replayed from a CUDA graph. Only `final` shows it."""
     short_window: int = 0
     """The step that will end the first epoch with fewer microbatches than the others have."""
     logged: LoggedNorm | None = None

@@ -49,6 +49,7 @@ class RankLog:
     """By step, and then by their number."""
     final_weights: list[FinalWeights] = field(default_factory=list)
     skipped: list[int] = field(default_factory=list)
+    replayed: list[int] = field(default_factory=list)
     short_window: int = 0
     logged: dict[int, list[float]] = field(default_factory=dict)
     late_clips: dict[int, LateClip] = field(default_factory=dict)
@@ -123,6 +124,13 @@ class Recording:
         return step if step and step not in self.steps else None
 
     @property
+    def replayed_steps(self) -> tuple[int, ...]:
+        """The steps that were wanted, and whose backward passes or update a CUDA graph hid."""
+        steps = {number for rank in self.ranks for number in rank.replayed}
+        steps.update(update.step for rank in self.ranks for update in rank.all_updates if update.passes.replays)
+        return tuple(sorted(steps))
+
+    @property
     def world_size(self) -> int:
         """How many ranks the job had."""
         return self.ranks[0].process.world_size if self.ranks else 0
@@ -163,7 +171,7 @@ class Recording:
         """The step in which the gradients were scaled so that any clip must act, if every rank made its update."""
         for number in self._finished_steps():
             updates = [rank.updates[number][-1] for rank in self.ranks]
-            if all(update.is_probe and not update.is_skipped for update in updates):
+            if all(update.is_probe and not (update.is_skipped or update.passes.replays) for update in updates):
                 return number
         return None
 

@@ -20,6 +20,7 @@ class Why(enum.StrEnum):
     NOT_SIMULATED = enum.auto()
     NO_ENDING = enum.auto()
     MISSING_RANKS = enum.auto()
+    ONLY_REPLAYS = enum.auto()
 
     # Its training
     UNINITIALISED = enum.auto()
@@ -132,6 +133,7 @@ class Noted(enum.StrEnum):
     CHECKED_TOKENS = enum.auto()
     CHECKED_CLIP = enum.auto()
     CHECKED_CLIP_BY_HAND = enum.auto()
+    CHECKED_CLIP_BY_VALUE = enum.auto()
     CHECKED_UPDATE = enum.auto()
     TOTAL_OF_TOKENS = enum.auto()
     TOTAL_OF_LOSSES = enum.auto()
@@ -142,6 +144,8 @@ class Noted(enum.StrEnum):
 
     # The backward passes and updates
     NO_CONTRIBUTIONS = enum.auto()
+    REPLAYED = enum.auto()
+    UPDATED_IN_BACKWARD = enum.auto()
     WEIGHTS_BLURRED = enum.auto()
     DISCARDED = enum.auto()
     GRADIENTS_THROWN_AWAY = enum.auto()
@@ -164,6 +168,7 @@ class Noted(enum.StrEnum):
     # The bound
     BOUND_DERIVED = enum.auto()
     BOUND_WITH_KINKS = enum.auto()
+    BOUND_IN_FLOAT8 = enum.auto()
     BOUND_BY_NUDGE = enum.auto()
     BOUND_BY_ANGLE = enum.auto()
     NUDGE_MEASURED = enum.auto()

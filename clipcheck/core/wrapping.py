@@ -1,6 +1,8 @@
 """Replaces a function of a user's job with a wrapper around it."""
 
 import functools
+import inspect
+import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -27,7 +29,19 @@ def wrap(module: ModuleType, name: str, wrapper: Function) -> bool:
         return wrapper(function, *args, **kwargs)
 
     setattr(owner, last, type(attribute)(wrapped) if is_descriptor else wrapped)
+    if owner is module:
+        _replace_aliases(module, function, wrapped)
     return True
+
+
+def _replace_aliases(module: ModuleType, function: Function, wrapped: Function) -> None:
+    """A package may export a function of one of its modules. pickle takes it only if those are one object."""
+    package = module.__name__.partition(".")[0]
+    defined_in = getattr(inspect.unwrap(function), "__globals__", {}).get("__name__")
+    for name in {module.__name__.rpartition(".")[0], getattr(function, "__module__", None), defined_in}:
+        if name and name.partition(".")[0] == package and name in sys.modules:
+            namespace = vars(sys.modules[name])
+            namespace.update({alias: wrapped for alias, value in namespace.items() if value is function})
 
 
 def wrap_on_import(module: str, name: str, wrapper: Function) -> None:

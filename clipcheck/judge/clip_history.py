@@ -72,6 +72,8 @@ class ClipHistory:
         self.max_norms: set[float | None] = set()
         """Those that it was told. None stands for a clip whose limit is not known."""
         self.norm_types: set[float] = set()
+        self.clip_values: set[float | None] = set()
+        """The limit of a clip by value in each step. None stands for a step with any other clip."""
         self.returns_norm = False
         self.clipped_norms: list[ClippedNorm] = []
         self.largest_norm = 0.0
@@ -86,6 +88,7 @@ class ClipHistory:
         """Take one more step, with its `clipped_norm`."""
         step = checked.step
         self.is_seen |= step.has_clip
+        self.clip_values.add(step.clip_value)
         if math.isfinite(norm := math.hypot(*step.before.wholes.norm)):
             self.largest_norm = max(self.largest_norm, norm)
         if step.has_clip and not checked.clippings:  # as a clip by value, or of each tensor by itself
@@ -116,6 +119,11 @@ class ClipHistory:
     def _note(self, members: bytes, max_norm: float | None, has_acted: bool) -> None:
         self.max_norms.add(max_norm)
         self._has_acted_on[members] = has_acted or self._has_acted_on.get(members, False)
+
+    @property
+    def clip_value(self) -> float | None:
+        """The limit on each element, if that is all that it does in every step."""
+        return next(iter(self.clip_values)) if len(self.clip_values) == 1 else None
 
     @property
     def has_limit(self) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from clipcheck.core.precision import WIDEST
+from clipcheck.core.precision import MEASURED_MULTIPLE, WIDEST
 from clipcheck.core.remarks import Reason, Why
 from clipcheck.judge.joining.snapshots import SKETCH_RTOL
 from clipcheck.judge.outlines import StepOutline
@@ -127,6 +127,16 @@ def stalled_sums(pair: StepPair) -> Reason | None:
     if (wrong & (~is_stalled | (is_a_weight & is_a_multiple) | np.isin(pair.in_job, pair.job.apart))).any():
         return None
     return Reason(Why.STALLED_SUMS, names=pair.names(wrong))
+
+
+def too_coarse(pair: StepPair) -> Reason | None:
+    """Return a reason if products in 8 bits turn every gradient about as far as the wrong ones are turned."""
+    differences, wrong = pair.before.differences, pair.before.is_wrong
+    if not pair.precision.has_float8 or pair.job.apart.size or not pair.is_telling.any():
+        return None
+    usual = float(np.median(differences.angle[pair.is_telling]))
+    is_rounding = (differences.angle < MEASURED_MULTIPLE * usual) & (np.abs(differences.norm_ratio - 1) < WIDEST)
+    return Reason(Why.TOO_SENSITIVE, names=pair.names(wrong)) if is_rounding[wrong].all() else None
 
 
 def unseen_clip(pair: StepPair) -> Reason | None:

@@ -1,5 +1,6 @@
 """What a comparison needs of one step. It is small, whatever the number of ranks."""
 
+import dataclasses
 import math
 from dataclasses import dataclass
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from clipcheck.core.causes import Cause
 from clipcheck.core.recording_format import Group, Passes
+from clipcheck.core.remarks import Noted
 from clipcheck.core.verdict import CheckName
 from clipcheck.judge.clip_history import ClippedNorm, clipped_norm
 from clipcheck.judge.joining.model import JobModel
@@ -81,7 +83,7 @@ def outline_of(checked: CheckedStep) -> StepOutline:
     return StepOutline(
         step.model,
         step.number,
-        step.passes,
+        _without_discarded(checked),
         step.weights.wholes,
         before,
         consumed,
@@ -103,3 +105,22 @@ def outline_of(checked: CheckedStep) -> StepOutline:
         step.unseen_coefficient is not None,
         dropped_cause(step.contributions, main, ()) if main is not None and main.is_zero.any() else None,
     )
+
+
+def _without_discarded(checked: CheckedStep) -> list[Passes]:
+    """Return the passes without the data of a warm-up or a mock batch, which need not be the same in two runs."""
+    discarded = [int(note.numbers[0]) for note in checked.notes if note.kind is Noted.DISCARDED and note.numbers]
+    kept = []
+    for passes in checked.step.passes:
+        if discarded and len(passes.rows_by_backward) > (count := min(discarded)):
+            rows, bags = passes.rows_by_backward[count - 1]
+            passes = dataclasses.replace(
+                passes,
+                backwards=passes.backwards - count,
+                rows=passes.rows[rows:],
+                trimmed_rows=passes.trimmed_rows[rows:],
+                bags=passes.bags[bags:],
+                token_weights=passes.token_weights[len(passes.token_weights) * count // passes.backwards :],
+            )
+        kept.append(passes)
+    return kept

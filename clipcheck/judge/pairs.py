@@ -1,5 +1,6 @@
 """The same step of a job and of its reference, parameter by parameter."""
 
+import dataclasses
 import functools
 from collections import Counter
 from typing import NamedTuple
@@ -50,7 +51,9 @@ class StepPair:
         self.in_reference = np.array([param.counterpart for param in self.params], int)
         counterparts = [reference.model.params[number] for number in self.in_reference]
         stored = coarsest({param.piece.dtype for param in (*self.params, *counterparts)} & FORMATS.keys())
-        self.precision = Precision.of([*job.passes, *reference.passes], stored)
+        all_passes = [*job.passes, *reference.passes]
+        has_float8 = any(passes.has_float8 for passes in all_passes)
+        self.precision = dataclasses.replace(Precision.of(all_passes, stored), has_float8=has_float8)
         self.sizes = job.model.sizes[self.in_job]
         self.is_placed = np.array(list(map(_are_aligned, self.params, counterparts)), bool)
         self.has_gradient = job.before.exists[self.in_job] | reference.before.exists[self.in_reference]
@@ -122,7 +125,7 @@ class StepPair:
         """
         precision = self.precision
         rtol = precision.measured_rtol(self._before.angle[self._before.reference_norm > self._atol])
-        if self.weighs_tokens_otherwise:
+        if self.weighs_tokens_otherwise and not precision.has_float8:
             spread = float(np.abs(np.subtract(token_weights(self.job) or 1, token_weights(self.reference) or 1)).max())
             rtol = min(precision.rtol, max(spread / 4, MEASURED_MULTIPLE * precision.roundoff))
         if self.drift_slack and not precision.is_smooth:

@@ -76,7 +76,8 @@ class Comparer:
         ):
             self.reasons.append(Reason(Why.LIMIT_IN_16_BITS))
         if CheckName.SYNCED in failed:
-            if reason := comparable.stalled_sums(pair) or comparable.unseen_clip(pair) or self._explain(checked, pair):
+            reason = comparable.stalled_sums(pair) or comparable.too_coarse(pair) or comparable.unseen_clip(pair)
+            if reason := reason or self._explain(checked, pair):
                 return self._close(reason)
         elif CheckName.PARITY in failed and not checked.verdict.failed() and len(self.other_clips) < FIRST_STEPS:
             self.other_clips.append((checked, pair))

@@ -45,7 +45,8 @@ def _what_was_judged(job: JudgedJob) -> tuple[Note, ...]:
 
 def _what_was_checked(job: JudgedJob) -> Iterator[tuple[Note, ...]]:
     """Yield a line for each check that passed in every step."""
-    tallies, ranks = job.tallies, len(job.recording.ranks)
+    replayed, ranks = job.recording.replayed_steps, len(job.recording.ranks)
+    tallies = [tally for tally in job.tallies if tally.number not in replayed]
     if not tallies or job.shown is None:
         return
     if not job.shown.step.before.is_first.all() and not job.shown.step.reduced_inside.any():
@@ -68,6 +69,8 @@ def _what_was_checked(job: JudgedJob) -> Iterator[tuple[Note, ...]]:
     if job.clip.has_acted and None not in job.clip.max_norms:
         limits = " or ".join(f"{limit:.6g}" for limit in sorted(filter(None, job.clip.max_norms)))
         yield (Note(Noted.CHECKED_CLIP, quoted=_norm_of(job.clip.norm_types, limits)),)
+    elif job.clip.has_acted and job.clip.clip_value:
+        yield (Note(Noted.CHECKED_CLIP_BY_VALUE, numbers=(job.clip.clip_value,)),)
     elif limit := (job.clip.threshold if job.clip.is_read else job.clip.limit):
         yield (Note(Noted.CHECKED_CLIP_BY_HAND, quoted=_norm_of([limit.p], f"{limit.value:.3g}")),)
     if job.comparer and job.reference and any(finding.verdict.checks for finding in job.comparer.of_updates):
@@ -83,7 +86,9 @@ def _left_unchecked(job: JudgedJob) -> Iterator[Note]:
     assert job.shown is not None
     if not job.tallies:
         return
-    if not job.shown.step.skipping and not job.shown.step.contributions.were_recorded:
+    if replayed := job.recording.replayed_steps:
+        yield Note(Noted.REPLAYED, steps=replayed)
+    elif not job.shown.step.skipping and not job.shown.step.contributions.were_recorded:
         yield Note(Noted.NO_CONTRIBUTIONS)
     if (is_idle := np.all([tally.is_idle for tally in job.tallies], axis=0)).any():
         yield Note(Noted.NEVER_TRAINED, names=job.model.names(is_idle))
@@ -110,6 +115,8 @@ def _left_unchecked(job: JudgedJob) -> Iterator[Note]:
 def _bound(pair: StepPair) -> list[Note]:
     precision, bound = pair.precision, float(np.median(pair.rtol))
     moved = float(np.median(pair.sensitivity.errors)) if pair.sensitivity else math.nan
+    if precision.has_float8:
+        return [Note(Noted.BOUND_IN_FLOAT8, numbers=(bound,))]
     if bound > precision.rtol:
         kind = Noted.BOUND_BY_NUDGE if math.isclose(bound, MEASURED_MULTIPLE * moved) else Noted.BOUND_BY_ANGLE
         return [Note(kind, numbers=(bound, moved), quoted=precision.dtype)]
@@ -125,6 +132,8 @@ def _about_the_clip(job: JudgedJob, shown: CheckedStep, is_judged_in_full: bool)
     elif not job.clip.has_acted and not job.clip.has_limit:
         if probe is not None and is_judged_in_full:
             yield Note(Noted.HAS_NO_CLIP, numbers=(job.clip.largest_norm,))
+    elif job.clip.clip_value:
+        pass
     elif not job.has_judged_a_clip and not shown.verdict.failed():
         yield Note(Noted.NO_NORM_CLIP)
     elif clipping is not None and not clipping.first_call.function:

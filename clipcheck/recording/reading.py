@@ -153,6 +153,8 @@ def _read_rank(path: Path) -> RankLog | None:
             rank.final_weights.append(line.final)
         if line.skipped:
             rank.skipped.append(line.skipped)
+        if line.replayed:
+            rank.replayed.append(line.replayed)
         rank.short_window = line.short_window or rank.short_window
         if line.late_clip is not None:
             rank.late_clips[line.late_clip.step] = line.late_clip

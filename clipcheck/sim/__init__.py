@@ -6,6 +6,7 @@
     autocast         its casts
     attention        its flash and flex attention
     gpu_operators    other operators that only GPUs have
+    graphs           CUDA graphs, with `capturing`
     cuda             makes "cuda" mean that device
     cuda_module      stands in for `torch.cuda`
     wrappers         what DataLoader, DDP and DataParallel need of it
@@ -44,6 +45,7 @@ def install(gpus: int) -> None:
         cuda_module,
         device,
         gpu_operators,
+        graphs,
         groups,
         missing_kernels,
         random,
@@ -55,5 +57,5 @@ def install(gpus: int) -> None:
     device.install(module)
     cuda_module.install(module)
     cuda.install()
-    for part in (storages, random, autocast, attention, gpu_operators, wrappers, missing_kernels, groups):
+    for part in (storages, random, autocast, attention, gpu_operators, graphs, wrappers, missing_kernels, groups):
         part.install()

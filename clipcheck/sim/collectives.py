@@ -58,6 +58,9 @@ def _require_contiguous(tensors: Sequence[Tensor]) -> None:
 
 
 def _require_dense(tensors: Sequence[Tensor]) -> None:
+    """From torch 2.16, "nccl" is a new backend, which has one rule for every operation."""
+    if torch.__version__ >= "2.16.0.dev0":
+        _require_contiguous(tensors)
     if not all(map(_is_dense, tensors)):
         raise ValueError("Tensors must be non-overlapping and dense")
 
@@ -66,6 +69,11 @@ def _memory(tensor: Tensor) -> Tensor:
     """Return a dense tensor's elements in the order that they are stored. NCCL sees only a pointer and a count."""
     host = on_host(tensor.data)
     return host.as_strided((host.numel(),), (1,))
+
+
+def _divided(tensor: Tensor, ranks: int) -> Tensor:
+    """NCCL multiplies by a factor that it has first rounded to the tensor's dtype."""
+    return tensor * torch.tensor(1 / ranks, dtype=tensor.dtype)
 
 
 def _in_words(tensors: Sequence[Tensor]) -> str:
@@ -112,7 +120,7 @@ class _Collective:
                 raise TypeError("PreMulSum Data type must be half, float, bfloat16 or double")
             inputs = [tensor * float(_premul_factor) for tensor in inputs]
         elif self._op == "AVG":
-            inputs = [tensor * (1 / self._wire.size) if tensor.is_floating_point() else tensor for tensor in inputs]
+            inputs = [_divided(tensor, self._wire.size) if tensor.is_floating_point() else tensor for tensor in inputs]
         totals = [
             functools.reduce(_REDUCTIONS[self._op], terms) for terms in zip(*self._exchange(call, inputs), strict=True)
         ]

@@ -175,8 +175,6 @@ def install(module: ModuleType) -> None:
     for submodule in (torch.cuda.memory, torch.cuda.random, torch.cuda.streams):
         vars(submodule).update({name: value for name, value in stand_ins.items() if name in vars(submodule)})
     vars(torch.cuda.memory).update(_record_memory_history=_do_nothing, _set_allocator_settings=_do_nothing)
-    graph: Any = torch.cuda.graph
-    graph.__init__ = _refusing("a CUDA graph, which is not simulated")
     vars(torch.cuda.nvtx).update(dict.fromkeys(["range_push", "range_pop", "mark"], _answering(0)))
     vars(torch.cuda.profiler).update(start=_do_nothing, stop=_do_nothing)
     vars(torch.cuda.nccl).update(version=_answering(_NCCL_VERSION))

@@ -19,6 +19,7 @@ from torch.utils.dlpack import to_dlpack
 from clipcheck import torch_private
 from clipcheck.core.rank_states import NotSimulated
 from clipcheck.core.simulated import DEVICE_TYPE
+from clipcheck.sim.capturing import Capture, refuse, tensors_in
 from clipcheck.sim.random import GENERATOR
 from clipcheck.torch_private import Operator, aten_operator
 
@@ -42,6 +43,7 @@ _ACCUMULATE_IN_FP32 = {
     *("native_layer_norm_backward", "embedding_dense_backward"),
 }
 """A GPU adds up their 16-bit terms in fp32. The CPU's own 16-bit kernels are far slower, or round each partial sum."""
+_WAIT_FOR_VALUES = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "bincount", "_unique2", "unique_dim"}
 _set_aside: list[BaseException] = []
 
 aten = torch.ops.aten
@@ -201,19 +203,57 @@ def _resize(tensor: Tensor, size: list[int], *, memory_format: torch.memory_form
     return tensor
 
 
-def _as_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+def _waits_for_the_gpu(name: str, args: tuple[Any, ...], result: Any) -> bool:
+    """Return whether the host needs an operator's values, or copies between the GPU and memory that is not pinned."""
+    if name in ("copy_", "_to_copy"):
+        return any(tensor.is_cpu and not tensor.is_pinned() for tensor in tensors_in(args, result))
+    if name.startswith("index."):
+        return any(index.dtype == torch.bool for index in tensors_in(args[1:]))
+    return name.partition(".")[0] in _WAIT_FOR_VALUES
+
+
+def alias(tensor: Tensor) -> Tensor:
+    """Return a tensor over the same memory, which stays so whatever becomes of this one."""
+    return tensor if tensor.is_cpu or tensor.is_meta else _on_device(on_host(tensor))
+
+
+def _captured(
+    capture: Capture, name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    with capture.paused():
+        kept_args, kept_kwargs = torch_private.map_tensors(alias, (args, kwargs))
+        capture.keep(tensors_in(kept_args, kept_kwargs))
+        result = function(*args, **kwargs)
+        outputs = [alias(tensor) for tensor in tensors_in(result)]
+        capture.keep(outputs, are_new=True)
+    if _waits_for_the_gpu(name, args, result):
+        refuse(f"aten::{name} waits for the GPU")
+
+    def again() -> None:
+        for output, values in zip(outputs, tensors_in(function(*kept_args, **kept_kwargs)), strict=True):
+            if output.numel() and output.data_ptr() != values.data_ptr():
+                _copy(output, values)
+
+    if not name.startswith(("empty", "set_", "resize_", "record_stream")):
+        capture.work.append(again)
+    return result
+
+
+def _as_kernel(function: Callable[..., Any], name: str = "") -> Callable[..., Any]:
     """Hide the function's own calls from autograd, and from the mode that translates "cuda"."""
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         with torch_private.without_torch_function(), torch_private.below_autograd():
-            return function(*args, **kwargs)
+            if Capture.current is None:
+                return function(*args, **kwargs)
+            return _captured(Capture.current, name or args[0].name(), function, args, kwargs)
 
     return kernel
 
 
 def register(name: str, kernel: Callable[..., Any], key: str = KEY) -> None:
     """Give the device a kernel for one of aten's operators, in place of any that it has."""
-    torch_private.set_kernel(name, key, _as_kernel(kernel) if key == KEY else kernel)
+    torch_private.set_kernel(name, key, _as_kernel(kernel, name) if key == KEY else kernel)
 
 
 def _register_kernels() -> None:

@@ -13,8 +13,10 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from clipcheck import torch_private
+from clipcheck.core.rank_states import NotSimulated
 from clipcheck.runners import staging
-from clipcheck.sim import collectives
+from clipcheck.sim import collectives, device
+from clipcheck.sim.capturing import Capture, tensors_in
 from clipcheck.sim.device import KEY, NAME
 from clipcheck.sim.wire import Wire
 
@@ -67,7 +69,19 @@ def _wire_of(group: dist.ProcessGroup) -> Wire | None:
     return _wires.get(torch_private.backend_for(group, torch.device(NAME)))
 
 
+def _captured(capture: Capture, request: staging.OperatorCall) -> dist.Work:
+    if request.name in staging.POINT_TO_POINT or not _wire_of(request.group):
+        raise NotSimulated("a CUDA graph with sends and receives, or with gloo's collectives, is not simulated")
+    with capture.paused():
+        kept = staging.OperatorCall(request.name, torch_private.map_tensors(device.alias, request.args))
+        capture.keep(tensors_in(kept.args))
+        capture.work.append(lambda: _communicate(kept))
+        return _communicate(request)
+
+
 def _communicate(request: staging.OperatorCall) -> dist.Work:
+    if Capture.current is not None:
+        return _captured(Capture.current, request)
     wire = _wire_of(request.group)
     return collectives.run(request, wire) if wire else staging.through_host(request)
 

@@ -241,6 +241,9 @@ def reduce(weight, share):
 def clip():
     if ways & {"no-clip", "reduces-in-step", "sums-in-step", "broadcasts-in-step", "clips-shards-in-step"}:
         return
+    if "clips-by-value" in ways:
+        nn.utils.clip_grad_value_(weights, args.max_norm)
+        return
     if "clips-groups" in ways:
         for group in optimizers[0].param_groups:
             nn.utils.clip_grad_norm_(group["params"], args.max_norm)

@@ -237,7 +237,7 @@ def test_the_action_compares_jobs(tmp_path, monkeypatch):
     """Each command copies a made-up rank's files into its launch."""
     made = {"one": Job(), "wrong": Summed(**ON_FSDP)}
     lines = [
-        f'{name}=cp {job.write(tmp_path / name)}/*/rank-* "$CLIPCHECK_RECORDING"; env > seen'
+        f'{name}=cp {job.write(tmp_path / name)}/*/rank-* "$PYTHON_CLIPCHECK_RECORDING"; env > seen'
         for name, job in made.items()
     ]
     monkeypatch.chdir(tmp_path)

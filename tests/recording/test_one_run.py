@@ -33,6 +33,8 @@ RIGHT = [
             ("fsdp1 --bf16", "counts once"),
             ("fsdp1 orig-params checkpoint", "counts once"),
             ("ddp nan-batch skips", "taken for a warm-up or skipped batch"),
+            ("fsdp clips-by-value --max-norm 0.01", "limits each element to 0.01"),
+            ("ddp clips-by-value", "limits each element to 100"),
             ("ddp clips-groups", "It clips 2 groups of parameters apart"),
             ("fsdp --bf16", "summed in 16 bits"),
             ("ddp compile", "counts once"),

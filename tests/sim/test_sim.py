@@ -88,6 +88,7 @@ class TestJobs:
             ("after(dist.all_reduce, gpu(nan if rank == 2 else 1.0), dist.ReduceOp.SUM).isnan()", [True]),
             ("after(dist.all_reduce, gpu(nan), dist.ReduceOp.MAX).isnan()", [True]),
             ("after(dist.all_reduce, gpu(3 * rank), dist.ReduceOp.AVG)", [3]),
+            ("after(dist.all_reduce, gpu(5.0 * (rank == 0)).bfloat16(), dist.ReduceOp.AVG)", [1.671875]),
             ("after(dist.all_reduce, gpu(4.0), dist._make_nccl_premul_sum(0.25))", [3.0]),
             ("after(dist.all_reduce, torch.ones(1), group=dist.new_group(backend='gloo'))", [3.0]),
             ("after(dist.all_reduce, gpu(1.0), group=dist.new_group(backend='nccl'))", [3.0]),
@@ -110,7 +111,7 @@ class TestJobs:
             ("dist.all_reduce(torch.ones(1))", "No backend type associated with device type cpu"),
             ("dist.all_reduce(gpu(1.0, 2.0, 3.0)[::2])", "Tensors must be contiguous"),
             ("dist.all_reduce(gpu(1.0, 2.0, 3.0, 4.0).view(2, 2).T)", "Tensors must be contiguous"),
-            ("dist.isend(gpu(1.0, 2.0, 3.0)[::2], (rank + 1) % 3)", "non-overlapping and dense"),
+            ("dist.isend(gpu(1.0, 2.0, 3.0)[::2], (rank + 1) % 3)", "non-overlapping and dense|must be contiguous"),
             ("dist.all_reduce(gpu(1), dist.ReduceOp.BOR)", "Cannot use ReduceOp.BOR"),
         ],
     )
@@ -154,7 +155,7 @@ def test_a_mismatch_is_named_and_cannot_be_caught(lab):
 
 
 def test_what_is_not_simulated_is_not_held_against_the_code(lab):
-    result = lab.run(f"{SUBJECTS}:NeedsACudaGraph", "planted/fsdp2/L2/fp32/basic", SIM)
+    result = lab.run(f"{SUBJECTS}:NeedsTheDriver", "planted/fsdp2/L2/fp32/basic", SIM)
     assert (result.status, "simulated GPUs" in result.reason) == ("skip", True)
 
 

@@ -147,9 +147,9 @@ class SwallowsAMismatch(Control):
         return power
 
 
-class NeedsACudaGraph(Control):
+class NeedsTheDriver(Control):
     def across_stages(self, power):
-        torch.cuda.graph(None)
+        torch.cuda._lazy_init()
         return power
 
 

@@ -18,12 +18,14 @@ from clipcheck import torch_private
 from clipcheck.aligning.rank import dropout, graphs, loaders, probe, weights, writes
 from clipcheck.aligning.rank.batches import Batches, LossWatch
 from clipcheck.aligning.records import INSTRUCTIONS_FILE, LOG_SUFFIX, Event, Instructions, LoadedLate, Trouble
+from clipcheck.capture.frameworks import olmo_core
 from clipcheck.capture.parameters import Parameters, tensors_of
 from clipcheck.capture.tensors import own_rank
 from clipcheck.core.errors import NO_ROOM
 from clipcheck.core.recording_format import REFUSED_FILE
-from clipcheck.core.wrapping import Function, wrap
+from clipcheck.core.wrapping import Function, wrap, wrap_on_import
 from clipcheck.recording.rank import snapshots
+from clipcheck.recording.rank.cuda_graphs import is_capturing
 from clipcheck.recording.rank.graphs import graph_nodes
 from clipcheck.recording.rank.hooks import Hooks
 
@@ -56,6 +58,7 @@ class Trial:
         loaders.watch(functools.partial(self._exchange, self._batches.from_loader))
         register_optimizer_step_pre_hook(torch_private.never_compiled(self._before_update))
         register_optimizer_step_post_hook(torch_private.never_compiled(self._after_update))
+        wrap_on_import(*olmo_core.STEP, self._other_step)
 
     def _step_ahead(self) -> int | None:
         return self._hooks.tell("step_ahead")
@@ -66,7 +69,7 @@ class Trial:
 
     def _attempt(self, action: Function, *args: Any) -> Any:
         """Run one of the trial's own actions. If it fails, the job goes on, and `parity` learns why."""
-        if self._has_failed:
+        if self._has_failed or is_capturing():
             return None
         try:
             with snapshots.reading():
@@ -207,6 +210,12 @@ class Trial:
         self._before_update()  # a closure runs its passes inside the update
         if self._begun_step and self._instructions.weights:
             self._attempt(self._load_ahead, optimizer)
+
+    def _other_step(self, step: Function, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._before_update()
+        result = step(optimizer, *args, **kwargs)
+        self._after_update(optimizer)
+        return result
 
     def _load_ahead(self, optimizer: Any) -> None:
         """Load the next step's weights already, for whatever the script does with them before it calls a module."""

@@ -38,6 +38,7 @@ CLIPS = (
     nanotron.CLIP,
     olmo_core.CLIP,
     olmo_core.PIPELINE_CLIP,
+    olmo_core.OPTIMIZER_CLIP,
     torchrec.CLIP,
     torchtitan.CLIP,
     transformers.CLIP,
@@ -57,9 +58,11 @@ def engine_axes(heap: Heap, modules: Iterable[nn.Module]) -> Axes:
             axes.setdefault("ddp", positions.along(module.process_group))
         elif is_a(module, "DeepSpeedEngine"):
             axes.setdefault("dp", positions.along(module.seq_data_parallel_group))
+        elif is_a(module, "MOELayer") and getattr(module, "ep_group", None) is not None:
+            axes.setdefault("ep", positions.along(module.ep_group))
     return axes
 
 
 def masters(heap: Heap, holders: Sequence[Holder]) -> list[tuple[Tensor, Piece, int | None]]:
     """Return each master weight that an engine has made, with what lies in it."""
-    return [*deepspeed.masters(heap, holders), *megatron.masters(heap, holders)]
+    return [*deepspeed.masters(heap, holders), *megatron.masters(heap, holders), *olmo_core.masters(heap, holders)]

@@ -1,4 +1,4 @@
-"""DeepSpeed: its clips, the partitions of ZeRO, and its master weights."""
+"""DeepSpeed: its clips, its experts, the partitions of ZeRO, and its master weights."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from clipcheck.capture import positions
 from clipcheck.capture.clips import Clip, ClipRequest, WatchedCall, read_as_l2
-from clipcheck.capture.heap import Heap
+from clipcheck.capture.heap import Heap, is_a
 from clipcheck.capture.holders import Holder
 from clipcheck.core.pieces import Piece
 
@@ -35,8 +35,26 @@ OPTIMIZER_CLIPS = (
     Clip("deepspeed.runtime.fp16.fused_optimizer", "FP16_Optimizer.unscale_and_clip_grads", _read_method),
     Clip("deepspeed.runtime.fp16.unfused_optimizer", "FP16_UnfusedOptimizer.unscale_and_clip_grads", _read_method),
     Clip("deepspeed.runtime.zero.stage3", "DeepSpeedZeroOptimizer_Stage3.unscale_and_clip_grads", _read_method),
+    Clip("deepspeed.runtime.zero.stage3", "DeepSpeedZeroOptimizer_Stage3._grad_scale_for_cpu_adam", _read_method),
     Clip("deepspeed.runtime.zero.stage_1_and_2", "DeepSpeedZeroOptimizer.unscale_and_clip_grads", _read_method),
 )
+
+
+def given_to_step(arguments: dict[str, Any]) -> tuple[float, list[Tensor]]:
+    """Return the factor that a fused optimizer's step is told to apply, and any gradients that it is given."""
+    factor = float(arguments.get("grad_scale") or 1) / float(arguments.get("scale") or 1)
+    return factor, [gradient for group in arguments.get("grads") or () for gradient in group]
+
+
+def expert_prefixes(model: nn.Module) -> dict[str, str]:
+    """Return the names that experts have in the whole model. Each rank counts its own from 0."""
+    prefixes = {}
+    for name, layer in nn.Module.named_modules(model):
+        if is_a(layer, "MOELayer") and getattr(layer, "ep_group", None) is not None:
+            experts, count = f"{name}.experts.deepspeed_experts", layer.num_local_experts
+            for number in range(count):
+                prefixes[f"{experts}.{number}."] = f"{experts}.{dist.get_rank(layer.ep_group) * count + number}."
+    return prefixes
 
 
 def zero3_holder(piece: Piece, parameter: Any) -> Holder:
@@ -47,12 +65,6 @@ def zero3_holder(piece: Piece, parameter: Any) -> Holder:
         piece, start, min(share, parameter.ds_numel - start), "dp", positions.group_key(group)
     )
     return Holder(parameter, {fragment: 0}, stored=parameter.ds_tensor)
-
-
-def _joined(piece: Piece, group: Any) -> str:
-    """Return a ZeRO fragment's mesh key: a tensor-parallel shard keeps its own, and others take the group's."""
-    is_placed = piece.mesh == positions.STAGE or piece.size < math.prod(piece.shape)
-    return piece.mesh if is_placed else positions.group_key(group)
 
 
 def _zero_partition(heap: Heap, fragment: Tensor) -> Tensor | None:
@@ -74,7 +86,9 @@ def masters(heap: Heap, holders: Sequence[Holder]) -> Iterator[tuple[Tensor, Pie
         if getattr(parameter, "_hp_mapping", None) is not None:  # ZeRO 1 and 2
             mapping = parameter._hp_mapping
             start, within = mapping.lp_fragment_address.start, mapping.hp_fragment_address
-            fragment = positions.fragment(piece, start, within.numel, "dp", _joined(piece, parameter._dp_group))
+            fragment = positions.fragment(
+                piece, start, within.numel, "dp", positions.fragments_key(piece, parameter._dp_group)
+            )
             flat = _zero_partition(heap, mapping.hp_fragment)
             if flat is not None:
                 yield flat, fragment, within.start

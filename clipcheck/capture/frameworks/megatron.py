@@ -16,6 +16,7 @@ from clipcheck.capture.positions import Axes
 from clipcheck.core.pieces import Piece
 
 CLIP = Clip("megatron.core.optimizer.clip_grads", "clip_grad_by_total_norm_fp32", read_as_l2)
+_OFFLOADING = "HybridDeviceOptimizer"
 _MEGATRON_AXES = {
     "pp": "get_pipeline_model_parallel_group",
     "dp": "get_data_parallel_group",
@@ -80,8 +81,10 @@ def distributed_masters(optimizer: Any) -> Iterator[tuple[Tensor, Tensor, slice]
     """Yield each parameter that a distributed optimizer updates on this rank, its master, and which elements it has."""
     if hasattr(optimizer, "shard_fp32_groups"):  # a stub has none, nor has another framework's class of that name
         parameters = itertools.chain(*optimizer.model_float16_groups, *optimizer.model_fp32_groups)
-        shards = itertools.chain(*optimizer.shard_fp32_from_float16_groups, *optimizer.shard_fp32_groups)
-        for parameter, master in zip(parameters, shards, strict=True):
+        shards = optimizer.shard_fp32_from_float16_groups
+        if any(shard is None for group in shards for shard in group):  # a precision-aware optimizer hides its masters
+            shards = optimizer.shard_float16_groups
+        for parameter, master in zip(parameters, itertools.chain(*shards, *optimizer.shard_fp32_groups), strict=True):
             within = optimizer._get_model_param_range_map(parameter)["param"]
             yield parameter, master, slice(within.start, within.end)
 
@@ -96,3 +99,14 @@ def masters(heap: Heap, holders: Sequence[Holder]) -> Iterator[tuple[Tensor, Pie
         for parameter, master, elements in distributed_masters(optimizer):
             piece, count = pieces[id(parameter)], elements.stop - elements.start
             yield master, positions.fragment(piece, elements.start, count, "dp", piece.mesh), 0
+
+
+def is_inner_optimizer(heap: Heap, optimizer: Any) -> bool:
+    """Return whether an optimizer is one of those to which Megatron's, under CPU offload, hands its work."""
+    return any(optimizer is inner for outer in heap.named(_OFFLOADING) for inner in outer.sub_optimizers)
+
+
+def offloaded_copies(heap: Heap) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield each tensor of such an optimizer, with the copy that is updated in its place."""
+    for optimizer in heap.named(_OFFLOADING):
+        yield from ((tensor, copy) for tensor, copy in optimizer.param_to_inner_param.items() if copy is not tensor)

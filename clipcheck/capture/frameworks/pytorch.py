@@ -10,11 +10,9 @@ def _read_fsdp1(call: WatchedCall) -> ClipRequest:
 CLIPS = (
     Clip("torch.nn.utils", "clip_grad_norm_"),
     Clip("torch.nn.utils", "clip_grads_with_norm_"),
-    Clip("torch.nn.utils.clip_grad", "clip_grad_norm_"),
-    Clip("torch.nn.utils.clip_grad", "_clip_grads_with_norm_"),
     Clip("torch.distributed.fsdp.fully_sharded_data_parallel", "FullyShardedDataParallel.clip_grad_norm_", _read_fsdp1),
 )
-NORM_FUNCTIONS = (("torch.nn.utils", "get_total_norm"), ("torch.nn.utils.clip_grad", "_get_total_norm"))
-"""A job that calls one of these shows the type of the norm that it later gives to a clip."""
-CLIPS_BY_VALUE = (("torch.nn.utils", "clip_grad_value_"), ("torch.nn.utils.clip_grad", "clip_grad_value_"))
+NORM_FUNCTION = ("torch.nn.utils", "get_total_norm")
+"""A job that calls this shows the type of the norm that it later gives to a clip."""
+CLIP_BY_VALUE = ("torch.nn.utils", "clip_grad_value_")
 SCALERS = (("torch.amp.grad_scaler", "GradScaler"), ("torch.distributed.fsdp.sharded_grad_scaler", "ShardedGradScaler"))

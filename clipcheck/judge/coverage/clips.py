@@ -27,7 +27,7 @@ def unread(history: ClipHistory, ranks: int) -> Reason | None:
 
     A norm that is always some factor too large, as when replicas are counted, looks just like a lower limit.
     """
-    if not history.has_acted or None not in history.max_norms:
+    if not history.has_acted or None not in history.max_norms or history.clip_value:
         return None
     if history.limit is not None and (ranks == 1 or history.returns_norm or history.is_read):
         return None

@@ -41,6 +41,8 @@ def _missing_steps(recording: Recording) -> Reason | None:
         return None
     if recording.not_loaded:
         return Reason(Why.RECORDER_NOT_LOADED, quoted=recording.not_loaded)
+    if recording.replayed_steps:
+        return Reason(Why.ONLY_REPLAYS)
     if not any(rank.updates for rank in recording.ranks):
         return Reason(Why.NO_OPTIMIZER_STEP)
     return Reason(Why.MISSING_RANKS, ranks=tuple(recording.missing_ranks or [0]), numbers=(recording.world_size,))
@@ -57,7 +59,7 @@ def _lost_steps(recording: Recording) -> list[str]:
     if any(ending and ending.how == "stopped" for ending in recording.endings):
         last = max(last, settings.steps or 0)
     last = min(last, FIRST_STEPS if settings.every or not settings.steps else len(steps) + 1)
-    return [f"step {number}" for number in range(1, last + 1) if number not in steps]
+    return [f"step {number}" for number in range(1, last + 1) if number not in (*steps, *recording.replayed_steps)]
 
 
 def repeats_one_device(recording: Recording) -> bool:
@@ -84,6 +86,8 @@ def of_later_steps(recording: Recording, steps: Sequence[StepTally]) -> Iterator
     """Yield a reason if the job went on without training: on NaN weights, or with no further update."""
     if ruined := next((step.number for step in steps if step.ruins_weights), None):
         yield Reason(Why.WEIGHTS_NOT_FINITE, steps=(ruined,))
+    if steps and {step.number for step in steps} <= set(recording.replayed_steps):
+        yield Reason(Why.ONLY_REPLAYS)
     rank = recording.ranks[0]
     last = max(rank.updates, default=0)
     is_probe = recording.settings.probes and len(steps) >= (recording.settings.steps or 0)

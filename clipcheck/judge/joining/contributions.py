@@ -68,8 +68,10 @@ class Contributions:
 
     @property
     def were_recorded(self) -> bool:
-        """False for a recording of a release that had none, and for a job that sets its gradients by hand."""
-        return any(self._step in rank.backward_passes for rank in self.model.ranks)
+        """False for a recording of a release that had none, for gradients that are set by hand, and for a replay."""
+        ranks = self.model.ranks
+        is_replayed = any(update.passes.replays for rank in ranks for update in rank.updates.get(self._step, ()))
+        return not is_replayed and any(self._step in rank.backward_passes for rank in ranks)
 
     @functools.cached_property
     def nonfinite_passes(self) -> list[tuple[int, list[BackwardPass]]]:

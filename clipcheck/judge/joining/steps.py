@@ -109,7 +109,8 @@ class RecordedStep:
     @property
     def ruins_weights(self) -> bool:
         """Whether its update made a weight NaN or infinite."""
-        return bool(np.isfinite(self.weights.wholes.norm).all() and not np.isfinite(self.updated.wholes.norm).all())
+        before = self.weights.wholes.norm[self.updated.wholes.exists]
+        return bool(np.isfinite(before).all() and not np.isfinite(self.updated.wholes.norm).all())
 
     @property
     def loss_scale(self) -> float:
@@ -283,6 +284,17 @@ class RecordedStep:
     def scaled(self) -> Scalings:
         """What the clip did to each row of `before`."""
         return _scaled(self.before, self.consumed, self.dtypes)
+
+    @functools.cached_property
+    def clip_value(self) -> float | None:
+        """The limit of torch's clip by value, if every rank has brought its largest elements down to just that."""
+        limits = {updates[0].clip_value for updates in self.updates}
+        before, rows = self.before, self.before.rows_in(self.consumed)
+        if (limit := limits.pop()) is None or limits or (before.team >= 0).any() or (rows < 0).any():
+            return None
+        largest = [snapshot.powers[:, snapshot.norms.index(math.inf)] for snapshot in (before, self.consumed)]
+        rtol = 2 * before.roundoffs.max(initial=0.0)
+        return limit if np.allclose(np.minimum(largest[0], limit), largest[1][rows], rtol, atol=0) else None
 
     def _was_clipped_by_hand(self, taken: JobSnapshot) -> bool:
         """Return whether what became of the gradients was a clip. A script may also just sum or divide them."""

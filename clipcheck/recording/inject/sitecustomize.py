@@ -28,6 +28,6 @@ def _start_recording(folder: Path) -> None:
 
 
 sys.path[:] = [entry for entry in sys.path if Path(entry) != _HERE]
-if Path(os.environ.get("CLIPCHECK_RECORDING", ""), "launch.json").is_file():
-    _start_recording(Path(os.environ["CLIPCHECK_RECORDING"]))
+if Path(os.environ.get("PYTHON_CLIPCHECK_RECORDING", ""), "launch.json").is_file():
+    _start_recording(Path(os.environ["PYTHON_CLIPCHECK_RECORDING"]))
 _load(importlib.machinery.PathFinder.find_spec("sitecustomize"))  # the one that this file hides

@@ -4,10 +4,11 @@ A script may compute other norms too, for its log: before it sums or divides the
 gradients are taken again whenever they have all changed, and the last state before the consumed one counts.
 """
 
+import contextlib
 import math
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +20,7 @@ from clipcheck.capture.parameters import Parameters
 from clipcheck.capture.tensors import has_values
 from clipcheck.recording.rank import snapshots
 from clipcheck.recording.rank.snapshots import Snapshot
-from clipcheck.torch_private import FOREACH_MUL, local, stored_values
+from clipcheck.torch_private import FOREACH_MUL, local, stored_values, watch_exchanges, watch_reductions
 
 _PROBED_ELEMENTS = 4096
 _MOST_STATES = 5
@@ -96,6 +97,27 @@ class NormWatcher:
         if len(self._states) > 1 and not any(self._states[-1].changes()):
             return self._states[-2].snapshot
         return self._states[-1].snapshot if self._states else None
+
+
+@contextlib.contextmanager
+def before_norm_of_reduced(take: Callable[[], None]) -> Iterator[None]:
+    """Return a context for a clip that may first reduce the gradients. If it does, `take` is called before its norm."""
+    has_exchanged = has_begun_norm = False
+
+    def note_exchange(_: int) -> None:
+        nonlocal has_exchanged
+        has_exchanged = True
+
+    def note_reduction(args: Sequence[Any]) -> None:
+        nonlocal has_begun_norm
+        given = args[0] if isinstance(args[0], Tensor) else next(iter(args[0]), None)
+        if not has_begun_norm and given is not None and has_values(given) and given.is_floating_point():
+            has_begun_norm = True
+            if has_exchanged:
+                take()
+
+    with watch_exchanges(note_exchange), watch_reductions(note_reduction):
+        yield
 
 
 class LateScaling:

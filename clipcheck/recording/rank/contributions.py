@@ -62,6 +62,7 @@ class ContributionWatcher:
         self._sums: dict[int, Tensor] = {}
         """By the number of their source: the power, and then the sketch."""
         self._terms: dict[int, LossTerm] = {}
+        self._means: dict[int, float] = {}
         self._functions: dict[str, tuple[list[Tensor], list[Tensor]]] = {}
         """By name: the norms of the gradients that an autograd function was given, and of those that it gave."""
 
@@ -79,6 +80,8 @@ class ContributionWatcher:
                 self._watch_leaf(graph, node, leaf)
         for node, reader in losses.loss_readers(graph.nodes):
             self._hook(node, functools.partial(self._read_loss, len(self._handles), reader))
+        for node in losses.whole_means(graph.nodes):
+            self._hook(node, functools.partial(self._read_mean, len(self._handles)))
         for node in graph.own_functions if dist.is_initialized() else ():
             measure = functools.partial(self._guarded, self._measure_function, node.name())
             self._handles[node, "after"] = self._handles.get((node, "after")) or node.register_hook(measure)
@@ -116,6 +119,11 @@ class ContributionWatcher:
         with snapshots.reading():
             if term := reader(gradients):
                 self._terms[order] = term
+
+    def _read_mean(self, order: int, gradients: Gradients) -> None:
+        with snapshots.reading():
+            term = losses.read_whole_loss(gradients)
+        self._means[order] = term.total if term else 0.0
 
     def _take(self, pieces_of: Callable[..., Iterable[LeafPiece]], leaf: Tensor, gradients: Gradients) -> Any:
         """Sketch a gradient on its way to a leaf. In a probe, return what is to take its place."""
@@ -202,8 +210,9 @@ class ContributionWatcher:
         written = dataclasses.replace(
             self._pass, offset=self._writer.store([rows]), count=len(rows), losses=terms, functions=tuple(functions)
         )
-        self._writer.write(Line(backward=written))
-        self._sums, self._terms, self._functions = {}, {}, {}
+        means = tuple(self._means[order] for order in sorted(self._means))
+        self._writer.write(Line(backward=dataclasses.replace(written, means=means)))
+        self._sums, self._terms, self._means, self._functions = {}, {}, {}, {}
 
     def name_sources(self, parameters: Parameters) -> None:
         """Write which parameter each row is of. Call it at each update, which may come in the middle of a pass."""

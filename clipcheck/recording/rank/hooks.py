@@ -19,10 +19,11 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from clipcheck import torch_private
 from clipcheck.capture import frameworks
 from clipcheck.capture.clips import Clip, WatchedCall
-from clipcheck.capture.frameworks import pytorch
+from clipcheck.capture.frameworks import olmo_core, pytorch
 from clipcheck.core.importing import after_import
 from clipcheck.core.recording_format import REFUSED_FILE, Settings
 from clipcheck.core.wrapping import Function, wrap, wrap_on_import
+from clipcheck.recording.rank.cuda_graphs import GraphWatcher, is_capturing
 from clipcheck.recording.rank.parking import park
 from clipcheck.recording.rank.writing import RankWriter
 
@@ -30,11 +31,6 @@ if TYPE_CHECKING:
     from clipcheck.recording.rank.recorder import Recorder
 
 _SCALER_METHODS = ("scale", "unscale_", "get_scale", "update")
-
-
-def _is_capturing() -> bool:
-    """Return whether a CUDA graph is being captured. Reading a tensor would break that."""
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 class Hooks:
@@ -48,6 +44,7 @@ class Hooks:
         self._has_run_backward = False
         self.tell: Function = torch_private.never_compiled(self._tell_recorder)
         """Calls a method of the recorder by its name, and returns None once the recorder has given up."""
+        self._graphs = GraphWatcher(self.tell)
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
 
@@ -66,10 +63,10 @@ class Hooks:
         wrap(torch, "Tensor.register_hook", self._register_hook)
         for clip in frameworks.CLIPS:
             wrap_on_import(clip.module, clip.name, functools.partial(self._clip, clip))
-        for module, name in pytorch.NORM_FUNCTIONS:
-            wrap_on_import(module, name, self._norm)
-        for module, name in pytorch.CLIPS_BY_VALUE:
-            wrap_on_import(module, name, self._clip_by_value)
+        wrap_on_import(*pytorch.NORM_FUNCTION, self._norm)
+        wrap_on_import(*pytorch.CLIP_BY_VALUE, self._clip_by_value)
+        wrap_on_import(*olmo_core.UPDATE, self._other_update)
+        self._graphs.install()
         for (module, scaler), method in itertools.product(pytorch.SCALERS, _SCALER_METHODS):
             wrap_on_import(module, f"{scaler}.{method}", functools.partial(self._scaler, method))
         if self._settings.named_clip:
@@ -81,7 +78,10 @@ class Hooks:
             self._notes.append(note)
 
     def _tell_recorder(self, event: str, *details: Any) -> Any:
-        if self._has_failed or _is_capturing():
+        if self._has_failed:
+            return None
+        if is_capturing():
+            self._graphs.note(event, details)
             return None
         try:
             if self._recorder is None:
@@ -144,6 +144,13 @@ class Hooks:
                 self._refuse_named_clip()
         self.tell("after_update", optimizer, self._notes)
 
+    def _other_update(self, update: Function, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """An optimizer that is not torch's runs none of torch's hooks."""
+        self.tell("before_update", optimizer, (), {})
+        result = update(optimizer, *args, **kwargs)
+        self._after_update(optimizer)
+        return result
+
     def _is_watching(self) -> bool:
         if torch.compiler.is_compiling() or self._has_failed:
             return False
@@ -169,7 +176,7 @@ class Hooks:
 
     def _clip_by_value(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
         if self._is_watching():
-            self.tell("before_clip_by_value")
+            self.tell("before_clip_by_value", args[1] if len(args) > 1 else kwargs.get("clip_value"))
         return function(*args, **kwargs)
 
     def _scaler(self, method: str, function: Function, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:

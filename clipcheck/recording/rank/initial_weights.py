@@ -60,9 +60,12 @@ def load(holders: Iterable[Holder], whole_of: Callable[[Piece], np.ndarray | Non
             for chunk in chunks(values.shape, _CPU):
                 source = np.array(whole.reshape(-1)[piece.selector(chunk.start, chunk.stop)])
                 target = values.data[chunk.key]
-                target.copy_(torch.from_numpy(source).view(target.shape))
+                loaded = torch.from_numpy(source).view(target.shape).to(target.device, target.dtype)
+                target.copy_(torch.where(loaded.isnan(), target, loaded))  # packed weights may look like any NaN
             if holder.stored is not None and holder.tensor.shape == piece.shape:  # ZeRO 3 keeps small ones whole too
                 holder.tensor.data.copy_(torch.from_numpy(np.array(whole)))
+        for mirror in holder.mirrors:
+            mirror.data.copy_(holder.tensor.data)
     return list(dict.fromkeys(missing))
 
 

@@ -47,7 +47,13 @@ def loss_readers(nodes: Sequence[Any]) -> list[tuple[Any, Reader]]:
     if readers:
         return readers
     unread = sorted(filter(_is_unread_loss, nodes), key=torch_private.sequence_number_of)
-    return [(node, _read_whole_loss) for node in unread[-1:]]
+    return [(node, read_whole_loss) for node in unread[-1:]]
+
+
+def whole_means(nodes: Sequence[Any]) -> list[Any]:
+    """Return the nodes that take the mean of a whole tensor, in the order in which they were made."""
+    means = [node for node in nodes if node.name() == "MeanBackward0" and _is_unread_loss(node)]
+    return sorted(means, key=torch_private.sequence_number_of)
 
 
 def _cross_entropies(nodes: Sequence[Any]) -> Iterator[tuple[Any, Reader]]:
@@ -121,7 +127,8 @@ def _read_elementwise(kind: str, reduction: int, size: int, gradients: Sequence[
     return LossTerm(kind, dtype_name(values), weight, weight * size, size if weight > 0 else None)
 
 
-def _read_whole_loss(gradients: Sequence[Tensor | None]) -> LossTerm | None:
+def read_whole_loss(gradients: Sequence[Tensor | None]) -> LossTerm | None:
+    """Return the weight of a scalar, as a term whose tokens cannot be seen."""
     for values in map(_local, gradients):
         if values is not None and not values.ndim and (total := float(values)):
             return LossTerm(UNREAD_LOSS, dtype_name(values), total, total, None)

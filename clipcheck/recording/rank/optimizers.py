@@ -1,4 +1,4 @@
-"""Reads the settings of an optimizer's groups, and how many steps its state has counted."""
+"""Reads an optimizer: the settings of its groups, how many steps it has counted, and which it has skipped."""
 
 import numbers
 from typing import Any
@@ -6,8 +6,11 @@ from typing import Any
 from torch import Tensor
 
 from clipcheck.capture.returned import as_number
+from clipcheck.core.recording_format import Line
+from clipcheck.recording.rank.writing import RankWriter
 
 _SETTINGS = ("lr", "weight_decay", "momentum", "nesterov", "betas", "eps", "amsgrad", "maximize")
+_MOST_KEPT_FLAGS = 1024
 
 
 def _is_number(value: Any) -> bool:
@@ -28,3 +31,24 @@ def count_of(optimizer: Any) -> int:
     kept_in = [*optimizer.param_groups, *(states.values() if isinstance(states, dict) else ())]
     counts = [state.get("step") for state in kept_in if isinstance(state, dict)]
     return max((int(as_number(count) or 0) for count in counts if _is_number(count)), default=0)
+
+
+class Overflows:
+    """Keeps a fused optimizer's flags from the steps that are not recorded. Reading each would wait for the GPU."""
+
+    def __init__(self, writer: RankWriter) -> None:
+        self._writer = writer
+        self._flags: dict[int, Any] = {}
+
+    def keep(self, step: int, flag: Any) -> None:
+        """Keep the flag by which the optimizer skips a step."""
+        self._flags[step] = flag
+        if len(self._flags) >= _MOST_KEPT_FLAGS:
+            self.write()
+
+    def write(self) -> None:
+        """Write the steps that were skipped."""
+        flags, self._flags = self._flags, {}
+        for step, flag in flags.items():
+            if as_number(flag):
+                self._writer.write(Line(skipped=step))

@@ -1,6 +1,7 @@
 """Watches a step's forward and backward passes, for what decides whether two runs can be compared, and how closely."""
 
 import math
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -20,6 +21,8 @@ _KINKS = ("Relu", "LeakyRelu", "Threshold", "Hardtanh", "MaxPool", "AdaptiveMaxP
 _ROUTING = ("Topk", "MaxBackward0", "Sort")
 """The gradients of these operations jump, so that one rounding in the forward pass can change a term altogether."""
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+_FLOAT8 = re.compile("float8|fp8|mxlinear|mx_mm", re.IGNORECASE)
+"""Layers and autograd functions that take their products in 8 bits have such names."""
 _FEWEST_IDS = 4
 _INPUT_NAMES = ("input_ids", "tokens", "input", "inputs", "x", "pixel_values")
 
@@ -83,6 +86,7 @@ class PassWatcher:
     def enter_module(self, module: nn.Module, args: Sequence[Any]) -> None:
         """Note the ids that go into an embedding, and statistics that are taken over this rank's batch."""
         self.passes.has_batch_norm |= module.training and isinstance(module, _BATCH_NORMS)
+        self.passes.has_float8 |= bool(_FLOAT8.search(type(module).__name__))
         given = args[0] if args else None
         if isinstance(module, nn.LayerNorm) and isinstance(given, Tensor) and _may_stall(module, given):
             self.stalling_layers.add(id(module))
@@ -122,6 +126,7 @@ class PassWatcher:
     def before_backward(self, nodes: Iterable[Any]) -> None:
         """Read the dtypes and the kinds of operation off the autograd graph."""
         self.passes.backwards += 1
+        self.passes.rows_by_backward.append((len(self.passes.rows), len(self.passes.bags)))
         dtypes: set[str] = set()
         names = set()
         for node in nodes:
@@ -136,7 +141,15 @@ class PassWatcher:
         self.note_dtypes(dtypes)
         self.passes.has_routing |= any(name.startswith(_ROUTING) for name in names)
         self.passes.has_kinks |= any(name.startswith(_KINKS + _ROUTING) for name in names)
+        self.passes.has_float8 |= any(map(_FLOAT8.search, names)) or any("float8" in dtype for dtype in dtypes)
         self.is_opaque |= any(name.startswith("CompiledFunction") for name in names)
+
+    def note_replay(self, count: int, earlier: Passes) -> None:
+        """Note some backward passes that a CUDA graph makes, with what an earlier step showed of their kind."""
+        self.passes.replays += count
+        self.note_dtypes(earlier.dtypes)
+        for kind in ("has_kinks", "has_routing", "has_batch_norm", "has_float8", "is_random"):
+            setattr(self.passes, kind, getattr(self.passes, kind) or getattr(earlier, kind))
 
     def take_inputs(self) -> int:
         """Return a hash of what has entered the model since the last call, or 0 if nothing was seen to."""

@@ -17,16 +17,18 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from clipcheck.capture.clips import Clip, WatchedCall
+from clipcheck.capture.frameworks import deepspeed, megatron
 from clipcheck.capture.heap import Heap
 from clipcheck.capture.leaves import Address, Leaves
-from clipcheck.capture.parameters import Parameters, tensors_of
+from clipcheck.capture.parameters import Parameters, optimizers_in, tensors_of
 from clipcheck.capture.returned import as_number
-from clipcheck.core.recording_format import UNRECORDED_FILE, Line, Settings
+from clipcheck.core.recording_format import UNRECORDED_FILE, Line, Passes, Settings
 from clipcheck.recording.rank import initial_weights, snapshots
 from clipcheck.recording.rank.bare_updates import BareOptimizer
 from clipcheck.recording.rank.contributions import ContributionWatcher
 from clipcheck.recording.rank.final_weights import FinalWeightsWatcher
 from clipcheck.recording.rank.graphs import Graph
+from clipcheck.recording.rank.optimizers import Overflows
 from clipcheck.recording.rank.parking import park
 from clipcheck.recording.rank.schedule import Schedule
 from clipcheck.recording.rank.step import StepRecorder, StepSizes
@@ -54,7 +56,7 @@ class Recorder:
         self._has_run_backward = False
         """Until it has, the job may set its gradients by hand, and a clip or an update begins a step."""
         self._is_dummy = False
-        """Whether the update under way only makes the optimizer's state, as engines and checkpointers do at first."""
+        """Whether the update under way is none: it has overflowed, or only makes the optimizer's state."""
         self._said: set[str] = set()
         self._schedule = Schedule(settings)
         self._guarded = functools.partial(tell, "run")
@@ -77,7 +79,11 @@ class Recorder:
         self._bare: BareOptimizer | None = None
         self._has_bare_updates = self._has_own_hooks = False
         self._final_weights: weakref.WeakKeyDictionary[Any, FinalWeightsWatcher] = weakref.WeakKeyDictionary()
+        self._overflows = Overflows(writer)
+        self._earlier_seen = Passes()
+        """What was seen of the passes in the last recorded step."""
         atexit.register(self._guarded, self._end_bare_update)
+        atexit.register(self._guarded, self._overflows.write)
 
     @property
     def is_watching(self) -> bool:
@@ -154,6 +160,7 @@ class Recorder:
         spoiled = [] if self._step is None else self._step.spoiled
         if self._step is not None:
             self._has_clip |= self._step.has_clip
+            self._earlier_seen = self._step.watcher.passes
             self._earlier_sizes = self._step.sizes if self._step.sizes.given else self._earlier_sizes
         self.stand_aside()
         self._schedule.number += 1
@@ -180,9 +187,9 @@ class Recorder:
 
     def _has_optimizer(self) -> bool:
         """A script may make its optimizer after a first backward pass, so the heap is scanned more than once."""
-        if not self._heap.instances(torch.optim.Optimizer) and not self._has_bare_updates:
+        if not optimizers_in(self._heap) and not self._has_bare_updates:
             self._heap.scan()
-        return bool(self._heap.instances(torch.optim.Optimizer))
+        return bool(optimizers_in(self._heap))
 
     def _passing_parameters(self) -> Parameters:
         """Return the parameters as they are in the midst of a step. FSDP has yet to put the sharded ones back."""
@@ -300,13 +307,47 @@ class Recorder:
                 self._end_step()
             return
         self._step.after_backward()
-        if self._has_ended:
+        self._await_clip_or_update()
+
+    def _await_clip_or_update(self) -> None:
+        if self._step is None or self._has_ended:
             return
         if not self._has_clip and not self._settings.named_clip:
             self._step.await_hand_written_clip(self._guarded)
         if not self._has_optimizer():
             self._bare = BareOptimizer(self._find(()).with_gradients(), functools.partial(self._tell, "before_write"))
         self._parameters = None  # under a pipeline, FSDP has yet to put the sharded parameters back
+
+    # CUDA graphs
+
+    def before_capture(self) -> None:
+        """Nothing of the recorder's may run inside a capture."""
+        if self._step is not None:
+            self._step.stop_listening()
+
+    def before_replay(self, passes: int) -> None:
+        """A graph is about to be replayed that holds so many backward passes, or else an update."""
+        if passes:
+            self._has_run_backward = True
+            self._begin_pass()
+            self._passes += passes
+        if self._step is not None and passes:
+            self._step.before_replay(passes, self._earlier_seen)
+
+    def after_replay(self, optimizers: Sequence[Any]) -> None:
+        """That graph has run, with the updates of these optimizers. Of such a step, only its weights can be seen."""
+        if not optimizers:
+            self._await_clip_or_update()
+            return
+        is_wanted = self._step is not None
+        self.stand_aside()
+        if is_wanted:
+            self._writer.write(Line(replayed=self._schedule.number))
+        self._is_dummy = False
+        for optimizer in optimizers:
+            if is_wanted:
+                self._await_final_weights(optimizer)
+            self.after_update(optimizer, ())
 
     # Clips and loss scales
 
@@ -315,10 +356,10 @@ class Recorder:
         if self._step is not None:
             self._step.norm_type = as_number(norm_type)
 
-    def before_clip_by_value(self) -> None:
+    def before_clip_by_value(self, limit: Any) -> None:
         """The job calls torch's `clip_grad_value_`."""
         if self._step is not None and not self._clip_depth and not self._has_ended:
-            self._step.before_clip_by_value()
+            self._step.before_clip_by_value(as_number(limit))
 
     def before_clip(self, clip: Clip, call: WatchedCall) -> None:
         """A clip is called, perhaps by another."""
@@ -327,7 +368,7 @@ class Recorder:
             self._begin_pass()
         if self._step is not None and call.values:
             if self._clip_depth == 1:
-                self._step.before_clip(clip.target, clip.read(call))
+                self._step.before_clip(clip.target, clip.read(call), self._guarded)
             else:
                 self._step.inner_clip(clip.read(call))
 
@@ -360,17 +401,24 @@ class Recorder:
 
     def before_update(self, optimizer: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict] | None:
         """An optimizer's step is called. If it has a closure, the gradients exist only once that has run."""
+        if megatron.is_inner_optimizer(self._heap, optimizer):
+            return None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if self._bare is not None:  # the script has made an optimizer after all
             self._bare.close()
             self._bare = None
         self._is_dummy = not (callable(closure) or self._has_run_backward or _has_gradients(optimizer))
+        if (overflow := getattr(optimizer, "found_inf", None)) is not None:  # a GradScaler calls a fused one anyway
+            if self._step is None:
+                self._overflows.keep(self._schedule.number, overflow)
+            else:
+                self._is_dummy = bool(as_number(overflow))
         if self._is_dummy:
             return None
         if not callable(closure):
             if not self._has_run_backward:
                 self._begin_pass()
-            self.consume(optimizer)
+            self.consume(optimizer, *deepspeed.given_to_step(kwargs))
             return None
         if self._step is None and not self._schedule.is_wanted(self._schedule.number + 1):
             return None
@@ -382,12 +430,12 @@ class Recorder:
 
         return ((args[0], watched, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"closure": watched})
 
-    def consume(self, optimizer: Any) -> None:
-        """An optimizer is about to use the gradients."""
+    def consume(self, optimizer: Any, factor: float = 1.0, gradients: Sequence[Tensor] = ()) -> None:
+        """An optimizer is about to use its tensors' gradients, or those that it is given, times a factor."""
         if self._step is not None:
             if optimizer is not self._bare and self._heap.add(optimizer):
                 self._parameters = None
-            self._step.before_update(tensors_of(optimizer))
+            self._step.before_update(tensors_of(optimizer), factor, gradients)
             if not self._step.is_probe:
                 self._before_consuming(self._schedule.number, self._find(()))
 
@@ -407,7 +455,7 @@ class Recorder:
 
     def after_update(self, optimizer: Any, notes: Sequence[str]) -> None:
         """An optimizer's step has returned."""
-        if self._is_dummy:
+        if self._is_dummy or megatron.is_inner_optimizer(self._heap, optimizer):
             return
         for note in notes:
             self._say(note)
@@ -435,7 +483,7 @@ class Recorder:
         """Earlier steps show how many optimizers there are. In the first, one may still hold gradients."""
         if self._most_updates or self._step is None:
             return self._updates == self._most_updates
-        optimized = [tensor for known in self._heap.instances(torch.optim.Optimizer) for tensor in tensors_of(known)]
+        optimized = [tensor for known in optimizers_in(self._heap) for tensor in tensors_of(known)]
         return not self._backward_depth and self._step.has_written(optimized)
 
 

@@ -17,12 +17,22 @@ from clipcheck.capture import precision
 from clipcheck.capture.clips import ClipRequest
 from clipcheck.capture.holders import Holder
 from clipcheck.capture.leaves import Address
-from clipcheck.capture.parameters import Parameters, tensors_of
+from clipcheck.capture.parameters import Parameters, groups_of, tensors_of
 from clipcheck.capture.returned import as_number, read_local_norm
-from clipcheck.core.recording_format import CROSS_ENTROPY, NORMS, ClipCall, Group, LateClip, Line, LoggedNorm, Update
+from clipcheck.core.recording_format import (
+    CROSS_ENTROPY,
+    NORMS,
+    ClipCall,
+    Group,
+    LateClip,
+    Line,
+    LoggedNorm,
+    Passes,
+    Update,
+)
 from clipcheck.recording.rank import optimizers, snapshots
 from clipcheck.recording.rank.bare_updates import BareOptimizer
-from clipcheck.recording.rank.by_hand import LateScaling, NormWatcher
+from clipcheck.recording.rank.by_hand import LateScaling, NormWatcher, before_norm_of_reduced
 from clipcheck.recording.rank.calls import watch_calls
 from clipcheck.recording.rank.contributions import ContributionWatcher, pieces_by_address
 from clipcheck.recording.rank.graphs import Graph
@@ -44,6 +54,10 @@ class StepSizes(NamedTuple):
     has_fp16: bool = False
     given: Mapping[Address, tuple[str, float]] = {}
     """Each parameter's name, and the norm of its contributions."""
+
+
+def _has_peers() -> bool:
+    return dist.is_initialized() and dist.get_world_size() > 1
 
 
 @dataclasses.dataclass
@@ -96,6 +110,7 @@ class StepRecorder:
         self._open: tuple[ClipRequest, _Call] | None = None
         self._clipped: set[str] = set()
         self._overlap = False
+        self._clip_value: float | None = None
         self._by_hand: NormWatcher | None = None
         self._scalars: tuple[tuple[float, bool], ...] = ()
 
@@ -132,6 +147,13 @@ class StepRecorder:
             may_rescale=has_own_hooks,
         )
         self.contributions.watch(graph)
+
+    def before_replay(self, passes: int, earlier: Passes) -> None:
+        """A CUDA graph adds to the gradients. It is taken to compute as the step before did."""
+        self._forget_gradients()
+        self.watcher.note_replay(passes, earlier)
+        if self.scaler is not None:
+            self.watcher.passes.loss_scale = torch_private.loss_scale(self.scaler)
 
     def after_backward(self) -> None:
         """Write what the pass has given."""
@@ -177,14 +199,14 @@ class StepRecorder:
         if by_hand is not None and self._found_by == "backward" and (before := by_hand.before_the_clip()) is not None:
             self._before, self._found_by, self._norms = before, "norm", NORMS
 
-    def before_clip_by_value(self) -> None:
+    def before_clip_by_value(self, limit: float | None) -> None:
         """Take the gradients, unless a clip already has. Like one that is written by hand, it shows no norm."""
         if self._found_by in ("", "backward"):
             self.stop_listening()
             self._before = self._with_usual_norms(self._find(()).with_gradients())
-            self._found_by, self._norms = "norm", NORMS
+            self._found_by, self._norms, self._clip_value = "norm", NORMS, limit
 
-    def before_clip(self, function: str, request: ClipRequest) -> None:
+    def before_clip(self, function: str, request: ClipRequest, tell: Callable[..., None]) -> None:
         """Take the gradients that an outermost clip is given, unless an earlier call has clipped them."""
         self.stop_listening()
         self.has_clip = True
@@ -210,10 +232,16 @@ class StepRecorder:
         self.watcher.passes.loss_scale = max(self.watcher.passes.loss_scale, request.loss_scale)
         scale_of = self._loss_scale if request.loss_scale == 1 else lambda _: request.loss_scale
         measured = norm_type if norm_type in self._norms else 2.0
-        self._before |= snapshots.of_gradients(holders, scale_of, self._norms, measured_norm=measured)
+
+        def take() -> None:
+            self._before |= snapshots.of_gradients(holders, scale_of, self._norms, measured_norm=measured)
+
+        take()
+        if request.given_norm is None and not self._updating and not function.startswith("torch.") and _has_peers():
+            self._listening.enter_context(before_norm_of_reduced(functools.partial(tell, take)))
         self._note_spoiled(holders)
-        if request.loss_scale != 1:
-            self.unscaled.update(id(holder.tensor) for holder in holders)
+        if request.loss_scale != 1:  # the engine takes it out, also of the master weights' gradients
+            self.unscaled.update(id(holder.tensor) for holder in parameters if not names.isdisjoint(holder.names))
         self._look_for_16_bits(parameters, holders)
         pieces = tuple(self._writer.number(self._before[name].piece) for name in sorted(names) if name in self._before)
         is_given = request.given_norm is not None
@@ -229,6 +257,7 @@ class StepRecorder:
     def after_clip(self, result: Any, has_raised: bool) -> None:
         """Note the norm of the outermost clip."""
         if self._open is not None:
+            self.stop_listening()
             (request, call), self._open = self._open, None
             value = result if request.given_norm is None else request.given_norm
             norm, record = read_local_norm(value), call.record
@@ -264,8 +293,8 @@ class StepRecorder:
             if votes.count(True) > votes.count(False):
                 self.watcher.note_dtypes(["bf16"])
 
-    def before_update(self, tensors: Sequence[Tensor]) -> None:
-        """Take the weights, and the gradients that an optimizer is about to consume."""
+    def before_update(self, tensors: Sequence[Tensor], factor: float, gradients: Sequence[Tensor]) -> None:
+        """Take the weights, and the gradients that an optimizer is about to consume, times what it multiplies by."""
         self.stop_listening()
         self._settle_hand_written_clip()
         parameters = self._find(tensors)
@@ -273,11 +302,14 @@ class StepRecorder:
         self._updating |= {id(holder.tensor): holder for holder in holders}
         self._weights |= snapshots.of_weights(holders)
         self._first_weights = self._weights | self._first_weights
-        self._consumed |= snapshots.of_gradients(holders, self._loss_scale, self._norms)
+        given = dict(zip(map(id, tensors), gradients, strict=False))
+        for holder in holders if given else ():
+            holder.find_gradient = functools.partial(given.get, id(holder.tensor))
+        self._consumed |= snapshots.of_gradients(holders, lambda holder: self._loss_scale(holder) / factor, self._norms)
         if self._found_by != "clip":
             self._look_for_16_bits(parameters, holders)
         self.contributions.name_sources(parameters)
-        if self._exchanged is None and dist.is_initialized() and dist.get_world_size() > 1:
+        if self._exchanged is None and _has_peers():
             self._exchanged = 0
             self._exchanges.enter_context(torch_private.watch_exchanges(self._note_exchange))
 
@@ -319,10 +351,11 @@ class StepRecorder:
             weights=snapshots.write_block(self._writer, weights),
             consumed=snapshots.write_block(self._writer, consumed),
             updated=snapshots.write_block(self._writer, list(updated.values())),
-            groups=tuple(self._group(group, count, parameters, updated) for group in optimizer.param_groups),
+            groups=tuple(self._group(group, count, parameters, updated) for group in groups_of(optimizer)),
             exchanged=exchanged,
             is_bare=isinstance(optimizer, BareOptimizer),
             scalars=self._scalars,
+            clip_value=self._clip_value,
             has_trained=has_trained,
             stalled=tuple(self._writer.number(piece) for piece in pieces if piece.name in stalled),
         )
