@@ -353,11 +353,9 @@ _NOTES = {
         "clipcheck parity --run one='THE SAME JOB ON ONE DEVICE' --run job={quoted}"
     ),
     Noted.NO_CONTRIBUTIONS: "Not checked: whether each microbatch counts once. The recording has no backward pass.",
-    Noted.REPLAYED: (
-        "Not checked: what a CUDA graph replayed in {steps}. The same code was checked in the steps before the capture."
-    ),
+    Noted.REPLAYED: "Not checked: the passes that a CUDA graph replayed in {steps}, since a replay runs no Python.",
     Noted.UPDATED_IN_BACKWARD: (
-        "Not checked: the gradients of {names}, which a fused kernel applies during the backward pass."
+        "A fused kernel updates {names} during the backward pass, unclipped. Only `parity` checks that update."
     ),
     Noted.WEIGHTS_BLURRED: (
         "Not checked: the weight of a single microbatch or rank. They are so many and so alike that rounding could "

@@ -70,9 +70,16 @@ class JobRecorder:
 
     def parity(self, reference, command, *options, **arguments):
         """Return the finished command, with `result` for the job's result and `causes` as `check` takes them."""
-        report = self.folder / f"report{next(self._numbers)}"
         runs = [f"--run={name}={shlex.join(words)}" for name, words in (("one", reference), ("job", command))]
-        done = self.clipcheck("parity", *runs, "--report-dir", report, *options, **arguments)
+        return self._judged("parity", *runs, *options, **arguments)
+
+    def check_alone(self, command, *options, **arguments):
+        """The same for `clipcheck check`."""
+        return self._judged("check", *options, "--", *command, **arguments)
+
+    def _judged(self, command, *words, **arguments):
+        report = self.folder / f"report{next(self._numbers)}"
+        done = self.clipcheck(command, "--report-dir", report, *words, **arguments)
         done.output, done.report = done.stdout + done.stderr, report
         done.result = read_lines(report)[-2] if (report / "results.jsonl").exists() else {}
         done.causes = causes_of(done.result)

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
@@ -66,3 +67,27 @@ class Holder:
                 yield piece, values
             elif values.numel():  # FSDP1 shows the whole tensor while it is not sharded
                 yield positions.unplaced(piece, values.shape), values
+
+    def note_loaded(self, values: Tensor) -> None:
+        """Call this once some values that `weights` yielded have been overwritten."""
+        for mirror in self.mirrors:
+            mirror.data.copy_(self.tensor.data)
+
+
+@dataclass(eq=False)
+class TableHolder(Holder):
+    """This rank's shards of an embedding table, which a fused kernel updates during the backward pass."""
+
+    shards: list[Tensor] = field(default_factory=list)
+    dim: int = 0
+    """The one along which they lie side by side."""
+
+    def weights(self) -> Iterator[tuple[Piece, Tensor]]:
+        """Yield the piece with its weights, which are a copy if it has several shards."""
+        yield self.piece, self.shards[0] if len(self.shards) == 1 else torch.cat(self.shards, self.dim)
+
+    def note_loaded(self, values: Tensor) -> None:
+        """Write such a copy back."""
+        parts = values.split([shard.size(self.dim) for shard in self.shards], self.dim)
+        for shard, part in zip(self.shards, parts, strict=True):
+            shard.data.copy_(part)

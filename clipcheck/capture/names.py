@@ -8,7 +8,9 @@ from torch import Tensor, nn
 
 from clipcheck.core.errors import InputError
 
-_WRAPPERS = re.compile(r"^(module\.)+|(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+_WRAPPERS = re.compile(
+    r"^(module\.|_dmp_wrapped_module\.)+|(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\."
+)
 _FORMS = "Pass a module, a list of modules, or model.named_parameters()."
 
 

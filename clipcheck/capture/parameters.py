@@ -14,9 +14,9 @@ from torch.optim import Optimizer
 
 from clipcheck.capture import frameworks, positions
 from clipcheck.capture.chunks import chunks
-from clipcheck.capture.frameworks import deepspeed, fsdp1, megatron, olmo_core
+from clipcheck.capture.frameworks import deepspeed, fsdp1, megatron, olmo_core, torchrec
 from clipcheck.capture.heap import Heap, is_a
-from clipcheck.capture.holders import Holder
+from clipcheck.capture.holders import Holder, TableHolder
 from clipcheck.capture.names import unwrapped_name
 from clipcheck.capture.tensors import dtype_name
 from clipcheck.core.declarations import Declarations
@@ -100,6 +100,10 @@ class Parameters:
         """Return the holders of those tensors that have one."""
         return [self._holders[key] for key in dict.fromkeys(map(id, tensors)) if key in self._holders]
 
+    def tables(self) -> list[Holder]:
+        """Return the holders that are updated during the backward pass, and so have no gradient."""
+        return [holder for holder in self if isinstance(holder, TableHolder)]
+
     def with_gradients(self) -> list[Holder]:
         """Return the holders that have a gradient. Where a master weight has one, the model's own is left out."""
         holders = [holder for holder in self if holder.gradient is not None]
@@ -112,8 +116,13 @@ class Parameters:
 
     def _add_model(self, number: int, model: nn.Module) -> None:
         prefixes = megatron.megatron_prefixes(model) | deepspeed.expert_prefixes(model)
-        mine = set()
+        mine, tables = set(), torchrec.fused_tables(model)
         for name, tensor in _named(model):
+            if name in tables:
+                whole = self._piece(name, tables[name].size(), tensor, number)
+                if (table := torchrec.table_holder(whole, tensor, tables[name])) is not None:
+                    self._holders[id(tensor)] = table
+                continue
             name = next((new + name[len(old) :] for old, new in prefixes.items() if name.startswith(old)), name)
             if id(tensor) in mine:
                 holder = self._holders[id(tensor)]

@@ -458,7 +458,7 @@ class StepDiffers:
     """Whether the clipped gradients were seen to be right, so that only the optimizer is left."""
 
 
-Hint = Literal["", "routing", "rounding", "early-clips", "other-inputs", "16-bits"]
+Hint = Literal["", "routing", "rounding", "early-clips", "other-inputs", "16-bits", "accumulation"]
 
 
 @dataclass(frozen=True)
@@ -661,8 +661,41 @@ class ListedOnce:
     """The clip is given just those parameters that had a gradient in the first step."""
 
 
+@dataclass(frozen=True)
+class InputNotSummed:
+    """Going backwards, one layer is the last whose gradients are right, and the other the first that is wrong."""
+
+    last_right: str
+    first_wrong: str
+
+
+@dataclass(frozen=True)
+class TermGrows:
+    """Beside the others, one term of the loss weighs as much more as the job has more microbatches."""
+
+    microbatches: int
+    in_reference: int
+
+
+@dataclass(frozen=True)
+class TransformedInParts:
+    """Both runs transform their gradients. Only those that the job's optimizer splits between ranks are wrong."""
+
+
+@dataclass(frozen=True)
+class NormsAveraged:
+    """The norm is the mean of those that the ranks get from their own gradients."""
+
+    returned: float
+    expected: float
+
+
 PassEvidence = (
-    TokenlessPass
+    InputNotSummed
+    | TermGrows
+    | TransformedInParts
+    | NormsAveraged
+    | TokenlessPass
     | NotSkipped
     | OtherCount
     | ListedOnce

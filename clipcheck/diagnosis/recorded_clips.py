@@ -7,14 +7,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from clipcheck.core.causes import Basis, Cause, CauseKind
-from clipcheck.core.evidence import NormMultiple, OtherCoefficient, Quoted
+from clipcheck.core.evidence import NormMultiple, NormsAveraged, OtherCoefficient, Quoted
 from clipcheck.core.recording_format import NORMS
 from clipcheck.core.verdict import CheckName, Verdict
 from clipcheck.diagnosis import diagnose_call
 from clipcheck.diagnosis.fields import based_on
 from clipcheck.diagnosis.inferring import SeenCall, infer_counting, infer_formula, left_out
 from clipcheck.diagnosis.loss_scale import diagnose_loss_scale
-from clipcheck.judge.joining.clippings import EPSILON, Clipping
+from clipcheck.judge.joining.clippings import EPSILON, Clipping, norm_of_powers
 from clipcheck.judge.joining.layouts import param_layouts
 from clipcheck.judge.pair_checks import check_parity
 from clipcheck.judge.pairs import StepPair
@@ -43,7 +43,8 @@ def clip_causes(clippings: Sequence[Clipping]) -> list[Cause]:
         return left_out(seen, [layouts[number] for number in first.left_out], params)
     causes = diagnose_call(call, verdict, None)
     if CheckName.NORM in failed and causes[0].kind is CauseKind.UNEXPLAINED:
-        inferred = _infer(seen, clippings, first.p, list(map(_returned, clippings))) or _formula(seen, first)
+        inferred = _infer(seen, clippings, first.p, list(map(_returned, clippings)))
+        inferred = inferred or _averaged(seen, clippings) or _formula(seen, first)
         return (inferred or _multiple_by_hand(seen, first) or causes[:1]) + causes[1:]
     if CheckName.COEFFICIENT in failed and CheckName.NORM not in failed:
         return _from_factors(seen, clippings) or causes
@@ -78,6 +79,24 @@ def _is_right_without_those_left_out(clipping: Clipping) -> bool:
     members[list(clipping.left_out)] = False
     given = dataclasses.replace(clipping, members=members, left_out=())
     return not judge_clipping(given).failed()
+
+
+def _averaged(seen: Cause, clippings: Sequence[Clipping]) -> list[Cause]:
+    """Return the cause, if ranks hold different parameters, and each returns the mean of the norms of their own."""
+    for clipping in clippings:
+        before, rows, p = clipping.step.before, clipping.rows, clipping.p
+        powers = before.powers[rows, before.norms.index(p)]
+        own = [norm_of_powers(powers[before.rank[rows] == rank], p) for rank in range(len(clipping.calls))]
+        if not np.allclose(_returned(clipping), np.mean(own), rtol=2 * clipping.expected.bounds.norm, atol=0):
+            return []
+    first = clippings[0]
+    holders = np.bincount(first.step.before.param[first.rows], minlength=len(first.members))
+    if not (names := first.step.model.names(first.members & (holders > 0) & (holders < len(first.calls)))):
+        return []
+    returned, expected = float(_returned(first)[0]), first.expected.norm
+    axes = ("ep",) if "ep" in first.step.model.axes.sizes else ()
+    cause = dataclasses.replace(seen, kind=CauseKind.REDUCE_OP, parameters=names, axes=axes, factor=returned / expected)
+    return [dataclasses.replace(cause, evidence=NormsAveraged(returned, expected))]
 
 
 def _formula(seen: Cause, clipping: Clipping) -> list[Cause]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from clipcheck.core.axes import OTHER_RANKS
 from clipcheck.core.causes import Basis, Cause, CauseKind
-from clipcheck.core.evidence import Divisor, Hint, OffBy, TokenWeights, UnsummedShards
+from clipcheck.core.evidence import Divisor, Hint, OffBy, TermGrows, TokenWeights, TransformedInParts, UnsummedShards
 from clipcheck.core.param_layout import ParamLayout
 from clipcheck.core.precision import WIDEST
 from clipcheck.diagnosis.factors import axis_divisors
@@ -86,6 +86,32 @@ def _explain_angles(
         return [pair.job.dropped]
     if pair.weighs_tokens_otherwise and np.isfinite(pair.before.differences.norm_ratio[mask]).any():
         return [_token_weighting(pair), *_factors_beside_angles(gradients, mask)]
+    return _term_that_grows(pair, mask) or _transformed_in_parts(pair, mask)
+
+
+def _microbatches(pair: StepPair) -> tuple[int, int]:
+    return pair.job.passes[-1].backwards, pair.reference.passes[-1].backwards
+
+
+def _term_that_grows(pair: StepPair, mask: np.ndarray) -> list[Cause]:
+    """The terms of a loss should keep their proportions, whatever the number of microbatches."""
+    ours, theirs = pair.job.loss_terms, pair.reference.loss_terms
+    count, their_count = _microbatches(pair)
+    if len(ours) != len(theirs) or len(ours) < 2 or count == their_count or not (ours * theirs).all():
+        return []
+    ratios = ours / theirs
+    spread = max(count, their_count) / min(count, their_count)
+    if not math.isclose(ratios.max() / ratios.min(), spread, rel_tol=pair.token_rtol):
+        return []
+    evidence = TermGrows(count, their_count)
+    return [Cause(CauseKind.LOSS_TERM, pair.names(mask), factor=count / their_count, evidence=evidence)]
+
+
+def _transformed_in_parts(pair: StepPair, mask: np.ndarray) -> list[Cause]:
+    is_transformed = pair.job.unexplained[pair.in_job] & pair.reference.unexplained[pair.in_reference]
+    is_split = np.bincount(pair.job.model.slot_params[pair.job.gradient_slots], minlength=len(mask))[pair.in_job] > 1
+    if (is_transformed & is_split)[mask].all() and not (is_transformed & is_split & ~mask).any():
+        return [Cause(CauseKind.TRANSFORMED_EARLY, pair.names(mask), evidence=TransformedInParts())]
     return []
 
 
@@ -114,7 +140,7 @@ def _hint(pair: StepPair, errors: np.ndarray) -> Hint:
     if any(passes.has_routing for passes in pair.job.passes):
         return "routing"
     may_be_rounding = pair.sensitivity is None and np.median(errors) < min(100 * pair.precision.rtol, 2 * WIDEST)
-    return "rounding" if may_be_rounding else ""
+    return "rounding" if may_be_rounding else "accumulation" if len(set(_microbatches(pair))) > 1 else ""
 
 
 def with_later(earlier: Sequence[Cause], later: Sequence[Cause]) -> list[Cause]:

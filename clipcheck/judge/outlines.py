@@ -11,6 +11,7 @@ from clipcheck.core.recording_format import Group, Passes
 from clipcheck.core.remarks import Noted
 from clipcheck.core.verdict import CheckName
 from clipcheck.judge.clip_history import ClippedNorm, clipped_norm
+from clipcheck.judge.joining.contributions import Contributions
 from clipcheck.judge.joining.model import JobModel
 from clipcheck.judge.joining.snapshots import Wholes
 from clipcheck.judge.step_checks import CheckedStep
@@ -53,6 +54,12 @@ class StepOutline:
     """Whether the optimizer itself reduces each gradient. Then its size is not known, and only the update shows it."""
     is_clip_unseen: bool
     """Whether the size of the gradients before the clip was only inferred."""
+    gradient_slots: np.ndarray
+    """The distinct pieces in which the gradients are held before the clip."""
+    unexplained: np.ndarray
+    """Whether each gradient holds something that is no contribution."""
+    loss_terms: np.ndarray
+    """The weight of each term of the loss, over all of one rank's microbatches. It is empty if they differ in terms."""
     dropped: Cause | None
     """The microbatches that its gradients lack, be that meant or not."""
 
@@ -60,6 +67,11 @@ class StepOutline:
     def name(self) -> str:
         """That of the job."""
         return self.model.recording.name
+
+    @property
+    def is_fused(self) -> np.ndarray:
+        """Whether each parameter has moved without a gradient, as under an optimizer in the backward pass."""
+        return self.updated.exists & ~self.consumed.exists & (self.updated.checksum != self.weights.checksum)
 
     @property
     def true_norm(self) -> float:
@@ -103,6 +115,9 @@ def outline_of(checked: CheckedStep) -> StepOutline:
         step.groups,
         step.reduced_inside,
         step.unseen_coefficient is not None,
+        np.unique(step.before.slot),
+        step.weighing.unexplained,
+        _loss_terms(step.contributions),
         dropped_cause(step.contributions, main, ()) if main is not None and main.is_zero.any() else None,
     )
 
@@ -124,3 +139,11 @@ def _without_discarded(checked: CheckedStep) -> list[Passes]:
             )
         kept.append(passes)
     return kept
+
+
+def _loss_terms(given: Contributions) -> np.ndarray:
+    by_pass = []
+    for lines in given.passes[-1]:
+        if weights := [weight for line in lines for weight in (*(term.total for term in line.losses), *line.means)]:
+            by_pass.append(weights)
+    return np.sum(by_pass, axis=0) if len(set(map(len, by_pass))) == 1 else np.zeros(0)

@@ -51,7 +51,8 @@ def _rates(pair: StepPair) -> tuple[np.ndarray, np.ndarray]:
 def check_update(pair: StepPair) -> Iterator[StepFinding]:
     """Check that the weights move as the reference's do, but for the learning rate, which is stated."""
     job, reference = pair.job, pair.reference
-    is_shown = pair.is_telling & pair.is_placed & (pair.sizes > FEW_ELEMENTS)
+    is_fused = job.is_fused[pair.in_job] | reference.is_fused[pair.in_reference]
+    is_shown = (pair.is_telling | is_fused) & pair.is_placed & (pair.sizes > FEW_ELEMENTS)
     is_shown &= job.updated.exists[pair.in_job] & reference.updated.exists[pair.in_reference]
     if other := _settings_that_differ(pair, np.flatnonzero(is_shown)):
         yield StepFinding.noting(Note(Noted.OTHER_OPTIMIZER, names=other, job=reference.name))

@@ -50,6 +50,7 @@ class StepTally:
     """Whether its update made a weight NaN or infinite."""
     is_idle: np.ndarray
     """Whether an optimizer holds it, and it has no gradient."""
+    is_fused: np.ndarray
     is_frozen: np.ndarray
     """Whether it is in the model, and in no optimizer."""
     is_unclipped: np.ndarray
@@ -97,7 +98,8 @@ def tally_of(checked: CheckedStep, outline: StepOutline) -> StepTally:
         clip_rtol=max(outline.clip_bound, SUM_RTOL),
         loss_scale=step.loss_scale,
         ruins_weights=step.ruins_weights,
-        is_idle=outline.updated.exists & ~outline.consumed.exists,
+        is_idle=outline.updated.exists & ~outline.consumed.exists & ~outline.is_fused,
+        is_fused=outline.is_fused,
         is_frozen=outline.weights.exists & ~outline.updated.exists,
         is_unclipped=checked.unclipped,
         counts=np.array([group.count for group in outline.groups]),

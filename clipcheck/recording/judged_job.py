@@ -13,6 +13,7 @@ from clipcheck.core.remarks import Note, Noted, Reason, Why
 from clipcheck.core.results import StepRecord
 from clipcheck.core.verdict import OUTSIDE, Check, CheckName, Verdict
 from clipcheck.diagnosis import attempt, recorded_clips
+from clipcheck.diagnosis.recorded_layers import with_missing_collective
 from clipcheck.diagnosis.recorded_steps import completed, first_of_each, step_causes, with_comparison
 from clipcheck.judge.calls import merge
 from clipcheck.judge.clip_history import ClipHistory
@@ -319,7 +320,16 @@ class JudgedJob:
         if self.probe is not None and not any(part.causes for part in parts) and self.probe.other_failures:
             parts.append(attempt(functools.partial(step_causes, self.probe)))
         errors = [part.error for part in parts] + ([self.comparer.diagnosis.error] if self.comparer else [])
-        return Diagnosis(tuple(cause for part in parts for cause in part.causes), "".join(errors))
+        causes = [cause for part in parts for cause in part.causes]
+        folded = attempt(functools.partial(self._with_missing_collective, causes))
+        return Diagnosis(folded.causes or tuple(causes), "".join([*errors, folded.error]))
+
+    def _with_missing_collective(self, causes: list[Cause]) -> list[Cause]:
+        if self.shown is None or self.shown.step.skipping:
+            return causes
+        pair = self.comparer.shown if self.comparer else None
+        is_compared = pair is not None and pair.job.number == self.shown.step.number
+        return with_missing_collective(causes, self.shown.step, pair if is_compared else None)
 
     def _causes_before_the_clip(self) -> list[Cause]:
         findings = [*(finding for _, finding in self._findings), *self._findings_of_run]

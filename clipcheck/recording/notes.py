@@ -92,13 +92,15 @@ def _left_unchecked(job: JudgedJob) -> Iterator[Note]:
         yield Note(Noted.NO_CONTRIBUTIONS)
     if (is_idle := np.all([tally.is_idle for tally in job.tallies], axis=0)).any():
         yield Note(Noted.NEVER_TRAINED, names=job.model.names(is_idle))
+    if job.reference is None and (is_fused := np.any([tally.is_fused for tally in job.tallies], axis=0)).any():
+        yield Note(Noted.UPDATED_IN_BACKWARD, names=job.model.names(is_fused))
     is_updated = np.any([tally.has_gradient | tally.is_idle for tally in job.tallies], axis=0)
     if job.reference is None and (is_frozen := job.tallies[0].is_frozen & ~is_updated).any():
         yield Note(Noted.FROZEN, names=job.model.names(is_frozen))
     if step := job.recording.unseen_short_window:
         yield Note(Noted.SHORT_WINDOW_AHEAD, steps=(step,))
     first = job.tallies[0]
-    if job.reference is not None and job.reference.tallies:
+    if job.reference is not None and job.reference.tallies and not job.verdict.failed():
         theirs = job.reference.tallies[0]
         is_alike = theirs.microbatches * theirs.data_ranks == first.microbatches * first.data_ranks
         if (

@@ -54,6 +54,7 @@ _ANSWERS: dict[str, Any] = {
     **dict.fromkeys(["set_per_process_memory_fraction", "seed", "seed_all"], None),
     **dict.fromkeys([*_MEMORY_COUNTS, "memory_cached", "max_memory_cached", "device_memory_used"], 0),
     **dict.fromkeys(["current_device", "utilization", "memory_usage", "temperature", "power_draw", "clock_rate"], 0),
+    "get_sync_debug_mode": 0,
     "memory_summary": "Simulated GPUs keep no account of memory.",
     "memory_snapshot": (),
     "mem_get_info": (_MEMORY, _MEMORY),

@@ -206,7 +206,9 @@ def _resize(tensor: Tensor, size: list[int], *, memory_format: torch.memory_form
 def _waits_for_the_gpu(name: str, args: tuple[Any, ...], result: Any) -> bool:
     """Return whether the host needs an operator's values, or copies between the GPU and memory that is not pinned."""
     if name in ("copy_", "_to_copy"):
-        return any(tensor.is_cpu and not tensor.is_pinned() for tensor in tensors_in(args, result))
+        source = tensors_in(args)[-1]
+        is_a_constant = source.is_cpu and not source.dim()  # compiled code has those, and it runs eagerly here
+        return not is_a_constant and any(one.is_cpu and not one.is_pinned() for one in tensors_in(args, result))
     if name.startswith("index."):
         return any(index.dtype == torch.bool for index in tensors_in(args[1:]))
     return name.partition(".")[0] in _WAIT_FOR_VALUES

@@ -6,7 +6,7 @@ from clipcheck.core import evidence as ev
 from clipcheck.core.causes import Cause
 from clipcheck.core.recording_format import MEAN_OF_MEANS, SHORT_WINDOW
 from clipcheck.core.text import name_ranks
-from clipcheck.reports.cause_text.phrases import microbatches_in_words, norm_name, number, some
+from clipcheck.reports.cause_text.phrases import axis_product, microbatches_in_words, norm_name, number, some
 from clipcheck.reports.cause_text.steps import multiple, what_matches
 
 DETAILS: dict[type, str] = {
@@ -60,6 +60,28 @@ def sentence(cause: Cause, evidence: ev.PassEvidence) -> str:
             return (
                 f"{gradients} overflow before the clip, though all that the backward passes gave them is finite. "
                 "Divide them before they are summed, or sum them in a wider dtype."
+            )
+        case ev.InputNotSummed(last_right, first_wrong):
+            return (
+                f"Going backwards, `{last_right}` is the last layer whose gradients are right, and `{first_wrong}` "
+                f"the first that is wrong, with the layers before it. So the gradient of the input of `{last_right}`, "
+                f"or of a layer beside it, is not summed over {axis_product(cause.axes) or 'the ranks that split it'}."
+            )
+        case ev.TermGrows(microbatches, in_reference):
+            return (
+                f"A part of the gradients of {some(cause.parameters)} grows with the number of microbatches. With "
+                f"{microbatches}, one term of the loss weighs {multiple(cause)} times what it does in the reference, "
+                f"with {in_reference}. Divide every term by that number."
+            )
+        case ev.TransformedInParts():
+            return (
+                f"The job transforms its gradients, as Muon does, and they are wrong only in {some(cause.parameters)}, "
+                "which is split between ranks. So that is transformed before it is wholly reduced."
+            )
+        case ev.NormsAveraged(returned, expected):
+            return (
+                f"The norms of ranks that hold different parameters, such as {some(cause.parameters)}, are averaged. "
+                f"That gives {number(returned)}, and the whole norm is {number(expected)}. Add up their powers instead."
             )
         case ev.TokenlessPass(step):
             return (

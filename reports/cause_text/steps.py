@@ -22,6 +22,10 @@ _HINTS = {
         "gives such differences, and so does a limit on the capacity of experts."
     ),
     "rounding": "Rounding can give differences this small in a sensitive model. `clipcheck parity` measures that.",
+    "accumulation": (
+        "The runs have different numbers of microbatches. A term of the loss that is not divided by that number gives "
+        "such differences."
+    ),
     "other-inputs": "Check that the reference had the same weights and global batch, and that dropout is off.",
     "16-bits": "Differences this small also come from computing in 16 bits or TF32; if so, pass rtol=0.06.",
 }

@@ -1,16 +1,16 @@
 """Trains a tiny language model with DeepSpeed's engine, which clips by `gradient_clipping`.
 
 Start it with torchrun and DS_ACCELERATOR=cpu. With `--no-deepspeed` it is a plain torch loop in one process.
-Nothing stands in for CUDA. DeepSpeed's shared-memory all-reduce is switched off, so that nothing is compiled.
+Nothing stands in for CUDA. DeepSpeed's shared-memory all-reduce is switched off, so that it is not compiled.
 """
 
 import argparse
 
 import torch
 import torch.distributed as dist
+from language_model import GLOBAL_BATCH, WIDTH, LanguageModel, feed_forward, next_token_loss, rows
 from torch import nn
 
-VOCABULARY, WIDTH, LENGTH, GLOBAL_BATCH = 48, 20, 12, 8
 LEARNING_RATE = 1e-2
 BUGS = {
     "loss-divided-twice": "the script divides the loss by --accumulate, as the engine does too",
@@ -18,40 +18,34 @@ BUGS = {
 }
 
 
-class Block(nn.Module):
-    def __init__(self):
+class ExpertBlock(nn.Module):
+    """DeepSpeed's experts all start as copies of one."""
+
+    def __init__(self, ranks):
+        from deepspeed.moe.layer import MoE
+
         super().__init__()
-        self.norm = nn.LayerNorm(WIDTH)
-        self.mlp = nn.Sequential(nn.Linear(WIDTH, 36), nn.GELU(), nn.Linear(36, WIDTH))
+        self.moe = MoE(WIDTH, feed_forward(), num_experts=2, ep_size=ranks, capacity_factor=2.0, use_rts=False)
 
     def forward(self, hidden):
-        return hidden + self.mlp(self.norm(hidden))
+        return hidden + self.moe(hidden)[0]
 
 
-class LanguageModel(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.embedding = nn.Embedding(VOCABULARY, WIDTH)
-        self.blocks = nn.Sequential(Block(), Block())
-        self.head = nn.Linear(WIDTH, VOCABULARY)
-        nn.init.normal_(self.embedding.weight, std=0.3)
+class ScalingSGD(torch.optim.SGD):
+    """Stands in for the fused LAMB kernel, which needs a GPU: its step is given the gradients and their divisor."""
 
-    def forward(self, tokens):
-        return self.head(self.blocks(self.embedding(tokens)))
+    def step(self, closure=None, grads=(), scale=1.0, **_):
+        for group, gradients in zip(self.param_groups, grads, strict=False):
+            for weight, gradient in zip(group["params"], gradients, strict=True):
+                weight.data.sub_(gradient.float() / scale, alpha=group["lr"])
 
 
 def microbatches(options, rank=0, ranks=1):
     """Yield, for each step, this rank's microbatches of a global batch that is the same on every layout."""
     if GLOBAL_BATCH % (ranks * options.accumulate):
         raise SystemExit(f"The ranks times --accumulate must divide the global batch of {GLOBAL_BATCH}.")
-    generator = torch.Generator().manual_seed(options.seed)
-    for _ in range(options.steps):
-        text = torch.randint(VOCABULARY, (GLOBAL_BATCH, LENGTH + 1), generator=generator)
+    for text in rows(options.steps, options.seed).split(GLOBAL_BATCH):
         yield text.chunk(ranks)[rank].chunk(options.accumulate)
-
-
-def next_token_loss(model, text):
-    return nn.functional.cross_entropy(model(text[:, :-1]).float().flatten(0, 1), text[:, 1:].flatten())
 
 
 def train_with_torch(model, options):
@@ -80,9 +74,21 @@ def train_with_deepspeed(model, options):
         "bf16": {"enabled": options.bf16},
         "zero_optimization": {"stage": options.stage, "reduce_bucket_size": 2048, "allgather_bucket_size": 2048},
     }
-    optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE)
+    if options.experts:
+        model.blocks[1] = ExpertBlock(ranks)
+    groups = [{"params": list(model.parameters()), "name": "all"}]
+    if options.experts and options.stage:
+        groups = deepspeed.moe.utils.split_params_into_different_moe_groups_for_optimizer(groups)
+    optimizer = torch.optim.AdamW(groups, lr=LEARNING_RATE)
+    if options.offload:  # with DeepSpeed's own CPU Adam, which it compiles on first use
+        config["zero_optimization"]["offload_optimizer"] = {"device": "cpu", "pin_memory": False}
+        optimizer = deepspeed.ops.adam.DeepSpeedCPUAdam(groups, lr=LEARNING_RATE, weight_decay=0.01)
+    if options.scaling_optimizer:
+        config["bf16"], optimizer = {"enabled": True}, ScalingSGD(groups, lr=0.5)
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
-    reports_norm = options.stage > 0 or options.bf16
+    if options.scaling_optimizer:
+        engine.optimizer.fused_lamb_legacy = True
+    reports_norm = options.stage > 0 or options.bf16 or options.scaling_optimizer
     for step, texts in enumerate(microbatches(options, rank, ranks), 1):
         for text in texts:
             loss = next_token_loss(engine, text)
@@ -105,8 +111,11 @@ def main():
     parser.add_argument("--stage", type=int, choices=range(4), default=0)
     parser.add_argument("--accumulate", type=int, default=1)
     parser.add_argument("--bf16", action="store_true")
+    parser.add_argument("--offload", action="store_true")
+    parser.add_argument("--experts", action="store_true")
+    parser.add_argument("--scaling-optimizer", action="store_true")
     parser.add_argument("--no-deepspeed", action="store_true")
-    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--max-norm", type=float, default=0.1)
     parser.add_argument("--bug", choices=BUGS, help="; ".join(f"{name}: {text}" for name, text in BUGS.items()))

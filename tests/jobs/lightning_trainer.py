@@ -9,25 +9,15 @@ import tempfile
 
 import pytorch_lightning as pl
 import torch
+from language_model import GLOBAL_BATCH, LENGTH, VOCABULARY, WIDTH, Block
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-VOCABULARY, WIDTH, LENGTH, GLOBAL_BATCH = 48, 20, 12, 8
 PADDING = -100
 BUGS = {
     "token-mean": "each microbatch's loss is a mean over its own tokens, though their numbers differ",
     "not-scaled-back": "the loss is divided by the step's tokens, and then DDP's average divides it again",
 }
-
-
-class Block(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.norm = nn.LayerNorm(WIDTH)
-        self.mlp = nn.Sequential(nn.Linear(WIDTH, 36), nn.GELU(), nn.Linear(36, WIDTH))
-
-    def forward(self, hidden):
-        return hidden + self.mlp(self.norm(hidden))
 
 
 class LanguageModel(pl.LightningModule):
@@ -72,7 +62,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--devices", type=int, default=1)
     parser.add_argument("--accumulate", type=int, default=1)
-    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--max-norm", type=float, default=0.1)
     parser.add_argument("--bug", choices=BUGS, help="; ".join(f"{name}: {text}" for name, text in BUGS.items()))

@@ -116,6 +116,9 @@ def train(options):
     sharded = {"use_distributed_optimizer": options.distributed_optimizer}
     model = DistributedDataParallel(config, DistributedDataParallelConfig(grad_reduce_in_fp32=True, **sharded), model)
     settings = OptimizerConfig(lr=1e-2, clip_grad=options.max_norm, bf16=options.bf16, params_dtype=dtype, **sharded)
+    settings.optimizer_cpu_offload, settings.optimizer_offload_fraction = bool(options.offload), 1.0
+    if options.offload == "precise":  # given this option, the constructor asks Transformer Engine for its version
+        settings.use_precision_aware_optimizer = settings.use_precision_aware_optimizer_no_fp8_or_ds_fp8 = True
     optimizer = get_megatron_optimizer(settings, [model])
     forward_backward = functools.partial(
         get_forward_backward_func(),
@@ -144,8 +147,9 @@ def main():
     parser.add_argument("--sequence-parallel", action="store_true")
     parser.add_argument("--distributed-optimizer", action="store_true")
     parser.add_argument("--bf16", action="store_true")
+    parser.add_argument("--offload", choices=("plain", "precise"), help="precise is the precision-aware optimizer")
     parser.add_argument("--accumulate", type=int, default=1)
-    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--max-norm", type=float, default=0.1)
     parser.add_argument("--bug", choices=BUGS, help="; ".join(f"{name}: {text}" for name, text in BUGS.items()))

@@ -159,6 +159,8 @@ class Trial:
             if is_first:
                 self._log(weights.state_of_buffers(parameters))
             self._log(weights.keep_buffers(parameters, step, Path(instructions.store)))
+            if (tables := parameters.tables()) and (is_first or instructions.keeps_later_weights):
+                self._log(weights.keep(tables, step, Path(instructions.store)))
         if module is not None and step in instructions.weights:
             weights.load(parameters, instructions.weights[step])
             weights.load_buffers(parameters, instructions.buffers.get(step, {}))
@@ -168,7 +170,9 @@ class Trial:
         is_first = not self._kept_step
         if step != self._kept_step and (is_first or self._instructions.keeps_later_weights):
             self._kept_step = step
-            self._log(weights.keep(parameters, step, Path(self._instructions.store)))
+            tables = parameters.tables()  # these have been updated by now, and were kept as the step began
+            holders = [holder for holder in parameters if holder not in tables]
+            self._log(weights.keep(holders, step, Path(self._instructions.store)))
             if is_first:
                 self._log(weights.state_of_other_models(parameters, list(self._called)))
 

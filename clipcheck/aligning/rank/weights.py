@@ -51,10 +51,10 @@ def check_room(parameters: Parameters, folder: Path, steps: int) -> None:
         raise NoRoom(f"they need {needed / 1e9:.3g} GB, and {free / 1e9:.3g} GB are free")
 
 
-def keep(parameters: Parameters, step: int, folder: Path) -> KeptWeights:
-    """Write this rank's pieces of every weight."""
+def keep(holders: Iterable[Holder], step: int, folder: Path) -> KeptWeights:
+    """Write this rank's pieces of some weights."""
     pieces = []
-    for holder in parameters:
+    for holder in holders:
         for piece, values in holder.weights():
             dtype = "<f8" if values.dtype == torch.float64 else "<f4"
             stored = store(folder, values.shape, dtype, functools.partial(initial_weights.on_host, values))

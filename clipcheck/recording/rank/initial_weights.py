@@ -64,8 +64,7 @@ def load(holders: Iterable[Holder], whole_of: Callable[[Piece], np.ndarray | Non
                 target.copy_(torch.where(loaded.isnan(), target, loaded))  # packed weights may look like any NaN
             if holder.stored is not None and holder.tensor.shape == piece.shape:  # ZeRO 3 keeps small ones whole too
                 holder.tensor.data.copy_(torch.from_numpy(np.array(whole)))
-        for mirror in holder.mirrors:
-            mirror.data.copy_(holder.tensor.data)
+            holder.note_loaded(values)
     return list(dict.fromkeys(missing))
 
 

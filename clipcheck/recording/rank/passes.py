@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from clipcheck import torch_private
 from clipcheck.capture import precision
+from clipcheck.capture.frameworks import torchrec
 from clipcheck.capture.summarising import mix
 from clipcheck.capture.tensors import dtype_name
 from clipcheck.core.floats import FORMATS, NAMES
@@ -88,6 +89,8 @@ class PassWatcher:
         self.passes.has_batch_norm |= module.training and isinstance(module, _BATCH_NORMS)
         self.passes.has_float8 |= bool(_FLOAT8.search(type(module).__name__))
         given = args[0] if args else None
+        if not self._has_input and (ids := torchrec.jagged_ids(given)) is not None:
+            self._note_input(ids, None)
         if isinstance(module, nn.LayerNorm) and isinstance(given, Tensor) and _may_stall(module, given):
             self.stalling_layers.add(id(module))
         if isinstance(given, Tensor) and not given.is_floating_point() and _has_weight(module):

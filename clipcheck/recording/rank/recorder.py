@@ -6,6 +6,7 @@ A job that is to be stopped is held inside the last of those updates, before the
 
 import atexit
 import functools
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -278,6 +279,8 @@ class Recorder:
             self._stop_if_no_step_comes()
         if self._step is not None and self._step.is_probe:
             self._scale_probe(self._step.contributions)
+        if self._step is not None and accumulates and self._passes == 1 and "torchrec" in sys.modules:
+            self._step.keep_tables(self._passing_parameters())
         if self._step is not None and accumulates:
             self._step.scaler = self._scaler()
             self._step.before_backward(outputs, self._has_own_hooks)

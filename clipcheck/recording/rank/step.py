@@ -95,6 +95,7 @@ class StepRecorder:
         self._weights: Snapshot = {}
         self._first_weights: Snapshot = {}
         """An optimizer such as LBFGS moves the weights between calls of its closure."""
+        self._tables: Snapshot = {}
         self._updating: dict[int, Holder] = {}
         self._written: set[str] = set()
         self._exchanges = contextlib.ExitStack()
@@ -147,6 +148,10 @@ class StepRecorder:
             may_rescale=has_own_hooks,
         )
         self.contributions.watch(graph)
+
+    def keep_tables(self, parameters: Parameters) -> None:
+        """Take the weights that the backward pass itself will update. Call it before the step's first."""
+        self._tables = snapshots.of_weights(parameters.tables())
 
     def before_replay(self, passes: int, earlier: Passes) -> None:
         """A CUDA graph adds to the gradients. It is taken to compute as the step before did."""
@@ -299,6 +304,7 @@ class StepRecorder:
         self._settle_hand_written_clip()
         parameters = self._find(tensors)
         holders = [holder for holder in parameters.of(tensors) if self._written.isdisjoint(holder.names)]
+        holders = [holder for holder in holders if holder not in parameters.tables()] if self._tables else holders
         self._updating |= {id(holder.tensor): holder for holder in holders}
         self._weights |= snapshots.of_weights(holders)
         self._first_weights = self._weights | self._first_weights
@@ -336,7 +342,11 @@ class StepRecorder:
         consumed = [self._consumed.pop(name) for name in names if name in self._consumed]
         if with_frozen and not self._written:
             frozen = [holder for holder in parameters if not (holder.tensor.requires_grad or holder.is_master)]
+            frozen = [holder for holder in frozen if holder.piece.name not in self._tables]
             weights += snapshots.of_weights(holder for holder in frozen if holder not in holders).values()
+        if self._tables and holders:
+            weights, self._tables = [*weights, *self._tables.values()], {}
+            updated |= snapshots.of_weights(parameters.tables())
         self._written.update(names)
         pieces = [summary.piece for summary in consumed]
         self.watcher.note_dtypes([*precision.declared_dtypes(parameters.modules), *(piece.dtype for piece in pieces)])
@@ -347,7 +357,7 @@ class StepRecorder:
         count = optimizers.count_of(optimizer)
         self._write(
             names,
-            device=next((torch_private.local(tensor).device.type for tensor in tensors), ""),
+            device=next((torch_private.local(holder.tensor).device.type for holder in holders), ""),
             weights=snapshots.write_block(self._writer, weights),
             consumed=snapshots.write_block(self._writer, consumed),
             updated=snapshots.write_block(self._writer, list(updated.values())),
