@@ -68,6 +68,7 @@ ZERO = replace(DEEPSPEED, **PLAIN_REFERENCE)
 OLD_ZERO = replace(ZERO, release="0.19.8", environment="deepspeed-0.19.8", in_ci=False)
 TITAN_DATA = "--hf_assets_path model --dataloader.dataset_path texts --training.local_batch_size 2"
 LLAMA = f"--module llama3 --config llama3_debugmodel {TITAN_DATA} --training.seq_len"
+DEEPSEEK = f"--module deepseek_v3 --config deepseek_v3_debugmodel {TITAN_DATA} --training.seq_len 32"
 TITAN = Job("torchtitan", "0.3.0", "torchtitan-trainer-0.3.0", "-m torchtitan.train", f"{LLAMA} 32", device="sim")
 TITAN = replace(TITAN, in_ci=True)
 OLD_TITAN = replace(
@@ -138,7 +139,7 @@ JOBS = [
         "EP",
         "--parallelism.expert_parallel_degree 2",
         NOT_CLEARED,
-        common=f"--module deepseek_v3 --config deepseek_v3_debugmodel {TITAN_DATA} --training.seq_len 32 {WITHOUT_GRAPHS}",
+        common=f"{DEEPSEEK} {WITHOUT_GRAPHS}",
     ),
     OLD_TITAN.on("FSDP", "", in_parity("planted:divided-twice", "gradient-factor fsdp")),
     OLD_TITAN.on("TP", "--parallelism.tensor_parallel_degree 2"),

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import secrets
 import signal
 import socket
 import subprocess
@@ -25,19 +26,21 @@ NEED_ASSETS = ("TRL", "torchtitan", "VeOmni", "AutoModel")
 
 @contextlib.contextmanager
 def ray_cluster(python):
-    """Yield the address of a cluster that knows nothing of the recorder."""
+    """Yield the variables that lead to a cluster which knows nothing of the recorder."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     options = ["--head", "--block", "--node-ip-address=127.0.0.1", f"--port={port}", "--num-cpus=4"]
     options += ["--include-dashboard=false", "--disable-usage-stats", "--object-store-memory=100000000"]
     command = [python, "-m", "ray.scripts.scripts", "start", *options]
-    head = subprocess.Popen(command, env=os.environ | RAY_ON_LOOPBACK, start_new_session=True)
+    variables = RAY_ON_LOOPBACK | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
+    head = subprocess.Popen(command, env=os.environ | variables, start_new_session=True)
     try:
         while head.poll() is None and socket.socket().connect_ex(("127.0.0.1", port)):
             time.sleep(0.2)
-        yield f"127.0.0.1:{port}"
+        yield variables | {"RAY_ADDRESS": f"127.0.0.1:{port}"}
     finally:
-        os.killpg(head.pid, signal.SIGTERM)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(head.pid, signal.SIGTERM)
         head.wait()
 
 
@@ -66,8 +69,8 @@ def run(recorder, tmp_path, job):
         assert not list(tmp_path.glob("out/*")), "a trial must write no checkpoint"
         return done
 
-    with ray_cluster(python) if job.framework == "Ray" else contextlib.nullcontext("") as address:
-        variables |= RAY_ON_LOOPBACK | {"RAY_ADDRESS": address} if address else {}
+    with ray_cluster(python) if job.framework == "Ray" else contextlib.nullcontext({}) as of_cluster:
+        variables |= of_cluster
         yield run
 
 

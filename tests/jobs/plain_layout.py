@@ -125,6 +125,7 @@ def split_mlps_and_experts(model, ranks, args):
     for name, module in model.named_modules():
         if isinstance(module, MLP) and args.plain_tp > 1:
             module.group = ranks.mesh.get_group("tp")
+            module.sums_input = not ("input-not-summed" in args.bug and name == "layers.1.mlp")
             for part, dim in [("gate", 0), ("up", 0), ("down", 1)]:
                 linear = module.get_submodule(part)
                 linear.weight = my_slice(linear.weight, dim, ranks.mesh["tp"])

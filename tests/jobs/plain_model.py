@@ -89,10 +89,10 @@ class MLP(nn.Module):
         self.gate = nn.Linear(DIM, HIDDEN, bias=False)
         self.up = nn.Linear(DIM, HIDDEN, bias=False)
         self.down = nn.Linear(HIDDEN, DIM, bias=False)
-        self.group = None
+        self.group, self.sums_input = None, True
 
     def forward(self, x):
-        if self.group is not None:
+        if self.group is not None and self.sums_input:
             x = SumInBackward.apply(x, self.group)
         x = self.down(F.silu(self.gate(x)) * self.up(x))
         return x if self.group is None else SumInForward.apply(x, self.group)

@@ -34,6 +34,7 @@ BUGS = {
     "sum-not-mean": "gradients are summed over the data axes",
     "no-accumulation-divide": "the loss is not divided by the number of microbatches",
     "norm-not-in-plan": "the gradient of layers.1.mlp_norm.weight is never summed over tp",
+    "input-not-summed": "under --plain-tp, the last MLP never sums the gradient of its input",
     "no-sync": "replicas never reduce their gradients (--ddp without FSDP)",
     "replicas-counted": "the norm counts a parameter that tp replicates once per tp rank",
     "shard-norm": "each rank clips by the norm of its own shards",
