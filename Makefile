@@ -23,8 +23,8 @@ matrix: $(READY)  ## Run each framework in an environment of its own. Name some 
 findings: $(READY)  ## Run the scripts that confirm each finding, and the replays of public bugs. Name some in ONLY.
 	$(BIN)/python -m matrix.findings $(ONLY)
 
-jobs: $(READY)  ## Run `parity` on Lightning, DeepSpeed and Megatron, and check real flags.
-	$(BIN)/pytest tests/jobs/frameworks.py tests/jobs/flags.py $(ARGS)
+jobs: $(READY)  ## Run `check` and `parity` on a job of each framework, and check real flags.
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/jobs/frameworks.py tests/jobs/flags.py -n 2 $(ARGS)
 
 one-run: $(READY)  ## Run `check` on right jobs under 20 seeds, and on the catalogue's wrong trainers.
 	OMP_NUM_THREADS=1 $(BIN)/pytest tests/jobs/one_run.py -n 2 $(ARGS)

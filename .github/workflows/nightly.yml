@@ -8,12 +8,13 @@ on:
 permissions:
   contents: read
 
+env:
+  PIP_EXTRA_INDEX_URL: ${{ vars.TORCH_CPU_INDEX }} # optional: without it, pip takes torch's CUDA build
+
 jobs:
   slow:
     runs-on: ubuntu-latest
-    timeout-minutes: 60
-    env:
-      PIP_EXTRA_INDEX_URL: ${{ vars.TORCH_CPU_INDEX }} # optional: without it, pip takes torch's CUDA build
+    timeout-minutes: 90
     steps:
       - uses: actions/checkout@v6
       - uses: actions/setup-python@v6
@@ -24,5 +25,21 @@ jobs:
       - run: make test ARGS="-m slow"
       - if: ${{ !cancelled() }}
         run: make check ARGS=-q
+      - if: ${{ !cancelled() }}
+        run: make one-run
       - if: always()
         uses: ./.github/actions/publish
+
+  frameworks:
+    runs-on: ubuntu-latest
+    timeout-minutes: 150
+    steps:
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+          cache: pip
+          cache-dependency-path: requirements/*.txt
+      - run: make jobs
+      - if: ${{ !cancelled() }}
+        run: .venv/bin/python -m matrix.recorded && sed -n '/^<!-- recorded/,/^<!-- .recorded/p' docs/frameworks.md >> "$GITHUB_STEP_SUMMARY"

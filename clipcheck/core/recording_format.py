@@ -287,7 +287,7 @@ class Update:
 
 @dataclass(frozen=True)
 class FinalWeights:
-    """The weights that one optimizer left, where its last step was not recorded."""
+    """The weights that one optimizer left after a step that was not recorded: its last, or one that was replayed."""
 
     step: int
     weights: Block

@@ -116,7 +116,7 @@ def _not_cleared(gradients: WrongGradients) -> Cause | None:
         misses = np.array([length(seen - right) for seen, right, _ in rows])
         left = np.array([length(seen - right - earlier) for seen, right, earlier in rows])
         sizes = np.array([max(length(seen), length(right)) for seen, right, _ in rows])
-        is_mended = left <= np.minimum(gradients.max_angle * sizes, EXPLAINS * misses)
+        is_mended = (misses > 0) & (left <= np.minimum(gradients.max_angle * sizes, EXPLAINS * misses))
         if np.mean(is_mended[gradients.is_wrong]) <= _MOST:
             continue
         is_cleared = ~gradients.is_wrong & ~gradients.comparison.is_noise & (misses < EXPLAINS * left)

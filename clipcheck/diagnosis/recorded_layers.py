@@ -5,6 +5,7 @@ comes before it is wrong, and every one from it on is right.
 A norm that is never summed leaves the layers before it right.
 """
 
+import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
@@ -33,11 +34,14 @@ def _layer_of(name: str) -> str:
     return name.rpartition(".")[0] or name
 
 
-def _missing_collective(step: RecordedStep, pair: StepPair | None) -> Cause | None:
+def _missing_collective(step: RecordedStep, pair: StepPair | None, unsummed: Sequence[Cause]) -> Cause | None:
     model, order = step.model, _forward_order(step)
-    is_wrong = np.isin(np.arange(len(model.params)), step.replicas.params)
+    names = {name for cause in unsummed for name in cause.parameters}
+    is_copy = np.array([param.is_doubtful and param.name in names for param in model.params])
+    is_wrong = is_copy | np.isin(np.arange(len(model.params)), step.replicas.params)
     is_split = step.contributions.elements.max(1) < model.sizes
     is_split |= np.array([len(param.parts) > 1 for param in model.params])
+    is_split &= ~is_copy
     is_known = ~is_split
     if pair is not None:
         is_wrong[pair.in_job] |= pair.before.is_wrong
@@ -55,17 +59,35 @@ def _missing_collective(step: RecordedStep, pair: StepPair | None) -> Cause | No
     right = model.params[later[0]]
     apart = [number for number in earlier if number in step.replicas.params]
     axes = tuple(step.replicas.axes(apart[-1])) if apart else right.placement.split_axes[-1:]
+    axes = axes or (unsummed[0].axes if unsummed else ())
     evidence = InputNotSummed(_layer_of(right.name), _layer_of(wrong[-1].name))
     return Cause(
         CauseKind.MISSING_COLLECTIVE, tuple(param.name for param in reversed(wrong)), axes=axes, evidence=evidence
     )
 
 
+def _as_unsummed_copies(cause: Cause, step: RecordedStep) -> Cause:
+    """Plain tensors with equal weights look like shards if their gradients differ.
+
+    A clip that reduces the real shards, and not these, takes them for copies. So it is their gradients that are wrong.
+    """
+    shards = [param for param in step.model.params if len(param.parts) > 1]
+    doubtful = {param.name for param in shards if param.is_doubtful}
+    if cause.kind is CauseKind.NEVER_REDUCED and cause.parameters and set(cause.parameters) <= doubtful:
+        if len(doubtful) < len(shards):
+            return dataclasses.replace(cause, kind=CauseKind.NEVER_SUMMED, factor=None, evidence=None)
+    return cause
+
+
 def with_missing_collective(causes: Sequence[Cause], step: RecordedStep, pair: StepPair | None) -> list[Cause]:
     """Return the causes, with such a layer in the place of its symptoms, if there is one."""
+    causes = [_as_unsummed_copies(cause, step) for cause in causes]
     has_symptoms = any(cause.kind in _SYMPTOMS[:2] and cause.parameters for cause in causes)
-    if not has_symptoms or not step.contributions.were_recorded or (missing := _missing_collective(step, pair)) is None:
-        return list(causes)
+    if not has_symptoms or not step.contributions.were_recorded:
+        return causes
+    unsummed = [cause for cause in causes if cause.kind is CauseKind.NEVER_SUMMED]
+    if (missing := _missing_collective(step, pair, unsummed)) is None:
+        return causes
     return [missing, *(cause for cause in causes if cause.kind not in _SYMPTOMS or not _is_within(cause, missing))]
 
 

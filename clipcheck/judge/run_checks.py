@@ -171,16 +171,18 @@ def check_clip_follows_the_gradients(run: Run) -> Iterator[StepFinding]:
 
 
 def _weights_over_time(model: JobModel) -> Iterator[tuple[int, JobSnapshot]]:
-    """Yield the weights that the first recorded step started from, and then those after each, and after the last."""
+    """Yield the weights that the first recorded step started from, those after each, and those of later steps."""
     steps = model.recording.steps
     for index, number in enumerate(steps):
         updates = [rank.updates[number] for rank in model.ranks]
         if not index:
             yield number - 1, read_snapshot(model, [[update.weights for update in of_rank] for of_rank in updates])
         yield number, read_snapshot(model, [[update.updated for update in of_rank] for of_rank in updates])
-    ends = {tuple(sorted(final.step for final in rank.final_weights)) for rank in model.ranks}
-    if len(ends) == 1 and (end := max(ends.pop(), default=0)) > steps[-1]:
-        yield end, read_snapshot(model, [[final.weights for final in rank.final_weights] for rank in model.ranks])
+    ends = [sorted(final.step for final in rank.final_weights) for rank in model.ranks]
+    for end in dict.fromkeys(ends[0]):
+        if end > steps[-1] and all(of_rank.count(end) == ends[0].count(end) for of_rank in ends):
+            blocks = [[final.weights for final in rank.final_weights if final.step == end] for rank in model.ranks]
+            yield end, read_snapshot(model, blocks)
 
 
 def check_replicas_stay_equal(run: Run) -> Iterator[StepFinding]:

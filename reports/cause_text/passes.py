@@ -76,7 +76,7 @@ def sentence(cause: Cause, evidence: ev.PassEvidence) -> str:
         case ev.TransformedInParts():
             return (
                 f"The job transforms its gradients, as Muon does, and they are wrong only in {some(cause.parameters)}, "
-                "which is split between ranks. So that is transformed before it is wholly reduced."
+                "which is split between ranks. So that is transformed in parts, or before it is wholly reduced."
             )
         case ev.NormsAveraged(returned, expected):
             return (

@@ -69,11 +69,13 @@ class Model(nn.Module):
         self.embed, self.blocks = nn.Embedding(VOCABULARY, WIDTH), nn.ModuleList([Block(), Block()])
         self.head = nn.Linear(WIDTH, VOCABULARY)
         self.gain = nn.Parameter(torch.ones(1))
+        if "frozen-float8" in ways:
+            self.table = nn.Parameter(torch.randn(WIDTH).to(torch.float8_e4m3fn), requires_grad=False)
         if "tied" in ways:
             self.head.weight = self.embed.weight
 
     def forward(self, ids):
-        x = self.embed(ids)
+        x = self.embed(ids) + (self.table.float() if "frozen-float8" in ways else 0)
         for block in self.blocks:
             is_checkpointed = ways & {"checkpoint", "reentrant"}
             x = checkpoint(block, x, use_reentrant="reentrant" in ways) if is_checkpointed else block(x)
@@ -130,6 +132,8 @@ def optimizers_of(weights):
         return [ShardClippingSGD(weights, args.lr)]
     if "clips-groups" in ways:
         return [torch.optim.AdamW([{"params": weights[::2]}, {"params": weights[1::2]}], args.lr)]
+    if "fused-adam" in ways:
+        return [torch.optim.AdamW(weights, args.lr, fused=True)]
     if "two-optimizers" in ways:
         return [torch.optim.AdamW(weights[::2], args.lr), torch.optim.SGD(weights[1::2], args.lr, momentum=0.9)]
     return [torch.optim.SGD(weights, args.lr) if "sgd" in ways else torch.optim.AdamW(weights, args.lr)]
@@ -138,7 +142,7 @@ def optimizers_of(weights):
 torch.manual_seed(args.seed)
 plain = Model()
 model = wrapped(plain)
-weights = list(model.parameters())
+weights = [weight for weight in model.parameters() if weight.requires_grad]
 optimizers = optimizers_of(weights)
 scaler = torch.amp.GradScaler("cpu", 2.0**22 if "overflows" in ways else 256.0, enabled="scaler" in ways)
 torch.manual_seed(1000 * args.seed + (0 if "same-data" in ways else rank))
@@ -185,6 +189,8 @@ def backward(ids, labels, divisor, reduction="sum"):
     with torch.autocast("cpu", torch.float16 if "scaler" in ways else torch.bfloat16, enabled=is_autocast):
         logits = (plain if "bypasses-wrapper" in ways else model)(ids)
     loss = nn.functional.cross_entropy(logits.float().flatten(0, 1), labels.flatten(), reduction=reduction) / divisor
+    if "undivided-term" in ways:
+        loss = loss + 0.1 * logits.float().square().mean()
     if "gradient-penalty" in ways:
         (slope,) = torch.autograd.grad(loss, plain.head.weight, create_graph=True)
         loss = loss + 0.1 * slope.square().sum()
@@ -230,11 +236,13 @@ def reduce(weight, share):
         over_ranks(weight.grad.mul_(share))
     if "weight-decay" in ways:
         weight.grad.add_(weight, alpha=0.01)
+    if "loses-embedding" in ways and weight is plain.embed.weight:
+        weight.grad.zero_()
     if "masks" in ways and weight is plain.head.weight:
         weight.grad[::2] = 0
     if "orthogonalises" in ways and weight.ndim == 2:
-        left, _, right = torch.linalg.svd(weight.grad, full_matrices=False)
-        weight.grad.copy_(left @ right)
+        left, _, right = torch.linalg.svd(local(weight.grad), full_matrices=False)
+        local(weight.grad).copy_(left @ right)
 
 
 @torch.no_grad()

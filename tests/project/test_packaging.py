@@ -52,3 +52,8 @@ def test_a_checkout_without_symbolic_links_fails_to_build_and_says_why(checkout)
     assert done.returncode != 0 and "git clone -c core.symlinks=true" in done.stderr
     assert [link for link in LINKS if str(link) not in done.stderr] == []
     assert not list(checkout.glob("dist/*.whl"))
+
+
+def test_installing_never_replaces_torch():
+    dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    assert [name for name in dependencies if name.startswith("torch")] == []

@@ -123,6 +123,15 @@ class TestJobs:
     def test_what_scripts_call(self, ranks, gpus, check):
         assert ranks(gpus, "check", check) == [check] * RANKS
 
+    @pytest.mark.parametrize("call", ["x.item()", "x.cpu()", "x.nonzero()", "torch.cuda.synchronize()"])
+    def test_a_capture_refuses_to_wait_for_the_gpu(self, ranks, call):
+        """This never runs on a real GPU, where a broken capture would spoil the later tests."""
+        told = ranks(SIM, "outcome", f"captured(lambda x: {call}, gpu(1.0))")
+        assert all(re.search("capturing|CUDA graph capture", str(each)) for each in told), told
+
+    def test_a_capture_changes_nothing_and_each_replay_repeats_its_work(self, ranks, gpus):
+        assert ranks(gpus, "outcome", "captured(lambda x: x.mul_(3), gpu(1.0), replays=2)") == [[9.0]] * RANKS
+
     def test_a_cpu_list_that_torch_would_hand_to_nccl_unchecked_is_refused(self, ranks):
         """This never runs on a real GPU, whose kernel would be given host memory."""
         told = ranks(SIM, "outcome", "dist.all_gather([torch.ones(1)] * 3, gpu(1.0))")

@@ -79,13 +79,22 @@ def check(name):
 def outcome(expression):
     """The value of an expression, or the first line of its error."""
     rank = dist.get_rank()
-    names = {"torch": torch, "dist": dist, "rank": rank, "nan": math.nan, "after": _after}
+    names = {"torch": torch, "dist": dist, "rank": rank, "nan": math.nan, "after": _after, "captured": _captured}
     names |= {"gpu": lambda *values: torch.tensor(values, device="cuda"), "init_device_mesh": init_device_mesh}
     try:
         value = eval(expression, names)
     except Exception as error:
         return f"{type(error).__name__}: {error}".splitlines()[0]
     return value.tolist() if isinstance(value, torch.Tensor) else value
+
+
+def _captured(function, tensor, replays=0):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        function(tensor)
+    for _ in range(replays):
+        graph.replay()
+    return tensor
 
 
 def _after(collective, tensor, *args, **kwargs):

@@ -24,6 +24,7 @@ class FinalWeightsWatcher:
         self._pieces = {holder: [piece for piece, _ in holder.weights()] for holder in holders}
         """They are placed now, since the process group may be gone by the end."""
         self._step, self._versions = 0, self._some_versions()
+        self._written_step = 0
         self.finalizer = weakref.finalize(optimizer, guarded, self._write)
 
     def _some_versions(self) -> list[int]:
@@ -37,11 +38,14 @@ class FinalWeightsWatcher:
     def _write(self) -> None:
         """A job that has since loaded other weights may have done so on one rank. One that failed may hang a GPU."""
         has_failed = hasattr(sys, "last_value") or not isinstance(sys.exception(), SystemExit | None)
-        if self._step and self._process == os.getpid() and not has_failed and self._versions == self._some_versions():
-            self._summarise()
+        is_new = self._step > self._written_step and self._process == os.getpid()
+        if is_new and not has_failed and self._versions == self._some_versions():
+            self.write(self._step)
         self._pieces = {}
 
-    def _summarise(self) -> None:
+    def write(self, step: int) -> None:
+        """Write the weights as they are now, after that step."""
+        self._written_step = step
         summarisers, summaries = Summarisers(), []
         with snapshots.reading():
             for holder, pieces in self._pieces.items():
@@ -52,4 +56,4 @@ class FinalWeightsWatcher:
                 for piece, values in [(pieces[0], stored)] if is_dtensor else holder.weights():
                     if piece in pieces:
                         summaries.append(summarisers[values.device].summarise(piece, values, snapshots.L2))
-        self._writer.write(Line(final=FinalWeights(self._step, snapshots.write_block(self._writer, summaries))))
+        self._writer.write(Line(final=FinalWeights(step, snapshots.write_block(self._writer, summaries))))

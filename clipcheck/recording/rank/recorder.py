@@ -350,6 +350,8 @@ class Recorder:
         for optimizer in optimizers:
             if is_wanted:
                 self._await_final_weights(optimizer)
+                if (final := self._final_weights.get(optimizer)) is not None:
+                    final.write(self._schedule.number)
             self.after_update(optimizer, ())
 
     # Clips and loss scales
