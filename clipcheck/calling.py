@@ -27,10 +27,12 @@ class ReportedFinding:
 
     title: str
     cause: str
-    """One of the names in docs/diagnosis.md."""
+    """One of the names in docs/causes.md."""
     diagnosis: str
     cases: tuple[str, ...]
     known: bool
+    fix: str = ""
+    """What to change."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,7 +43,7 @@ class RunResult:
     findings: tuple[ReportedFinding, ...]
     """The worst comes first."""
     results: tuple[Result, ...] = field(compare=False)
-    """One for each case or job, as docs/results.md describes them."""
+    """One for each case or job, as docs/formats.md describes them."""
     report_dir: Path
     output: str
 
@@ -136,6 +138,7 @@ def _call(words: Sequence[str], options: dict[str, Any], last: Sequence[str] = (
             finding.example.diagnosis or "",
             tuple(result.id for result in finding.results),
             finding.example.known,
+            finding.fix,
         )
         for finding in ranked_findings(tally.groups_of(results)[0])
     )

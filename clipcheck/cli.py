@@ -55,7 +55,7 @@ def _list(options: argparse.Namespace) -> int:
 def _report(options: argparse.Namespace) -> int:
     results = reading.read(options.results)
     written = views.write_report(results, options.out)
-    print("\n".join([*(line for line, _ in terminal.summary(results)), views.wrote(written)]))
+    terminal.show([*terminal.summary(results), (views.wrote(written), "")])
     return 0
 
 

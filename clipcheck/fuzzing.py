@@ -208,8 +208,8 @@ class _Session:
         results = reading.read([self._writer.path])
         written = views.write_views(results, self._writer.folder)
         missing = [] if self.is_interrupted else list(gaps(results, needs_each))
-        lines = [line for line, _ in terminal.summary(results)]
-        print("\n".join(["", *lines, views.wrote([self._writer.path, *written]), *missing]))
+        terminal.show([("", ""), *terminal.summary(results)])
+        print("\n".join([views.wrote([self._writer.path, *written]), *missing]))
         if self.is_interrupted:
             return exit_codes.INTERRUPTED
         if tally.is_red(tally.count(result for _, result in results)) or self._harness_errors:

@@ -5,6 +5,7 @@ import textwrap
 from clipcheck.core.results import Result, Run
 from clipcheck.core.text import name_ranks
 from clipcheck.core.verdict import BOUNDED
+from clipcheck.reports.cause_text.phrases import with_few_digits
 
 DIAGNOSIS_FAILED = "clipcheck's diagnosis raised an exception, and the verdict stands"
 """The heading of a result's `diagnosis_error` in every view."""
@@ -17,7 +18,7 @@ def check_lines(result: Result) -> list[str]:
     lines = []
     for name in result.failed:
         check = result.check(name)
-        line = f"{name}: {check.message or 'failed'}"
+        line = f"{name}: {with_few_digits(check.message) or 'failed'}"
         if check.error is not None and check.bound is not None:
             line += f" (relative error {check.error:.2g}, bound {check.bound:.2g})"
         if check.grade == BOUNDED:
@@ -29,6 +30,11 @@ def check_lines(result: Result) -> list[str]:
 def sentence_of(result: Result) -> str:
     """Return the diagnosis of a failure or, if it has none, what was seen."""
     return result.diagnosis or "; ".join(check_lines(result))
+
+
+def fixes_of(result: Result) -> list[str]:
+    """Return what to change, for each of a failure's causes."""
+    return list(dict.fromkeys(cause.fix for cause in result.causes if cause.fix))
 
 
 def rank_blocks(result: Result) -> list[tuple[str, str]]:
@@ -56,7 +62,8 @@ def describe_failure(run: Run, result: Result) -> str:
         lines.append(f"cause: {result.diagnosis}")
     if result.unlike_known:
         lines.append(result.unlike_known)
-    return "\n".join([*lines, *detail_blocks(result), f"rerun: {run.rerun_command(result.impl, result.id)}"])
+    lines += [*detail_blocks(result), f"rerun: {run.rerun_command(result.impl, result.id)}"]
+    return "\n".join([*lines, *(f"fix: {fix}" for fix in fixes_of(result))])
 
 
 def ranks_at_fault(result: Result) -> list[int]:

@@ -7,23 +7,35 @@ from typing import NamedTuple
 
 import msgspec
 
-from clipcheck.core.results import BAD, GENERATED, CauseRecord, Result, Run
+from clipcheck.core.causes import CauseKind
+from clipcheck.core.results import BAD, GENERATED, RECORDED, CauseRecord, Result, Run
 from clipcheck.core.verdict import CheckName
 from clipcheck.reports import cause_text, tally
 from clipcheck.reports.case_traits import PassedCases, awkwardness, is_rare, ordinary_first
-from clipcheck.reports.cause_text.phrases import capitalised, listed
+from clipcheck.reports.cause_text.phrases import axis_name, capitalised, listed, placement_words
 from clipcheck.reports.fault_sites import FaultSite, FaultSites, Form
 from clipcheck.reports.harm import Harm, harm_of
 from clipcheck.reports.summary_text import plural
 
 _COMMON_FORMS = (Form.ANY, Form.SPLIT_HERE, Form.SHARDED, Form.PLAIN)
+_IN_ORDER_OF_A_STEP = {
+    CheckName.COUNTED_ONCE: "the microbatches' weights",
+    CheckName.TOKEN_WEIGHTS: "the tokens' weights",
+    CheckName.SYNCED: "the gradients before the clip",
+    CheckName.NORM: "the norm",
+    CheckName.LOGGED: "the norm",
+    CheckName.COEFFICIENT: "the clip coefficient",
+    CheckName.GRADS: "the gradients that the optimizer gets",
+    CheckName.PARITY: "the gradients that the optimizer gets",
+    CheckName.UPDATE: "the update",
+}
 
 
 @dataclass(frozen=True)
 class Finding:
     """The failures of one implementation that one fault gives.
 
-    Its results are narrowed to that fault: their `cause`, `cause_detail` and `diagnosis` speak of no other.
+    Its results are narrowed to that fault: their causes and their `diagnosis` speak of no other.
     """
 
     group: tally.ImplResults
@@ -36,6 +48,10 @@ class Finding:
     """Every placement that its causes name, that of the most ordinary case first."""
     shared: str
     """What its cases share and some passed cases lack, as in 'only in 16 bits'. It may be empty."""
+    place: int = 0
+    """In a recorded job, how many of its causes come earlier in a step."""
+    consequences: str = ""
+    """In a recorded job, what else is wrong that its first fault would explain."""
 
     @property
     def harm(self) -> Harm:
@@ -52,10 +68,21 @@ class Finding:
     def title(self) -> str:
         """Return the kind of fault and its detail, with the placement and the axis if it depends on them."""
         result = self.example
-        title = cause_text.title(result.cause, result.cause_detail) or f"Fails {', '.join(result.problems)}"
+        raised = next((rank.detail for rank in result.ranks if rank.state == "raised"), "")
+        title = cause_text.title(result.cause, result.cause_detail, raised) or f"Fails {', '.join(result.problems)}"
         if self.site.form is not Form.ANY:
             title += f", {self.placements[0].partition(' on (')[0]}"
-        return f"{title} along `{self.site.axis}`" if self.site.axis else title
+        return f"{title} along {axis_name(self.site.axis)}" if self.site.axis else title
+
+    @property
+    def fix(self) -> str:
+        """Return what to change. The results of earlier releases do not say."""
+        return self.example.causes[0].fix
+
+    @property
+    def where(self) -> str:
+        """Return where a recorded job makes the call in question, if that is known."""
+        return self.example.causes[0].site
 
     @property
     def heading(self) -> str:
@@ -130,6 +157,8 @@ class _Member(NamedTuple):
     run: Run
     result: Result
     causes: Sequence[CauseRecord]
+    place: int
+    consequences: str
 
     @property
     def simplest(self) -> Result:
@@ -157,26 +186,57 @@ def _causes(result: Result) -> Sequence[CauseRecord]:
     return result.causes or [CauseRecord(kind="", sentence=result.diagnosis or "")]
 
 
+def _faults(result: Result) -> Sequence[CauseRecord]:
+    """Return a failure's causes, without the differences that a job's first fault leaves unexplained."""
+    first, *later = _causes(result)
+    is_job = result.suite == RECORDED
+    return [first, *(cause for cause in later if not (is_job and cause.kind == CauseKind.UNEXPLAINED))]
+
+
+def _consequences(result: Result) -> str:
+    """The earliest check of a step that fails is the fault itself."""
+    later = list(dict.fromkeys(words for name, words in _IN_ORDER_OF_A_STEP.items() if name in result.failed))[1:]
+    sentences = [cause.sentence for cause in _causes(result) if cause not in _faults(result)]
+    if later and len(_faults(result)) == 1:
+        sentences.insert(0, f"So these are wrong too: {listed(later, len(later))}.")
+    return " ".join(sentences)
+
+
 def _narrowed(run: Run, result: Result, causes: Sequence[CauseRecord]) -> _Member:
+    is_job = result.suite == RECORDED
+    place = _causes(result).index(causes[0]) if is_job else 0
+    consequences = _consequences(result) if is_job and not place else ""
     causes = sorted(causes, key=lambda cause: len(cause.axes))
     first = causes[0]
     sentences = " ".join(cause.sentence for cause in causes if len(cause.axes) == len(first.axes))
-    narrowed = msgspec.structs.replace(result, cause=first.kind, cause_detail=first.detail, diagnosis=sentences or None)
-    return _Member(run, narrowed, causes)
+    narrowed = msgspec.structs.replace(
+        result, cause=first.kind, cause_detail=first.detail, causes=causes, diagnosis=sentences or None
+    )
+    return _Member(run, narrowed, causes, place, consequences)
 
 
 def _finding(group: tally.ImplResults, site: FaultSite, members: Iterable[_Member], passed: PassedCases) -> Finding:
     ordered = sorted(members, key=lambda member: member.order)
-    results = [member.result for member in ordered]
-    placements = dict.fromkeys(cause.placement for member in ordered for cause in member.causes if cause.placement)
+    first, results = ordered[0], [member.result for member in ordered]
+    placements = [placement_words(cause.placement) for member in ordered for cause in member.causes if cause.placement]
     shared = passed.contrast([member.simplest for member in ordered])
-    return Finding(group, ordered[0].run, results[0], results, site, list(placements), shared)
+    return Finding(
+        group,
+        first.run,
+        first.result,
+        results,
+        site,
+        list(dict.fromkeys(placements)),
+        shared,
+        first.place,
+        first.consequences,
+    )
 
 
 def _worst_first(finding: Finding) -> tuple:
     result = finding.example
-    gravity = result.known, is_rare(result), finding.harm, awkwardness(result), finding.site.form not in _COMMON_FORMS
-    return *gravity, -len(finding.results), result.id, finding.title
+    gravity = result.known, is_rare(result), finding.harm, finding.place, awkwardness(result)
+    return *gravity, finding.site.form not in _COMMON_FORMS, -len(finding.results), result.id, finding.title
 
 
 def findings_of(group: tally.ImplResults) -> list[Finding]:
@@ -186,7 +246,7 @@ def findings_of(group: tally.ImplResults) -> list[Finding]:
     members: dict[_FindingKey, list[_Member]] = {}
     for run, result in failures:
         faults: dict[_FindingKey, list[CauseRecord]] = {}
-        for cause in _causes(result):
+        for cause in _faults(result):
             detail = tuple(result.problems) if cause.kind in ("", "unexplained") else (cause.detail,)
             for site in sites.of(cause):
                 faults.setdefault(_FindingKey(site, result.known, detail), []).append(cause)

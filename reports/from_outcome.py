@@ -1,7 +1,10 @@
 """The one way from what became of a case to its line in the results."""
 
-from collections.abc import Collection, Sequence
+import math
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from clipcheck.core import results
 from clipcheck.core.causes import Cause, CauseKind, Diagnosis
@@ -9,11 +12,14 @@ from clipcheck.core.floats import furthest
 from clipcheck.core.geometry import Grid
 from clipcheck.core.observation import Observation
 from clipcheck.core.outcome import Broken, Judged, NotJudged, Outcome, StepSummary
+from clipcheck.core.scripts import Script
 from clipcheck.core.secrets import masked
 from clipcheck.core.verdict import Check, CheckName, Verdict
 from clipcheck.reports import advice_text, cause_forms, cause_text
+from clipcheck.reports.cause_text import fixes
 
 MOST_PARAMS = 12
+_NO_SCRIPT = Script()
 
 
 class CaseInfo(NamedTuple):
@@ -31,7 +37,11 @@ class CaseInfo(NamedTuple):
 
 
 def to_result(
-    case: CaseInfo, outcome: Outcome, seconds: float, bitwise: bool | Collection[CheckName] = False
+    case: CaseInfo,
+    outcome: Outcome,
+    seconds: float,
+    bitwise: bool | Collection[CheckName] = False,
+    script: Script = _NO_SCRIPT,
 ) -> results.Result:
     """Return the record of a case. Where `bitwise` holds, a check that is only within its bound has failed."""
     fields: dict[str, Any]
@@ -40,7 +50,7 @@ def to_result(
     elif isinstance(outcome, Broken):
         fields = _of_failure(outcome)
     else:
-        fields = _of_verdict(outcome, bitwise)
+        fields = _of_verdict(outcome, bitwise, script)
     return results.Result(**case._asdict(), seconds=round(seconds, 4), **fields)
 
 
@@ -53,13 +63,13 @@ def _of_failure(outcome: Broken) -> dict[str, Any]:
     return {"status": failure.status, "trouble": str(failure), "ranks": ranks, **_of_diagnosis(outcome.diagnosis)}
 
 
-def _of_verdict(outcome: Judged, bitwise: bool | Collection[CheckName]) -> dict[str, Any]:
+def _of_verdict(outcome: Judged, bitwise: bool | Collection[CheckName], script: Script) -> dict[str, Any]:
     verdict, failed = outcome.verdict, outcome.verdict.failed(bitwise)
     fields: dict[str, Any] = {
         "status": "fail" if failed else "pass",
         "failed": [name.value for name in failed],
         "checks": {name.value: _check(check, name in failed) for name, check in verdict.checks.items()},
-        "params": _worst_params(verdict, outcome.shown),
+        "params": _worst_params(verdict, outcome.shown, _nonfinite_params(outcome)),
         "first_step": {
             name.value: _check(each.check, False, each.values, each.expected)
             for name, each in outcome.first_step.items()
@@ -79,7 +89,7 @@ def _of_verdict(outcome: Judged, bitwise: bool | Collection[CheckName]) -> dict[
         fields["collectives"] = max(reading.collectives for reading in outcome.shown.readings)
     if failed:
         diagnosis = outcome.diagnosis if verdict.failed() else Diagnosis((Cause(CauseKind.NOT_BITWISE),))
-        fields |= _of_diagnosis(diagnosis)
+        fields |= _of_diagnosis(diagnosis, script)
         output = outcome.output.items()
         fields["ranks"] = [
             results.RankRecord(rank=rank, state="returned", output=masked(text)) for rank, text in output
@@ -143,27 +153,44 @@ def _step(step: StepSummary) -> results.StepRecord:
     )
 
 
-def _worst_params(verdict: Verdict, shown: Observation | None) -> list[results.ParamRecord]:
-    """Return the parameters that are outside their bounds or, if none is, the one with the largest error."""
+def _nonfinite_params(outcome: Judged) -> dict[str, str]:
+    """Return "NaN" or "inf" for each parameter whose gradient came to a call with one."""
+    calls = [call for call, _ in outcome.calls] or ([outcome.shown] if outcome.shown else [])
+    held = {}
+    for call in calls:
+        for shard in () if math.isfinite(call.expected.norm) else call.before or ():
+            if not np.isfinite(shard.values).all():
+                held[shard.param] = "NaN" if np.isnan(shard.values).any() else "inf"
+    return held
+
+
+def _worst_params(
+    verdict: Verdict, shown: Observation | None, nonfinite: Mapping[str, str]
+) -> list[results.ParamRecord]:
+    """Return the parameters that hold NaN or inf, and those outside their bounds or else the one furthest off."""
     placements = {param.name: param.placement for param in shown.params} if shown else {}
     worst = sorted(verdict.params, key=lambda name: (name not in verdict.wrong, -verdict.params[name]))
+    names = dict.fromkeys([*nonfinite, *worst[: max(1, len(verdict.wrong))]])
     return [
         results.ParamRecord(
             name=name,
             placement=str(placements.get(name, "")),
-            error=verdict.params[name],
+            error=verdict.params.get(name),
             ranks=list(verdict.wrong.get(name, ())),
             factor=next(iter(verdict.wrong.get(name, {}).values()), None),
+            holds=nonfinite.get(name, ""),
         )
-        for name in worst[: max(1, min(len(verdict.wrong), MOST_PARAMS))]
+        for name in list(names)[:MOST_PARAMS]
     ]
 
 
-def _of_diagnosis(diagnosis: Diagnosis) -> dict[str, Any]:
+def _of_diagnosis(diagnosis: Diagnosis, script: Script = _NO_SCRIPT) -> dict[str, Any]:
     causes = [
         results.CauseRecord(
             kind=cause.kind.value,
             sentence=cause_text.sentence(cause),
+            fix=fixes.fix_words(cause, script),
+            site=fixes.site_words(cause, script),
             detail=cause_text.detail(cause),
             form=cause_forms.form(cause),
             parameters=list(cause.parameters),

@@ -202,8 +202,8 @@ _REASONS = {
         f"{_SAME_WEIGHTS} Plain shards can be loaded only once --declare says where they lie.",
     ),
     Why.OTHER_SAMPLES: (
-        "It is not comparable with {job}: {steps} has other data, with {numbers[0]:.0f} different rows where the "
-        "reference has {numbers[1]:.0f}, and {numbers[2]:.0f} in common.",
+        "It is not comparable with {job}: they trained on different samples. In {steps}, they share "
+        "{numbers[2]:.0f} of its {numbers[0]:.0f}, and the reference has {numbers[1]:.0f}.",
         "Give both runs the same global batches: the same order of samples, and the same product of data-parallel "
         "ranks, batch size and accumulation.",
     ),
@@ -325,8 +325,8 @@ _REASONS = {
 """The sentence and the remedy of each. One with no remedy takes that of the reason which it cites."""
 
 _NOTES = {
-    Noted.JUDGED_ALONE: ("Judged by itself in {steps}."),
-    Noted.COMPARED: ("Judged by itself in {steps}, and against {job} in {other_steps}."),
+    Noted.JUDGED_ALONE: "Checked {steps}, with no reference.",
+    Noted.COMPARED: "Checked {steps}, and compared {other_steps} with {job}.",
     Noted.ENDED_LATER: ("After the recorded steps, the job {ending}."),
     Noted.SIMULATED: ("It ran on simulated GPUs. No GPU was used."),
     Noted.CHECKED_REPLICAS: "Checked: the copies of each gradient agree.",
@@ -406,9 +406,7 @@ _NOTES = {
     Noted.CLIPS_EARLY_TOO: ("It also clips before the last backward pass of a step. Only the last clip is judged."),
     Noted.HAS_NO_CLIP: ("It has no clip: in a probe, a norm of {numbers[0]:.2g} reached the optimizer unchanged."),
     Noted.CLIP_PASSED: "The clip itself passed.",
-    Noted.NO_NORM_CLIP: (
-        "Its clip is not judged by itself: it does not give one factor to each set of gradients, once."
-    ),
+    Noted.NO_NORM_CLIP: ("Not checked: its clip, which does not give one factor to each set of gradients, once."),
     Noted.UNKNOWN_CLIP: (
         "No known clip is called, so only the factors on its gradients are judged. --clip names a function."
     ),

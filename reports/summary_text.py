@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from clipcheck.core.results import BAD, JUDGED, Run
+from clipcheck.core.results import BAD, JUDGED, Result, Run
 from clipcheck.core.torch_versions import NEWEST_TRIED, is_newer_than_tried
 from clipcheck.reports import tally
 from clipcheck.reports.cause_text.phrases import listed
@@ -94,10 +94,35 @@ def _outcomes(counts: Counter[str], has_gaps: bool) -> str:
     return f"All {judged:,} judged cases passed" if judged > 1 else "The one judged case passed"
 
 
+def _of_jobs(jobs: Sequence[Result], gaps: Sequence[str]) -> str:
+    """A reference is only there for the others, so its pass is not news."""
+
+    def named(chosen: Sequence[Result], one: str, several: str) -> list[str]:
+        return [f"{listed([job.layout for job in chosen])} {one if len(chosen) == 1 else several}."] if chosen else []
+
+    references = {job.reference for job in jobs}
+    failed, known = [job for job in jobs if job.outcome in BAD], [job for job in jobs if job.outcome == "known"]
+    passed = [job for job in jobs if job.status == "pass" and job.layout not in references]
+    compared = [job for job in passed if job.reference]
+    against = listed(list(dict.fromkeys(job.reference for job in compared)))
+    sentences = [
+        "FAIL." if failed else "INCOMPLETE." if gaps else "NO NEW FAILURE." if known else "PASS.",
+        *named(failed, "is wrong", "are wrong"),
+        *gaps,
+        *named(known, "has a known failure", "have known failures"),
+        *named(compared, f"agrees with {against}", f"agree with {against}"),
+        *named([job for job in passed if not job.reference], "passed its checks", "passed their checks"),
+    ]
+    return " ".join(sentences)
+
+
 def verdict(results: Results, groups: Sequence[tally.ImplResults]) -> str:
     """Return the whole report in a few sentences. What is missing from it comes first."""
     counts = tally.count(result for group in groups for result in group.results)
     gaps = _gaps(results, groups)
+    if groups and all(group.has_jobs for group in groups):
+        jobs = [result for group in groups for result in group.results]
+        return f"{_of_jobs(jobs, gaps)} This ran under {_environments(results)}."
     text = _outcomes(counts, bool(gaps))
     if unjudged := [f"{counts[status]:,} {word}" for status, word in STATUS_WORDS.items() if counts[status]]:
         text += f" ({' and '.join(unjudged)})"
@@ -152,7 +177,9 @@ def notices(results: Results, groups: Sequence[tally.ImplResults], repeats: int)
     for loose in dict.fromkeys(loose for end in results.ends for loose in end.loose_known):
         text = f"Entries for {loose.impl} in {loose.file} name no cause, so they could hide any other fault."
         if loose.replacement:
-            text += f" They do not cover {plural(loose.count, 'failure')}. Replace them with the entries below."
+            text += (
+                f" They do not cover {plural(loose.count, 'failure')}. Replace them with the entries that are printed."
+            )
         lines.append(text)
     passing = [entry for end in results.ends for entry in end.now_passing]
     for entry in passing[:MOST_NOTICES]:

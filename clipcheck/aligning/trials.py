@@ -90,7 +90,8 @@ class Trials:
             except OSError as error:
                 raise cannot_write(folder, error) from error
             settings = dataclasses.replace(settings, trial=str(folder), probes=instructions.probes)
-        launched = launch(recording, command, settings, self._timeout, self._is_in_front, keep_open=[self._lifeline])
+        label = name if recording.name == name else f"{name}, {recording.name}"
+        launched = launch(recording, command, settings, self._timeout, self._is_in_front, [self._lifeline], label)
         recorded = read_recording(recording, name)
         paths = [folder / f"{rank.path.stem.split('-', 2)[2]}{LOG_SUFFIX}" for rank in recorded.ranks]
         logs = [list(read_log(path)) if path.exists() else [] for path in paths]

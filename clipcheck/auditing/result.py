@@ -1,5 +1,6 @@
 """What an audit returns."""
 
+import math
 import os
 import textwrap
 from pathlib import Path
@@ -7,10 +8,12 @@ from pathlib import Path
 import msgspec
 
 from clipcheck.auditing.saving import save_audit
+from clipcheck.core.axes import OTHER_RANKS
 from clipcheck.core.errors import InputError
 from clipcheck.core.results import ParamRecord, Result, Run
 from clipcheck.judge.norms import same
-from clipcheck.reports.failures import check_lines, detail_blocks
+from clipcheck.reports.failures import check_lines, detail_blocks, fixes_of
+from clipcheck.reports.summary_text import plural
 from clipcheck.reports.tally import norm_title
 from clipcheck.reports.writing import FILE_NAME
 
@@ -82,7 +85,10 @@ class AuditResult:
         elif self._norm is not None:
             lines.append(f"true norm {self._norm:.9g}")
         lines += [f"note: {note}" for note in self.notes]
-        title = f"clipcheck audit {verdict}: {result.impl}, {norm_title(result.norm)} norm, on {result.layout}"
+        lines += [f"fix: {fix}" for fix in fixes_of(result)]
+        ranks = plural(math.prod(size for _, size in result.mesh), "rank")
+        where = ranks if [axis for axis, _ in result.mesh] == [OTHER_RANKS] else result.layout
+        title = f"clipcheck audit {verdict}: {result.impl}, {norm_title(result.norm)} norm, on {where}"
         return "\n".join([title, *(textwrap.indent(line, "  ") for line in lines)])
 
     def save(self, path: str | os.PathLike[str], label: str = "job") -> None:

@@ -47,8 +47,8 @@ def check(options: argparse.Namespace) -> int:
         run, job = _run(trials, folder, command, settings, options.align)
         if options.steps is None and (steps := trying.more_steps([job])):
             run, job = _run(trials, folder, command, dataclasses.replace(run.settings, steps=steps), options.align)
-    code = reporting.report([job], options.report_dir, entries, options.words, bitwise=False)
-    return reporting.with_endings(code, {"The job": run.launched} if trying.is_unfinished(job, run.launched) else {})
+    unfinished = [("The job", run.launched)] if trying.is_unfinished(job, run.launched) else []
+    return reporting.report([job], options.report_dir, entries, options.words, unfinished=unfinished)
 
 
 def _run(

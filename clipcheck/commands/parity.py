@@ -50,15 +50,14 @@ def parity(options: argparse.Namespace) -> int:
         if options.steps is None and (more := more_steps(jobs)):
             runs = _Runs(options, trials, device, more)
             jobs = runs.make()
-    code = reporting.report(jobs, options.report_dir, entries, options.words, options.bitwise)
     for name, launched in runs.failed_followers.items():
         reporting.show_ending(name, launched)
-    unfinished = {}
+    unfinished = []
     for judged, (name, launched) in zip(jobs, runs.launched.items(), strict=True):
         _show_suggested_declarations(judged)
         if is_unfinished(judged, launched):
-            unfinished[name] = launched
-    return reporting.with_endings(code, unfinished)
+            unfinished.append((name, launched))
+    return reporting.report(jobs, options.report_dir, entries, options.words, options.bitwise, unfinished)
 
 
 def _show_suggested_declarations(job: JudgedJob) -> None:

@@ -37,8 +37,8 @@ def record(options: argparse.Namespace) -> int:
     with contextlib.closing(Trials(options.timeout, is_in_front=True)) as trials:
         start = functools.partial(trials.run, options.out, "", command, instructions=instructions)
         run = devices.with_enough_gpus(start, settings)
-    code = reporting.report(judge([run.recording]), options.out, entries, options.words, bitwise=False)
-    return reporting.with_endings(code, {} if run.launched.ending.is_orderly else {"The job": run.launched})
+    unfinished = [] if run.launched.ending.is_orderly else [("The job", run.launched)]
+    return reporting.report(judge([run.recording]), options.out, entries, options.words, unfinished=unfinished)
 
 
 def starting_from(settings: Settings, source: Path, replaced: Sequence[Path]) -> Settings:

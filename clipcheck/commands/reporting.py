@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -19,23 +19,24 @@ from clipcheck.reports.remark_text import how_it_ended
 
 def show_ending(name: str, launched: Launched) -> None:
     """Print how a job ended, and the end of its output."""
-    sys.stdout.flush()
     ending = f"The end of its output:\n{launched.tail}" if launched.tail else "It printed nothing."
-    print(f"\n{name} {how_it_ended(launched.ending)}. {ending}", file=sys.stderr)
-
-
-def with_endings(code: int, unfinished: Mapping[str, Launched]) -> int:
-    """Show the jobs that ended too soon, and return the exit code. What the simulator lacks is no failure of a job."""
-    for name, launched in unfinished.items():
-        show_ending(name, launched)
-    has_failed = any(not (job.ending.is_orderly or job.ending.not_simulated) for job in unfinished.values())
-    return exit_codes.INTERRUPTED if has_failed else code
+    print(f"\n{name} {how_it_ended(launched.ending)}. {ending}\n", file=sys.stderr, flush=True)
 
 
 def report(
-    jobs: Sequence[JudgedJob], folder: Path, entries: Sequence[known.Entry], words: Sequence[str], bitwise: bool
+    jobs: Sequence[JudgedJob],
+    folder: Path,
+    entries: Sequence[known.Entry],
+    words: Sequence[str],
+    bitwise: bool = False,
+    unfinished: Sequence[tuple[str, Launched]] = (),
 ) -> int:
-    """Write the results and the views, print the summary, and return the exit code."""
+    """Write the results and the views, print the summary, and return the exit code.
+
+    The output of the jobs that ended too soon is shown first. What the simulator lacks is no failure of a job.
+    """
+    for name, launched in unfinished:
+        show_ending(name, launched)
     started = time.monotonic()
     run = describe_run([job.recording for job in jobs], words, bitwise)
     matcher = known.Matcher(entries, run)
@@ -55,7 +56,9 @@ def report(
         paths = [writer.path, *views.write_views(written, writer.folder)]
     finally:
         writer.close()
-    print("\n".join([*(line for line, _ in terminal.summary(written)), views.wrote(paths)]))
+    terminal.show([*terminal.summary(written), (views.wrote(paths), "")])
+    if any(not (job.ending.is_orderly or job.ending.not_simulated) for _, job in unfinished):
+        return exit_codes.INTERRUPTED
     if any(result.outcome in BAD for result in results):
         return exit_codes.FAILED
     return exit_codes.NOT_JUDGED if any(result.is_unjudged_job for result in results) else exit_codes.PASSED

@@ -283,6 +283,10 @@ class Update:
     is_probe: bool = False
     scalars: tuple[tuple[float, bool], ...] = ()
     """In a probe with no known clip: each number that the job divided with, or else read, and whether it read it."""
+    sites: dict[str, str] = field(default_factory=dict)
+    """The file and line of the last `backward`, of the `clip` and of the `step`."""
+    wrappers: tuple[str, ...] = ()
+    """What reduces the model's gradients, such as DDP."""
 
 
 @dataclass(frozen=True)

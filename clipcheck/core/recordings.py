@@ -24,6 +24,7 @@ from clipcheck.core.recording_format import (
     Update,
     row_type,
 )
+from clipcheck.core.scripts import Script
 from clipcheck.core.secrets import masked_words
 from clipcheck.core.simulated import is_simulated
 
@@ -129,6 +130,17 @@ class Recording:
         steps = {number for rank in self.ranks for number in rank.replayed}
         steps.update(update.step for rank in self.ranks for update in rank.all_updates if update.passes.replays)
         return tuple(sorted(steps))
+
+    @property
+    def script(self) -> Script:
+        """Its wrappers, and where it makes its calls. The first rank and step that show each count."""
+        wrappers: set[str] = set()
+        sites: dict[str, str] = {}
+        for rank in self.ranks:
+            for update in rank.all_updates:
+                wrappers.update(update.wrappers)
+                sites = update.sites | sites
+        return Script(frozenset(wrappers), sites)
 
     @property
     def world_size(self) -> int:

@@ -1,4 +1,4 @@
-"""The records in a results file. docs/results.md describes the format, and its JSON Schema is generated from them."""
+"""The records in a results file. docs/formats.md describes the format, and its JSON Schema is generated from them."""
 
 import shlex
 from collections.abc import Mapping, Sequence
@@ -84,6 +84,10 @@ class ParamRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """In a recorded job, a grade, or "norm only" if the norms agree and the positions are unknown."""
     copies_differ: bool = False
     """In a recorded job, whether ranks hold different gradients for the same elements before the clip."""
+    copies_error: Number | None = None
+    """How far those are apart, as a share of their norm."""
+    holds: str = ""
+    """In a case with such a value, "NaN" or "inf" if its gradient has it."""
 
 
 class GradientRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -101,6 +105,24 @@ class GradientRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
     bound: Number = 0.0
     """On their distance, as such a share."""
     copies_differ: bool = False
+    copies_error: Number | None = None
+    """How far copies that differ are apart, as a share of their norm."""
+
+
+class WeightsRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How much each backward pass of one step counts in the gradients of some parameters."""
+
+    step: int = 0
+    parameters: Sequence[str] = ()
+    """The first few."""
+    count: int = 0
+    """How many they are."""
+    microbatches: Sequence[str] = ()
+    """The label of each row, such as "3" or "33 to 40"."""
+    weights: Sequence[Sequence[float | None]] = ()
+    """By microbatch and rank, as a multiple of the usual weight. It is null where a rank gave them nothing."""
+    uneven: Sequence[tuple[int, int]] = ()
+    """The row and the rank of each weight that is further from 1 than rounding explains."""
 
 
 class CallRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -144,6 +166,10 @@ class CauseRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     kind: str
     sentence: str = ""
+    fix: str = ""
+    """What to change."""
+    site: str = ""
+    """For a recorded job, a sentence with the file and line of the call in question."""
     detail: str = ""
     """Tells apart findings of one kind, such as two different exceptions."""
     form: str = ""
@@ -308,6 +334,8 @@ class Result(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="k
     """For a recorded job, the name of the one that it was compared with."""
     step: int = 0
     """For a recorded job, the step that `first_step` and `params` show: the first that fails, or else the first."""
+    contributions: Sequence[WeightsRecord] = ()
+    """For a recorded job, the weight of each microbatch and rank. Parameters that share the weights share a record."""
     notes: Sequence[str] = ()
     """For a recorded job, what was judged, by which bound, and what was not. For a shrunk case, what is left of it."""
     not_judged: Sequence[str] = ()

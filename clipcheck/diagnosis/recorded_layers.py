@@ -73,9 +73,9 @@ def _as_unsummed_copies(cause: Cause, step: RecordedStep) -> Cause:
     """
     shards = [param for param in step.model.params if len(param.parts) > 1]
     doubtful = {param.name for param in shards if param.is_doubtful}
-    if cause.kind is CauseKind.NEVER_REDUCED and cause.parameters and set(cause.parameters) <= doubtful:
-        if len(doubtful) < len(shards):
-            return dataclasses.replace(cause, kind=CauseKind.NEVER_SUMMED, factor=None, evidence=None)
+    is_of_doubtful = bool(cause.parameters) and set(cause.parameters) <= doubtful
+    if cause.kind is CauseKind.NEVER_REDUCED and is_of_doubtful and len(doubtful) < len(shards):
+        return dataclasses.replace(cause, kind=CauseKind.NEVER_SUMMED, factor=None, evidence=None)
     return cause
 
 

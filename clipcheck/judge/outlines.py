@@ -34,6 +34,8 @@ class StepOutline:
     is_clip_wrong: bool
     apart: np.ndarray
     """The numbers of the parameters whose replicas differ before the clip."""
+    copies_errors: np.ndarray
+    """How far each parameter's replicas are apart there, as a share of their norm."""
     unclipped: frozenset[int]
     """The numbers of those that were given to no clip."""
     norms: list[float | None]
@@ -103,6 +105,7 @@ def outline_of(checked: CheckedStep) -> StepOutline:
         step.has_clip,
         bool(failed & {CheckName.COEFFICIENT, CheckName.GRADS}),
         step.replicas.params,
+        step.replicas.worst_errors,
         frozenset(range(len(step.model.params))) - clipped,
         clippings[0].norms if shows_norm else [],
         clippings[0].logged if shows_norm else [],

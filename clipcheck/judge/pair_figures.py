@@ -47,4 +47,5 @@ def _record(
         rest=float(differences.residual[number]),
         bound=float(comparison.bound[number]),
         copies_differ=copies_differ,
+        copies_error=float(pair.job.copies_errors[number]) if number in pair.job.apart else None,
     )

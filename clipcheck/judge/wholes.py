@@ -42,6 +42,7 @@ def summarise(
                 rest=rest,
                 bound=bound,
                 copies_differ=copies_differ,
+                copies_error=_copies_error(pieces, whole) if copies_differ else None,
             )
         )
     return records
@@ -58,6 +59,16 @@ def _worst_replicas(shards: Iterable[Shard], right: np.ndarray) -> np.ndarray:
             whole[shard.window] = np.where(is_worse, values, shard.within(whole))
             miss[shard.window] = np.where(is_worse, distance, shard.within(miss))
     return whole
+
+
+def _copies_error(shards: Iterable[Shard], whole: np.ndarray) -> float:
+    """Return the most by which a copy differs from its part of the whole, as a share of the larger of the two."""
+    errors = [0.0]
+    for shard in shards:
+        kept, own = shard.within(whole).ravel(), shard.values.ravel()
+        if size := max(length(kept), length(own)):
+            errors.append(length(own - kept) / size)
+    return float(np.max(errors))
 
 
 def _nearest_multiple(whole: np.ndarray, right: np.ndarray) -> tuple[float, float]:

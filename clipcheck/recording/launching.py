@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import os
 import re
 import shutil
@@ -28,6 +29,7 @@ from clipcheck.core.version import __version__
 from clipcheck.recording import folders, guardian
 from clipcheck.recording.progress import STRAGGLER_SECONDS, Progress
 from clipcheck.recording.signals import Signals
+from clipcheck.recording.status import JobStatus
 
 _HERE = Path(__file__).resolve().parent
 _TAIL_LINES = 60
@@ -53,10 +55,12 @@ def launch(
     timeout: float | None = None,
     is_in_front: bool = False,
     keep_open: Sequence[int] = (),
+    name: str = "job",
 ) -> Launched:
     """Record a command into a folder. No process of the job outlives this call, unless the job succeeded.
 
     A job that `is_in_front` runs as if it had been typed: its output is shown, and it gets this process's signals.
+    Of any other, the progress is shown under its `name`.
     The descriptors in `keep_open` stay open until the job has ended, even if this process is killed first.
     """
     if shutil.which(command[0]) is None:
@@ -69,7 +73,7 @@ def launch(
         FORMAT, __version__, masked_words(command), str(Path.cwd()), socket.gethostname(), started, settings
     )
     with folders.new_launch(recording, record) as folder:
-        launched = _GuardedJob(folder, command, settings, is_in_front, keep_open).run(timeout)
+        launched = _GuardedJob(folder, command, settings, is_in_front, keep_open).run(timeout, name)
         folders.end_launch(folder, launched.ending)
     if (folder / REFUSED_FILE).exists():
         raise InputError((folder / REFUSED_FILE).read_text(encoding="utf-8"))
@@ -139,11 +143,11 @@ class _GuardedJob:
                     chunk = chunk[os.write(descriptor, chunk) :]
         os.close(pipe)
 
-    def run(self, timeout: float | None) -> Launched:
+    def run(self, timeout: float | None, name: str) -> Launched:
         started = time.monotonic()
         guardian.adopt_orphans(True)
         try:
-            ending = self._run_in_front(timeout) if self._is_in_front else self._run_behind(timeout)
+            ending = self._run_in_front(timeout) if self._is_in_front else self._run_behind(timeout, name)
             if self._guardian.returncode < 0:  # it was killed, and has left the job to this process
                 guardian.Descendants(self._others).end()
                 ending = Ending("interrupted")
@@ -160,13 +164,18 @@ class _GuardedJob:
 
     def _run_in_front(self, timeout: float | None) -> Ending:
         with contextlib.closing(Signals(self._command)) as signals:
-            ending = self._finish(self._watch(timeout, signals.take_own))
+            ending = self._finish(self._watch(timeout, functools.partial(self._pass_on, signals)))
         return Ending("interrupted") if signals.has_interrupted and ending.how != "stopped" else ending
 
-    def _run_behind(self, timeout: float | None) -> Ending:
+    def _pass_on(self, signals: Signals) -> None:
+        for number in signals.take_own():
+            self._order(number)
+
+    def _run_behind(self, timeout: float | None, name: str) -> Ending:
+        status = JobStatus(name, self._folder, self._settings.steps or 0)
         try:
-            with sigterm_interrupts():
-                return self._finish(self._watch(timeout, set))
+            with sigterm_interrupts(), contextlib.closing(status):
+                return self._finish(self._watch(timeout, status.show))
         except KeyboardInterrupt:
             return self._finish(Ending("interrupted"))
 
@@ -184,13 +193,12 @@ class _GuardedJob:
             except subprocess.TimeoutExpired:
                 folders.beat(self._folder)
 
-    def _watch(self, timeout: float | None, take_signals: Callable[[], set[int]]) -> Ending:
+    def _watch(self, timeout: float | None, meanwhile: Callable[[], None]) -> Ending:
         """Return once the job has ended, or should."""
         progress = Progress(self._folder, self._guardian.pid, has_timeout=timeout is not None)
         started = beaten = time.monotonic()
         while (code := self._guardian.poll()) is None:
-            for number in take_signals():
-                self._order(number)
+            meanwhile()
             if self._settings.steps is not None:
                 if why := progress.why_unrecorded():
                     with contextlib.suppress(OSError):

@@ -18,6 +18,7 @@ from clipcheck.judge.pairs import StepPair
 from clipcheck.recording.coverage import not_judged_reasons
 from clipcheck.recording.judged_job import JudgedJob
 from clipcheck.recording.notes import notes_on
+from clipcheck.recording.weights import weights_of
 from clipcheck.reports.from_outcome import CaseInfo, to_call, to_result
 from clipcheck.reports.remark_text import note_words, reason_words
 
@@ -67,7 +68,7 @@ def result_of(job: JudgedJob, bitwise: bool) -> Result:
     seconds = max(ending.seconds if ending else 0.0 for ending in recording.endings)
     reasons = [reason_words(reason) for reason in not_judged_reasons(job)]
     notes = [note_words(*paragraph) for paragraph in notes_on(job, is_judged_in_full=not reasons)]
-    result = to_result(case, outcome, seconds, _COMPARISONS if bitwise else ())
+    result = to_result(case, outcome, seconds, _COMPARISONS if bitwise else (), recording.script)
     result = msgspec.structs.replace(
         result,
         norms=clip.norms if clip else (),
@@ -76,6 +77,7 @@ def result_of(job: JudgedJob, bitwise: bool) -> Result:
         steps=list(job.steps.values()),
         collectives=None,
         params=_params(job, pair),
+        contributions=weights_of(job),
         reference=job.reference.recording.name if job.reference else "",
         step=pair.job.number if pair else shown.step.number if shown else 0,
         notes=[*notes, *recording.notes],
@@ -132,6 +134,7 @@ def _params(job: JudgedJob, pair: StepPair | None) -> list[ParamRecord]:
             factor=next(iter(wrong.values()), None),
             norm=float(outline.before.norm[number]),
             copies_differ=number in outline.apart,
+            copies_error=float(outline.copies_errors[number]) if number in outline.apart else None,
         )
         records.append(_with_reference(record, pair, number) if pair is not None and is_compared else record)
     return records

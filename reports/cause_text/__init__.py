@@ -1,6 +1,7 @@
 """Puts causes into words. Every sentence of a diagnosis is written in this package."""
 
 import re
+import textwrap
 
 from clipcheck.core import evidence as ev
 from clipcheck.core.causes import Basis, Cause, CauseKind
@@ -9,7 +10,15 @@ from clipcheck.core.observation import EARLIER_NORM
 from clipcheck.core.probing import Trigger
 from clipcheck.core.verdict import CheckName
 from clipcheck.reports.cause_text import counting, hidden, norms, passes, ranks, scaling, steps
-from clipcheck.reports.cause_text.phrases import capitalised, no_known_cause, number, some, trigger_name
+from clipcheck.reports.cause_text.phrases import (
+    axis_name,
+    capitalised,
+    no_known_cause,
+    number,
+    some,
+    trigger_name,
+    with_few_digits,
+)
 from clipcheck.reports.cause_text.titles import TITLES
 
 __all__ = ["TITLES", "detail", "sentence", "title"]
@@ -27,7 +36,9 @@ _LEADS = {
     Basis.UPDATE: "The gradients are right, and the norm that clips them is not:",
     Basis.REFERENCE: "The fault is the reference's.",
 }
-_QUOTED_WORDS = 9
+_QUOTED_WORDS, _LONGEST_ERROR = 9, 200
+_END_OF_GIST = re.compile(r"[.!?](?:\s|$)|\n|,? (?:but )?got\b")
+_ARGUMENTS = re.compile(r"\[.*?\]")
 _PASSING = re.compile(r"\b0x[0-9a-fA-F]+|\S*(/te?mp/|/pytest-of-|/var/folders/)\S*")
 """Addresses and temporary paths, which change from run to run."""
 _FIGURES = re.compile(r"\d[\d.e+-]*|\[.*?\]|\(.*?\)")
@@ -40,7 +51,7 @@ def sentence(cause: Cause) -> str:
         words.append(f"This happens only {only_with}.")
     if cause.simpler_case:
         words.append(f"This was measured on `{cause.simpler_case.id}`, a simpler case that fails too.")
-    return " ".join(words)
+    return with_few_digits(" ".join(words))
 
 
 def detail(cause: Cause) -> str:
@@ -89,12 +100,25 @@ def _only_with(cause: Cause) -> str:
     return f"with {trigger_name(cause.related.evidence)}"
 
 
-def title(kind: str, detail: str) -> str:
-    """Return the heading for a kind of cause and its detail. The kind may be one that a later version added."""
+def title(kind: str, detail: str, exception: str = "") -> str:
+    """Return the heading for a kind of cause and its detail. The kind may be one that a later version added.
+
+    The detail of an error has only its first words, so give the whole `exception` where it is known.
+    """
     words = TITLES.get(kind, kind)
+    if kind == CauseKind.RAISES and exception:
+        return f"{words} {textwrap.shorten(_gist(exception), _LONGEST_ERROR, placeholder=' ...')}"
     if kind == CauseKind.RAISES and detail:
         return f"{words} {detail} ..." if len(detail.split()) == _QUOTED_WORDS else f"{words} {detail}"
+    if kind == CauseKind.CRASH and detail:
+        return f"{words} with {detail.removeprefix('of ').removeprefix('with ')}"
     return f"{words} ({detail})" if detail else words
+
+
+def _gist(exception: str) -> str:
+    """Return an error's first sentence, without what differs from case to case."""
+    first = _END_OF_GIST.split(exception, maxsplit=1)[0]
+    return " ".join(_ARGUMENTS.sub("", _PASSING.sub("", first)).split()).rstrip(":,")
 
 
 def _body(cause: Cause) -> str:
@@ -136,12 +160,9 @@ def _quoting(kind: CauseKind, evidence: ev.Quoted) -> str:
         case CauseKind.NOT_SCALED:
             return f"It clips only after the optimizer's step: {message}."
         case CauseKind.WEIGHTS_DIFFER:
-            return f"Ranks start from different weights: {message}. Seed them alike, or broadcast the weights."
+            return f"Ranks start from different weights: {message}."
         case CauseKind.DROPOUT_DIFFERS:
-            return (
-                f"Ranks that share a batch draw different dropout masks: {message}. With dropout off they are equal. "
-                "Seed those ranks alike wherever they hold the same activations."
-            )
+            return f"Ranks that share a batch draw different dropout masks: {message}. With dropout off they are equal."
         case CauseKind.NEVER_SUMMED:
             return f"A gradient is never summed over the ranks: {message}."
         case CauseKind.OVERFLOW_DISAGREEMENT:
@@ -176,7 +197,7 @@ def _from_fields(cause: Cause) -> str:
             return f"{text} {sentence(cause.related)}" if cause.related else text
         case CauseKind.NEVER_SUMMED if cause.axes:
             return (
-                f"The gradients of {names} are never summed over `{cause.axes[0]}`: "
+                f"The gradients of {names} are never summed over {axis_name(cause.axes[0])}: "
                 "its ranks hold different values for the same elements."
             )
         case CauseKind.NEVER_SUMMED if names:
@@ -203,15 +224,15 @@ def _from_fields(cause: Cause) -> str:
         case CauseKind.CLIPPED_BEFORE_UNSCALE:
             return (
                 "It clips before unscaling: max_norm is applied to gradients that still carry the loss scale, "
-                "so the step is too small. Call scaler.unscale_(optimizer) first."
+                "so the step is too small."
             )
         case CauseKind.UNSCALED_TWICE:
             return (
                 "It divides the gradients by the loss scale without telling the scaler, whose step will divide them "
-                "again. Call scaler.unscale_(optimizer) instead."
+                "again."
             )
         case CauseKind.SCALED_NORM:
-            return "It returns the norm of gradients that still carry the loss scale. Divide that by the scale."
+            return "It returns the norm of gradients that still carry the loss scale."
         case CauseKind.UPDATE_FACTOR if cause.factor == 0:
             return "A step whose gradients are finite changes no weight."
         case CauseKind.UPDATE_FACTOR if cause.factor is not None:

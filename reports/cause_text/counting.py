@@ -2,7 +2,7 @@
 
 from clipcheck.core.causes import Cause, CauseKind
 from clipcheck.core.evidence import Counting, NotCounting, Operation
-from clipcheck.reports.cause_text.phrases import axis_product, no_known_cause, number, some
+from clipcheck.reports.cause_text.phrases import axis_product, no_known_cause, number, placement_words, some
 
 _OPERATIONS: dict[Operation | None, str] = {
     "max": "MAX, where powers must be added",
@@ -36,8 +36,8 @@ def _why_not(cause: Cause, evidence: NotCounting) -> str:
 def _clause(cause: Cause, evidence: Counting) -> str:
     if not cause.placement:
         return f"`{cause.parameters[0]}` {_predicate(cause, evidence)}"
-    placement = cause.placement.removeprefix("(")
-    if placement == cause.placement:
+    placement = placement_words(cause.placement).removeprefix("(")
+    if not cause.placement.startswith("("):
         placement += ")"
     return f"`{cause.parameters[0]}` ({placement} {_predicate(cause, evidence)}"
 

@@ -4,7 +4,6 @@ import math
 
 from clipcheck.core import evidence as ev
 from clipcheck.core.causes import Cause
-from clipcheck.core.recording_format import MEAN_OF_MEANS, SHORT_WINDOW
 from clipcheck.core.text import name_ranks
 from clipcheck.reports.cause_text.phrases import axis_product, microbatches_in_words, norm_name, number, some
 from clipcheck.reports.cause_text.steps import multiple, what_matches
@@ -32,7 +31,7 @@ def sentence(cause: Cause, evidence: ev.PassEvidence) -> str:
             return (
                 f"{gradients} are rescaled again and again: after each of the {total} microbatches, what has been "
                 f"accumulated is multiplied by {ratio:.3g}. So the first counts {ratio ** (total - 1):.3g} times "
-                "as much as the last. Reduce and divide once, after the last backward pass."
+                "as much as the last."
             )
         case ev.OtherWeight(matches):
             return (
@@ -43,24 +42,20 @@ def sentence(cause: Cause, evidence: ev.PassEvidence) -> str:
         case ev.MeanOfMeans(lowest, highest):
             return (
                 f"The loss is a mean of means over unequal microbatches, so tokens weigh from {lowest:.3g} to "
-                f"{highest:.3g} times what they should. Sum the loss, and divide by the tokens of the whole step. "
-                f"If it is meant, add --policy {MEAN_OF_MEANS}."
+                f"{highest:.3g} times what they should."
             )
         case ev.ShortWindow(step, microbatches, full):
             return (
                 f"Step {step} has {microbatches} of the usual {full} microbatches, and is still divided by {full}. So "
-                f"its gradient is {microbatches / full:.3g} times the mean. If intended, add --policy {SHORT_WINDOW}."
+                f"its gradient is {microbatches / full:.3g} times the mean."
             )
         case ev.Transformed(norm):
             return (
                 f"What the clip is given for {some(cause.parameters)} is not what the backward passes made. Its norm, "
-                f"{norm:.4g}, stays when the gradients grow, as that of Muon's update does. Clip the gradients first."
+                f"{norm:.4g}, stays when the gradients grow, as that of Muon's update does."
             )
         case ev.SumOverflows():
-            return (
-                f"{gradients} overflow before the clip, though all that the backward passes gave them is finite. "
-                "Divide them before they are summed, or sum them in a wider dtype."
-            )
+            return f"{gradients} overflow before the clip, though all that the backward passes gave them is finite."
         case ev.InputNotSummed(last_right, first_wrong):
             return (
                 f"Going backwards, `{last_right}` is the last layer whose gradients are right, and `{first_wrong}` "
@@ -71,7 +66,7 @@ def sentence(cause: Cause, evidence: ev.PassEvidence) -> str:
             return (
                 f"A part of the gradients of {some(cause.parameters)} grows with the number of microbatches. With "
                 f"{microbatches}, one term of the loss weighs {multiple(cause)} times what it does in the reference, "
-                f"with {in_reference}. Divide every term by that number."
+                f"with {in_reference}."
             )
         case ev.TransformedInParts():
             return (
@@ -81,12 +76,12 @@ def sentence(cause: Cause, evidence: ev.PassEvidence) -> str:
         case ev.NormsAveraged(returned, expected):
             return (
                 f"The norms of ranks that hold different parameters, such as {some(cause.parameters)}, are averaged. "
-                f"That gives {number(returned)}, and the whole norm is {number(expected)}. Add up their powers instead."
+                f"That gives {number(returned)}, and the whole norm is {number(expected)}."
             )
         case ev.TokenlessPass(step):
             return (
                 f"In step {step}, a microbatch on {name_ranks(cause.ranks)} has no valid token and gives NaN, as a "
-                "mean over its own tokens would. Sum the loss, and divide by the tokens of the whole step."
+                "mean over its own tokens would."
             )
         case ev.NotSkipped(step, is_declared):
             rule = "--policy says that it skips such steps" if is_declared else "under a loss scale it must skip them"
@@ -102,7 +97,7 @@ def sentence(cause: Cause, evidence: ev.PassEvidence) -> str:
         case ev.ListedOnce():
             return (
                 f"The clip is never given {some(cause.parameters)}, which had no gradient in the first step. It is "
-                "given all that had, so its parameters were listed only then. List them in every step."
+                "given all that had, so its parameters were listed only then."
             )
         case ev.WrongUnscaling(step, applied, divided):
             return (

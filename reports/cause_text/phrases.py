@@ -1,11 +1,16 @@
 """Phrases that the sentences of several causes share."""
 
 import math
+import re
 from collections.abc import Sequence
 
+from clipcheck.core.axes import OTHER_RANKS
 from clipcheck.core.evidence import OnlyWith
 from clipcheck.core.probing import Trigger
 
+_UNNAMED_DIM = re.compile(r"\bdim(\d+)\b")
+_ANY_NUMBER = re.compile(r"(?<![\w.])\d+\.\d+(?:e[+-]?\d+)?")
+_LONG_NUMBER = re.compile(r"(?<![\w.])(?=[\d.]{10})\d+\.\d+(?:e[+-]?\d+)?(?!\.?\w)")
 _TRIGGERS = {
     Trigger.HISTORY: "earlier calls",
     Trigger.THRESHOLD: "this max_norm",
@@ -64,9 +69,43 @@ def some(names: Sequence[str], most: int = 2) -> str:
     return listed([f"`{name}`" for name in names], most)
 
 
+def axis_name(axis: str) -> str:
+    """Return an axis as the job names it, or words for one to which only clipcheck has given a name."""
+    if axis == OTHER_RANKS:
+        return "the process group"
+    return _unnamed_dims(axis) if _UNNAMED_DIM.fullmatch(axis) else f"`{axis}`"
+
+
+def placement_words(placement: str) -> str:
+    """Return a placement, with words for the axes that have no name."""
+    return _unnamed_dims(placement)
+
+
+def _unnamed_dims(text: str) -> str:
+    return _UNNAMED_DIM.sub(r"mesh dim \1", text)
+
+
+def mesh_words(mesh: Sequence[tuple[str, int]]) -> str:
+    """Return words such as 'fsdp 2 × tp 2'. An axis that has no name is given by its size alone."""
+    is_unnamed = [axis == OTHER_RANKS or _UNNAMED_DIM.fullmatch(axis) for axis, _ in mesh]
+    sizes = [str(size) if bare else f"{axis} {size}" for (axis, size), bare in zip(mesh, is_unnamed, strict=True)]
+    return " × ".join(sizes) or "1"
+
+
+def with_few_digits(text: str) -> str:
+    """Round the long numbers of a text to as few digits, from 6 up, as keep different ones apart."""
+    values = {float(long) for long in _LONG_NUMBER.findall(text)}
+    short = {float(other) for other in _ANY_NUMBER.findall(text)} - values
+    for digits in range(6, 18):
+        rounded = {float(f"{value:.{digits}g}") for value in values}
+        if len(rounded) == len(values) and rounded.isdisjoint(short):
+            break
+    return _LONG_NUMBER.sub(lambda long: f"{float(long[0]):.{digits}g}", text)
+
+
 def axis_product(axes: Sequence[str]) -> str:
     """Return words such as '`ddp` × `fsdp`'."""
-    return " × ".join(f"`{axis}`" for axis in axes)
+    return " × ".join(map(axis_name, axes))
 
 
 def norm_name(p: float) -> str:

@@ -6,6 +6,7 @@ from clipcheck.core import evidence as ev
 from clipcheck.core.causes import Cause, CauseKind
 from clipcheck.core.text import by_value, name_ranks
 from clipcheck.reports.cause_text.phrases import (
+    axis_name,
     capitalised,
     listed,
     microbatches_in_words,
@@ -183,4 +184,4 @@ def what_matches(cause: Cause, matches: Sequence[Sequence[ev.Divisor]]) -> str:
 
 
 def _divisor(divisor: ev.Divisor) -> str:
-    return f"the size of `{divisor.axis}`" if divisor.of == "axis" else _DIVISORS[divisor.of]
+    return f"the size of {axis_name(divisor.axis)}" if divisor.of == "axis" else _DIVISORS[divisor.of]

@@ -59,7 +59,7 @@ TITLES: dict[str, str] = {
     CauseKind.RAISES: "Raises",
     CauseKind.DEADLOCK: "Deadlock",
     CauseKind.STUCK: "Never returns",
-    CauseKind.CRASH: "Kills its process",
+    CauseKind.CRASH: "Crashes",
     CauseKind.MISMATCHED_COLLECTIVE: "Mismatched collective",
     CauseKind.WRONG_DEVICE: "Tensor on the wrong device",
     CauseKind.NON_CONTIGUOUS_COLLECTIVE: "Non-contiguous tensor in a collective",

@@ -14,13 +14,14 @@ from clipcheck.reports.advice import advice_of
 from clipcheck.reports.failures import DIAGNOSIS_FAILED, sentence_of
 from clipcheck.reports.findings import ranked_findings
 from clipcheck.reports.html.packing import Summaries, pack
+from clipcheck.reports.html.weights import weights_grid
 from clipcheck.reports.not_judged import nothing_judged, withheld_from
 from clipcheck.reports.reading import Results
 
 _FOLDER = Path(__file__).parent
 _SCRIPTS = (
     *("elements.js", "cases.js", "address.js", "figures.js", "plots.js", "steps.js", "case.js", "panel.js"),
-    *("summaries.js", "matrix.js", "heat.js", "parity.js", "main.js"),
+    *("banner.js", "summaries.js", "matrix.js", "heat.js", "parity.js", "main.js"),
 )
 GLYPHS = {
     "fail": "✗",
@@ -56,6 +57,7 @@ def render(results: Results) -> str:
         plural=summary_text.plural,
         hardware=summary_text.hardware,
         nothing_judged=nothing_judged,
+        weights_grid=weights_grid,
     )
     withheld = [(group, reason) for group in groups for reason in withheld_from(group)]
     summaries = Summaries(findings, advice_of(groups), sorted(withheld, key=lambda pair: -pair[1].cases))

@@ -2,10 +2,14 @@
 
 const MOST_DRAWN_RANKS = 512, MOST_LISTED_PARAMS = 40;
 
+const unnamedDims = (text) => text.replace(/\bdim(\d+)\b/g, "mesh dim $1");
+const axisWords = (axis) => (axis === "world" ? "rank" : unnamedDims(axis).replace(/^mesh dim \d+$/, "$&:"));
+
 // The last axis runs across and the one before it down. Each value of the others gets a grid of its own.
 function meshPicture(mesh, atFault, order) {
   const total = mesh.reduce((product, [, size]) => product * size, 1);
   if (!mesh.length || total > MOST_DRAWN_RANKS) return null;
+  mesh = mesh.map(([axis, size]) => [axisWords(axis), size]);
   const [across, columns] = mesh.at(-1), [down, rows] = mesh.at(-2) ?? ["", 1];
   const upTo = (count) => [...Array(count).keys()];
   const rankAt = (position) => order?.[position] ?? position;
@@ -84,16 +88,22 @@ async function comparisonOf(entry, view) {
 }
 
 // An audit and a recorded job list every parameter. The heat map has them all.
-function parameterTable({ params }) {
-  const isWrong = (param) => param.ranks?.length > 0 || Boolean(param.copies_differ) || param.reference_grade === "outside";
-  const listed = [...params].sort((a, b) => isWrong(b) - isWrong(a)).slice(0, MOST_LISTED_PARAMS);
+function parameterTable({ params, suite }) {
+  const isOffReference = (param) => param.reference_grade === "outside";
+  const isWrong = (param) => param.ranks?.length > 0 || Boolean(param.copies_differ) || isOffReference(param);
+  const gravity = (param) => 2 * Boolean(param.holds) + isWrong(param);
+  const listed = [...params].sort((a, b) => gravity(b) - gravity(a)).slice(0, MOST_LISTED_PARAMS);
+  // Of a recorded job, `error` is only that of the clip's scaling, which can be right for a wrong gradient.
+  const isScaledWrongly = (param) => param.ranks?.length > 0 && !(suite === "recorded" && (param.copies_differ || isOffReference(param)));
   const columns = [
-    ["placement", (param) => param.placement],
-    ["norm", (param) => param.norm != null && shown(param.norm, 6) + (param.copies_differ ? ", copies differ" : "")],
-    ["relative error", (param) => param.error != null && shown(param.error, 3)],
-    ["factor", (param) => param.factor != null && shown(param.factor)],
+    ["holds", (param) => param.holds],
+    ["error against the reference", (param) => param.reference_error != null && marked(isOffReference(param), shown(param.reference_error, 3))],
+    ["copies differ by", (param) => param.copies_differ && marked(true, shown(param.copies_error ?? "some", 3))],
+    [suite === "recorded" ? "error of the scaling alone" : "relative error", (param) => param.error != null && marked(isScaledWrongly(param), shown(param.error, 3))],
+    ["factor", (param) => param.factor != null && shown(param.factor, 6)],
     ["ranks at fault", (param) => param.ranks?.join(", ")],
-    ["error against the reference", (param) => param.reference_error != null && shown(param.reference_error, 3)],
+    ["norm", (param) => param.norm != null && shown(param.norm, 6)],
+    ["placement", (param) => param.placement && unnamedDims(param.placement)],
   ].filter(([, textOf]) => listed.some(textOf));
   const row = (param) => [h("span", { class: isWrong(param) && "wrong" }, isWrong(param) && "✗ ", param.name), ...columns.map(([, textOf]) => textOf(param))];
   return params.length > 0 && [
@@ -140,6 +150,8 @@ async function caseView(entry, view, room) {
     details.unlock && h("p", { class: "hint" }, prose(details.unlock)),
     [...(details.notes ?? []), ...(details.not_judged ?? [])].map((note) => h("p", { class: "hint" }, prose(note))),
     details.advice?.map(({ sentence = "" }) => h("p", { class: "hint" }, "Advice: ", prose(sentence))),
+    details.sites?.map((site) => h("p", { class: "where" }, site)),
+    details.fixes?.map((fix) => h("p", { class: "fix" }, h("b", {}, "Fix:"), " ", prose(fix))),
     details.rerun && addCopyButton(h("div", { class: "command" }, h("pre", {}, details.rerun))),
     part("By rank", meshPicture(details.mesh ?? [], new Set(details.at_fault), details.mesh_ranks), callViews(details), states, rankTexts(details)),
     part("Checks", checkTable(details)),

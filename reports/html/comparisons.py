@@ -29,6 +29,7 @@ def _figure(figure: Figure | None) -> list[Any] | None:
         three_digits(figure.rest),
         float(f"{figure.bound:.2g}"),
         [int(flag) for flag in (figure.copies_differ, figure.is_reference, figure.is_multiple)],
+        *([three_digits(figure.copies_error)] if figure.copies_error else []),
     ]
 
 
@@ -60,7 +61,7 @@ def _table(table: parity.ParityTable) -> dict[str, Any]:
         "title": table.title,
         "shared": table.share_gradients,
         "baseline": numbers[table.baseline],
-        "wrong": len(table.wrong),
+        "wrong": [column.label for column in table.wrong],
         "notes": list(words.notes(table)),
         "rows": [[numbers[column] for column in row] for row in table.rows],
         "names": {quantity: [[parity.layer_of(name), name] for name in params] for quantity, params in names.items()},

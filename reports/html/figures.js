@@ -4,10 +4,10 @@ const [BITWISE, ROUNDED, BOUNDED, UNKNOWN, BOTH_WRONG, DIFFERENT] = index.agreem
 
 function figureOf(packed) {
   if (!packed) return null;
-  const [versus, classes, value, offset, rest, bound, [copiesDiffer, isReference, isMultiple]] = packed;
+  const [versus, classes, value, offset, rest, bound, [copiesDiffer, isReference, isMultiple], copiesError] = packed;
   return {
     versus: index.agreements[versus], classes, value: value == null ? null : toNumber(value),
-    offset: toNumber(offset), rest: toNumber(rest), bound: toNumber(bound), copiesDiffer, isReference, isMultiple,
+    offset: toNumber(offset), rest: toNumber(rest), bound: toNumber(bound), copiesDiffer, isReference, isMultiple, copiesError,
   };
 }
 

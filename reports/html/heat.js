@@ -20,7 +20,10 @@ function heatOf(figure, baseline) {
   }
   const least = Math.hypot(apart, figure.rest - baseline.rest), size = Number.isNaN(least) ? Infinity : least, ratio = ratioOf(figure, baseline);
   const wrong = { ...cell, size, heat: Math.min(1, Math.max(0, 1 + Math.log10(size) / 4)) };
-  if (figure.copiesDiffer) return { ...wrong, size: Infinity, heat: 1, text: "✗ copies", words: "different: copies differ" };
+  if (figure.copiesDiffer) {
+    const by = figure.copiesError == null ? "" : shown(figure.copiesError, 2);
+    return { ...wrong, size: Infinity, heat: 1, text: `✗ ${by} copies`.replace("  ", " "), words: `different: copies differ${by && ` by ${by}`}` };
+  }
   if (ratio != null) return { ...wrong, text: `✗ ×${ratioText(ratio, 4)}`, words: `different, × ${ratioText(ratio)}` };
   return { ...wrong, text: `✗ ${shown(size, 2)}`, words: `different, off by ${isExact ? "" : "at least "}${shown(size, 2)}` };
 }
@@ -53,15 +56,18 @@ function runsOf(layers) {
 }
 
 // Small maps are open. In a large one, the layers that differ are open for as long as that keeps it short.
-function heatTable(columns, rows, view) {
+// A layer's count is of all its parameters, also of those that the reader's choices hide.
+function heatTable(columns, rows, everyRow, view) {
+  const allOfLayer = groupBy(everyRow, ({ layer }) => layer);
   const isWorded = columns.length <= Math.min(MOST_WORDED_COLUMNS, (innerWidth - 190) / 80), isSmall = rows.length <= MOST_OPEN_ROWS;
   const cellsOf = (cells, what) => cells.map(({ kind, heat, text, words }, i) =>
     h("td", { class: kind, style: `--heat:${heat.toFixed(2)}`, title: `${what} on ${columns[i].label}: ${words}` }, isWorded || !text ? text : HEAT_GLYPHS[kind]));
   const paramRow = ({ name, cells }, label, depth) => h("tr", { class: `depth-${depth}`, "data-param": name },
     h("th", { scope: "row" }, h("button", { type: "button", "aria-pressed": `${name === view.param}` }, label)), cellsOf(cells, name));
   const folded = (label, own, byDefault, depth, inside) => {
-    const fold = `layer-${label}`, open = isOpen(fold, byDefault, view), differing = own.filter(({ cells }) => hasApart(cells)).length;
-    const count = h("span", { class: "count" }, differing ? ` ${grouped(differing)} of ${grouped(own.length)} differ` : ` ${plural(own.length, "parameter")}`);
+    const fold = `layer-${label}`, open = isOpen(fold, byDefault, view);
+    const whole = [...new Set(own.map(({ layer }) => layer))].flatMap((layer) => allOfLayer.get(layer)), differing = whole.filter(({ cells }) => hasApart(cells)).length;
+    const count = h("span", { class: "count" }, differing ? ` ${grouped(differing)} of ${grouped(whole.length)} differ` : ` ${plural(whole.length, "parameter")}`);
     const button = h("button", { type: "button", "data-fold": fold, "aria-expanded": `${open}` }, label, count);
     return [h("tr", { class: `layer depth-${depth}` }, h("th", { scope: "row" }, button), cellsOf(worstOf(own), `The worst of ${label}`)), open && inside()];
   };
@@ -93,7 +99,7 @@ function heatLegend(baseline) {
   const key = (kind, words) => [h("span", { class: `key ${kind}`, style: "--heat:.5" }, HEAT_GLYPHS[kind]), ` ${words} `];
   return h("p", { class: "terms" }, `Against ${baseline.label}: `,
     key("same", `bitwise: ${index.terms.grades[BITWISE]}.`), key("near", `within bound: ${index.terms.grades[BOUNDED]}.`),
-    key("apart", "different."), key("unknown", "not compared; a number there is the gradient's norm."),
+    key("apart", `different. With "copies", ${index.terms.grades["copies differ"]}, by that share of their norm.`), key("unknown", "not compared; a number there is the gradient's norm."),
     "Other numbers are relative errors, or factors after a ×. A stronger colour is a larger error.");
 }
 
@@ -111,14 +117,15 @@ function drawHeat(set, baseline, view) {
   const whole = maps.get(when), differing = whole.rows.filter(({ cells }) => hasApart(cells));
   const apart = new Set([...whole.columns.keys()].filter((i) => differing.some(({ cells }) => cells[i].kind === "apart")));
   const kept = (_, i) => !view.only || apart.has(i), columns = whole.columns.filter(kept);
-  const rows = (view.only ? differing : whole.rows).filter(({ name }) => name.includes(view.name ?? "")).map((row) => ({ ...row, cells: row.cells.filter(kept) }));
+  const sought = (view.name ?? "").trim().toLowerCase();
+  const rows = (view.only ? differing : whole.rows).filter(({ name }) => name.toLowerCase().includes(sought)).map((row) => ({ ...row, cells: row.cells.filter(kept) }));
   const summary = differing.length
     ? `${grouped(differing.length)} of ${plural(whole.rows.length, "parameter")} differ${differing.length === 1 ? "s" : ""}, on ${some([...apart].map((i) => whole.columns[i].label))}.`
     : `None of ${plural(whole.rows.length, "parameter")} differs.`;
   const before = byId("heat-view").querySelector(".heat-box"), place = [before?.scrollLeft ?? 0, before?.scrollTop ?? 0];
   replace(byId("heat-view"),
     h("p", { id: "heat-summary" }, summary),
-    rows.length ? heatTable(columns, rows, view) : h("p", { class: "hint" }, "No parameter is left by these choices."),
+    rows.length ? heatTable(columns, rows, whole.rows, view) : h("p", { class: "hint" }, "No parameter is left by these choices."),
     chosenParameter(whole.columns, whole.rows.find(({ name }) => name === view.param)),
     heatLegend(baseline));
   byId("heat-view").querySelector(".heat-box")?.scrollTo(...place);

@@ -19,6 +19,7 @@ async function drawSelection(view) {
   byId("shown").textContent = `${selected.length < cases.length ? `${grouped(selected.length)} of ` : ""}${plural(cases.length, "case")}`;
   replace(byId("outcomes"), badges(selected));
   for (const fold of all("#notices, #implementations")) fold.open = isOpen(fold.dataset.fold, "usuallyOpen" in fold.dataset, view);
+  drawBanner(chosen, selected);
   drawMatrices(byGroup);
   await drawSummaries(chosen, byGroup);
 }
@@ -51,18 +52,28 @@ async function draw() {
   const isAnother = hasChanged("subject", { ...named, listed: "" });
   if (hasChanged("panel", named, chosen, innerWidth)) drawPanel(content, isAnother);
   await selection;
+  drawSectionLinks();
   completeLinks();
   markOverflows();
   if (own === turn) document.body.ariaBusy = "false";
 }
 
-function rememberPlace(followed = history.state?.followed) {
-  if (document.body.ariaBusy !== "true") history.replaceState({ page: scrollY, panel: panel.scrollTop, followed }, "");
+// A selector for the element that has the focus, which also finds its successor once the page is drawn again.
+function focusedSelector() {
+  const focused = document.activeElement, holder = focused?.closest("[id]");
+  if (!holder || panel.open) return null;
+  const within = `#${CSS.escape(holder.id)}`;
+  if (focused === holder) return within;
+  return focused.dataset.view ? `${within} a[data-view="${CSS.escape(focused.dataset.view)}"]` : `${within} ${focused.tagName}`;
+}
+
+function rememberPlace(followed = history.state?.followed, focused = history.state?.focused) {
+  if (document.body.ariaBusy !== "true") history.replaceState({ page: scrollY, panel: panel.scrollTop, followed, focused }, "");
 }
 
 // A new entry in the history. Unlike setting the hash, this never scrolls.
 async function go(values, followed) {
-  rememberPlace(followed);
+  rememberPlace(followed, focusedSelector());
   if (addressOf(values) !== (location.hash || "#")) history.pushState({ page: scrollY }, "", addressOf(values));
   await draw();
 }
@@ -77,21 +88,23 @@ async function arrive() {
   await draw();
   if (history.state?.page != null) scrollTo(0, history.state.page);
   else if (state().at === "parity") byId("parity").scrollIntoView();
+  if (!panel.open && history.state?.focused) document.querySelector(history.state.focused)?.focus({ preventScroll: true });
 }
 
 const shownParity = () => (parity.set ? { parity: index.groups[parity.group], set: parity.set.title } : {});
 
-// The comparison that is on show stays when a filter changes, unless the page chose it and the filter leaves it out.
+// A comparison that the reader chose stays for as long as the filters leave a case of it. Without filters, the page chooses anew.
 function changeFilters(chosen) {
   const stays = parity.set && isSelected(parity.set, matcher(chosen)) && Object.values(chosen).some(Boolean);
-  go({ ...state(), ...(stays ? shownParity() : {}), ...chosen, at: "" });
+  go({ ...state(), ...(stays ? {} : cleared(PARITY, "param")), ...chosen, at: "" });
 }
 
 const withParity = (values) => ({ ...state(), ...shownParity(), at: "parity", ...values });
 
 // Another implementation keeps the gradients and the baseline, if it has them too.
 async function changeImplementation(label) {
-  const set = (await setsOf(index.groups.indexOf(label))).find(({ title }) => title === parity.set.title);
+  const sets = await setsOf(index.groups.indexOf(label));
+  const set = sets.find((each) => each.title === parity.set.title && isSelected(each, matcher(state())));
   changeSet(set, label);
 }
 

@@ -10,8 +10,9 @@ import msgspec
 from clipcheck.core.results import BAD, Result, Run
 from clipcheck.reports import tally, terms
 from clipcheck.reports.advice import GroupedAdvice
+from clipcheck.reports.cause_text.phrases import with_few_digits
 from clipcheck.reports.encoding import to_json, to_json_value
-from clipcheck.reports.failures import DIAGNOSIS_FAILED, ranks_at_fault, sentence_of
+from clipcheck.reports.failures import DIAGNOSIS_FAILED, fixes_of, ranks_at_fault, sentence_of
 from clipcheck.reports.findings import Finding
 from clipcheck.reports.html.comparisons import VOCABULARY, comparisons_of, steps_of, three_digits
 from clipcheck.reports.not_judged import Withheld
@@ -23,8 +24,7 @@ DETAIL_BYTES = 8_500_000
 _PLAIN_DETAILS = (
     *("suite", "failed", "known", "diagnosis", "diagnosis_error", "reason", "unlock", "unlike_known", "advice"),
     *("trouble", "features", "mesh", "mesh_ranks", "checks", "collectives", "params", "ranks", "reference", "notes"),
-    "not_judged",
-    "step",
+    *("not_judged", "step"),
 )
 
 
@@ -47,7 +47,7 @@ def _block(value: Any) -> str:
     return base64.b64encode(gzip.compress(to_json(value).encode(), 6, mtime=0)).decode()
 
 
-def _details(run: Run, result: Result, sentences: Mapping[int, str]) -> dict[str, Any]:
+def _details(run: Run, result: Result, sentences: Mapping[int, tuple[str, str]]) -> dict[str, Any]:
     fields = to_json_value(msgspec.structs.replace(result, before=(), after=(), first_step={}, causes=()))
     details = {name: fields[name] for name in _PLAIN_DETAILS if name in fields}
     details |= {"rerun": run.rerun_command(result.impl, result.id), "calls": result.calls}
@@ -62,22 +62,32 @@ def _details(run: Run, result: Result, sentences: Mapping[int, str]) -> dict[str
         details["steps"] = steps_of(result)
     if result.status in BAD:
         details["at_fault"] = ranks_at_fault(result)
-        details["sentences"] = {number: text for number, text in sentences.items() if text != result.diagnosis}
+        details["fixes"] = fixes_of(result)
+        details["sites"] = list(dict.fromkeys(cause.site for cause in result.causes if cause.site))
+        whole = (result.diagnosis, "".join(details["fixes"][:1]))
+        details["sentences"] = {number: texts for number, texts in sentences.items() if texts != whole}
     return details
 
 
 def _shortened(record: Mapping[str, Any]) -> dict[str, Any]:
-    names = [name for name in ("error", "bound", "reference_error", "reference_bound") if name in record]
-    rounded = {name: three_digits(record[name]) for name in names if isinstance(record[name], float)}
+    names = [
+        name for name in ("error", "bound", "reference_error", "reference_bound", "copies_error") if name in record
+    ]
+    rounded: dict[str, Any] = {name: three_digits(record[name]) for name in names if isinstance(record[name], float)}
+    if "message" in record:
+        rounded["message"] = with_few_digits(record["message"])
     return {name: value for name, value in {**record, **rounded}.items() if name != "ulps"}
 
 
-def _sentences(findings: Sequence[Finding]) -> dict[tuple[str, str], dict[int, str]]:
-    """Return what each failure says under each of its findings, by the label of its group and its case id."""
-    sentences: dict[tuple[str, str], dict[int, str]] = {}
+def _sentences(findings: Sequence[Finding]) -> dict[tuple[str, str], dict[int, tuple[str, str]]]:
+    """Return each failure's cause and fix under each of its findings, by the label of its group and its case id."""
+    sentences: dict[tuple[str, str], dict[int, tuple[str, str]]] = {}
     for number, finding in enumerate(findings):
         for result in finding.results:
-            sentences.setdefault((finding.group.label, result.id), {})[number] = sentence_of(result)
+            sentences.setdefault((finding.group.label, result.id), {})[number] = (
+                sentence_of(result),
+                result.causes[0].fix,
+            )
     return sentences
 
 

@@ -25,7 +25,7 @@ function ratioPlot(rows, baseline, room) {
   const low = Math.min(-0.5, ...exponents.map((e) => Math.floor(2 * e + 1e-3) / 2));
   const high = Math.max(0.5, ...exponents.map((e) => Math.ceil(2 * e - 1e-3) / 2));
   const width = Math.min(room, 720), letters = Math.floor(width / 16), line = 20, top = 20;
-  const cut = (label) => (label.length > letters ? `${label.slice(0, letters - 1)}…` : label);
+  const cut = (label) => (label.length > letters ? `${label.slice(0, letters / 2)}…${label.slice(1 - letters / 2)}` : label);
   const left = 7 * Math.max(...rows.map(({ label }) => cut(label).length)) + 20, height = top + line * rows.length + 4;
   const x = (exponent) => left + ((width - left - 44) * (exponent - low)) / (high - low);
   const fitting = Math.max(2, Math.floor((width - left - 44) / 48)), gap = (high - low) / 0.5 <= fitting ? 0.5 : Math.ceil((high - low) / fitting);

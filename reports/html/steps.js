@@ -8,6 +8,16 @@ const markOf = ({ style }, x, y, ...children) =>
   style != null && svg("path", { class: `line-${style}`, d: MARKS[style], transform: `translate(${x} ${y})` }, children);
 const strokeOf = ({ style, isLogged }) => (style == null ? "expected" : `line-${style}${isLogged ? " dotted" : ""}`);
 
+// A line breaks at a step whose value is NaN or infinite.
+function finiteRuns({ points }) {
+  const runs = [[]];
+  for (const [step, value] of points) {
+    if (Number.isFinite(value)) runs.at(-1).push([step, value]);
+    else runs.push([]);
+  }
+  return runs.filter((run) => run.length);
+}
+
 function linePlot(name, lines, steps, room) {
   const values = lines.flatMap(({ points }) => [...points.values()]).filter(Number.isFinite);
   if (!values.length) return null;
@@ -29,10 +39,12 @@ function linePlot(name, lines, steps, room) {
     const points = [...line.points].filter(([, value]) => Number.isFinite(value));
     const mark = ([step, value]) => markOf(line, x(step), y(value), svg("title", {}, `${line.name}, step ${step}: ${shown(value)}`));
     drawn.push(
-      svg("polyline", { class: strokeOf(line), points: points.map(([step, value]) => [x(step), y(value)]).join(" ") }),
+      finiteRuns(line).map((run) => svg("polyline", { class: strokeOf(line), points: run.map(([step, value]) => [x(step), y(value)]).join(" ") })),
       steps.length <= MOST_MARKED_STEPS && points.map(mark),
     );
   }
+  const nonfinite = new Map(lines.flatMap(({ points }) => [...points].filter(([, value]) => !Number.isFinite(value))));
+  drawn.push([...nonfinite].map(([step, value]) => svg("text", { class: "nonfinite", x: x(step), y: 22, "text-anchor": "middle" }, shown(value))));
   const key = (line) => h("li", {},
     svg("svg", { width: 30, height: 12, "aria-hidden": "true" }, svg("line", { class: strokeOf(line), x1: 0, x2: 30, y1: 6, y2: 6 }), markOf(line, 15, 6)),
     line.name);
@@ -64,10 +76,10 @@ function differencePlot(lines, reference, steps, room) {
   const coincides = (line) => comparable(line).length > 0 &&
     comparable(line).every(([step, value]) => Math.abs(value - reference.points.get(step)) <= Math.max(height / 20, Math.abs(value) * 1e-4));
   const relative = ([step, value]) => [step, value === reference.points.get(step) ? 0 : (value - reference.points.get(step)) / reference.points.get(step)];
-  const near = lines.filter(coincides).map((line) => ({ ...line, points: new Map(comparable(line).map(relative)) }));
+  const near = lines.filter(coincides).map((line) => ({ ...line, points: new Map([...line.points].filter(([step]) => reference.points.has(step)).map(relative)) }));
   if (!near.length) return null;
-  if (near.every(({ points }) => [...points.values()].every((value) => value === 0))) {
-    return h("p", { class: "hint" }, `At every step, the norm of ${near.map(({ name }) => name).join("; ")} is exactly that of ${reference.name}.`);
+  if (near.every(({ points }) => [...points.values()].every((value) => value === 0 || Number.isNaN(value)))) {
+    return h("p", { class: "hint" }, `At every finite step, the norm of ${near.map(({ name }) => name).join("; ")} is exactly that of ${reference.name}.`);
   }
   const zero = { ...reference, points: new Map(steps.map((step) => [step, 0])) };
   return linePlot(`Relative difference from ${reference.name}, of the lines that coincide with it`, [...near, zero], steps, room);

@@ -21,9 +21,11 @@ async function showExample({ element, number, entries: [entry] }, kind) {
   if (kind === "reason") return;
   const details = await detailsOf(entry);
   if (element.shownCase !== entry.number) return;
-  const sentence = kind === "finding"
-    ? details?.sentences[number] ?? details?.diagnosis
-    : details?.advice.find((each) => each.kind === element.dataset.kind).sentence;
+  const [sentence, fix] = kind === "finding"
+    ? details?.sentences[number] ?? [details?.diagnosis, details?.fixes[0]]
+    : [details?.advice.find((each) => each.kind === element.dataset.kind).sentence];
+  if (fix) element.querySelector(".fix span")?.replaceChildren(...prose(fix));
+  if (element.querySelector(".where")) element.querySelector(".where").textContent = details?.sites[0] ?? "";
   replace(element.querySelector(".sentence"), prose(sentence ?? "This case's values are left out to keep the page small."));
   element.querySelector(".terms")?.replaceWith(glossary(termsIn(element.querySelector("h4").textContent, sentence)));
   element.querySelector("h4 .badge")?.replaceWith(badge(entry.outcome));
@@ -102,5 +104,8 @@ async function drawSummaries(chosen, byGroup) {
   }
   byId("implementations").firstElementChild.textContent = plural(all("#implementations li:not([hidden])").length, "implementation");
   for (const jobs of all(".jobs")) jobs.hidden = !byGroup[index.groups.indexOf(jobs.dataset.impl)].length;
+  for (const figure of all(".weights")) {
+    figure.hidden = !byGroup[index.groups.indexOf(figure.closest(".jobs").dataset.impl)].some(({ id }) => id === figure.dataset.job);
+  }
   await Promise.all([...drawFindings(chosen), ...drawReasons(chosen), ...drawAdvice(chosen)]);
 }

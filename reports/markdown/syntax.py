@@ -12,8 +12,8 @@ def text(value: object) -> str:
 
 
 def prose(value: str) -> str:
-    """Escape as `text` does, but keep a plain name in backticks as code."""
-    parts = re.split(r"`([\w.]+)`", value)
+    """Escape as `text` does, but keep a name or a call in backticks as code."""
+    parts = re.split(r'`([\w.][\w.()=,*/+ "-]*)`', value)
     # The padding keeps the spaces beside a name, and keeps what follows a name from counting as the start of a line.
     pieces = [text(f"{parts[0]}x")[:-1]]
     for name, following in zip(parts[1::2], parts[2::2], strict=True):

@@ -32,8 +32,8 @@ class ParityTable:
 
     @property
     def wrong(self) -> list[Column]:
-        """The columns that differ from the reference."""
-        return [c for c in self.columns if any(figure.versus == Agreement.DIFFERENT for figure in c.figures.values())]
+        """The columns that differ from the reference, or whose cases fail in what the table does not show."""
+        return [column for column in self.columns if column.differs or column.fails_elsewhere]
 
     @property
     def baseline(self) -> Column:

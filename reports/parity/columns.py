@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from clipcheck.core.floats import FORMATS, furthest, round_to
-from clipcheck.core.results import RECORDED, CheckRecord, ExpectedRecord, GradientRecord, ParamRecord, Result
+from clipcheck.core.results import BAD, RECORDED, CheckRecord, ExpectedRecord, GradientRecord, ParamRecord, Result
 from clipcheck.core.verdict import BITWISE, BOUNDED, OUTSIDE, CheckName
 from clipcheck.reports.parity.figures import AGREEMENTS, GRADIENTS, Agreement, Figure, Quantity
+from clipcheck.reports.recorded import has_clip
 from clipcheck.reports.terms import grade_in_words
 
 _CHECKS = {
@@ -34,6 +35,16 @@ class Column:
     figures: dict[Quantity, Figure] = field(default_factory=dict)
     params: dict[Quantity, dict[str, Figure]] = field(default_factory=dict)
     """Before the clip and after it, each parameter's gradient."""
+
+    @property
+    def differs(self) -> bool:
+        """Whether some figure differs from the reference's."""
+        return any(figure.versus == Agreement.DIFFERENT for figure in self.figures.values())
+
+    @property
+    def fails_elsewhere(self) -> bool:
+        """Whether its figures agree and its case fails all the same, as in a later step."""
+        return bool(self.figures) and not self.differs and self.result is not None and self.result.status in BAD
 
 
 def numbers_of(result: Result) -> dict[Quantity, CheckRecord]:
@@ -66,6 +77,10 @@ def column_of(label: str, result: Result) -> Column:
             column.params[quantity] = listed
         if figure := _all_gradients(column.params.get(quantity, {}), _gradients_check(result, quantity)):
             column.figures[quantity] = figure
+    if result.suite == RECORDED and result.before and not has_clip(result):
+        column.params.pop(Quantity.AFTER, None)
+        for quantity in (Quantity.COEFFICIENT, Quantity.AFTER):
+            column.figures.pop(quantity, None)
     return column
 
 
@@ -120,6 +135,7 @@ def _gradient(record: GradientRecord) -> Figure:
         rest=record.rest,
         bound=record.bound,
         copies_differ=record.copies_differ,
+        copies_error=record.copies_error,
     )
 
 
@@ -138,7 +154,7 @@ def _is_wrong_before(result: Result, param: ParamRecord) -> bool:
 
 def _listed_before(result: Result, param: ParamRecord) -> Figure | None:
     if param.copies_differ:
-        return Figure(Agreement.DIFFERENT, copies_differ=True)
+        return Figure(Agreement.DIFFERENT, copies_differ=True, copies_error=param.copies_error)
     if param.reference_grade == BITWISE:
         return Figure(Agreement.BITWISE)
     if param.reference_error is None or param.reference_grade == "norm only":

@@ -56,6 +56,7 @@ class Figure:
     """What that multiple leaves, as a share of the reference."""
     bound: float = 0.0
     copies_differ: bool = False
+    copies_error: float | None = None
     is_reference: bool = False
     classes: tuple[int, ...] = ()
 

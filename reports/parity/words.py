@@ -140,6 +140,10 @@ def sentences(table: ParityTable, baseline: Column) -> list[str]:
 
 def notes(table: ParityTable) -> Iterator[str]:
     """Yield what limits the comparison."""
+    failing = [column for column in (table.reference, *table.columns) if column.fails_elsewhere]
+    if checks := [name for column in failing if column.result for name in column.result.problems]:
+        labels = listed([column.label for column in failing], _MOST_NAMED)
+        yield f"These values do not show what fails on {labels}: {', '.join(dict.fromkeys(checks))}."
     if not table.share_gradients:
         yield "Nothing says that these had the same gradients, so each is set against its own true values."
         return
@@ -176,7 +180,7 @@ def gradient_cell(figure: Figure | None, baseline: Figure | None) -> str:
     if figure is None or baseline is None or grade != Agreement.DIFFERENT:
         return grade.value
     if figure.copies_differ:
-        return "copies differ"
+        return f"copies differ by {figure.copies_error:.2g}" if figure.copies_error else "copies differ"
     if (times := ratio(figure, baseline)) is not None:
         return f"× {ratio_text(float(f'{times:.4g}') if abs(times - 1) > 0.01 else times)}"
     return f"off by {math.hypot(figure.factor - baseline.factor, figure.rest - baseline.rest):.2g}"

@@ -50,7 +50,11 @@ def test_a_difference_from_the_reference_gets_its_cause(tmp_path, reference, own
 @pytest.mark.parametrize("has_reference", [False, pytest.param(True, marks=slow)])
 def test_a_layer_that_lacks_a_collective_is_named_and_not_the_norm_before_it(tmp_path, has_reference):
     wrong = warm_job("plain.py", 2, "--plain-tp 2 --bug input-not-summed")
-    done = warm_jobs.parity(tmp_path, warm_job("plain.py", 1), wrong) if has_reference else warm_jobs.check(tmp_path, wrong)
+    done = (
+        warm_jobs.parity(tmp_path, warm_job("plain.py", 1), wrong)
+        if has_reference
+        else warm_jobs.check(tmp_path, wrong)
+    )
     assert (done.code, done.causes) == (1, ["missing-collective tp"]), done.output
     assert re.search("`layers.1.mlp.gate` is the last .* `layers.1.mlp_norm` the first", done.result["diagnosis"])
 

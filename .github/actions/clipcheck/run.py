@@ -20,7 +20,7 @@ from clipcheck.reports.markdown.syntax import fenced
 
 FOLDER = Path("clipcheck-report")
 REPORT, RESULTS, KEPT_BASELINE = FOLDER / "report.md", FOLDER / "results.jsonl", FOLDER / "baseline.jsonl"
-MOST_DIFF_BYTES = 40_000  # report.md may take 1,000,000 of the 1 MiB that a summary can hold
+MOST_DIFF_BYTES = 40_000
 FAILED = 1
 INPUTS = ("impl", "check", "parity", "profile", "known", "baseline", "diff-args", "args")
 

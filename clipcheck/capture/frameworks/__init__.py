@@ -25,6 +25,7 @@ from clipcheck.capture.heap import Heap, is_a
 from clipcheck.capture.holders import Holder
 from clipcheck.capture.positions import Axes
 from clipcheck.core.pieces import Piece
+from clipcheck.core.scripts import Wrapper
 
 CLIPS = (
     *pytorch.CLIPS,
@@ -46,6 +47,20 @@ CLIPS = (
     verl.CLIP,
 )
 """The recorder finds these by itself."""
+_WRAPPERS = {
+    ("torch", "DistributedDataParallel"): Wrapper.DDP,
+    ("torch", "FullyShardedDataParallel"): Wrapper.FSDP1,
+    ("torch", "FSDPModule"): Wrapper.FSDP2,
+    ("deepspeed", "DeepSpeedEngine"): Wrapper.DEEPSPEED,
+    ("megatron", "DistributedDataParallel"): Wrapper.MEGATRON,
+}
+
+
+def wrappers(modules: Iterable[nn.Module]) -> tuple[str, ...]:
+    """Return the names of the wrappers among a job's modules."""
+    classes = {base for kind in set(map(type, modules)) for base in kind.__mro__}
+    names = {(base.__module__.partition(".")[0], base.__name__) for base in classes}
+    return tuple(wrapper.value for name, wrapper in _WRAPPERS.items() if name in names)
 
 
 def engine_axes(heap: Heap, modules: Iterable[nn.Module]) -> Axes:

@@ -27,6 +27,13 @@ class Replicas(NamedTuple):
         """The numbers of the parameters whose replicas are apart."""
         return np.unique(self.snapshot.param[self.is_apart])
 
+    @property
+    def worst_errors(self) -> np.ndarray:
+        """The largest error among each parameter's replicas."""
+        worst = np.zeros(len(self.snapshot.model.params))
+        np.maximum.at(worst, self.snapshot.param, self.errors)
+        return worst
+
     def turned(self, roundoff: float) -> np.ndarray:
         """Return the numbers of those whose replicas are not even multiples of one another."""
         snapshot, rows = self.snapshot, np.flatnonzero(self.is_apart)

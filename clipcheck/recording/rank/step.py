@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from clipcheck import torch_private
-from clipcheck.capture import precision
+from clipcheck.capture import frameworks, precision
 from clipcheck.capture.clips import ClipRequest
 from clipcheck.capture.holders import Holder
 from clipcheck.capture.leaves import Address
@@ -30,9 +30,11 @@ from clipcheck.core.recording_format import (
     Passes,
     Update,
 )
+from clipcheck.core.scripts import Call
 from clipcheck.recording.rank import optimizers, snapshots
 from clipcheck.recording.rank.bare_updates import BareOptimizer
 from clipcheck.recording.rank.by_hand import LateScaling, NormWatcher, before_norm_of_reduced
+from clipcheck.recording.rank.call_sites import call_site
 from clipcheck.recording.rank.calls import watch_calls
 from clipcheck.recording.rank.contributions import ContributionWatcher, pieces_by_address
 from clipcheck.recording.rank.graphs import Graph
@@ -91,6 +93,7 @@ class StepRecorder:
         """Parameters whose gradients were last seen to hold NaN or infinity."""
         self._listening = contextlib.ExitStack()
         self._logged = LoggedNorms()
+        self._sites: dict[str, str] = {}
         self._consumed: Snapshot = {}
         self._weights: Snapshot = {}
         self._first_weights: Snapshot = {}
@@ -126,11 +129,16 @@ class StepRecorder:
         self._exchanges.close()
         self.contributions.close()
 
+    def _note_site(self, call: Call) -> None:
+        if site := call_site():
+            self._sites[call.value] = site
+
     def _loss_scale(self, holder: Holder) -> float:
         return 1.0 if id(holder.tensor) in self.unscaled else self.watcher.passes.loss_scale
 
     def before_backward(self, outputs: Sequence[Any], has_own_hooks: bool) -> None:
         """More is added to the gradients, so what was seen of them is out of date."""
+        self._note_site(Call.BACKWARD)
         follows_clip = bool(self._clipped)
         self.watcher.passes.early_clips += follows_clip
         self._forget_gradients()
@@ -192,6 +200,8 @@ class StepRecorder:
     def before_reduction(self, args: Sequence[Any]) -> None:
         """The job may be about to compute a norm of its gradients by hand."""
         if self._by_hand is not None and self._by_hand.may_be_of_gradients(args):
+            if Call.CLIP not in self._sites:
+                self._note_site(Call.CLIP)
             self._by_hand.take(lambda: self._find(()).with_gradients(), self._with_usual_norms)
 
     def _with_usual_norms(self, holders: Sequence[Holder]) -> Snapshot:
@@ -208,12 +218,14 @@ class StepRecorder:
         """Take the gradients, unless a clip already has. Like one that is written by hand, it shows no norm."""
         if self._found_by in ("", "backward"):
             self.stop_listening()
+            self._note_site(Call.CLIP)
             self._before = self._with_usual_norms(self._find(()).with_gradients())
             self._found_by, self._norms, self._clip_value = "norm", NORMS, limit
 
     def before_clip(self, function: str, request: ClipRequest, tell: Callable[..., None]) -> None:
         """Take the gradients that an outermost clip is given, unless an earlier call has clipped them."""
         self.stop_listening()
+        self._note_site(Call.CLIP)
         self.has_clip = True
         parameters = self._find(request.parameters or ())
         holders = parameters.with_gradients() if request.parameters is None else parameters.of(request.parameters)
@@ -301,6 +313,7 @@ class StepRecorder:
     def before_update(self, tensors: Sequence[Tensor], factor: float, gradients: Sequence[Tensor]) -> None:
         """Take the weights, and the gradients that an optimizer is about to consume, times what it multiplies by."""
         self.stop_listening()
+        self._note_site(Call.STEP)
         self._settle_hand_written_clip()
         parameters = self._find(tensors)
         holders = [holder for holder in parameters.of(tensors) if self._written.isdisjoint(holder.names)]
@@ -367,6 +380,8 @@ class StepRecorder:
             scalars=self._scalars,
             clip_value=self._clip_value,
             has_trained=has_trained,
+            sites=self._sites,
+            wrappers=frameworks.wrappers(parameters.modules),
             stalled=tuple(self._writer.number(piece) for piece in pieces if piece.name in stalled),
         )
         return has_trained
