@@ -67,13 +67,15 @@ class JobsTable(NamedTuple):
         return [*self.summary, *rows, JobsRow(label, worst)]
 
     def _by_job(self, texts_of: Callable[[Result], Iterable[str]]) -> list[str]:
-        """A text that several jobs share is given once, and one that only a reference has comes last."""
+        """A text that several jobs share is given once. The steps come before the checks, and a reference last."""
         references = {result.reference for result in self.results}
         names: dict[str, list[str]] = {}
         for result in self.results:
             for text in texts_of(result):
                 names.setdefault(text, []).append(result.layout)
-        ordered = sorted(names.items(), key=lambda pair: references.issuperset(pair[1]))
+        ordered = sorted(
+            names.items(), key=lambda pair: (references.issuperset(pair[1]), pair[0].startswith("Checked:"))
+        )
         return [f"{', '.join(jobs)}: {text}" if len(self.results) > 1 else text for text, jobs in ordered]
 
     @property

@@ -169,6 +169,19 @@ class Instructions:
     """Whether each step starts from no gradients, even if the script forgets that."""
 
 
+class _LogPickler(pickle.Pickler):
+    """A job may name its mesh axes with an enum of its own, which `parity` could not import."""
+
+    def reducer_override(self, value: Any) -> Any:
+        return (str, (str.__str__(value),)) if isinstance(value, str) else NotImplemented
+
+
+def append_to_log(path: Path, event: Event) -> None:
+    """Add an event to a log."""
+    with path.open("ab") as file:
+        _LogPickler(file).dump(event)
+
+
 def read_log(path: Path) -> Iterator[Event]:
     """Yield the events in a log. A process that was stopped may have left the last unfinished."""
     with path.open("rb") as file:

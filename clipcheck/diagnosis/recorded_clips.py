@@ -14,6 +14,7 @@ from clipcheck.diagnosis import diagnose_call
 from clipcheck.diagnosis.fields import based_on
 from clipcheck.diagnosis.inferring import SeenCall, infer_counting, infer_formula, left_out
 from clipcheck.diagnosis.loss_scale import diagnose_loss_scale
+from clipcheck.diagnosis.recorded_gradients import transformed_in_parts
 from clipcheck.judge.joining.clippings import EPSILON, Clipping, norm_of_powers
 from clipcheck.judge.joining.layouts import param_layouts
 from clipcheck.judge.pair_checks import check_parity
@@ -172,7 +173,10 @@ def other_clip_causes(steps: Sequence[tuple[CheckedStep, StepPair]]) -> list[Cau
     if causes := _miscounted_by_hand(seen, steps):
         return causes
     wrong = pair.after.is_wrong & ~pair.before.is_noise
-    if not wrong.any() or (pair.after.differences.angle[wrong] > pair.rtol[wrong]).any():
+    is_turned = wrong & (pair.after.differences.angle > pair.rtol)
+    if is_turned.any() and (causes := transformed_in_parts(pair, is_turned, _is_transformed_alike(pair))):
+        return causes
+    if not wrong.any() or is_turned.any():
         return [
             dataclasses.replace(seen, evidence=Quoted(CheckName.PARITY, check_parity(pair)[CheckName.PARITY].message))
         ]
@@ -184,6 +188,16 @@ def other_clip_causes(steps: Sequence[tuple[CheckedStep, StepPair]]) -> list[Cau
         is_unscaled = math.isclose(evidence.lowest, 1, rel_tol=1e-6)
         return [dataclasses.replace(seen, kind=CauseKind.NOT_SCALED if is_unscaled else CauseKind.THRESHOLD)]
     return [dataclasses.replace(seen, kind=CauseKind.UNEVEN, parameters=pair.names(wrong))]
+
+
+def _is_transformed_alike(pair: StepPair) -> np.ndarray:
+    """Return whether both runs turn each gradient. A transform that begins with a norm, as Muon's, looks like a clip."""
+    are_turned = []
+    for outline, numbers in ((pair.job, pair.in_job), (pair.reference, pair.in_reference)):
+        before, after = (wholes.sketch[numbers] for wholes in (outline.before, outline.consumed))
+        directions = [sketch / np.linalg.norm(sketch, axis=1, keepdims=True) for sketch in (before, after)]
+        are_turned.append(np.linalg.norm(directions[0] - directions[1], axis=1) > pair.rtol)
+    return are_turned[0] & are_turned[1]
 
 
 def _miscounted_by_hand(seen: Cause, steps: Sequence[tuple[CheckedStep, StepPair]]) -> list[Cause]:

@@ -86,7 +86,8 @@ def _explain_angles(
         return [pair.job.dropped]
     if pair.weighs_tokens_otherwise and np.isfinite(pair.before.differences.norm_ratio[mask]).any():
         return [_token_weighting(pair), *_factors_beside_angles(gradients, mask)]
-    return _term_that_grows(pair, mask) or _transformed_in_parts(pair, mask)
+    is_transformed = pair.job.unexplained[pair.in_job] & pair.reference.unexplained[pair.in_reference]
+    return _term_that_grows(pair, mask) or transformed_in_parts(pair, mask, is_transformed)
 
 
 def _microbatches(pair: StepPair) -> tuple[int, int]:
@@ -107,8 +108,8 @@ def _term_that_grows(pair: StepPair, mask: np.ndarray) -> list[Cause]:
     return [Cause(CauseKind.LOSS_TERM, pair.names(mask), factor=count / their_count, evidence=evidence)]
 
 
-def _transformed_in_parts(pair: StepPair, mask: np.ndarray) -> list[Cause]:
-    is_transformed = pair.job.unexplained[pair.in_job] & pair.reference.unexplained[pair.in_reference]
+def transformed_in_parts(pair: StepPair, mask: np.ndarray, is_transformed: np.ndarray) -> list[Cause]:
+    """Return the cause, if the wrong gradients are just those that both runs transform and the job splits."""
     is_split = np.bincount(pair.job.model.slot_params[pair.job.gradient_slots], minlength=len(mask))[pair.in_job] > 1
     if (is_transformed & is_split)[mask].all() and not (is_transformed & is_split & ~mask).any():
         return [Cause(CauseKind.TRANSFORMED_EARLY, pair.names(mask), evidence=TransformedInParts())]

@@ -79,7 +79,7 @@ class Fix(enum.Enum):
         "Make a list of all the parameters, and multiply each gradient in place, once, on every rank that holds it, by "
         "the coefficient of the whole norm: `grad.mul_(coefficient)`.",
     )
-    CLIP_BEFORE_STEP = _CLIP, "Move the clip before `optimizer.step()`."
+    CLIP_BEFORE_STEP = _STEP, "Move the clip before `optimizer.step()`."
     ONLY_SCALE = _CLIP, "Only multiply the gradients that exist, in place, and return the norm in a new tensor."
 
     # The gradients

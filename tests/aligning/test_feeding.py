@@ -1,12 +1,14 @@
 """Which of a job's samples the reference gets, from made-up logs."""
 
+import enum
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from clipcheck.aligning.feeding import Feeder
-from clipcheck.aligning.records import CALL, MODEL, Array, SeenBatch, Trained, store_array
+from clipcheck.aligning.records import CALL, MODEL, Array, SeenBatch, Trained, append_to_log, read_log, store_array
 from clipcheck.aligning.regrouping import Samples
 from clipcheck.aligning.streams import LOADER, CannotFeed, find_streams
 
@@ -177,3 +179,12 @@ def test_what_cannot_be_regrouped_is_refused():
     plain = [{"ids": batch["ids"]} for batch in packed]
     with pytest.raises(CannotFeed, match="6 samples cannot be dealt evenly into 4"):
         Samples(plain, plain).regroup(plain, [1] * 4)
+
+
+def test_a_log_holds_none_of_the_jobs_own_classes(tmp_path):
+    class Axis(enum.StrEnum):
+        DP = "dp"
+
+    append_to_log(tmp_path / "log", SeenBatch(Axis.DP, 0, 1, None))
+    (event,) = read_log(tmp_path / "log")
+    assert (event.source, type(event.source)) == ("dp", str)

@@ -13,6 +13,8 @@ class Fault:
     """Further arguments for the job or, after "planted:", a bug of tests/jobs/planted/."""
     causes: tuple[str, ...]
     command: str = "check"
+    fix: str = ""
+    """Words of the suggested fix. Where they are given, the job without the fault is the job with that fix."""
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,7 @@ NODES = replace(
 
 DIVIDED_TWICE = in_parity("--bug loss-divided-twice", "gradient-factor")
 AVERAGED_TWICE = in_parity("--bug embedding-averaged-twice", "gradient-factor dp")
+NORM_NOT_FLAGGED = Fault("--bug norm-not-summed", ("never-summed tp",), "parity", "`sequence_parallel = True`")
 NOT_CLEARED = in_check("planted:not-cleared", "stale")
 WITHOUT_GRAPHS = "--training.disable_cuda_graphs"
 ULYSSES_DDP = "--train.accelerator.fsdp_config.fsdp_mode ddp --train.init_device cuda"
@@ -144,7 +147,7 @@ JOBS = [
     OLD_TITAN.on("FSDP", "", in_parity("planted:divided-twice", "gradient-factor fsdp")),
     OLD_TITAN.on("TP", "--parallelism.tensor_parallel_degree 2"),
     OLD_TITAN.on("CP", "--parallelism.context_parallel_degree 2"),
-    MEGATRON.on("TP, SP", "--tp 2 --sequence-parallel", in_parity("--bug norm-not-summed", "never-summed tp")),
+    MEGATRON.on("TP, SP", "--tp 2 --sequence-parallel", NORM_NOT_FLAGGED),
     MEGATRON.on("TP, bf16", "--tp 2 --bf16", in_check("--bug replica-flagged-split", "over-counted tp")),
     MEGATRON.on("PP", "--pp 2 --accumulate 2"),
     MEGATRON.on("TP, distributed optimizer", "--tp 2 --sequence-parallel --distributed-optimizer", ranks=4),

@@ -98,7 +98,7 @@ def test_check_passes(run, job):
 @each_job(JOBS, lambda job: job.in_ci and job.feature in ("FSDP", "ZeRO 3"))
 def test_parity_passes(run, job):
     done = run("parity")
-    assert (done.returncode, "against one in steps" in done.stdout) == (0, True), done.output
+    assert (done.returncode, "and compared steps" in done.stdout) == (0, True), done.output
     assert {"norm", "synced", "parity"} <= done.result["checks"].keys(), done.output
 
 
@@ -106,3 +106,4 @@ def test_parity_passes(run, job):
 def test_a_planted_fault_is_named(run, job):
     done = run(job.fault.command, job.fault.how)
     assert (done.returncode, tuple(done.causes)) == (1, job.fault.causes), done.output
+    assert job.fault.fix in done.result["causes"][0]["fix"] and ".py:" in done.result["causes"][0]["site"], done.output

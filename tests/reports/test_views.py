@@ -1,6 +1,7 @@
 """What the terminal and the reports show: findings, advice, what was not judged, and the verdict."""
 
 import math
+import re
 import tomllib
 
 import pytest
@@ -9,9 +10,11 @@ from msgspec.structs import replace
 from clipcheck.core.results import AdviceRecord, CauseRecord, End, ImplRecord, LooseEntry, Run
 from clipcheck.known.writing import known_file
 from clipcheck.reports import html, markdown, reading, summary_text, tally, terminal
+from clipcheck.reports.cause_text import title
+from clipcheck.reports.cause_text.phrases import with_few_digits
 from clipcheck.reports.failures import DIAGNOSIS_FAILED, describe_failure
 from clipcheck.reports.findings import findings_of
-from tests import samples
+from tests import made_up_results, samples
 from tests.samples import COUNTED_TWICE, LOGGED_LOCALLY
 
 COUNTED_TITLE = "Counted more than once, (Replicate, Shard(0)) along `ddp`"
@@ -79,10 +82,6 @@ def views(results):
     return terminal_text(results), markdown.render(results), html.render(results)
 
 
-def last_screen(results):
-    return terminal_text(results).rpartition("\n\n")[2].splitlines()
-
-
 @pytest.mark.parametrize(
     "others", [[], [samples.result(status="unsupported", impl="Idle")]], ids=["none", "unsupported"]
 )
@@ -113,7 +112,7 @@ def test_a_run_that_selected_nothing_says_so(read):
 
 def test_an_implementation_that_passes_everything_gets_one_line(read):
     lines = terminal_text(read([samples.result("a"), samples.result("b")])).splitlines()
-    assert lines == ["mine: 2 pass", "", "All 2 judged cases passed, under torch 2.13.0 on cpu with gloo."]
+    assert lines == ["All 2 judged cases passed, under torch 2.13.0 on cpu with gloo.", "  mine: 2 pass"]
 
 
 def test_what_was_not_judged_is_summarised_by_reason(read):
@@ -155,16 +154,77 @@ def test_loose_known_failures_get_a_notice_with_the_way_out(read):
         assert "mine in old.toml name no cause" in view and "[[known]]\nseed = 7" in view
 
 
+def many_findings(count, known=False):
+    """Return failures with so many faults, among cases that were not judged for as many reasons."""
+    results = []
+    for number in range(count):
+        cause = CauseRecord(kind="trigger", detail=f"fault {number}", sentence="It is wrong. " * 999, fix="Mend it.")
+        advice = [AdviceRecord(kind=f"advice {number}", sentence="It is slow. " * 99)]
+        results.append(replace(samples.failure(cause.detail, cause), advice=advice, known=known))
+        results.append(samples.result(f"left-{number}", "unsupported", f"impl{number}", reason=f"{number} " * 99))
+    return results
+
+
 @pytest.mark.parametrize("columns", [80, 120])
 @pytest.mark.parametrize("count", [1, 5, 300])
-def test_the_findings_and_the_verdict_fit_one_screen(read, monkeypatch, columns, count):
+def test_a_run_ends_in_40_lines_with_the_verdict_the_findings_and_what_was_not_judged(
+    read, monkeypatch, columns, count
+):
     monkeypatch.setenv("COLUMNS", str(columns))
-    causes = [CauseRecord(kind="trigger", detail=f"fault {n}", sentence="It is wrong. " * 99) for n in range(count)]
-    advice = [AdviceRecord(kind=f"advice {n}", sentence="It is slow. " * 99) for n in range(count)]
-    failures = [replace(samples.failure(cause.detail, cause), advice=advice[:9]) for cause in causes]
-    lines = last_screen(read([*failures, samples.failure("basic", COUNTED_TWICE)]))
-    assert sum(math.ceil(len(line) / columns) for line in lines) <= terminal.SCREEN_ROWS
-    assert lines[0] == "Training silently changed" and COUNTED_TITLE in lines[1] and COUNTED_TWICE.sentence in lines[2]
-    assert lines[-1].startswith(f"{count + 1} of {count + 1} judged cases failed")
-    named = sum("Wrong on one kind of input" in line for line in lines)
-    assert named == count or any(line.startswith(f"{count - named} more finding") for line in lines)
+    worst = replace(COUNTED_TWICE, fix="Count it once.")
+    text = terminal_text(read([*many_findings(count), samples.failure("basic", worst)]))
+    assert sum(math.ceil(len(line) / columns) or 1 for line in text.splitlines()) <= terminal.MOST_ROWS == 40 - 4
+    parts = ["judged cases failed", COUNTED_TITLE, worst.sentence, "Fix: Count it once.", "Not judged"]
+    assert sorted(parts, key=text.index) == parts
+    named = len(re.findall(r"\d\. mine: Wrong on one kind of input", text))
+    assert named == count or f"The report has {count - named} more finding" in text
+
+
+def test_with_only_known_failures_the_worst_is_named(read):
+    text = terminal_text(
+        read([*many_findings(30, known=True), replace(samples.failure("basic", COUNTED_TWICE), known=True)])
+    )
+    assert f"1. mine: {COUNTED_TITLE}" in text and "all known. The worst: mine: Wrong on one kind of input" in text
+
+
+@pytest.mark.parametrize("count", [40, 2000])
+def test_the_markdown_fits_a_comment_and_keeps_each_section(read, count):
+    end = End(loose_known=[LooseEntry(impl="mine", file="old.toml", count=3, replacement="[[known]]\n" * 20_000)])
+    text = markdown.render(read([*many_findings(count), *made_up_results.layouts_to_compare()], end=end))
+    assert 50_000 < len(text) <= 65_536
+    assert text.count("#### mine: Wrong on one kind") == text.count("**Fix:** Mend it.") > 5
+    assert all(words in text for words in ("judged cases failed", "## Not judged", "## Cross-placement parity"))
+    assert text.count("<details") == text.count("</details>") and text.count("```") % 2 == 0
+
+
+def test_every_view_ends_a_finding_with_its_fix(read):
+    failure = samples.failure("basic", replace(COUNTED_TWICE, fix="Count it once."))
+    for view in (describe_failure(Run(), failure), *views(read([failure]))):
+        assert view.index("is counted") < view.index("--case") < view.index("Count it once.")
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("1.4142135381698608 for 1.0", "1.41421 for 1.0"),
+        ("44.19488143920898; expected 44.19488092528364", "44.1948814; expected 44.1948809"),
+        ("1.0000000000000002 for 1.0", "1.0000000000000002 for 1.0"),
+        (
+            "2.5000000372529030e-08 at 10.20.30.40 in torch 2.13.0.dev20261231",
+            "2.5e-08 at 10.20.30.40 in torch 2.13.0.dev20261231",
+        ),
+    ],
+)
+def test_numbers_have_only_the_digits_that_tell_them_apart(text, shown):
+    assert with_few_digits(text) == shown
+
+
+def test_titles_have_their_key_words():
+    error = "ValueError: All operands in aten.stack.default must have the same mesh, but got DeviceMesh(2) and another."
+    assert title("raises", "ValueError: All operands in aten.stack.default must have the same", error).endswith(
+        "same mesh"
+    )
+    assert [title("crash", detail) for detail in ("of SIGABRT", "with exit code 3")] == [
+        "Crashes with SIGABRT",
+        "Crashes with exit code 3",
+    ]

@@ -17,7 +17,15 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from clipcheck import torch_private
 from clipcheck.aligning.rank import dropout, graphs, loaders, probe, weights, writes
 from clipcheck.aligning.rank.batches import Batches, LossWatch
-from clipcheck.aligning.records import INSTRUCTIONS_FILE, LOG_SUFFIX, Event, Instructions, LoadedLate, Trouble
+from clipcheck.aligning.records import (
+    INSTRUCTIONS_FILE,
+    LOG_SUFFIX,
+    Event,
+    Instructions,
+    LoadedLate,
+    Trouble,
+    append_to_log,
+)
 from clipcheck.capture.frameworks import olmo_core
 from clipcheck.capture.parameters import Parameters, tensors_of
 from clipcheck.capture.tensors import own_rank
@@ -64,8 +72,7 @@ class Trial:
         return self._hooks.tell("step_ahead")
 
     def _log(self, event: Event) -> None:
-        with (self._folder / f"{socket.gethostname()}-{os.getpid()}{LOG_SUFFIX}").open("ab") as file:
-            pickle.dump(event, file)
+        append_to_log(self._folder / f"{socket.gethostname()}-{os.getpid()}{LOG_SUFFIX}", event)
 
     def _attempt(self, action: Function, *args: Any) -> Any:
         """Run one of the trial's own actions. If it fails, the job goes on, and `parity` learns why."""

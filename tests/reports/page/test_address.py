@@ -80,18 +80,29 @@ def test_a_link_keeps_the_filters_in_a_new_tab(visit, mixed):
     assert all("/bf16/" in text for text in opened.value.locator("#panel tbody th").all_inner_texts())
 
 
-def test_the_parity_choice_stays_when_a_filter_changes(visit, mixed):
+def test_the_parity_choice_stays_while_the_filters_leave_a_case_of_it(visit, mixed):
     page = visit(mixed)
     first = page.input_value("#parity-set")
-    assert choose(page, "Status", "pass").input_value("#parity-set") == first
     choose(choose(page, "Gradients", "planted basic, inf, fp32"), "Baseline", "fsdp2")
-    for label, value in (("Dtype", "fp32"), ("Norm", "2"), ("Implementation", "theirs")):
-        choose(page, label, value)
-        assert [page.input_value(name) for name in ("#parity-set", "#parity-base")] == [
-            "planted basic, inf, fp32",
-            "fsdp2",
-        ]
-    expect(page.locator("#parity-view .gap")).to_contain_text("No case of these gradients matches the filters")
+    choose(page, "Dtype", "fp32")
+    assert [page.input_value(name) for name in ("#parity-set", "#parity-base")] == ["planted basic, inf, fp32", "fsdp2"]
+    assert choose(page, "Norm", "2").input_value("#parity-set") == first
+
+
+def test_back_gives_the_focus_back(visit, mixed):
+    page = visit(mixed, "#impl=mine")
+    cell = page.locator(".matrix a").nth(3)
+    cell.press("Enter")
+    settled(page).keyboard.press("Escape")
+    settled(page).get_by_label("Norm", exact=True).focus()
+    choose(page, "Norm", "2")
+    page.locator("#filter-norm").blur()
+    page.go_back()
+    expect(page.locator("#filter-norm")).to_be_focused()
+    page.go_back()
+    expect(page.locator("#panel")).to_be_visible()
+    page.go_back()
+    expect(cell).to_be_focused()
 
 
 def test_back_returns_to_the_place_in_a_long_list(visit, tmp_path):

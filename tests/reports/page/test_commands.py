@@ -1,6 +1,7 @@
 """A command that is copied from the page runs its case again."""
 
 import os
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ from playwright.sync_api import expect
 from clipcheck.reports import reading
 from tests.conftest import ROOT
 from tests.made_up_jobs import Job, compare
+from tests.recorded_jobs import job
 from tests.recording.test_verdicts import ON_FSDP_TP, NeverSummed
 
 
@@ -48,3 +50,38 @@ def test_a_recording_is_judged_again(visit, tmp_path):
     (tmp_path / "report/results.jsonl").unlink()
     assert shell(command, tmp_path).returncode == 1
     assert reading.read([tmp_path / "report"]).sections[0].results[-1].diagnosis == first["diagnosis"]
+
+
+SMALL = shlex.join(job("small.py", 0, "--clip late"))
+AUDIT = """
+import clipcheck, torch
+model = torch.nn.Linear(3, 3)
+model(torch.ones(3)).sum().backward()
+clipcheck.audit(model, "fault:clip-not-applied", max_norm=0.1).save("my report")
+"""
+OUT = "--report-dir 'my report'"
+FORMS = {
+    "a planted case": f"clipcheck run --impl fault:inf-root --case planted/fsdp1/Linf/fp32/basic --seed 3 {OUT}",
+    "a trained case": f"clipcheck run --impl fault:head-frozen --case 'trained/fsdp2/L2/fp32/mlp+3-micro*' {OUT}",
+    "pytest": f"pytest {ROOT}/suites -p no:cacheprovider --impl fault:inf-root --case parity/fsdp2/Linf/fp32/basic {OUT}",
+    "a generated case": f"clipcheck fuzz --impl fault:clip-not-applied --examples 5 --max-ranks 2 {OUT}",
+    "check": f"clipcheck check {OUT} -- {SMALL}",
+    "parity": f"clipcheck parity {OUT} --run one={shlex.quote(shlex.join(job('small.py')))} --run job={shlex.quote(SMALL)}",
+    "record": f"clipcheck record --out 'my report' --steps 2 -- {SMALL}",
+    "an audit": "python 'my audit.py'",
+}
+
+
+@pytest.mark.ranks
+@pytest.mark.slow
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_of_command_gives_its_finding_again(visit, tmp_path, form):
+    (tmp_path / "my audit.py").write_text(AUDIT)
+    first = shell(FORMS[form], tmp_path)
+    assert (tmp_path / "my report/results.jsonl").exists(), first.stdout + first.stderr
+    page = visit(tmp_path / "my report")
+    command, title = copied(page, ".finding"), page.locator(".finding h4").first.inner_text()
+    (tmp_path / "my report/results.jsonl").unlink()
+    again = shell(command, tmp_path)
+    (results,) = tmp_path.rglob("results.jsonl")
+    assert visit(results).locator(".finding h4").first.inner_text() == title, again.stdout + again.stderr
