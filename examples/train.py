@@ -80,6 +80,7 @@ def main():
     parser.add_argument("--fsdp", type=int, default=1, help="ranks that split the batch")
     parser.add_argument("--tp", type=int, default=1, help="ranks that split each layer")
     parser.add_argument("--forget-norm", action="store_true", help="a bug: leave one LayerNorm out of the TP plan")
+    parser.add_argument("--forget-to-clear", action="store_true", help="a bug: never clear the gradients")
     args = parser.parse_args()
 
     torch.manual_seed(0)
@@ -102,7 +103,8 @@ def main():
         loss.backward()
         norm = clip(model)
         optimizer.step()
-        optimizer.zero_grad()
+        if not args.forget_to_clear:
+            optimizer.zero_grad()
         loss = loss.detach()
         if parallel:
             dist.all_reduce(loss, dist.ReduceOp.AVG)

@@ -1,4 +1,4 @@
-"""Rewrites docs/conformance.md's table and the README's screenshot from the merged results of `make matrix`.
+"""Rewrites the conformance table in docs/frameworks.md and the README's screenshot, from the results of `make matrix`.
 
 python -m matrix.headline [FOLDER]
 """
@@ -42,7 +42,7 @@ def photograph(report: Path, picture: Path) -> None:
 def main() -> None:
     """Rewrite the table and the screenshot."""
     folder = Path(sys.argv[1]) if sys.argv[1:] else ROOT / "clipcheck-report/matrix"
-    page = ROOT / "docs/conformance.md"
+    page = ROOT / "docs/frameworks.md"
     page.write_text(_TABLE.sub(lambda _: table(folder), page.read_text()))
     photograph(folder / "report.html", ROOT / "docs/report.png")
 

@@ -1,6 +1,6 @@
 """Replays public bugs: a case or a job must fail on the faulty release with its cause, and pass on the fixed one.
 
-`python -m matrix.findings` runs them. matrix/replays.toml lists them, and docs/replays.md shows them.
+`python -m matrix.findings` runs them. matrix/replays.toml lists them, and docs/findings.md shows them.
 """
 
 import shlex

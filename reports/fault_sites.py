@@ -2,6 +2,10 @@
 
 One placement looks different on each mesh, and one mistake harms many placements. So a cause's site keeps only what
 code can tell apart: the axis at fault, and how the gradient lies along it.
+
+A fault along two axes counts under each. It is not split by placement if one case shows it on every parameter or on two
+kinds of shard, or if it has no axis and follows one parameter through several placements. A fault on plain tensors is
+not split by axis, except for `pp`.
 """
 
 import enum

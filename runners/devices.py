@@ -1,6 +1,16 @@
 """Chooses and binds devices. Torch is imported only inside the functions that need it.
 
 Simulated GPUs answer to "cuda" and "nccl", so they take the same paths as real ones.
+
+What NCCL needs:
+
+- The device is set before the group is made, and is given as `device_id`.
+- A communicator connects late, so set-up ends with an all-reduce on every group.
+- The watchdog's timeout is an hour, and clipcheck keeps the deadlines.
+- A collective returns before it is done, so a rank counts as waiting while its stream has work.
+- Stuck ranks are killed, and no communicator is reused after a failure.
+- Cases with CPU offload use "cuda:nccl,cpu:gloo".
+- Launchers never initialise CUDA. If importing an implementation does, its ranks import it themselves.
 """
 
 import os

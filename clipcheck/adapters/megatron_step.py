@@ -1,4 +1,10 @@
-"""Adapts Megatron's whole step: its layers, gradient buffers, schedules, `finalize_model_grads` and optimizers."""
+"""Adapts Megatron's whole step: its layers, gradient buffers, schedules, `finalize_model_grads` and optimizers.
+
+The model's layers are swapped for Megatron's, so every flag on a parameter is set by Megatron. `fsdp` is its
+`DistributedOptimizer`, which refuses SGD. In SGD cases that gets Adam with both betas 0, an epsilon of 2^40 and 2^40
+times the learning rate, which takes the same step. Attention across `cp` is the model's own, since Megatron's needs
+Transformer Engine.
+"""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence

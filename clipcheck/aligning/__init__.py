@@ -8,5 +8,5 @@ The job under test is only watched, apart from its dropout. So aligning cannot m
 reference, and `control` runs that once more before a difference is held against the job.
 
 `rank/` runs inside the job, and needs only torch and NumPy. It does as its `Instructions` say, and logs what it saw.
-The rest runs outside, and needs no torch. docs/aligning.md is the manual.
+The rest runs outside, and needs no torch. docs/check.md is the manual.
 """

@@ -1,4 +1,32 @@
-"""How far a right implementation can be from the reference. docs/bounds.md derives each line."""
+"""How far a right implementation can be from the reference.
+
+`u` is the unit roundoff of the gradients' dtype. With mixed dtypes, each counts by its share of `n^p`. `w` is
+`min(u, 2^-24)`, since one device accumulates 16-bit gradients in fp32. There are `k` tensors and `W` ranks.
+
+All terms of the sum are positive, so a chain of `m` additions adds at most `m` roundings, and the root divides that by
+`p`. This count covers norms of norms, sums of powers, rescaling by the largest element, and accumulation in float64:
+
+    a root, and a power to undo it, at each of 4 levels    4 (1 + 1/p) u, or 4 u for p = 1
+    `pow` is good to 1 ulp, not half                       the same again, in w
+    1/p is itself rounded, for p other than 1 and 2        4 |ln n| w, with the largest such logarithm of any tensor
+    adding over ranks, in the gradients' dtype             (W - 1) u / p
+    adding over tensors                                    (k - 1) w / p
+    adding within a tensor of N elements                   d w / p
+    dividing by the largest element, and multiplying back  2 u
+    the absolute value of a complex element                2 u, and N counts both its parts
+
+The levels are shard, bucket, mesh and pipeline. `d` is N - 1 without the zeros, or ceil(log2 N) where the plain sum is
+exact, which allows a rescaled sum in a tree. Tensors of generated cases can differ in scale, so there `d` is also taken
+over all their elements as one chain. The inf norm selects and does not add, so only the last two rows apply to it. With
+`x` the total, the bound is exp(x) - 1, which covers products of errors.
+
+The coefficient adds 4 roundings: `n + eps`, `max_norm`, the quotient, and a reciprocal for code that divides. Each
+gradient adds 2 in its own dtype, for the cast of the coefficient and the product, and the smallest subnormal number. A
+Partial gradient is compared as the sum of its parts, each of which rounds at its own size.
+
+Gradients must stay untouched only where `max_norm` exceeds `n + eps` by twice the coefficient's bound. No case puts it
+measurably between `n` and `n + eps`, so code that tests `norm > max_norm` before it scales is right too.
+"""
 
 import math
 from collections.abc import Sequence

@@ -8,7 +8,7 @@ from clipcheck.core.evidence import Evidence
 
 
 class CauseKind(enum.StrEnum):
-    """The names in docs/diagnosis.md."""
+    """The names in docs/causes.md."""
 
     OVER_COUNTED = "over-counted"
     UNDER_COUNTED = "under-counted"

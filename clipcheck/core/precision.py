@@ -1,4 +1,23 @@
-"""The one precision policy: how far rounding can take a right gradient. docs/bounds.md gives the reasons."""
+"""The one precision policy: how far rounding can take a right gradient.
+
+Rounding errors grow through a model, but a fault loses over half of the digits. So a gradient may be off by the root of
+the roundoff `u` of the coarsest format in either run. That format is read off the autograd graph, autocast, FSDP's
+policies and the precision of matrix products. Rounding turns a gradient more than it stretches it, so its norm is held
+tighter: to twice its angle, or `norm_rtol`. That rule needs more than 8 elements.
+
+What is measured changes the bound:
+
+- A run from weights that are moved by one rounding raises it to 4 times what each gradient moved.
+- In 16 bits, a median angle below the root of `u` raises it to 4 times that angle. An audit cannot rule out ReLU, and
+  takes 12 times.
+- Runs that weigh their tokens differently lower it to a quarter of that difference, but not below `4u`.
+- Weights that have drifted apart by a share `d` raise it by `64d`, or with kinks to 1/4. Once `64d` is above 0.1, or
+  with routing above the root of `u`, the step is not judged. `parity` aligns the weights where drift would add a quarter.
+
+A gradient that is zero but for rounding, such as that of a key's bias, has no relative error to speak of. So a matrix
+may always be off by `u` times the model's median element, and a vector by `12u` times the largest typical element in
+its module. One that is all zeros gets only the allowance of fp32, since rounding in 16 bits leaves noise and no zeros.
+"""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The records in a recording. docs/recording-format.md describes the files.
+"""The records in a recording. docs/formats.md describes the files.
 
 A later version may add fields that have defaults, and kinds of line. Anything else needs a new FORMAT.
 """

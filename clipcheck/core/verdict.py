@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 
 class CheckName(enum.StrEnum):
-    """Every check, in the order that results list them. docs/bounds.md says what each demands."""
+    """Every check, in the order that results list them. docs/causes.md says what each demands."""
 
     NORM = "norm"
     LOGGED = "logged"

@@ -2,6 +2,14 @@
 
 A wrong norm makes all that follows wrong, so the first cause is sought in the order that the clip works. Each later
 stage is then set against what the stage before really gave, which shows a second fault and not a consequence.
+
+1. The formula: the clip is called again with one or two non-zero elements, which no mesh can confuse.
+2. The counting: one parameter of each kind gets one non-zero element, of another size on every rank. What the ranks
+   report is fitted with one operation for each axis, and the fit must also predict the failing value.
+3. The trigger: the call is repeated with one thing made ordinary, such as its scale or dtype.
+4. The scaling: the factor on each shard is set against the norm.
+
+Every failure gets the whole search, so its cause does not depend on which cases ran before it.
 """
 
 import dataclasses

@@ -191,7 +191,7 @@ def other_clip_causes(steps: Sequence[tuple[CheckedStep, StepPair]]) -> list[Cau
 
 
 def _is_transformed_alike(pair: StepPair) -> np.ndarray:
-    """Return whether both runs turn each gradient. A transform that begins with a norm, as Muon's, looks like a clip."""
+    """Return whether both runs turn each gradient. Muon begins with a norm, and so looks like a clip."""
     are_turned = []
     for outline, numbers in ((pair.job, pair.in_job), (pair.reference, pair.in_reference)):
         before, after = (wholes.sketch[numbers] for wholes in (outline.before, outline.consumed))

@@ -1,4 +1,13 @@
-"""Judges training steps against one device's: `synced`, `trajectory`, and the clip within each step."""
+"""Judges training steps against one device's: `synced`, `trajectory`, and the clip within each step.
+
+One device runs twice: in float64, and in the case's own precision. A right result may be 12 times as far from float64
+as the second run, or 12 roundings if that is more. For an fp64 case, the error in fp32 is scaled by 2^-29. The norm's
+bound is 12 times the p-norm of one device's gradient error, plus the clip's own bound. Each step adds the coefficient's
+bound, since a right clip may move the weights by that much.
+
+The clip is judged on the gradients that it was really given, so a fault before it is not charged to it. Once the
+weights have gone astray, only `trajectory` is judged. Nothing is judged after a non-finite step that is not skipped.
+"""
 
 import dataclasses
 import enum

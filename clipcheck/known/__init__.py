@@ -1,4 +1,4 @@
-"""Known failures: reading their files, and matching them against results. docs/known-failures.md has the format."""
+"""Known failures: reading their files, and matching them against results. docs/ci.md has the format."""
 
 from clipcheck.known.entries import Entry
 from clipcheck.known.matching import Matcher

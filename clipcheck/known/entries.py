@@ -22,7 +22,7 @@ _Texts = Annotated[tuple[Text, ...], Meta(min_length=1)]
 
 @dataclass(frozen=True)
 class Entry:
-    """One `[[known]]` table. docs/known-failures.md describes its keys. The keyword-only fields are no keys."""
+    """One `[[known]]` table. docs/ci.md describes its keys. The keyword-only fields are no keys."""
 
     impl: _Texts
     cases: _Texts

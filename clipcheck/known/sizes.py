@@ -1,4 +1,8 @@
-"""The rough size of a numeric fault: measuring it in a result, and the range in which it counts as the same."""
+"""The rough size of a numeric fault: measuring it in a result, and the range in which it counts as the same.
+
+A norm or a coefficient that is `f` times the right one gets the range from f^(2/3) to f^(3/2), so that neither 0 nor
+the other direction is in it. Any other check gets 2/3 to 3/2 of its error, and a rounding fault up to eight roundings.
+"""
 
 import math
 import sys

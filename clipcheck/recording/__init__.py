@@ -1,4 +1,4 @@
-"""Records a user's unedited job, and judges the recordings. docs/recording.md is the manual.
+"""Records a user's unedited job, and judges the recordings. docs/check.md is the manual.
 
     command ── inject/ ── rank/ ──▶ a recording ── reading ── judged_job, through the judge ──▶ results
 

@@ -7,13 +7,17 @@ from clipcheck.core.verdict import CheckName
 from clipcheck.judge.joining.contributions import Contributions
 from clipcheck.judge.joining.steps import RecordedStep
 from clipcheck.judge.joining.weighing import Weighting
+from clipcheck.judge.reference import FEW_ELEMENTS
 from clipcheck.recording.judged_job import JudgedJob
 
 _MOST_NAMES = 3
 
 
 def weights_of(job: JudgedJob) -> list[WeightsRecord]:
-    """Return a record for each weighting of the step that is shown, or of the probe if only that counts wrongly."""
+    """Return a record for each weighting of the step that is shown, or of the probe if only that counts wrongly.
+
+    Any weights would fit a gradient of a few elements, so those are left out.
+    """
     checked = job.shown
     if checked and job.probe and not checked.verdict.failed() and CheckName.COUNTED_ONCE in job.probe.verdict.failed():
         checked = job.probe
@@ -25,7 +29,8 @@ def weights_of(job: JudgedJob) -> list[WeightsRecord]:
         is_apart = np.isin(np.arange(len(step.model.params)), step.replicas.params)
         weightings += step.weigh(step.before, is_apart).weightings
     weightings.sort(key=lambda weighting: weighting.is_even)
-    return [_record(step, weighting) for weighting in weightings if weighting.kept is None]
+    telling = [one for one in weightings if one.kept is None and step.model.sizes[one.params].max() > FEW_ELEMENTS]
+    return [_record(step, weighting) for weighting in telling]
 
 
 def _row_label(given: Contributions, row: int) -> str:

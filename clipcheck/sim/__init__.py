@@ -1,4 +1,4 @@
-"""Simulates GPUs under NCCL's rules. docs/sim.md says what they show, and what they cannot.
+"""Simulates GPUs under NCCL's rules. docs/gpus.md says what they show, and what they cannot.
 
     device           a second torch device, whose memory and arithmetic are the host's
     storages         its memory

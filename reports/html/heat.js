@@ -106,13 +106,13 @@ function heatLegend(baseline) {
 function drawHeat(set, baseline, view) {
   const moments = set ? index.gradients.filter((when) => set.names[when].length && baseline.params[when]) : [];
   byId("heat").hidden = !moments.length;
+  byId("heat-only").checked = Boolean(view.only);
+  if (document.activeElement !== byId("heat-name")) byId("heat-name").value = view.name ?? "";
   if (!moments.length) return;
   const key = (when) => when.split(" ")[1], maps = new Map(moments.map((when) => [key(when), heatRows(set, baseline, when)]));
   const firstApart = [...maps.keys()].find((when) => maps.get(when).rows.some(({ cells }) => hasApart(cells)));
   const when = maps.has(view.when) ? view.when : firstApart ?? [...maps.keys()].at(-1);
   offer(byId("heat-when"), moments.map((each) => [key(each), each]), when);
-  byId("heat-only").checked = Boolean(view.only);
-  if (document.activeElement !== byId("heat-name")) byId("heat-name").value = view.name ?? "";
 
   const whole = maps.get(when), differing = whole.rows.filter(({ cells }) => hasApart(cells));
   const apart = new Set([...whole.columns.keys()].filter((i) => differing.some(({ cells }) => cells[i].kind === "apart")));

@@ -106,6 +106,7 @@ function drawParity({ groups, group, sets, set, baseline }, view) {
   byId("parity-subject").textContent = set ? `${index.groups[group]}: ${set.title}` : scopeOf(pick(view, FILTERS));
   if (!set) {
     replace(byId("parity-view"), h("p", {}, "No case that compares layouts matches the filters."));
+    for (const select of all("#parity select")) replace(select);
     return replace(byId("steps-view"));
   }
   offer(byId("parity-impl"), labelled(groups.map((each) => index.groups[each])), index.groups[group]);

@@ -2,6 +2,10 @@
 
 Figures are sorted into nested classes once, and every view only looks a pair up. So agreement is transitive, and no
 two views can differ on it.
+
+The results hold a gradient's digest, the nearest multiple of the reference's, and the length of what that leaves. With
+factors `f` and `g` and rests `r` and `s`, two gradients are between hypot(f - g, r - s) and hypot(f - g, r + s) apart.
+The bits are not known if a trainer hides them, or if a job leaves them Partial or at unknown positions.
 """
 
 import enum

@@ -153,7 +153,7 @@ def test_a_passing_case_is_never_probed_and_a_group_is_probed_once(lab, monkeypa
     assert count("fault:summed-over-replicas", "max-norm-above") == 1
 
 
-def test_the_docs_list_every_fault_and_cause():
-    assert set(FAULTS) <= set(re.findall(r"`([\w-]+)`", (ROOT / "docs/faults.md").read_text()))
-    assert set(TITLES) <= set(re.findall(r"`([\w-]+)`", (ROOT / "docs/diagnosis.md").read_text()))
+def test_the_docs_count_the_faults_and_list_every_cause():
+    assert f"a catalogue of {len(FAULTS)} wrong" in (ROOT / "docs/causes.md").read_text()
+    assert set(TITLES) <= set(re.findall(r"`([\w-]+)`", (ROOT / "docs/causes.md").read_text()))
     assert {fault.cause for fault in FAULTS.values()} <= set(TITLES)

@@ -1,4 +1,4 @@
-"""A user's job gets a fix in its own terms, with a file and a line. Typed into the script, it turns the verdict green."""
+"""A job gets a fix in its own terms, with a file and a line. Typed into the script, it turns the verdict green."""
 
 import shutil
 from typing import NamedTuple
@@ -30,7 +30,7 @@ OWN_CLIP = (
     "norm = sum(weight.grad.square().sum().to_local() for weight in weights).sqrt()\n"
     "    for weight in weights: weight.grad.to_local().mul_((0.1 / (norm + 1e-6)).clamp(max=1))"
 )
-MUON = "for grad in (w.grad for w in weights if w.ndim == 2): grad.copy_(torch.matmul(*torch.linalg.svd(grad, False)[::2]))"
+MUON = "for g in (w.grad for w in weights if w.ndim == 2): g.copy_(torch.matmul(*torch.linalg.svd(g, False)[::2]))"
 SHARDED_MUON = (
     "for grad in (w.grad for w in weights if w.ndim == 2):\n        grad.to_local().copy_(normalised(grad.to_local()))"
 )
@@ -38,7 +38,8 @@ NORMALISED = {"MICROBATCHES = 2": "MICROBATCHES = 2\ndef normalised(x): return x
 TP = {
     'mesh_dim_names=("dp",)': 'mesh_dim_names=("tp",)',
     "text.chunk(ranks)[rank]": "text",
-    "MICROBATCHES = 2": "MICROBATCHES = 2\nfrom torch.distributed.tensor import *\nfrom torch.distributed.tensor.parallel import *",
+    "MICROBATCHES = 2": "MICROBATCHES = 2\nfrom torch.distributed.tensor import *\n"
+    "from torch.distributed.tensor.parallel import *",
 }
 SPLIT_SEQUENCE = TP | {
     WRAP: """model = plain
@@ -103,7 +104,8 @@ STORIES = [
         "`set_gradient_divide_factor(n)`",
         FSDP2
         | {
-            "weights = ": "plain.blocks[0].set_force_sum_reduction_for_comms(True)\nplain.blocks[0].set_gradient_divide_factor(1)\nweights = "
+            "weights = ": "plain.blocks[0].set_force_sum_reduction_for_comms(True)\n"
+            "plain.blocks[0].set_gradient_divide_factor(1)\nweights = "
         },
         {"weights = ": "plain.blocks[0].set_gradient_divide_factor(ranks)\nweights = "},
     ),

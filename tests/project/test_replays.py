@@ -22,7 +22,7 @@ def version(release):
 
 
 def rows_of(section):
-    table = (ROOT / "docs/replays.md").read_text().split("\n## ")[section]
+    table = (ROOT / "docs/findings.md").read_text().split("\n## Replays")[section + 1]
     return [[cell.strip(" `") for cell in line.split("|")[1:-1]] for line in re.findall(r"(?m)^\| \w+ \d+ .*", table)]
 
 

@@ -181,7 +181,7 @@ def test_a_bad_declaration_is_refused(tmp_path, text, words):
 
 
 def test_the_documented_declarations_place_and_rename(tmp_path):
-    (tmp_path / "layout.toml").write_text((ROOT / "docs/recording.md").read_text().split("```toml")[1].split("```")[0])
+    (tmp_path / "layout.toml").write_text((ROOT / "docs/check.md").read_text().split("```toml")[1].split("```")[0])
     declared = Declared(read_declarations(tmp_path / "layout.toml"), {}, world_size=4)
     piece = declared.place(plain_piece(declared.name("model.blocks.0.up.weight"), (3, 5), "fp32"))
     assert (piece.name, piece.shape, piece.runs) == ("blocks.0.up.weight", (6, 5), (((0, 3),), ((0, 5),)))

@@ -191,7 +191,7 @@ def test_parity_stops_when_the_reference_fails(recorder, tmp_path):
         "parity", "--run=one=echo oh; exit 3", f"--run=two=touch {tmp_path}/ran", "--report-dir", tmp_path
     )
     assert (done.returncode, (tmp_path / "ran").exists()) == (2, False)
-    assert done.stderr.endswith("one failed with exit code 3. The end of its output:\noh\n")
+    assert done.stderr.endswith("one failed with exit code 3. The end of its output:\noh\n\n")
 
 
 def test_the_manuals_example_prints_what_it_shows(recorder):
@@ -199,7 +199,8 @@ def test_the_manuals_example_prints_what_it_shows(recorder):
     result = clipcheck.parity({"one": job(script), "tp2": job(script, 4, "--fsdp 2 --tp 2 --forget-norm")})
     (finding,) = result.findings
     assert (result.ok, result.exit_code, finding.cause) == (False, 1, "never-summed")
-    assert finding.diagnosis in " ".join((ROOT / "docs/recording.md").read_text().split())
+    manual = " ".join((ROOT / "docs/check.md").read_text().split())
+    assert finding.diagnosis in manual and f"Fix: {finding.fix}" in manual
 
 
 def halves_the_norm(parameters, max_norm, norm_type):

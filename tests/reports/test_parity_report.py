@@ -163,7 +163,7 @@ def test_recorded_jobs_are_compared_with_each_other_too(tmp_path):
     assert agreements(table, "job0", "job1") == [*["different"] * 4, "within bound"]
     text = (tmp_path / "report/report.md").read_text()
     assert "The gradients before the clip differ in `layers.1.norm.weight` on job0 and job3" in text
-    assert "| layers.1 | norm.weight | **× 3** | **copies differ** |" in text
+    assert "| layers.1 | norm.weight | **× 3** | **copies differ by 0.79** |" in text
 
 
 def test_each_audit_is_set_against_its_own_true_values():

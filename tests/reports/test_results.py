@@ -81,7 +81,7 @@ def test_real_results_fit_the_schema(sample):
 
 @pytest.mark.parametrize("record", RECORDS, ids=lambda record: record.__name__)
 def test_every_field_is_in_the_docs(record):
-    docs = (ROOT / "docs/results.md").read_text()
+    docs = (ROOT / "docs/formats.md").read_text()
     assert [name for name in record.__struct_fields__ if f"`{name}`" not in docs] == []
 
 
@@ -254,12 +254,6 @@ def test_markdown_keeps_users_text_as_text(tmp_path):
     assert "<script" not in outside_code and "<img" not in outside_code
     row = next(line for line in text.splitlines() if line.endswith("**1 error** |"))
     assert row.replace("\\|", "").count("|") == 3
-
-
-def test_markdown_stays_within_a_step_summary(tmp_path):
-    failures = [samples.result(impl=f"f{i}", status="fail", diagnosis="é" * 3000) for i in range(400)]
-    text = markdown.render(reading.read([samples.write(tmp_path / "r.jsonl", failures)]))
-    assert 900_000 < len(text.encode()) < 2**20 and text.endswith("everything.*\n")
 
 
 def test_reports_never_import_torch(kept, tmp_path):

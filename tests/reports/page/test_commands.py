@@ -52,6 +52,8 @@ def test_a_recording_is_judged_again(visit, tmp_path):
     assert reading.read([tmp_path / "report"]).sections[0].results[-1].diagnosis == first["diagnosis"]
 
 
+PYTEST = f"pytest {ROOT}/suites -p no:cacheprovider"
+RIGHT = shlex.join(job("small.py"))
 SMALL = shlex.join(job("small.py", 0, "--clip late"))
 AUDIT = """
 import clipcheck, torch
@@ -63,10 +65,10 @@ OUT = "--report-dir 'my report'"
 FORMS = {
     "a planted case": f"clipcheck run --impl fault:inf-root --case planted/fsdp1/Linf/fp32/basic --seed 3 {OUT}",
     "a trained case": f"clipcheck run --impl fault:head-frozen --case 'trained/fsdp2/L2/fp32/mlp+3-micro*' {OUT}",
-    "pytest": f"pytest {ROOT}/suites -p no:cacheprovider --impl fault:inf-root --case parity/fsdp2/Linf/fp32/basic {OUT}",
+    "pytest": f"{PYTEST} --impl fault:inf-root --case parity/fsdp2/Linf/fp32/basic {OUT}",
     "a generated case": f"clipcheck fuzz --impl fault:clip-not-applied --examples 5 --max-ranks 2 {OUT}",
     "check": f"clipcheck check {OUT} -- {SMALL}",
-    "parity": f"clipcheck parity {OUT} --run one={shlex.quote(shlex.join(job('small.py')))} --run job={shlex.quote(SMALL)}",
+    "parity": f"clipcheck parity {OUT} --run one={shlex.quote(RIGHT)} --run job={shlex.quote(SMALL)}",
     "record": f"clipcheck record --out 'my report' --steps 2 -- {SMALL}",
     "an audit": "python 'my audit.py'",
 }

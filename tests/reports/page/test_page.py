@@ -67,7 +67,7 @@ def test_a_cell_opens_to_a_case_by_keyboard(visit, sample):
 def test_a_link_opens_a_case_with_its_ranks_and_stack(visit, sample):
     page = visit(sample, f"#of={samples.RAISES}&case=planted/fsdp2/L1/fp32/basic")
     expect(page.locator(".mesh td")).to_have_text(["0", "✗ 1"])
-    page.get_by_text("stack of rank 1").click()
+    page.get_by_text("stack of rank 1", exact=True).click()
     expect(page.locator("#panel details[open]")).to_contain_text("ValueError: no <b>L1</b> | here")
 
 
@@ -157,6 +157,6 @@ def test_recorded_jobs_have_a_table_whose_names_stay_text(visit, tmp_path):
     expect(page.locator("main h2:visible")).to_have_text(["Findings", "Recorded jobs", "Cross-placement parity"])
     expect(page.locator(".heat tr", has_text="<img src=x")).to_be_visible()
     page.get_by_label("Only what differs").check()
-    expect(page.locator(".heat tbody tr")).to_have_text(["layers.1.norm.weight✗ 0.3✗ copies"])
+    expect(page.locator(".heat tbody tr")).to_have_text(["layers.1.norm.weight✗ 0.3✗ 0.79 copies"])
     page.locator(".jobs thead").get_by_role("link", name="job2").click()
     expect(page.locator("#panel")).to_contain_text("copies differ")

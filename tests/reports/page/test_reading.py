@@ -127,7 +127,7 @@ def test_the_matrix_is_a_few_keys_from_the_top(visit, mixed):
 def test_a_dropped_or_doubled_microbatch_is_seen_in_the_picture(visit, tmp_path, way, cells):
     warm_jobs.check(tmp_path, warm_jobs.warm_job("accumulating.py", 2, f"by-hand {way}"))
     picture = visit(tmp_path).locator(".weights")
-    expect(picture.locator("figcaption")).to_have_text("job, step 1: all 16 parameters")
+    expect(picture.locator("figcaption")).to_contain_text("embed.weight, blocks.0.norm.weight")
     expect(picture.locator("td")).to_have_text(cells)
     colours = picture.locator("td").evaluate_all("all => all.map(cell => getComputedStyle(cell).backgroundColor)")
     assert colours[0] == colours[1] != colours[2] == colours[5]
