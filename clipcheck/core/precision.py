@@ -12,7 +12,8 @@ What is measured changes the bound:
   takes 12 times.
 - Runs that weigh their tokens differently lower it to a quarter of that difference, but not below `4u`.
 - Weights that have drifted apart by a share `d` raise it by `64d`, or with kinks to 1/4. Once `64d` is above 0.1, or
-  with routing above the root of `u`, the step is not judged. `parity` aligns the weights where drift would add a quarter.
+  with routing above the root of `u`, the step is not judged. `parity` aligns the weights where drift would add a
+  quarter.
 
 A gradient that is zero but for rounding, such as that of a key's bias, has no relative error to speak of. So a matrix
 may always be off by `u` times the model's median element, and a vector by `12u` times the largest typical element in

@@ -1,11 +1,13 @@
 """How an entry holds under a seed other than the one that it was recorded with.
 
 Other gradients give the same fault another size. So ranges reach 8 times as far each way, in the logarithm for factors.
-For a miscounted parameter, whose share of the norm the seed decides, they reach 64 times as far, but not past its count.
+For a miscounted parameter, whose share of the norm the seed decides, they reach 64 times as far, but not past its
+count.
 
-The seed also decides where the largest element lies, and which way a sum rounds. So an entry for a miscount or a rounding
-fault also covers the other checks that follow from a wrong norm. If it names the parameters or their placement, it covers
-unlisted cases on the layouts that it lists: those names and the count come from probes that no seed changes.
+The seed also decides where the largest element lies, and which way a sum rounds. So an entry for a miscount or a
+rounding fault also covers the other checks that follow from a wrong norm. If it names the parameters or their
+placement, it covers unlisted cases on the layouts that it lists: those names and the count come from probes that no
+seed changes.
 """
 
 import dataclasses

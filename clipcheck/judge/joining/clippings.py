@@ -2,9 +2,9 @@
 
 The error that torch's own norm makes on those very gradients is measured, and added to the derived bound. In 16 bits
 that bound is the worst case, which grows with the ranks until a fault fits into it. So such a clip is judged by its own
-arithmetic. A norm that one miscounting gives to the precision of fp32, in two steps, fails however near it is. Otherwise
-it passes within 3 roundings, since even a norm in fp32 may be made of each tensor's in 16 bits. Between that and the
-worst case it is not judged. The sum over ranks counts there only if the norm, or its power, is a 16-bit number.
+arithmetic. A norm that one miscounting gives to the precision of fp32, in two steps, fails however near it is.
+Otherwise it passes within 3 roundings, since even a norm in fp32 may be made of each tensor's in 16 bits. Between that
+and the worst case it is not judged. The sum over ranks counts there only if the norm, or its power, is a 16-bit number.
 """
 
 import dataclasses
