@@ -243,6 +243,10 @@ _REASONS = {
         "Where the ranks' parts of {names} lie is unknown, so only norms were compared.",
         "Say where they lie, with [[shard]] in a file for --declare.",
     ),
+    Why.UPDATE_TOO_SMALL: (
+        "A fused kernel updates {names} by too little to tell from the rounding of the weights.",
+        "Raise its learning rate in both runs.",
+    ),
     Why.TOO_SENSITIVE: (
         "Rounding alone moves the gradients of {names} too far to tell a fault from it.",
         "Compare the runs in a finer precision.",

@@ -74,6 +74,7 @@ class Why(enum.StrEnum):
     CLIP_NOT_FOUND = enum.auto()
     LIMIT_IN_16_BITS = enum.auto()
     ONLY_NORMS = enum.auto()
+    UPDATE_TOO_SMALL = enum.auto()
     TOO_SENSITIVE = enum.auto()
 
     # Aligning

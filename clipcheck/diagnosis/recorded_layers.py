@@ -69,12 +69,14 @@ def _missing_collective(step: RecordedStep, pair: StepPair | None, unsummed: Seq
 def _as_unsummed_copies(cause: Cause, step: RecordedStep) -> Cause:
     """Plain tensors with equal weights look like shards if their gradients differ.
 
-    A clip that reduces the real shards, and not these, takes them for copies. So it is their gradients that are wrong.
+    A clip that reduces the real shards, and not these, takes them for copies, and so does DDP. Then it is their
+    gradients that are wrong.
     """
     shards = [param for param in step.model.params if len(param.parts) > 1]
     doubtful = {param.name for param in shards if param.is_doubtful}
     is_of_doubtful = bool(cause.parameters) and set(cause.parameters) <= doubtful
-    if cause.kind is CauseKind.NEVER_REDUCED and is_of_doubtful and len(doubtful) < len(shards):
+    is_all_under_ddp = cause.axes == ("ddp",) and len(doubtful) == step.before.wholes.exists.sum()
+    if cause.kind is CauseKind.NEVER_REDUCED and is_of_doubtful and (len(doubtful) < len(shards) or is_all_under_ddp):
         return dataclasses.replace(cause, kind=CauseKind.NEVER_SUMMED, factor=None, evidence=None)
     return cause
 

@@ -6,7 +6,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from clipcheck.core.causes import Cause, CauseKind
-from clipcheck.core.evidence import Divisor, OtherTotal, OtherWeight, Quoted, Rescaled, ShortWindow, Unreceived
+from clipcheck.core.evidence import (
+    Divisor,
+    OtherTotal,
+    OtherWeight,
+    Quoted,
+    Rescaled,
+    ShortWindow,
+    Unreceived,
+    UnsummedShards,
+)
 from clipcheck.diagnosis.factors import axis_divisors, matching_divisors
 from clipcheck.diagnosis.fields import located
 from clipcheck.diagnosis.gradients import never_summed
@@ -74,7 +83,18 @@ def first_of_each(causes: Sequence[Cause]) -> list[Cause]:
         is_factor = isinstance(cause.evidence, OtherWeight)
         is_unequal = cause.kind is CauseKind.TOKEN_WEIGHTING
         firsts.setdefault((cause.kind, cause.factor if is_factor else is_unequal or type(cause.evidence)), cause)
-    return list(firsts.values())
+    return _without_symptoms_of_unsummed_shards(list(firsts.values()))
+
+
+def _without_symptoms_of_unsummed_shards(causes: list[Cause]) -> list[Cause]:
+    """Where FSDP sums nothing, a parameter with passes of its own, such as a chunked head, can fit other faults."""
+    unsummed = next((cause for cause in causes if isinstance(cause.evidence, UnsummedShards)), None)
+    if unsummed is None:
+        return causes
+    lacking = [cause for cause in causes if cause.kind is CauseKind.NEVER_SUMMED]
+    names = tuple(dict.fromkeys(name for cause in (unsummed, *lacking) for name in cause.parameters))
+    others = [cause for cause in causes if not (cause.parameters and set(cause.parameters) <= set(names))]
+    return [dataclasses.replace(unsummed, parameters=names), *others]
 
 
 def with_comparison(own: Sequence[Cause], compared: Sequence[Cause]) -> list[Cause]:

@@ -14,15 +14,15 @@ from clipcheck.core.causes import Cause, CauseKind
 from clipcheck.core.floats import FORMATS
 from clipcheck.core.precision import WIDEST
 from clipcheck.core.recording_format import Group
-from clipcheck.core.remarks import Note, Noted
+from clipcheck.core.remarks import Note, Noted, Reason, Why
 from clipcheck.core.verdict import BOUNDED, OUTSIDE, Check, CheckName
 from clipcheck.judge.joining.snapshots import SKETCH_RTOL, lengths
 from clipcheck.judge.pairs import StepPair
 from clipcheck.judge.reference import FEW_ELEMENTS
 from clipcheck.judge.step_checks.findings import StepFinding
 
-_RESOLVED = 0.02
-"""An update shows if rounding the weights moves it by less than this share."""
+_FINEST, _COARSEST = 0.02, WIDEST / 2
+"""Rounding the weights is taken to move an update by at least the first share. Past the second, it does not show."""
 _RATE = "lr"
 
 
@@ -68,14 +68,17 @@ def check_update(pair: StepPair) -> Iterator[StepFinding]:
 
     roundoffs = np.maximum(job.weight_roundoffs[pair.in_job], reference.weight_roundoffs[pair.in_reference])
     rounding = (roundoffs + SKETCH_RTOL) * reference.weights.norm[pair.in_reference] / np.minimum(rate_ratio, 1)
-    is_shown &= np.isfinite(moves).all(1) & (_RESOLVED * lengths(expected) > rounding)
+    is_shown &= np.isfinite(moves).all(1) & (_COARSEST * lengths(expected) > rounding)
+    if (is_fused & ~is_shown).any():
+        yield StepFinding.not_judged(Reason(Why.UPDATE_TOO_SMALL, names=pair.names(is_fused & ~is_shown)))
     if not is_shown.any():
         return
     moves, expected = moves[is_shown], expected[is_shown]
-    finding = _compare(pair, is_shown, moves, expected)
+    blur = np.maximum(rounding[is_shown] / lengths(expected), _FINEST)
+    finding = _compare(pair, is_shown, moves, expected, blur)
     group, their_group = _groups(pair, int(np.argmax(is_shown)))
     ratio = ratio_of_counts(group, their_group)
-    if finding.cause and ratio and _compare(pair, is_shown, moves / ratio, expected).cause is None:
+    if finding.cause and ratio and _compare(pair, is_shown, moves / ratio, expected, blur).cause is None:
         evidence = ev.OtherCount(job.number, group.count, their_group.count, has_reference=True)
         finding = finding._replace(cause=Cause(CauseKind.STEP_COUNT, factor=ratio, evidence=evidence))
     yield finding
@@ -90,12 +93,14 @@ def ratio_of_counts(ours: Group, theirs: Group) -> float | None:
     return None if ours.count == theirs.count else corrections[0] / corrections[1]
 
 
-def _compare(pair: StepPair, is_shown: np.ndarray, moves: np.ndarray, expected: np.ndarray) -> StepFinding:
+def _compare(
+    pair: StepPair, is_shown: np.ndarray, moves: np.ndarray, expected: np.ndarray, blur: np.ndarray
+) -> StepFinding:
     ratios = lengths(moves) / lengths(expected)
     angles = np.nan_to_num(lengths(moves / ratios[:, None] - expected) / lengths(expected))
     factor, angle = float(np.median(ratios)), float(np.median(angles))
     # A sketch shows the ratio of two lengths to within a small share of their angle.
-    bounds = angles / 2 + 2 * _RESOLVED + pair.rtol[is_shown] + pair.coefficient_bound
+    bounds = angles / 2 + 2 * blur + pair.rtol[is_shown] + pair.coefficient_bound
     is_off = np.abs(ratios - 1) > bounds
     names = np.array(pair.names(is_shown))
     if is_off.mean() > 0.5 and abs(factor - 1) > np.median(bounds):

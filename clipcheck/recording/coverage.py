@@ -60,6 +60,9 @@ def _never_tried(job: JudgedJob) -> Iterator[Reason]:
         return
     if not job.verdict.failed():
         yield from job.reasons_of_one_run
+    unseen = [finding.reason for finding in job.comparer.of_updates if finding.reason] if job.comparer else []
+    if job.comparer and unseen and len(unseen) >= len(job.comparer.verdicts):
+        yield unseen[0]
     if job.always_zero:
         yield Reason(Why.ALWAYS_ZERO, names=job.always_zero)
     if (idle := idle_clip(job)) is not None:

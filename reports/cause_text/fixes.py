@@ -191,12 +191,22 @@ def _for_local_norm(cause: Cause, script: Script) -> Fix:
     return Fix.REDUCE_THE_NORM
 
 
+def _fits_microbatches(cause: Cause) -> bool:
+    return any(
+        [divisor.of for divisor in match] == ["microbatches"] for match in getattr(cause.evidence, "matches", ())
+    )
+
+
 def fix_words(cause: Cause, script: Script) -> str:
     """Return what to change, in a sentence or two."""
     modules = list(dict.fromkeys(name.rpartition(".")[0] or name for name in cause.parameters))
     is_of_all = not cause.parameters or getattr(cause.evidence, "is_every_parameter", False)
     policy = _POLICIES.get(type(cause.evidence))
-    words = choose(cause, script).template.format(
+    fix = choose(cause, script)
+    template = fix.template
+    if cause.kind is CauseKind.GRADIENT_FACTOR and fix is not Fix.DIVIDE_BY_MICROBATCHES and _fits_microbatches(cause):
+        template += f" Otherwise: {Fix.DIVIDE_BY_MICROBATCHES.template}"
+    words = template.format(
         names="every parameter" if is_of_all else some(cause.parameters),
         modules="the model" if is_of_all else some(modules),
         gradients="the gradients" if is_of_all else f"the gradients of {some(cause.parameters)}",

@@ -71,7 +71,7 @@ METHODS = {
 def fix_of(words):
     """Return the fix whose template gives these words."""
     patterns = {fix: re.sub(r"\\\{\w+\\\}", ".*", re.escape(fix.template)) for fix in Fix}
-    (fix,) = [fix for fix, pattern in patterns.items() if re.fullmatch(pattern, words)]
+    (fix,) = [fix for fix, pattern in patterns.items() if re.fullmatch(pattern, words.partition(" Otherwise: ")[0])]
     return fix
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import pytest
 
 from clipcheck.core.causes import Cause, CauseKind
+from clipcheck.core.evidence import Divisor, OtherWeight
 from clipcheck.core.scripts import Call, Script
 from clipcheck.reports.cause_text import fixes
 from clipcheck.reports.cause_text.fix_text import Fix
@@ -281,6 +282,13 @@ def test_the_fix_turns_the_verdict_green(tmp_path, story):
 
     green = judged(tmp_path, story, edited(wrong, story.mend))
     assert green.code == 0, green.output
+
+
+def test_a_factor_that_fits_an_axis_and_the_microbatches_gets_both_fixes():
+    matches = ((Divisor("axis", 2, "dp"),), (Divisor("microbatches", 2),))
+    cause = Cause(CauseKind.GRADIENT_FACTOR, axes=("dp",), factor=0.5, evidence=OtherWeight(matches))
+    words = fixes.fix_words(cause, Script())
+    assert fix_of(words) is Fix.AVERAGE_ONCE and words.endswith(Fix.DIVIDE_BY_MICROBATCHES.template)
 
 
 def test_every_fix_is_applied_somewhere():

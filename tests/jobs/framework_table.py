@@ -85,8 +85,15 @@ MEGATRON = Job("Megatron Core", "0.16.1", "megatron-core-0.16.1", "megatron_laye
 D9D = Job("d9d", "0.24.0", "d9d-trainer-0.24.0", "d9d_trainer.py", device="sim")
 TORCHREC = Job("torchrec", "1.9.2", "torchrec-1.9.2", "torchrec_model.py")
 OLMO = Job("OLMo-core", "3.0.0", "olmo-core-3.0.0", "olmo_trainer.py", device="sim")
+UNSHARDED = "--train.accelerator.fsdp_config.fsdp_mode ddp --train.init_device cuda"
 VEOMNI = Job(
-    "VeOmni", "0.1.12", "veomni-trainer-0.1.12", "veomni_trainer.py", f"{JOBS_FOLDER}/veomni.yaml", device="sim"
+    "VeOmni",
+    "0.1.12",
+    "veomni-trainer-0.1.12",
+    "veomni_trainer.py",
+    f"{JOBS_FOLDER}/veomni.yaml",
+    reference=UNSHARDED,
+    device="sim",
 )
 AUTOMODEL = Job(
     "AutoModel",
@@ -102,12 +109,11 @@ NODES = replace(
     ZERO, script="two_nodes.py", ranks=0, reference=f"alone {JOBS_FOLDER}/deepspeed_engine.py --no-deepspeed"
 )
 
-DIVIDED_TWICE = in_parity("--bug loss-divided-twice", "gradient-factor")
+DIVIDED_TWICE = in_parity("--bug loss-divided-twice --accumulate 4", "gradient-factor")
 AVERAGED_TWICE = in_parity("--bug embedding-averaged-twice", "gradient-factor dp")
 NORM_NOT_FLAGGED = Fault("--bug norm-not-summed", ("never-summed tp",), "parity", "`sequence_parallel = True`")
 NOT_CLEARED = in_check("planted:not-cleared", "stale")
 WITHOUT_GRAPHS = "--training.disable_cuda_graphs"
-ULYSSES_DDP = "--train.accelerator.fsdp_config.fsdp_mode ddp --train.init_device cuda"
 
 JOBS = [
     TRANSFORMERS.on("Trainer, DDP", "--batch 2 --accumulate 2", in_check("--per-rank-mean", "token-weighting")),
@@ -130,7 +136,7 @@ JOBS = [
     DEEPSPEED.on("MoE, ZeRO 2", "--stage 2", common="--experts", in_ci=False),
     DEEPSPEED.on("an optimizer that scales", "", common="--scaling-optimizer", in_ci=False),
     *(OLD_ZERO.on(f"ZeRO {stage}", f"--stage {stage} --accumulate 2" + " --bf16" * (stage == 2)) for stage in range(4)),
-    TITAN.on("FSDP", "", in_check("planted:shards-not-summed", "never-summed fsdp")),
+    TITAN.on("FSDP", "", in_check("planted:shards-not-summed", "never-summed dp_shard")),
     TITAN.on("TP", "--parallelism.tensor_parallel_degree 2", NOT_CLEARED),
     TITAN.on("CP", "--parallelism.context_parallel_degree 2", NOT_CLEARED, common=f"{LLAMA} 256"),
     TITAN.on(
@@ -162,9 +168,9 @@ JOBS = [
     OLMO.on("FSDP", "", in_check("planted:shards-not-summed", "never-summed dp"), common="fsdp"),
     OLMO.on("its own optimizer", "", in_check("planted:olmo-shard-norm", "never-reduced dp"), common="own-optimizer"),
     VEOMNI.on("FSDP", "", in_check("planted:shards-not-summed", "never-summed dp_shard")),
-    VEOMNI.on("DDP", ULYSSES_DDP),
-    replace(VEOMNI, script="veomni_ulysses.py", common="", device="cpu").on("its clip under Ulysses"),
-    AUTOMODEL.on("FSDP", "", in_check("planted:shards-not-summed", "never-summed dp_shard_cp")),
+    VEOMNI.on("DDP", UNSHARDED),
+    replace(VEOMNI, script="veomni_ulysses.py", common="", reference="", device="cpu").on("its clip under Ulysses"),
+    AUTOMODEL.on("FSDP", "", in_check("planted:shards-not-summed", "never-summed dp_shard")),
     AUTOMODEL.on("TP", "--distributed.tp_size 2"),
     TORCHAO.on("float8, FSDP", "", in_parity("planted:divided-twice", "gradient-factor dp"), common="float8"),
     TORCHAO.on("frozen 4-bit weights", "", common="nf4"),

@@ -121,12 +121,13 @@ def _of_kept_shards(step: RecordedStep, weighting: Weighting) -> StepFinding:
     """A microbatch that was never reduced counts only in the shards of the rank that computed it."""
     assert weighting.kept is not None
     given, names = step.contributions, step.model.names(weighting.params)
-    is_local = (weighting.is_zero | np.isnan(weighting.cells)).all(1) & (np.abs(weighting.kept) > 0.1)
+    is_unsummed = (weighting.is_zero | np.isnan(weighting.cells)).all(1)
+    is_local = is_unsummed & (np.abs(weighting.kept) > 0.1)
     if not is_local.any():
         return StepFinding.not_judged(Reason(Why.NOT_CONTRIBUTIONS, names=names))
     axes = step.model.params[weighting.params[0]].placement.split_axes[:1]
     evidence = (
-        ev.UnsummedShards() if is_local.all() else ev.Unreceived(given.microbatches_in(is_local), given.microbatches)
+        ev.UnsummedShards() if is_unsummed.all() else ev.Unreceived(given.microbatches_in(is_local), given.microbatches)
     )
     cause = Cause(CauseKind.NEVER_SUMMED, names, axes=axes, evidence=evidence)
     return StepFinding.failure(_NAME, "shards hold only their own rank's samples", cause)
