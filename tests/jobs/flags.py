@@ -9,6 +9,7 @@ from tests.conftest import ROOT, read_lines
 from tests.recorded_jobs import VARIABLES, job, python_of
 
 MEGATRON = "megatron-core-0.16.1"
+pytestmark = pytest.mark.slow
 
 
 def run(words):
