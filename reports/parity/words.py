@@ -4,6 +4,8 @@ import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
+from clipcheck.core.results import RECORDED
+from clipcheck.core.verdict import CheckName
 from clipcheck.reports.cause_text.phrases import capitalised, listed, some
 from clipcheck.reports.parity import ParityTable
 from clipcheck.reports.parity.columns import Column
@@ -138,12 +140,24 @@ def sentences(table: ParityTable, baseline: Column) -> list[str]:
     return texts
 
 
+def _notes_on_jobs(table: ParityTable) -> Iterator[str]:
+    """A job's norm can agree with the reference's here, and still be wrong."""
+    for column in table.with_values:
+        if column.result is None or column.result.suite != RECORDED or Quantity.NORM not in column.figures:
+            continue
+        if Quantity.LOGGED not in column.figures:
+            yield f"The norm that {column.label} itself takes is not compared. The one here is that of its gradients."
+        elif CheckName.NORM in column.result.failed and column.figures[Quantity.NORM].versus != Agreement.DIFFERENT:
+            yield f"The norm of {column.label} is wrong by its own gradients, though the figure here agrees."
+
+
 def notes(table: ParityTable) -> Iterator[str]:
     """Yield what limits the comparison."""
     failing = [column for column in (table.reference, *table.columns) if column.fails_elsewhere]
     if checks := [name for column in failing if column.result for name in column.result.problems]:
         labels = listed([column.label for column in failing], _MOST_NAMED)
         yield f"These values do not show what fails on {labels}: {', '.join(dict.fromkeys(checks))}."
+    yield from _notes_on_jobs(table)
     if not table.share_gradients:
         yield "Nothing says that these had the same gradients, so each is set against its own true values."
         return

@@ -25,7 +25,7 @@ def test_a_job_for_cuda_alone_gets_a_verdict_and_harms_nothing(recorder, tmp_pat
     (checkpoints / "last.pt").write_text("mine")
     done = on_gpus(recorder, f"--save {checkpoints} --steps 3", "", 2, "--align", TMPDIR=str(temporary))
     assert (done.returncode, done.result["dtype"]) == (0, "bf16"), done.output
-    for words in ("Every job gets simulated GPUs", "against one in steps 1 to 3", "weights and batches", "dropout was"):
+    for words in ("Every job gets simulated GPUs", "steps 1 to 3 with one", "weights and batches", "dropout was"):
         assert words in done.output
     for view in (done.stdout, (done.report / "report.md").read_text(), (done.report / "report.html").read_text()):
         assert "no gpu was used" in view.lower()
@@ -128,7 +128,7 @@ def test_shards_that_differ_for_another_reason_are_not_called_unsummed(recorder)
 @slow
 def test_a_sharded_reference_follows_too(recorder):
     done = recorder.parity(job("plain.py", 2, "--fsdp 2"), job("plain.py", 4, "--fsdp 2 --tp 2 --seed 1"))
-    assert (done.returncode, "against one in steps 1 to 3" in done.output) == (0, True), done.output
+    assert (done.returncode, "steps 1 to 3 with one" in done.output) == (0, True), done.output
 
 
 @slow
@@ -153,7 +153,7 @@ PROBED = [
     pytest.param(IDLE, "--clip none", 1, ["not-scaled"], "", marks=slow),
     pytest.param(IDLE, "--max-norm 200", 1, ["threshold"], "", marks=slow),
     pytest.param(f"{IDLE} --clip late", "", 5, [], "only after the optimizer's step", marks=slow),
-    pytest.param("--zero-head --steps 20", "", 0, [], "against one in steps 1 to 12", marks=slow),
+    pytest.param("--zero-head --steps 20", "", 0, [], "steps 1 to 12 with one", marks=slow),
 ]
 
 

@@ -165,7 +165,7 @@ def test_wrong_gradients_and_a_wrong_clip_are_separate_causes(ranks):
         ("declared", "pass", "on tp4"),
         ("declared, with a reference", "fail", "synced"),
         ("unexplained", "skip", "`0.weight` holds different values on ranks 0 and 1, and 5 more"),
-        ("unsynchronised", "fail", "never summed over `world`"),
+        ("unsynchronised", "fail", "never summed over the process group"),
     ],
 )
 def test_plain_tensors_are_never_guessed_at(ranks, kind, status, words):
@@ -208,7 +208,7 @@ def test_bad_input_raises_alike_on_every_rank(ranks, kind, words):
 def test_fsdp1_needs_no_facts(ranks, strategy, use_orig_params):
     found = ranks(audited_wrappers.on_fsdp1, strategy, use_orig_params)
     shards = "within" if strategy == "HYBRID_SHARD" else "fsdp"
-    copies = {"NO_SHARD": "once for each rank of `world`", "HYBRID_SHARD": "once for each rank of `across`"}
+    copies = {"NO_SHARD": "once for each rank of the process group", "HYBRID_SHARD": "once for each rank of `across`"}
     expected = {
         "own method": "PASS",
         "stand-ins": "PASS",

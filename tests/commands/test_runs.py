@@ -153,9 +153,8 @@ def test_an_installed_wheel_works_from_any_folder(tmp_path):
     call("build", "--no-isolation", "--outdir", tmp_path / "dist", ROOT)
     call("pip", "install", "--no-deps", "--target", tmp_path / "site", *(tmp_path / "dist").glob("*.whl"))
     (installed,) = distributions(path=[str(tmp_path / "site")])
-    (torch_requirement,) = (each for each in map(Requirement, installed.requires) if each.name == "torch")
-    for version in ("2.9.0a0+50eac811a6.nv25.9", "2.16.0", "2.17.0.dev20261220+cu130", "3.0.0"):
-        assert version in torch_requirement.specifier
+    required = {Requirement(each).name for each in installed.requires}
+    assert "pytest" in required and "torch" not in required
     assert {path.name.split("-")[0] for path in (tmp_path / "site").iterdir()} == {"bin", "clipcheck"}
     project = tmp_path / "my project"
     project.mkdir()

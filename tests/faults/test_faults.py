@@ -11,6 +11,7 @@ from clipcheck.fixtures import one_rank, registry
 from clipcheck.fixtures.selection import Selection
 from clipcheck.fixtures.trained.trainer import TorchTrainer
 from clipcheck.reports.cause_text import TITLES
+from clipcheck.reports.cause_text.phrases import with_few_digits
 from tests.conftest import CPU, ROOT, SIM, cases
 
 FAULTS = catalogue()
@@ -74,7 +75,7 @@ def test_no_other_case_gets_a_wrong_cause(lab, name):
 def test_evidence_that_fits_no_cause_is_shown(lab):
     result = lab.run("tests.subjects.unruly:adds_a_sine", "planted/fsdp2/L2/fp32/basic")
     assert result.cause == "unexplained"
-    assert result.checks["norm"].message in result.diagnosis
+    assert with_few_digits(result.checks["norm"].message) in result.diagnosis
 
 
 def test_an_unexplained_failure_changes_no_later_diagnosis(lab):

@@ -25,7 +25,7 @@ OF_FRAMEWORKS = {
     "clipcheck/adapters/olmo_core.py": {"_clip_grad_norm"},
     "clipcheck/adapters/transformers.py": {"_clip_grad_norm", "_get_grad_norm"},
     "clipcheck/adapters/veomni.py": {"_extra_parallel_param_groups"},
-    "clipcheck/capture/holders.py": {"_hp_grad"},
+    "clipcheck/capture/holders.py": {"_hp_grad", "_main_grad_fp32"},
     "clipcheck/recording/rank/losses.py": {"_VocabParallelCrossEntropy"},
 }
 PATCHED_BY_SIM = {
@@ -52,7 +52,7 @@ PATCHED_BY_SIM = {
         "_set_allocator_settings",
     },
     "clipcheck/sim/gpu_operators.py": {"_thnn_fused_gru_cell", "_thnn_fused_lstm_cell"},
-    "clipcheck/sim/device.py": {"_has_compatible_shallow_copy_type", "_to_copy"},
+    "clipcheck/sim/device.py": {"_has_compatible_shallow_copy_type", "_local_scalar_dense", "_to_copy", "_unique2"},
     "clipcheck/sim/groups.py": {
         "_end_coalescing",
         "_get_sequence_number_for_group",
@@ -65,8 +65,11 @@ HOOKED_BY_THE_RECORDER = {
     "clipcheck/capture/frameworks/__init__.py": {"_PipelineStageBase"},
     "clipcheck/capture/frameworks/deepspeed.py": {"_dp_group", "_hp_mapping", "_z3_optimizer"},
     "clipcheck/capture/frameworks/megatron.py": {"_get_model_param_range_map"},
-    "clipcheck/capture/frameworks/pytorch.py": {"_clip_grads_with_norm_", "_get_total_norm"},
-    "clipcheck/capture/frameworks/torchrec.py": {"_max_gradient", "_norm_type"},
+    "clipcheck/capture/frameworks/torchrec.py": {
+        "_max_gradient",
+        "_model_parallel_name_to_sharded_tensor",
+        "_norm_type",
+    },
     "clipcheck/capture/heap.py": {"_BaseDataLoaderIter", "_PipelineStageBase", "_modules"},
 }
 """The recorder finds these by name, since it must import nothing into a job that the job does not use."""

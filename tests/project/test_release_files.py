@@ -52,14 +52,15 @@ def test_every_line_fits_the_schema():
         validator.validate(line)
 
 
-def test_every_view_shows_every_failure(tmp_path, capsys):
+def test_the_reports_show_every_failure_and_the_terminal_counts_them(tmp_path, capsys):
     terminal = printed(capsys, "report", RELEASE, "--out", tmp_path)
     reports = [(tmp_path / name).read_text() for name in ("report.md", "report.html")]
     for view in (terminal, *reports):
         assert "28 of 33 judged cases failed, besides 1 known failure (1 unsupported and 1 skipped)" in view
     for view in reports:
         assert [impl for impl, result in FAILURES.items() if f"--impl {impl} --case {result.id}" not in view] == []
-    assert [impl for impl, result in FAILURES.items() if f"{impl}: 1 {result.outcome}" not in terminal] == []
+    listed = [impl for impl, result in FAILURES.items() if f"  {impl}: 1 {result.outcome}" in terminal]
+    assert f"The report has {len(FAILURES) - len(listed)} more implementations." in terminal
     assert "No regression. 33 cases judged in both." in printed(capsys, "diff", RELEASE, tmp_path)
 
 

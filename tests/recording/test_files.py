@@ -197,16 +197,17 @@ def test_compare_needs_no_torch(tmp_path):
     assert (done.returncode, done.stderr, "never summed over `tp`" in done.stdout) == (1, "", True)
 
 
-def test_the_results_follow_the_schema_and_every_view_has_the_table(tmp_path, capsys):
+def test_the_results_follow_the_schema_and_every_view_has_the_table(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")  # on a narrow terminal, four jobs' sentences leave no rows for the table
     compare(tmp_path, Job(), Job(**ON_FSDP), Job(**ON_FSDP, seed=1), NeverSummed(**ON_FSDP_TP))
     schema = json.loads((ROOT / "reports/results.schema.json").read_text())
     for line in read_lines(tmp_path / "report"):
         jsonschema.validate(line, schema)
     (row,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith("layers.1.norm.weight"))
-    assert (row.split()[2], row.endswith("copies differ WRONG")) == ("bitwise", True)
+    assert row.split(maxsplit=2)[1:] == ["bitwise", "copies differ by 0.79 WRONG"]
     markdown = (tmp_path / "report/report.md").read_text()
     assert "|  | job0 | job1 | job2 | job3 |" in markdown
-    assert "| verdict | pass | pass | **NOT JUDGED** | **FAIL** |" in markdown
+    assert "| verdict | pass | pass | **no verdict** | **FAIL** |" in markdown
 
 
 def test_known_covers_a_fault_and_no_other(tmp_path, capsys):

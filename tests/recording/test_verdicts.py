@@ -58,7 +58,7 @@ def test_equal_gradients_are_bitwise_equal_on_any_layout(tmp_path, job):
     code, result = compare(tmp_path, Job(), job, options=["--bitwise"])
     assert code == 0, result
     assert [(param["name"], param["reference_grade"]) for param in result["params"]] == [(n, "bitwise") for n in SHAPES]
-    assert "against job0 in steps 1 to 3" in result["notes"][0]
+    assert "compared steps 1 to 3 with job0" in result["notes"][0]
 
 
 @pytest.mark.parametrize("p", [1.0, 2.0, math.inf])
@@ -75,8 +75,8 @@ def test_equal_gradients_are_shown_as_such_beside_norms_that_differ(tmp_path, ca
     code, result = compare(tmp_path, Job(max_norm=1e3), OneUlpOff(**ON_FSDP, max_norm=1e3))
     shown = {name: check["grade"] for name, check in result["first_step"].items()}
     assert (code, shown["grads"], shown["norm"], shown["logged"]) == (5, "bitwise", "within bound", "within bound")
-    (line,) = (line.split() for line in capsys.readouterr().out.splitlines() if line.startswith("norm "))
-    assert line[1] != line[2]
+    (line,) = (line.split() for line in capsys.readouterr().out.splitlines() if line.startswith("returned norm "))
+    assert line[-2:] == ["within", "bound"]
 
 
 @pytest.mark.parametrize(("dtype", "noise", "factor"), [("fp32", 1e-5, 1.001), ("bf16", 2e-2, 1.1)])
@@ -246,7 +246,7 @@ def test_a_clip_by_value_is_not_accused_of_being_a_wrong_norm_clip(tmp_path):
         tmp_path, with_clip(by_value, found_by="norm"), with_clip(by_value, **ON_FSDP, found_by="norm")
     )
     assert code == 0
-    assert "not judged by itself" in result["notes"][1]
+    assert "Not checked: its clip" in result["notes"][1]
 
 
 def test_a_clip_before_the_sync_is_named(tmp_path):
@@ -306,7 +306,7 @@ def test_later_steps_are_not_compared_once_the_weights_have_parted(tmp_path):
 
     code, result = compare(tmp_path, Job(), Parted(**ON_FSDP))
     assert (code, result["reason"].partition(":")[0]) == (5, "It was not compared in steps 2 and 3")
-    assert "against job0 in step 1." in result["notes"][0]
+    assert "compared step 1 with job0." in result["notes"][0]
 
 
 UNEVEN, EVEN = {"token_weights": [(0.1, 1.0), (0.2, 1.0)]}, {"token_weights": [(0.1, 1.0)]}
@@ -346,7 +346,7 @@ class Uninitialised(Job):
 
 NOT_JUDGED = {
     "weights": (Job(**ON_FSDP, seed=1), "other weights in `embed.weight`", "--start-from"),
-    "data": (Job(**ON_FSDP, data_seed=1), "other data", "same global batches"),
+    "data": (Job(**ON_FSDP, data_seed=1), "different samples", "same global batches"),
     "dropout": (Job(**ON_FSDP, noise=0.3, passes={"is_random": True}), "as dropout does", "Turn dropout"),
     "batch norm": (Job(**ON_DDP, noise=0.3, passes={"has_batch_norm": True, "bags": [0, 0]}), "BatchNorm", "eval mode"),
     "names": (RenamedAndCut(seed=1), "no parameter can be matched", "[[rename]]"),

@@ -51,6 +51,13 @@ def test_the_first_fault_has_its_consequences_under_it(tmp_path):
     )
 
 
+@pytest.mark.ranks
+def test_a_true_norm_that_agrees_is_not_passed_off_as_the_jobs_own(tmp_path):
+    done = warm_jobs.parity(tmp_path, small("--clip by-hand"), small("--clip by-hand --norm-factor 2"))
+    assert done.code == 1 and table_row(done.output, "true norm")[-1].endswith("bitwise")
+    assert "The norm that job itself takes is not compared" in (tmp_path / "report.md").read_text()
+
+
 def test_progress_names_the_job_and_its_step(tmp_path, capsys):
     status, log = JobStatus("tp2", tmp_path, steps=3), tmp_path / "rank-0-node.jsonl"
     status.show()
