@@ -4,6 +4,7 @@ The ending has a fixed number of rows. Each part can show more or fewer of its i
 report. The parts grow in the order of `_GROWTH` for as long as the whole fits.
 """
 
+import functools
 import math
 import os
 import shutil
@@ -64,7 +65,7 @@ def summary(results: Results) -> list[Line]:
     width = max(shutil.get_terminal_size((_WIDTH_OF_A_LOG, 0)).columns, _NARROWEST)
     shown = Counter({"named": 1, "in full": 1})
     for part, most in _GROWTH:
-        while shown[part] < most:
+        while shown[part] < min(most, ending.items[part]):
             more = shown + Counter([part])
             if sum(math.ceil(len(text) / width) or 1 for text, _ in ending.lines(more)) > MOST_ROWS:
                 break
@@ -124,6 +125,21 @@ class _Ending:
             self._not_judged += [(_short(gap, 2, _LONGEST_COMMAND), "yellow") for gap in table.gaps]
             self._checked += [(_short(note), "") for note in table.checked]
             self._caveats += [(_short(note, 0, _LONGEST_COMMAND), "") for note in table.caveats]
+        self._table_lines = functools.cache(self._lines_of_tables)
+        self.items = {
+            **dict.fromkeys(("named", "in full"), len(self._findings)),
+            **dict.fromkeys(("advice", "advice in full"), len(self._advice)),
+            "not judged": len(self._not_judged),
+            "notices": len(self._notices),
+            "implementations": len(self._implementations),
+            "caveats": len(self._caveats),
+            "checked": len(self._checked),
+            "table": _ALL if self._tables else 0,
+        }
+        """How many items each part has."""
+
+    def _lines_of_tables(self, most_params: int) -> list[Line]:
+        return [line for table in self._tables for line in _table(table, most_params)]
 
     def lines(self, shown: Counter[str]) -> list[Line]:
         """Return the ending with so many items of each part."""
@@ -136,7 +152,7 @@ class _Ending:
         parts: list[list[Line]] = [
             [self._verdict, *_first(self._implementations, shown["implementations"], "implementation", indent=2)],
             list(_findings(self._findings, max(shown["named"], shown["in full"]), shown["in full"])),
-            [line for table in self._tables for line in _table(table, shown["table"])],
+            self._table_lines(shown["table"]),
             [("Not judged", "bold"), *not_judged] if not_judged else [],
             list(self._advice_lines(shown["advice"], shown["advice in full"])),
             notes,

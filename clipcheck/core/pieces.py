@@ -13,7 +13,7 @@ SIDE = 16
 _CHUNK = 1 << 20
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Piece:
     """The elements of one parameter, or of its gradient, that one rank holds."""
 

@@ -1,5 +1,6 @@
 """A recording once it has been opened: what each rank wrote, and what is known of the whole job."""
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -77,10 +78,24 @@ class RankLog:
 
     def rows(self, block: Block) -> np.ndarray:
         """Return the rows of a block."""
-        rows = self.values(block.offset, block.count, row_type(len(block.norms), block.is_wide))
+        rows = self.some_rows(block, 0, block.count)
         if rows["piece"].max(initial=0) >= max(len(self.pieces), 1):
             raise damaged(self.path.with_suffix(".bin"), "it names a piece that does not exist")
         return rows
+
+    def some_rows(self, block: Block, start: int, stop: int) -> np.ndarray:
+        """Return consecutive rows of a block."""
+        kind, path = row_type(len(block.norms), block.is_wide), self.path.with_suffix(".bin")
+        if start == stop:
+            return np.zeros(0, kind)
+        try:
+            with path.open("rb", buffering=0) as file:
+                if block.offset + block.count * kind.itemsize > file.seek(0, os.SEEK_END):
+                    raise damaged(path, "it is too short")
+                file.seek(block.offset + start * kind.itemsize)
+                return np.frombuffer(file.read((stop - start) * kind.itemsize), kind)
+        except OSError as error:
+            raise damaged(path, error.strerror) from error
 
     def contributions(self, backward: BackwardPass) -> np.ndarray:
         """Return the rows of a backward pass."""

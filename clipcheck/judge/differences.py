@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from clipcheck.judge.joining.snapshots import Wholes, lengths
+from clipcheck.judge.joining.sketches import lengths
+from clipcheck.judge.joining.snapshots import Wholes
 
 
 def length(values: np.ndarray) -> float:

@@ -16,7 +16,8 @@ from clipcheck.core.precision import WIDEST
 from clipcheck.core.recording_format import Group
 from clipcheck.core.remarks import Note, Noted, Reason, Why
 from clipcheck.core.verdict import BOUNDED, OUTSIDE, Check, CheckName
-from clipcheck.judge.joining.snapshots import SKETCH_RTOL, lengths
+from clipcheck.judge.joining.sketches import lengths
+from clipcheck.judge.joining.snapshots import SKETCH_RTOL
 from clipcheck.judge.pairs import StepPair
 from clipcheck.judge.reference import FEW_ELEMENTS
 from clipcheck.judge.step_checks.findings import StepFinding

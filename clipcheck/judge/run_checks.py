@@ -17,7 +17,8 @@ from clipcheck.core.text import name_ranks
 from clipcheck.core.verdict import BOUNDED, Check, CheckName
 from clipcheck.judge.joining.contributions import accumulating, is_finite
 from clipcheck.judge.joining.model import JobModel
-from clipcheck.judge.joining.snapshots import JobSnapshot, lengths, read_snapshot
+from clipcheck.judge.joining.sketches import lengths
+from clipcheck.judge.joining.snapshots import JobSnapshot, read_snapshot
 from clipcheck.judge.step_checks.findings import StepFinding
 from clipcheck.judge.tallies import StepTally
 
@@ -199,7 +200,7 @@ def check_replicas_stay_equal(run: Run) -> Iterator[StepFinding]:
     for number, weights in _weights_over_time(run.model):
         exists, distances = weights.wholes.exists, np.zeros(len(rtol))
         is_unequal = weights.checksum != weights.checksum[weights.first_replica]
-        apart = lengths(weights.sketch - weights.sketch[weights.first_replica]) * is_unequal
+        apart = weights.distances_from_first(np.flatnonzero(is_unequal))
         np.maximum.at(distances, weights.param, np.nan_to_num(apart))
         moved = lengths(weights.wholes.sketch - last_sketch)
         allowed = np.where(exists, np.where(np.isnan(moved), distances, allowed + rtol * moved), allowed)

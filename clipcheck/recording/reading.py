@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +19,10 @@ from clipcheck.core.recording_format import (
     NOT_LOADED_FILE,
     UNRECORDED_FILE,
     Alignment,
+    Block,
     Launch,
     Line,
+    row_type,
 )
 from clipcheck.core.recordings import RankLog, Recording, damaged
 from clipcheck.core.remarks import Noted, Why
@@ -40,9 +42,9 @@ def read_recording(folder: Path, name: str | None = None) -> Recording:
         raise InputError(f"{folder} {why}. Give the folder that `clipcheck record --out` wrote.")
     launches = [_read_launch(launch / LAUNCH_FILE) for launch in launch_folders]
     endings = [_decode_if_whole(launch / ENDING_FILE, Ending) for launch in launch_folders]
-    processes = [
-        rank for launch in launch_folders for path in sorted(launch.glob("rank-*.jsonl")) if (rank := _read_rank(path))
-    ]
+    paths = [path for launch in launch_folders for path in sorted(launch.glob("rank-*.jsonl"))]
+    shared: dict[Any, Any] = {}
+    processes = [rank for path in paths if (rank := _read_rank(path, shared))]
     ranks, stray_processes = _one_job(processes)
     alignment = _read_alignment(folder / ALIGNMENT_FILE)
     lost = [ALIGNMENT_FILE] if alignment is None and (folder / ALIGNMENT_FILE).exists() else []
@@ -126,7 +128,7 @@ def _lines(path: Path) -> Iterator[Line]:
         yield line
 
 
-def _read_rank(path: Path) -> RankLog | None:
+def _read_rank(path: Path, shared: dict[Any, Any]) -> RankLog | None:
     lines = _lines(path)
     first = next(lines, None)
     if first is None:
@@ -138,6 +140,7 @@ def _read_rank(path: Path) -> RankLog | None:
     rank = RankLog(path, first.process)
     for line in itertools.chain([first], lines):
         rank.axes = line.axes or rank.axes
+        _share_fields(line.pieces, shared)
         rank.pieces += line.pieces
         rank.kept += line.kept
         rank.error = rank.error or line.error
@@ -164,6 +167,15 @@ def _read_rank(path: Path) -> RankLog | None:
     return rank
 
 
+def _share_fields(pieces: Sequence[Piece], shared: dict[Any, Any]) -> None:
+    """Keep one object for each value. Ranks repeat them, and a thousand ranks have a million pieces."""
+    for name in ("name", "shape", "dtype", "runs", "span", "mesh", "axes", "places", "order"):
+        field = getattr(Piece, name)  # its slot, since a piece is frozen
+        for piece in pieces:
+            value = field.__get__(piece)
+            field.__set__(piece, shared.setdefault(value, value))
+
+
 def _check_references(rank: RankLog) -> None:
     updates = rank.all_updates
     numbers = {number for update in updates for call in update.clips for number in call.pieces}
@@ -182,12 +194,16 @@ def _check_references(rank: RankLog) -> None:
         if block.norms[:1] != (2.0,) or not all(p > 0 for p in block.norms) or not has_rows:
             raise damaged(rank.path, "it has a block that no recorder writes")
     if blocks:
-        rank.rows(max(blocks, key=lambda block: (block.count > 0, block.offset)))
+        rank.rows(max(blocks, key=_end_of))
     if not all(0 <= index < size <= rank.process.world_size for index, size in rank.axes.values()):
         raise damaged(rank.path, "it has an axis that does not fit its world size")
     for piece in rank.pieces:
         if not _is_possible(piece):
             raise damaged(rank.path, f"it has a piece of {piece.name!r} that no recorder writes")
+
+
+def _end_of(block: Block) -> int:
+    return block.offset + block.count * row_type(len(block.norms), block.is_wide).itemsize if block.count else 0
 
 
 def _is_possible(piece: Piece) -> bool:

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from clipcheck.capture import positions, summarising
 from clipcheck.core.geometry import Place
-from clipcheck.judge.joining.snapshots import lengths
+from clipcheck.judge.joining.sketches import lengths
 from tests.made_up_jobs import SUMMARISER, draw
 
 NORMS = (2.0, 1.0, math.inf)

@@ -121,10 +121,16 @@ class Clipping:
         """The row of each rank that shows its factor best, or -1."""
         before = self.step.before
         rows = self.rows[~np.isnan(self.step.scaled.factor[self.rows])]
-        rows = rows[np.argsort(before.norm[rows], kind="stable")]
-        largest = np.full(len(self.calls), -1)
-        largest[before.rank[rows]] = rows
-        return largest
+        return self._highest(rows[::-1], before.norm)
+
+    def _highest(self, rows: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """Return, for each rank, the first of its rows among these that has its highest value, or -1."""
+        ranks, values = self.step.before.rank[rows], np.nan_to_num(values[rows], nan=math.inf)
+        highest, chosen = np.full(len(self.calls), -math.inf), np.full(len(self.calls), -1)
+        np.maximum.at(highest, ranks, values)
+        best = np.flatnonzero(values == highest[ranks])[::-1]
+        chosen[ranks[best]] = rows[best]
+        return chosen
 
     @property
     def factors(self) -> np.ndarray:
@@ -196,7 +202,7 @@ class Clipping:
         norm = norm_of_powers(column[first], p)
         if not 0 < norm < math.inf:
             return 0.0
-        recorder_error = _OWN_ROUNDINGS * FORMATS["fp64" if before.sketch.dtype == np.float64 else "fp32"].roundoff
+        recorder_error = _OWN_ROUNDINGS * FORMATS["fp64" if before.sketches.is_wide else "fp32"].roundoff
         shards = np.bincount(before.param[first])[before.param[first]]
         multiples = long_sum_multiple(shards)
         rounding = float((multiples * before.torch_error[first]) @ column[first] / column[first].sum())
@@ -214,13 +220,11 @@ class Clipping:
     @functools.cached_property
     def deciding_rows(self) -> np.ndarray:
         """Each rank's largest row, and those with its lowest factor, its highest factor and its widest angle."""
-        before, scaled = self.step.before, self.step.scaled
+        scaled = self.step.scaled
         rows = self.rows[~np.isnan(scaled.factor[self.rows])]
-        chosen = [self.largest_rows[self.largest_rows >= 0]]
-        for key in (scaled.factor, -scaled.factor, -scaled.angle):
-            ordered = rows[np.argsort(key[rows], kind="stable")]
-            chosen.append(ordered[np.unique(before.rank[ordered], return_index=True)[1]])
-        return np.unique(np.concatenate(chosen))
+        extremes = [self._highest(rows, values) for values in (-scaled.factor, scaled.factor, scaled.angle)]
+        chosen = np.unique([self.largest_rows, *extremes])
+        return chosen[chosen >= 0]
 
     @functools.cached_property
     def deciding_call(self) -> Observation:

@@ -82,9 +82,10 @@ class JobModel:
         owners: list[dict[str, tuple[int, int]]] = [{} for _ in self.ranks]
         for number, param in enumerate(self.params):
             for index, part in enumerate(param.parts):
+                owner = number, index
                 for tensor in part.tensors:
                     for holder in tensor.ranks:
-                        owners[holder][tensor.piece.name] = number, index
+                        owners[holder][tensor.piece.name] = owner
         self._owners = owners
         numbers: dict[tuple, int] = {}
         sizes: list[int] = []
@@ -93,12 +94,13 @@ class JobModel:
         for rank, owner_of in zip(self.ranks, owners, strict=True):
             slots = []
             for piece in rank.pieces:
-                if piece.name not in owner_of or not piece.size:
+                size = piece.size
+                if piece.name not in owner_of or not size:
                     slots.append(-1)
                     continue
                 slots.append(numbers.setdefault((owner_of[piece.name], region_of(piece)), len(numbers)))
                 if len(numbers) > len(sizes):
-                    sizes.append(piece.size)
+                    sizes.append(size)
                     if (param := self.params[owner_of[piece.name][0]]).piece.team is None:
                         param.piece = piece
                 elif piece.team is not None:

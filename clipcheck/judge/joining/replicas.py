@@ -7,7 +7,8 @@ import numpy as np
 from clipcheck.core.pieces import SIDE
 from clipcheck.core.text import name_ranks
 from clipcheck.core.verdict import BOUNDED, OUTSIDE, Check
-from clipcheck.judge.joining.snapshots import ANGLE_ROUNDINGS, SKETCH_RTOL, JobSnapshot, lengths
+from clipcheck.judge.joining.sketches import in_chunks, lengths
+from clipcheck.judge.joining.snapshots import ANGLE_ROUNDINGS, SKETCH_RTOL, JobSnapshot
 from clipcheck.judge.replicas import unequal_axes
 
 
@@ -36,11 +37,12 @@ class Replicas(NamedTuple):
 
     def turned(self, roundoff: float) -> np.ndarray:
         """Return the numbers of those whose replicas are not even multiples of one another."""
-        snapshot, rows = self.snapshot, np.flatnonzero(self.is_apart)
-        one, other = (
-            snapshot.sketch[chosen] / snapshot.norm[chosen, None] for chosen in (rows, snapshot.first_replica[rows])
-        )
-        return np.unique(snapshot.param[rows[~(lengths(one - other) <= ANGLE_ROUNDINGS * roundoff + SKETCH_RTOL)]])
+        snapshot, is_turned = self.snapshot, np.zeros(len(self.snapshot), bool)
+        for rows in in_chunks(np.flatnonzero(self.is_apart)):
+            firsts = snapshot.first_replica[rows]
+            one, other = (snapshot.sketches[chosen] / snapshot.norm[chosen, None] for chosen in (rows, firsts))
+            is_turned[rows] = ~(lengths(one - other) <= ANGLE_ROUNDINGS * roundoff + SKETCH_RTOL)
+        return np.unique(snapshot.param[is_turned])
 
     def check(self, what: str, wrong: np.ndarray | None = None) -> Check:
         """Return the check on them. `what` has a place for the parameter's name."""
@@ -60,7 +62,7 @@ class Replicas(NamedTuple):
         arranged = model.axes.arranged(model.params[number].piece.axes)
         rows = np.flatnonzero(snapshot.param == number)
         # Replicas that are apart may differ by less along each of two axes.
-        values, allowed = snapshot.sketch[rows] / SIDE, self.allowed[rows] / 2
+        values, allowed = snapshot.sketches[rows] / SIDE, self.allowed[rows] / 2
         return unequal_axes(arranged.axes, arranged.ranks, snapshot.rank[rows], snapshot.slot[rows], values, allowed)
 
 
@@ -69,8 +71,7 @@ def compare_replicas(snapshot: JobSnapshot, rtol: float, atol: np.ndarray | None
     first = snapshot.first_replica
     has_checksums = snapshot.has_checksum & snapshot.has_checksum[first]
     rows = np.flatnonzero(~snapshot.is_first & ~(has_checksums & (snapshot.checksum == snapshot.checksum[first])))
-    distances = np.zeros(len(snapshot))
-    distances[rows] = lengths(snapshot.sketch[rows] - snapshot.sketch[first[rows]])
+    distances = snapshot.distances_from_first(rows)
     distances[~np.isfinite(distances)] = 0.0  # a NaN is the matter of another check
     is_inexact = distances > 0
     is_inexact[rows] |= has_checksums[rows] & np.isfinite(snapshot.norm[rows])

@@ -10,10 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from clipcheck.core.floats import FORMATS
-from clipcheck.core.pieces import SIDE
 from clipcheck.core.recording_format import NORMS, Block
+from clipcheck.core.recordings import RankLog
 from clipcheck.core.shards import power
 from clipcheck.judge.joining.model import JobModel
+from clipcheck.judge.joining.sketches import Sketches, Source, in_chunks, lengths
 
 SKETCH_ROUNDINGS = 64
 """A sketch is itself computed in fp32, or in fp64 for such tensors, and is off by up to this many roundings."""
@@ -40,17 +41,13 @@ class Wholes(NamedTuple):
         return Wholes(*(column[numbers] for column in self))
 
 
-def lengths(sketches: np.ndarray) -> np.ndarray:
-    """Return the norm that each sketch suggests of its tensor."""
-    return np.sqrt(np.einsum("ij,ij->i", sketches, sketches, dtype=float)) / SIDE
-
-
 @dataclass(eq=False)
 class JobSnapshot:
     """One row for each piece of each rank. The rows of a Partial tensor all hold the sum of their team's terms."""
 
     model: JobModel
     norms: tuple[float, ...]
+    sketches: Sketches
     rank: np.ndarray
     piece: np.ndarray
     update: np.ndarray
@@ -66,22 +63,26 @@ class JobSnapshot:
     """The powers of the rank's own Partial term. For any other piece they equal `powers`."""
     doubt: np.ndarray
     """How far the power may be from the true one, as a share of it."""
-    sketch: np.ndarray
 
     def __len__(self) -> int:
         return len(self.rank)
 
     def columns(self) -> list[np.ndarray]:
-        """Return the fields that have an entry for each row."""
-        return [getattr(self, field.name) for field in dataclasses.fields(self)[2:]]
+        """Return the arrays that have an entry for each row."""
+        return [getattr(self, field.name) for field in dataclasses.fields(self)[3:]]
 
     def only(self, rows: np.ndarray) -> "JobSnapshot":
         """Return the rows that a mask selects."""
-        return self if rows.all() else JobSnapshot(self.model, self.norms, *(column[rows] for column in self.columns()))
+        if rows.all():
+            return self
+        columns = (column[rows] for column in self.columns())
+        return JobSnapshot(self.model, self.norms, self.sketches.only(rows), *columns)
 
     def is_held_in(self, other: "JobSnapshot") -> np.ndarray:
         """Return, for each row, whether its rank has any of its parameter in the other."""
-        return np.isin(*(snapshot.param * len(self.model.ranks) + snapshot.rank for snapshot in (self, other)))
+        is_held = np.zeros((len(self.model.ranks), len(self.model.params)), bool)
+        is_held[other.rank, other.param] = True
+        return is_held[self.rank, self.param]
 
     def completed_by(self, other: "JobSnapshot") -> "JobSnapshot":
         """Return these rows, and the other's for each parameter that a rank lacks here."""
@@ -89,23 +90,25 @@ class JobSnapshot:
         if not len(other):
             return self
         columns = (np.concatenate(pair) for pair in zip(self.columns(), other.columns(), strict=True))
-        return JobSnapshot(self.model, self.norms, *columns)
+        return JobSnapshot(self.model, self.norms, self.sketches.followed_by(other.sketches), *columns)
 
     def times(self, factor: float) -> "JobSnapshot":
         """Return the summaries of a multiple of the tensors."""
         powers = self.powers * factor ** np.array([1.0 if math.isinf(p) else p for p in self.norms])
         return dataclasses.replace(
-            self, sketch=self.sketch * factor, powers=powers, own_powers=powers, has_checksum=np.zeros(len(self), bool)
+            self,
+            sketches=self.sketches.times(factor),
+            powers=powers,
+            own_powers=powers,
+            has_checksum=np.zeros(len(self), bool),
         )
 
     def averaged(self, params: np.ndarray) -> "JobSnapshot":
         """Return these rows, with the mean of the replicas in place of each parameter that a mask selects."""
-        averaged = JobSnapshot(self.model, self.norms, *(column.copy() for column in self.columns()))
-        for slot in np.unique(self.slot[params[self.param]]):
-            rows = np.flatnonzero(self.slot == slot)
-            averaged.sketch[rows] = self.sketch[rows].mean(0, dtype=float)
-            averaged.has_checksum[rows] = False
-            _estimate_powers(averaged, rows.tolist(), 1 / len(rows))
+        averaged = JobSnapshot(self.model, self.norms, self.sketches, *(column.copy() for column in self.columns()))
+        chosen = np.flatnonzero(params[self.param])
+        for rows, length in _join(averaged, chosen, self.slot[chosen], is_mean=True):
+            _estimate_powers(averaged, rows, length, 1 / len(rows))
         return averaged
 
     @functools.cached_property
@@ -121,8 +124,19 @@ class JobSnapshot:
     @functools.cached_property
     def first_replica(self) -> np.ndarray:
         """For each row, the first that holds the same elements."""
-        _, first, which = np.unique(self.slot, return_index=True, return_inverse=True)
-        return first[which]
+        return _first_rows(self.slot, len(self.model.slot_params))[self.slot]
+
+    def first_rows(self) -> list[tuple[int, int]]:
+        """Return the number of each parameter that has rows, with the first of them."""
+        rows = _first_rows(self.param, len(self.model.params))
+        return [(number, row) for number, row in enumerate(rows.tolist()) if row < len(self)]
+
+    def distances_from_first(self, rows: np.ndarray) -> np.ndarray:
+        """Return how far each of some rows is from its first replica, and 0 for all other rows."""
+        distances = np.zeros(len(self))
+        for chunk in in_chunks(rows):
+            distances[chunk] = lengths(self.sketches[chunk] - self.sketches[self.first_replica[chunk]])
+        return distances
 
     @functools.cached_property
     def is_first(self) -> np.ndarray:
@@ -137,7 +151,7 @@ class JobSnapshot:
     def roundoffs(self) -> np.ndarray:
         """That of each parameter's dtype, or 0 if it has no row."""
         roundoffs = np.zeros(len(self.model.params))
-        for number, row in zip(*np.unique(self.param, return_index=True), strict=True):
+        for number, row in self.first_rows():
             roundoffs[number] = FORMATS.get(self.dtype(row), FORMATS["bf16"]).roundoff
         return roundoffs
 
@@ -145,22 +159,32 @@ class JobSnapshot:
         """Return, for each row, the other's row of the same elements on the same rank, or -1."""
         if not len(other):
             return np.full(len(self), -1)
+        if np.array_equal(self.slot, other.slot) and np.array_equal(self.rank, other.rank):
+            return np.arange(len(self))
         keys, other_keys = (snapshot.slot * len(self.model.ranks) + snapshot.rank for snapshot in (self, other))
         order = np.argsort(other_keys)
         nearest = order[np.searchsorted(other_keys, keys, sorter=order).clip(max=len(other) - 1)]
         return np.where(other_keys[nearest] == keys, nearest, -1)
 
-    def per_param(self, values: np.ndarray, largest: bool = False) -> np.ndarray:
-        """Return the sum of some value over each parameter's first replicas, or the largest."""
-        totals = np.zeros((len(self.model.params), *values.shape[1:]), np.promote_types(values.dtype, np.uint64))
+    @functools.cached_property
+    def _first_by_param(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The first replicas in the order of their parameters, those parameters, and where each starts."""
         rows = np.flatnonzero(self.is_first)
         rows = rows[np.argsort(self.param[rows], kind="stable")]
-        numbers, starts = np.unique(self.param[rows], return_index=True)
-        for number, rows_of_param in zip(numbers, np.split(rows, starts[1:]), strict=False):
-            totals[number] = (
-                values[rows_of_param].max(0) if largest else values[rows_of_param].sum(0, dtype=totals.dtype)
-            )
+        starts = np.flatnonzero(np.diff(self.param[rows], prepend=-1))
+        return rows, self.param[rows[starts]], starts
+
+    def per_param(self, values: np.ndarray, largest: bool = False) -> np.ndarray:
+        """Return the sum of some value over each parameter's first replicas, or the largest."""
+        totals = np.zeros(len(self.model.params), np.promote_types(values.dtype, np.uint64))
+        rows, numbers, starts = self._first_by_param
+        totals[numbers] = (np.maximum if largest else np.add).reduceat(values[rows].astype(totals.dtype), starts)
         return totals
+
+    @property
+    def exists(self) -> np.ndarray:
+        """Whether each parameter has a row."""
+        return np.bincount(self.param, minlength=len(self.model.params)) > 0
 
     def param_powers(self, p: float) -> np.ndarray:
         """Return the power of each parameter."""
@@ -169,74 +193,102 @@ class JobSnapshot:
     @functools.cached_property
     def wholes(self) -> Wholes:
         """What the pieces of each parameter add up to."""
+        first = np.flatnonzero(self.is_first)
         return Wholes(
-            self.per_param(np.ones(len(self))) > 0,
+            self.exists,
             np.sqrt(self.param_powers(2.0)),
             self.per_param(self.doubt) > 0,
-            self.per_param(self.sketch),
+            self.sketches.sums(first, self.param[first], len(self.model.params)),
             self.per_param(self.checksum),
             self.per_param((~self.has_checksum).astype(float)) == 0,
         )
+
+
+def _first_rows(keys: np.ndarray, count: int) -> np.ndarray:
+    """Return, for each key below `count`, the first row that has it, or else the number of rows."""
+    first = np.full(count, len(keys))
+    np.minimum.at(first, keys, np.arange(len(keys)))
+    return first
 
 
 def read_snapshot(
     model: JobModel, blocks: Sequence[Sequence[Block | None]], norms: tuple[float, ...] = NORMS
 ) -> JobSnapshot:
     """Join the blocks of each rank's updates. `norms` starts with 2."""
-    columns: list[tuple[np.ndarray, ...]] = []
+    listed: list[tuple[int, int, Block]] = []
+    for number, blocks_of_rank in enumerate(blocks):
+        listed += [(number, update, block) for update, block in enumerate(blocks_of_rank) if block is not None]
+    snapshot, start = _blank(model, norms, listed), 0
     terms: dict[tuple[int, int], np.ndarray] = {}
-    for number, (rank, blocks_of_rank) in enumerate(zip(model.ranks, blocks, strict=True)):
-        for update, block in enumerate(blocks_of_rank):
-            if block is None:
-                continue
-            rows = rank.rows(block)
-            for row, offset in block.terms:
-                piece = int(rows["piece"][row])
-                terms[number, piece] = rank.values(offset, rank.pieces[piece].size, "<f8")
-            slots = model.slots[number][rows["piece"]]
-            if (slots < 0).any():
-                rows, slots = rows[slots >= 0], slots[slots >= 0]
-            powers = np.full((len(rows), len(norms)), math.nan)
-            for index, p in enumerate(norms):
-                if p in block.norms:
-                    powers[:, index] = rows["powers"][:, block.norms.index(p)]
-            pieces, count = rows["piece"].astype(int), len(rows)
-            origin = (np.full(count, number), pieces, np.full(count, update), slots, model.teams[number][pieces])
-            summary = (np.array(rows[name]) for name in ("checksum", "has_checksum", "torch_error"))
-            columns.append((*origin, *summary, powers, powers, np.zeros(count), np.array(rows["sketch"])))
-    snapshot = JobSnapshot(
-        model, norms, *(map(np.concatenate, zip(*columns, strict=True)) if columns else _empty(norms))
-    )
+    for source, (number, update, block) in enumerate(listed):
+        rank, span = model.ranks[number], slice(start, start + block.count)
+        rows, start = rank.rows(block), span.stop
+        pieces = rows["piece"].astype(int)
+        for row, offset in block.terms:
+            terms[number, pieces[row]] = rank.values(offset, rank.pieces[pieces[row]].size, "<f8")
+        snapshot.sketches.source[span], snapshot.sketches.position[span] = source, np.arange(block.count)
+        snapshot.rank[span], snapshot.piece[span], snapshot.update[span] = number, pieces, update
+        snapshot.slot[span], snapshot.team[span] = model.slots[number][pieces], model.teams[number][pieces]
+        for name in ("checksum", "has_checksum", "torch_error"):
+            getattr(snapshot, name)[span] = rows[name]
+        for index, p in enumerate(norms):
+            snapshot.powers[span, index] = rows["powers"][:, block.norms.index(p)] if p in block.norms else math.nan
+    snapshot = snapshot.only(snapshot.slot >= 0)
     _add_terms(snapshot, terms)
     return snapshot
 
 
-def _empty(norms: Sequence[float]) -> list[np.ndarray]:
-    powers = np.zeros((0, len(norms)))
-    columns = [np.zeros(0, kind) for kind in (int, int, int, int, int, np.uint64, bool, float)]
-    return [*columns, powers, powers, np.zeros(0), np.zeros((0, SIDE * SIDE))]
+def _blank(model: JobModel, norms: tuple[float, ...], listed: Sequence[tuple[int, int, Block]]) -> JobSnapshot:
+    """Return a snapshot with room for the rows of some blocks, each of which comes with its rank and update."""
+    count = sum(block.count for _, _, block in listed)
+    sources = [Source(functools.partial(_stored_sketches, model.ranks[rank], block)) for rank, _, block in listed]
+    is_wide = any(block.is_wide for _, _, block in listed)
+    sketches = Sketches(sources, np.zeros(count, np.int32), np.zeros(count, np.int32), is_wide)
+    kinds = (np.int32, np.int32, np.int32, int, np.int32, np.uint64, bool, float)
+    powers = np.zeros((count, len(norms)))
+    columns = (*(np.zeros(count, kind) for kind in kinds), powers, powers, np.zeros(count))
+    return JobSnapshot(model, norms, sketches, *columns)
+
+
+def _stored_sketches(rank: RankLog, block: Block, start: int, stop: int) -> np.ndarray:
+    return rank.some_rows(block, start, stop)["sketch"]
+
+
+def _join(snapshot: JobSnapshot, rows: np.ndarray, keys: np.ndarray, is_mean: bool) -> list[tuple[np.ndarray, float]]:
+    """Give the rows that share a key the sum of their sketches, or the mean. Return each such group, and its length.
+
+    The bits of a sum depend on order, so it has no checksum.
+    """
+    _, groups, counts = np.unique(keys, return_inverse=True, return_counts=True)
+    joined = snapshot.sketches.sums(rows, groups, len(counts))
+    if is_mean:
+        joined /= counts[:, None]
+    snapshot.sketches = snapshot.sketches.replaced(rows, groups, joined)
+    snapshot.has_checksum[rows] = False
+    members = np.split(rows[np.argsort(groups, kind="stable")], np.cumsum(counts))[:-1]
+    return list(zip(members, lengths(joined).tolist(), strict=True))
 
 
 def _add_terms(snapshot: JobSnapshot, terms: dict[tuple[int, int], np.ndarray]) -> None:
-    """Give each Partial term's row the sum of its group. The bits of a sum depend on order, so it has no checksum."""
-    teams: dict[tuple[int, int], list[int]] = {}
-    for row in np.flatnonzero(snapshot.team >= 0).tolist():
-        teams.setdefault((snapshot.slot[row], snapshot.team[row]), []).append(row)
-    for rows in teams.values():
-        snapshot.sketch[rows] = snapshot.sketch[rows].sum(0, dtype=float)
-        snapshot.has_checksum[rows] = False
+    """Give each Partial term's row the sum of its team."""
+    partial = np.flatnonzero(snapshot.team >= 0)
+    if not partial.size:
+        return
+    snapshot.own_powers = snapshot.powers.copy()
+    keys = snapshot.slot[partial] * (int(snapshot.team.max()) + 1) + snapshot.team[partial]
+    for rows, length in _join(snapshot, partial, keys, is_mean=False):
         kept_terms = [terms.get((snapshot.rank[row], snapshot.piece[row])) for row in rows]
         if all(term is not None for term in kept_terms):
             total = np.array(kept_terms).sum(0)
             snapshot.powers[rows] = [power(total, p) for p in snapshot.norms]
-            continue
-        _estimate_powers(snapshot, rows, 1.0)
+        else:
+            _estimate_powers(snapshot, rows, length, 1.0)
 
 
-def _estimate_powers(snapshot: JobSnapshot, rows: list[int], weight: float) -> None:
-    """The sum of the terms' norms limits every norm of their weighted sum. Only the L2 norm shows in the sketch."""
+def _estimate_powers(snapshot: JobSnapshot, rows: np.ndarray, length: float, weight: float) -> None:
+    """The sum of the terms' norms limits every norm of their weighted sum. Its sketch's `length` shows only L2."""
     orders = np.array([1.0 if math.isinf(p) else p for p in snapshot.norms])
     most = weight * (snapshot.own_powers[rows] ** (1 / orders)).sum(0)
-    estimate = min(1.0, float(lengths(snapshot.sketch[rows[:1]])[0] / most[0])) if most[0] else 1.0
+    estimate = min(1.0, float(length / most[0])) if most[0] else 1.0
     snapshot.powers[rows] = (most * estimate) ** orders
     snapshot.doubt[rows] = max(1.0, min(_ESTIMATE_SPREAD, 1 / max(estimate, 1e-9)) ** 2 - 1)

@@ -14,12 +14,12 @@ from clipcheck.core.recording_format import NORMS, Group
 from clipcheck.judge.joining.contributions import Contributions, accumulating, is_finite
 from clipcheck.judge.joining.model import JobModel
 from clipcheck.judge.joining.replicas import Replicas, compare_replicas
+from clipcheck.judge.joining.sketches import dot_products, in_chunks, lengths
 from clipcheck.judge.joining.snapshots import (
     ANGLE_ROUNDINGS,
     SKETCH_ROUNDINGS,
     SKETCH_RTOL,
     JobSnapshot,
-    lengths,
     read_snapshot,
 )
 from clipcheck.judge.joining.tokens import Tokens
@@ -197,10 +197,12 @@ class RecordedStep:
     def _additions(self) -> Additions:
         """An optimizer that made no update in the step before may still have that step's contributions."""
         allowed, left_over = [self.contributions.asked, self.weights.wholes.sketch], []
-        if all(self.number - 1 in rank.updates for rank in self.model.ranks):
+        if np.any(self.contributions.were_recorded) and all(
+            self.number - 1 in rank.updates for rank in self.model.ranks
+        ):
             earlier = RecordedStep(self.model, self.number - 1)
             left_over = [earlier.handed_over.wholes.sketch]
-            waited = self.weights.wholes.exists & ~earlier.weights.wholes.exists
+            waited = self.weights.exists & ~earlier.weights.exists
             if waited.any() and not earlier.skipping:
                 allowed.append(earlier.contributions.totals * waited[:, None])
         sketches = (np.array(kind).reshape(-1, *allowed[0].shape) for kind in (allowed, left_over))
@@ -245,7 +247,7 @@ class RecordedStep:
         """The coarsest dtype in which each parameter's gradient is held, before or after the clip."""
         dtypes: list[set[str]] = [set() for _ in self.model.params]
         for snapshot in (self.before, self.consumed):
-            for number, row in zip(*np.unique(snapshot.param, return_index=True), strict=True):
+            for number, row in snapshot.first_rows():
                 dtypes[number].add(snapshot.dtype(row))
         return [coarsest(held_in & FORMATS.keys()) for held_in in dtypes]
 
@@ -316,8 +318,7 @@ class RecordedStep:
     def _dtype_of_all(self, taken: JobSnapshot) -> str:
         dtypes: set[str] = set()
         for snapshot in (taken, self.consumed):
-            _, first_rows = np.unique(snapshot.param, return_index=True)
-            dtypes.update(map(snapshot.dtype, first_rows))
+            dtypes.update(snapshot.dtype(row) for _, row in snapshot.first_rows())
         return coarsest(dtypes & FORMATS.keys())
 
     def _is_a_divisor(self, divisor: float, slack: float, is_any_count: bool = True) -> bool:
@@ -329,17 +330,19 @@ class RecordedStep:
 
     def _was_only_summed_later(self, taken: JobSnapshot) -> bool:
         """Return whether replicas that differed when a norm was computed, as for a log, were then simply added up."""
-        rows = self.consumed.rows_in(taken)
-        differs = (taken.sketch != taken.sketch[taken.first_replica]).any(1)
-        summed = np.flatnonzero((rows >= 0) & np.isin(self.consumed.slot, taken.slot[differs]) & self.consumed.is_first)
-        got_differs = (self.consumed.sketch != self.consumed.sketch[self.consumed.first_replica]).any(1)
-        summed = summed[
-            ~np.isin(self.consumed.slot[summed], self.consumed.slot[got_differs])
-        ]  # a sum leaves them equal
+        consumed = self.consumed
+        differed, differs = (
+            snapshot.slot[snapshot.distances_from_first(np.flatnonzero(~snapshot.is_first)) != 0]
+            for snapshot in (taken, consumed)
+        )
+        is_summed = np.isin(consumed.slot, differed) & ~np.isin(consumed.slot, differs)  # a sum leaves them equal
+        summed = np.flatnonzero(is_summed & consumed.is_first & (consumed.rows_in(taken) >= 0))
         if not summed.size:
             return False
-        sums = np.array([taken.sketch[taken.slot == slot].sum(0, dtype=float) for slot in self.consumed.slot[summed]])
-        got = self.consumed.sketch[summed].astype(float)
+        summed = summed[np.argsort(consumed.slot[summed])]
+        terms = np.flatnonzero(np.isin(taken.slot, consumed.slot[summed]))
+        sums = taken.sketches.sums(terms, np.searchsorted(consumed.slot[summed], taken.slot[terms]), len(summed))
+        got = consumed.sketches[summed]
         angles = lengths(got / lengths(got)[:, None] - sums / lengths(sums)[:, None])
         return bool(np.nanmedian(angles) <= self.precision.half_digits)
 
@@ -349,21 +352,24 @@ def _scaled(before: JobSnapshot, after: JobSnapshot, dtypes: list[str]) -> Scali
     if after is before or not len(after):
         return Scalings(np.full(len(before), 1.0 if after is before else math.nan), *np.zeros((2, len(before)), bool))
     rows = before.rows_in(after)
-    sketches = after.sketch[rows]
     is_untouched = (rows >= 0) & before.has_checksum & after.has_checksum[rows]
     is_untouched &= before.checksum == after.checksum[rows]
-    along = np.einsum("ij,ij->i", sketches, before.sketch, dtype=float)
-    factor = np.sign(along) * after.norm[rows] / before.norm
     is_estimate = (before.doubt > 0) | (after.doubt[rows] > 0)
-    factor = np.where(is_estimate, along / np.einsum("ij,ij->i", before.sketch, before.sketch, dtype=float), factor)
-    factor = np.where(is_untouched, 1.0, np.where(np.isfinite(after.norm[rows]), factor, math.inf))
-    sketches -= before.sketch * factor[:, None].astype(sketches.dtype)
+    factor, rest = np.where(is_untouched, 1.0, after.norm[rows] / before.norm), np.zeros(len(before))
+    for chunk in in_chunks(np.flatnonzero(~is_untouched)):
+        earlier, later = before.sketches[chunk], after.sketches[rows[chunk]]
+        along = dot_products(later, earlier)
+        fitted = np.where(is_estimate[chunk], along / dot_products(earlier, earlier), np.sign(along) * factor[chunk])
+        factor[chunk] = np.where(np.isfinite(after.norm[rows[chunk]]), fitted, math.inf)
+        earlier *= factor[chunk, None]
+        later -= earlier
+        rest[chunk] = lengths(later)
     formats = [FORMATS[dtype] for dtype in dtypes]
     roundoffs = np.array([format.roundoff for format in formats])[before.param]
     smallest = np.array([2.0**format.lowest_exponent for format in formats])[before.param]
     # The terms of a Partial tensor are rounded one by one, and may be far larger than their sum.
     magnitude = np.maximum(before.norm, np.sqrt(before.own_powers[:, 0]) * np.where(before.team >= 0, 4, 1))
-    angle = lengths(sketches) / np.abs(factor * magnitude)
+    angle = rest / np.abs(factor * magnitude)
     is_turned = angle > ANGLE_ROUNDINGS * roundoffs + SKETCH_ROUNDINGS * np.minimum(roundoffs, FORMATS["fp32"].roundoff)
     underflows = np.sqrt(before.model.slot_sizes[before.slot]) * smallest > roundoffs * after.norm[rows]
     is_hidden = (rows < 0) | ~(before.norm > _SMALLEST_NORM) | (underflows & (after.norm[rows] > 0))

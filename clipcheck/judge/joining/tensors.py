@@ -86,12 +86,15 @@ def find_replica_sets(ranks: Sequence[RankLog], stages: Sequence[int]) -> list[R
 def _first_rows(rank: RankLog, blocks: Iterator[Block | None]) -> dict[str, tuple[Piece, int, bool]]:
     """Return each name's piece, checksum and constancy, in the first of the blocks that has it."""
     rows_by_name: dict[str, tuple[Piece, int, bool]] = {}
-    seen: set[int] = set()
+    names = [piece.name for piece in rank.pieces]
     for rows in (rank.rows(block) for block in blocks if block is not None):
-        if not seen.issuperset(numbers := rows["piece"].tolist()):
-            seen.update(numbers)
-            for number, bits, constant in zip(numbers, rows["checksum"].tolist(), rows["is_constant"], strict=True):
-                rows_by_name.setdefault(rank.pieces[number].name, (rank.pieces[number], bits, constant))
+        numbers = rows["piece"].tolist()
+        pieces = map(rank.pieces.__getitem__, numbers)
+        facts = zip(pieces, rows["checksum"].tolist(), rows["is_constant"].tolist(), strict=True)
+        for name, fact in zip(map(names.__getitem__, numbers), facts, strict=True):
+            rows_by_name.setdefault(name, fact)
+        if rows_by_name.keys() >= set(names):
+            break
     return rows_by_name
 
 
@@ -106,11 +109,13 @@ def _tensors(ranks: Sequence[RankLog], stages: Sequence[int]) -> list[MeshTensor
             key = stages[number], name, piece.shape, piece.mesh
             tensor = tensors.get(key) or tensors.setdefault(key, MeshTensor(piece, stages[number]))
             tensor.ranks.append(number)
+            region = region_of(piece)
             if name in weights:
-                tensor.weights.setdefault(region_of(piece), bits)
+                tensor.weights.setdefault(region, bits)
                 tensor.is_constant &= bool(is_constant)
             if name in gradients:
-                tensor.gradients.setdefault(region_of(gradients[name][0]), gradients[name][1])
+                own, bits, _ = gradients[name]
+                tensor.gradients.setdefault(region if own is piece else region_of(own), bits)
                 tensor.is_trained = True
     return list(tensors.values())
 

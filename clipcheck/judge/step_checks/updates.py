@@ -8,7 +8,8 @@ from clipcheck.core import evidence as ev
 from clipcheck.core.causes import Cause, CauseKind
 from clipcheck.core.remarks import Note, Noted, Reason, Why
 from clipcheck.core.verdict import CheckName
-from clipcheck.judge.joining.snapshots import SKETCH_RTOL, lengths
+from clipcheck.judge.joining.sketches import dot_products, in_chunks, lengths
+from clipcheck.judge.joining.snapshots import SKETCH_RTOL
 from clipcheck.judge.joining.steps import RecordedStep
 from clipcheck.judge.reference import FEW_ELEMENTS
 from clipcheck.judge.step_checks.findings import StepFinding
@@ -37,17 +38,19 @@ def check_shards_move_alike(step: RecordedStep) -> Iterator[StepFinding]:
     if len(step.updates) < 2 or not len(updated) or not len(consumed):
         return
     after, given = weights.rows_in(updated), weights.rows_in(consumed)
-    moves, gradients = updated.sketch[after].astype(float) - weights.sketch, consumed.sketch[given].astype(float)
-    rates = -np.einsum("ij,ij->i", moves, gradients) / np.einsum("ij,ij->i", gradients, gradients)
     is_telling = (after >= 0) & (given >= 0) & (step.model.slot_sizes[weights.slot] > FEW_ELEMENTS)
-    is_telling &= _PARALLEL * lengths(moves) > (weights.roundoffs[weights.param] + SKETCH_RTOL) * weights.norm
-    is_telling &= lengths(moves + rates[:, None] * gradients) <= _PARALLEL * lengths(moves)
     is_telling &= weights.is_first & ~np.isin(weights.param, step.consumed_replicas.params)
-    spreads = {}
-    for number in np.unique(weights.param[is_telling]).tolist():
-        of_shards = rates[is_telling & (weights.param == number)]
-        if len(of_shards) > 1:
-            spreads[number] = of_shards.max() / of_shards.min()
+    is_telling &= np.bincount(weights.param, is_telling)[weights.param] > 1
+    rates: dict[int, list[float]] = {}
+    for rows in in_chunks(np.flatnonzero(is_telling)):
+        moves, gradients = updated.sketches[after[rows]] - weights.sketches[rows], consumed.sketches[given[rows]]
+        multiples = -dot_products(moves, gradients) / dot_products(gradients, gradients)
+        allowed = _PARALLEL * lengths(moves)
+        is_clear = allowed > (weights.roundoffs[weights.param[rows]] + SKETCH_RTOL) * weights.norm[rows]
+        is_clear &= lengths(moves + multiples[:, None] * gradients) <= allowed
+        for number, rate in zip(weights.param[rows[is_clear]].tolist(), multiples[is_clear].tolist(), strict=True):
+            rates.setdefault(number, []).append(rate)
+    spreads = {number: max(rates[number]) / min(rates[number]) for number in sorted(rates) if len(rates[number]) > 1}
     uneven = [number for number, spread in spreads.items() if spread > 1 + 2 * _PARALLEL]
     if len(uneven) > max(len(spreads) / 2, 1):
         spread = max(spreads[number] for number in uneven)
