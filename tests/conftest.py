@@ -32,7 +32,7 @@ settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     """Mark the tests that start ranks through a fixture, so that `make test-fast` can leave them out."""
     for item in items:
-        if {"launcher", "run_suite", "runs", "recorder"} & set(item.fixturenames):
+        if {"launcher", "run_suite", "runs", "recorder", "warm_recorder"} & set(item.fixturenames):
             item.add_marker("ranks")
 
 
@@ -171,6 +171,14 @@ def recorder(tmp_path_factory):
     from tests.recorded_jobs import JobRecorder
 
     return JobRecorder(tmp_path_factory.mktemp("recordings"))
+
+
+@pytest.fixture(scope="session")
+def warm_recorder(tmp_path_factory):
+    """The same without torchrun, for tests that are not about how a job is started and stopped."""
+    from tests.warm_jobs import WarmRecorder
+
+    return WarmRecorder(tmp_path_factory.mktemp("recordings"))
 
 
 @pytest.fixture(scope="session")

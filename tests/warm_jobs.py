@@ -1,14 +1,18 @@
 """Runs the commands with ranks that are forked from a process which has torch loaded, in a tenth of torchrun's time.
 
-Only the launcher is replaced. A command is the number of ranks, a script and its arguments.
+Only the launcher is replaced. A job is a script, alone or under torchrun, as `recorded_jobs.job` words it.
 """
 
 import contextlib
+import dataclasses
+import gc
 import io
 import multiprocessing
 import os
 import runpy
+import shlex
 import socket
+import subprocess
 import sys
 import time
 import types
@@ -20,14 +24,17 @@ from clipcheck import cli, in_job
 from clipcheck.aligning import trials
 from clipcheck.core.endings import Ending
 from clipcheck.core.recording_format import FORMAT, Launch
+from clipcheck.core.simulated import what_is_lacking
 from clipcheck.recording import folders
 from clipcheck.recording.launching import Launched
-from tests.conftest import ROOT, read_lines
-from tests.recorded_jobs import VARIABLES, causes_of
+from tests.conftest import read_lines
+from tests.recorded_jobs import LOOPBACK, VARIABLES, JobRecorder, causes_of, job
 
 FORKS = multiprocessing.get_context("forkserver")
+OF_TORCH = ("_dynamo", "distributed.pipelining", "distributed.fsdp", "distributed.tensor.parallel")
+OF_CLIPCHECK = ("recording.rank.hooks", "recording.rank.recorder", "aligning.rank.trial")
 FORKS.set_forkserver_preload(
-    ["torch._dynamo", "torch.distributed.pipelining", "clipcheck.recording.rank.recorder", __name__]
+    [*(f"torch.{name}" for name in OF_TORCH), *(f"clipcheck.{name}" for name in OF_CLIPCHECK), __name__]
 )
 MOST_SECONDS, STRAGGLER_SECONDS = 240, 15
 
@@ -37,6 +44,7 @@ def _rank(folder, rank, ranks, port, words):
 
     import torch
 
+    gc.freeze()  # a collection would copy every page of the parent
     torch.set_num_threads(1)
     output = os.open(folder / "output.txt", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(output, 1), os.dup2(output, 2)
@@ -49,16 +57,22 @@ def _rank(folder, rank, ranks, port, words):
     atexit._run_exitfuncs()  # a forked process leaves without them
 
 
+def _ranks_and_script(command):
+    _, *words = shlex.split(command[-1]) if command[0] == "sh" else command
+    if words[:2] != ["-m", "torch.distributed.run"]:
+        return 1, words
+    return int(words[2].removeprefix("--nproc-per-node=")), words[3 + len(LOOPBACK) :]
+
+
 def _launch(recording, command, settings, *_, **__):
     import torch.distributed as dist
 
-    ranks, *words = command[-1].split() if command[0] == "sh" else command
+    ranks, words = _ranks_and_script(command)
     launch = Launch(FORMAT, "", tuple(command), "", socket.gethostname(), datetime.now(UTC).isoformat(), settings)
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     with folders.new_launch(recording, launch) as folder:
         processes = [
-            FORKS.Process(target=_rank, args=(folder, rank, int(ranks), store.port, words))
-            for rank in range(int(ranks))
+            FORKS.Process(target=_rank, args=(folder, rank, ranks, store.port, words)) for rank in range(ranks)
         ]
         for process in processes:
             process.start()
@@ -66,8 +80,11 @@ def _launch(recording, command, settings, *_, **__):
         for process in processes:
             process.kill()
             process.join()
+        output = (folder / "output.txt").read_text()
+        if settings.device == "sim" and ending.how == "failed":
+            ending = dataclasses.replace(ending, not_simulated=what_is_lacking(output))
         folders.end_launch(folder, ending)
-    return Launched(ending, (folder / "output.txt").read_text()[-3000:])
+    return Launched(ending, output[-3000:])
 
 
 def _wait(folder, processes):
@@ -86,22 +103,31 @@ def _wait(folder, processes):
 
 
 def warm_job(script, ranks, arguments=""):
-    """Return the words of a job in tests/jobs."""
-    return [str(ranks), str(ROOT / "tests/jobs" / script), *arguments.split()]
+    """Return the words of a job in tests/jobs. One rank needs no torchrun."""
+    return job(script, ranks if ranks > 1 else 0, arguments)
+
+
+def _in_this_process(words):
+    with (
+        mock.patch.object(trials, "launch", _launch),
+        contextlib.redirect_stdout(io.StringIO()) as stdout,
+        contextlib.redirect_stderr(io.StringIO()) as stderr,
+    ):
+        code = cli.main(words)
+    return subprocess.CompletedProcess(words, code, stdout.getvalue(), stderr.getvalue())
+
+
+class WarmRecorder(JobRecorder):
+    def clipcheck(self, *arguments):
+        return _in_this_process(list(map(str, arguments)))
 
 
 def clipcheck(folder, command, *words):
     """Run a command that reports into a folder. Return its `code` and `output`, and the last job's `causes`."""
-    option = "--out" if command == "record" else "--report-dir"
-    with (
-        mock.patch.object(trials, "launch", _launch),
-        contextlib.redirect_stdout(io.StringIO()) as output,
-        contextlib.redirect_stderr(output),
-    ):
-        code = cli.main([command, option, str(folder), *words])
-    result = read_lines(folder)[-2]
+    done = _in_this_process([command, "--out" if command == "record" else "--report-dir", str(folder), *words])
+    result, output = read_lines(folder)[-2], done.stderr + done.stdout
     assert "diagnosis_error" not in result, result["diagnosis_error"]
-    return types.SimpleNamespace(code=code, output=output.getvalue(), result=result, causes=causes_of(result))
+    return types.SimpleNamespace(code=done.returncode, output=output, result=result, causes=causes_of(result))
 
 
 def check(folder, job, *options):
@@ -109,4 +135,4 @@ def check(folder, job, *options):
 
 
 def parity(folder, reference, job, *options):
-    return clipcheck(folder, "parity", f"--run=one={' '.join(reference)}", f"--run=job={' '.join(job)}", *options)
+    return clipcheck(folder, "parity", f"--run=one={shlex.join(reference)}", f"--run=job={shlex.join(job)}", *options)

@@ -70,8 +70,8 @@ FOR_CUDA = [
 
 
 @pytest.mark.parametrize(("common", "own", "code", "causes", "words"), FOR_CUDA)
-def test_on_simulated_gpus(recorder, common, own, code, causes, words):
-    done = on_gpus(recorder, common, own)
+def test_on_simulated_gpus(warm_recorder, common, own, code, causes, words):
+    done = on_gpus(warm_recorder, common, own)
     assert (done.returncode, done.causes, words in done.output) == (code, causes, True), done.output
 
 
@@ -107,8 +107,8 @@ OTHER_SEEDS = [
 
 
 @pytest.mark.parametrize(("common", "ranks", "own", "causes"), OTHER_SEEDS)
-def test_a_job_with_other_weights_and_data(recorder, common, ranks, own, causes):
-    done = recorder.parity(job("plain.py", 0, common), job("plain.py", ranks, f"{common} {own} --seed 1"))
+def test_a_job_with_other_weights_and_data(warm_recorder, common, ranks, own, causes):
+    done = warm_recorder.parity(job("plain.py", 0, common), job("plain.py", ranks, f"{common} {own} --seed 1"))
     assert (done.returncode, done.causes) == (int(bool(causes)), causes), done.output
     assert "simulated" not in done.output
 
@@ -120,27 +120,27 @@ def test_shards_that_are_never_summed_are_named(recorder):
 
 
 @slow
-def test_shards_that_differ_for_another_reason_are_not_called_unsummed(recorder):
-    done = recorder.parity(job("plain.py", 0, "--moe"), job("plain.py", 2, "--moe --fsdp 2 --bug aux-loss"))
+def test_shards_that_differ_for_another_reason_are_not_called_unsummed(warm_recorder):
+    done = warm_recorder.parity(job("plain.py", 0, "--moe"), job("plain.py", 2, "--moe --fsdp 2 --bug aux-loss"))
     assert ("samples reach its shards" in done.stderr, "never summed" in done.stdout) == (True, False), done.output
 
 
 @slow
-def test_a_sharded_reference_follows_too(recorder):
-    done = recorder.parity(job("plain.py", 2, "--fsdp 2"), job("plain.py", 4, "--fsdp 2 --tp 2 --seed 1"))
+def test_a_sharded_reference_follows_too(warm_recorder):
+    done = warm_recorder.parity(job("plain.py", 2, "--fsdp 2"), job("plain.py", 4, "--fsdp 2 --tp 2 --seed 1"))
     assert (done.returncode, "steps 1 to 3 with one" in done.output) == (0, True), done.output
 
 
 @slow
-def test_jobs_that_agree_are_compared_as_they_ran(recorder):
-    done = recorder.parity(job("small.py"), job("small.py"), "--bitwise")
+def test_jobs_that_agree_are_compared_as_they_ran(warm_recorder):
+    done = warm_recorder.parity(job("small.py"), job("small.py"), "--bitwise")
     assert (done.returncode, done.stderr.count("recording "), "as they ran" in done.stdout) == (0, 2, True), done.output
 
 
 @pytest.mark.parametrize(("factor", "causes"), [pytest.param(1, [], marks=slow), (0.5, ["gradient-factor"])])
-def test_a_clip_by_value_hides_no_factor(recorder, factor, causes):
+def test_a_clip_by_value_hides_no_factor(warm_recorder, factor, causes):
     by_value = "--clip by-value"
-    done = recorder.parity(job("small.py", 0, by_value), job("small.py", 0, f"{by_value} --loss-factor {factor}"))
+    done = warm_recorder.parity(job("small.py", 0, by_value), job("small.py", 0, f"{by_value} --loss-factor {factor}"))
     assert (done.returncode, done.causes) == (len(causes), causes), done.output
 
 
@@ -158,14 +158,14 @@ PROBED = [
 
 
 @pytest.mark.parametrize(("common", "own", "code", "causes", "words"), PROBED)
-def test_what_three_steps_do_not_show_is_tried_further(recorder, common, own, code, causes, words):
-    done = recorder.parity(job("small.py", 0, common), job("small.py", 0, f"{common} {own}"))
+def test_what_three_steps_do_not_show_is_tried_further(warm_recorder, common, own, code, causes, words):
+    done = warm_recorder.parity(job("small.py", 0, common), job("small.py", 0, f"{common} {own}"))
     assert (done.returncode, done.causes, words in done.output) == (code, causes, True), done.output
 
 
 @slow
-def test_no_align_runs_the_jobs_as_typed(recorder):
-    done = recorder.parity(job("small.py"), job("small.py", 0, "--unseeded"), "--no-align")
+def test_no_align_runs_the_jobs_as_typed(warm_recorder):
+    done = warm_recorder.parity(job("small.py"), job("small.py", 0, "--unseeded"), "--no-align")
     assert (done.returncode, "starts from other weights" in done.stdout) == (5, True), done.output
 
 

@@ -52,8 +52,8 @@ def test_an_audit_names_it(two_ranks, fault):
 
 
 @pytest.mark.parametrize("fault", ON_NEW_RANKS)
-def test_a_recording_names_it(recorder, fault):
+def test_a_recording_names_it(warm_recorder, fault):
     commands = job("one_fault.py"), job("one_fault.py", 2, fault)
     named_clip = f"--clip={one_fault.__file__}:clip"
-    code, result = recorder.compare(*(recorder.record(command, named_clip) for command in commands))
+    code, result = warm_recorder.compare(*(warm_recorder.record(command, named_clip) for command in commands))
     assert (code, causes_of(result)) == (int(bool(CAUSES[fault])), CAUSES[fault]), result

@@ -14,7 +14,7 @@ from tests.conftest import CPU, SIM
 
 FAULTS = catalogue()
 METHODS = {
-    Fix.COUNT_COPIES_ONCE: "shard_groups",
+    Fix.COUNT_COPIES_ONCE: "shard_groups clip",
     Fix.COUNT_TIED_ONCE: "counts",
     Fix.SUM_NOT_AVERAGE: "reduce",
     Fix.COUNT_EACH_ONCE: "shard_groups clip",
@@ -24,7 +24,7 @@ METHODS = {
     Fix.REDUCE_OVER_STAGES: "across_stages",
     Fix.RIGHT_REDUCE_OP: "reduce across_stages",
     Fix.ADD_PARTIALS_FIRST: "values shard_groups",
-    Fix.NORM_FORMULA: "order power root",
+    Fix.NORM_FORMULA: "order power root setup",
     Fix.KEEP_NO_STATE: "power root norm shard_groups",
     Fix.USE_THIS_NORM: "clip",
     Fix.WIDEN: "values power combine root coefficient clip",

@@ -33,9 +33,12 @@ OWN_CLIP = (
 )
 MUON = "for g in (w.grad for w in weights if w.ndim == 2): g.copy_(torch.matmul(*torch.linalg.svd(g, False)[::2]))"
 SHARDED_MUON = (
-    "for grad in (w.grad for w in weights if w.ndim == 2):\n        grad.to_local().copy_(normalised(grad.to_local()))"
+    "for grad in (w.grad for w in weights if w.ndim == 2):\n        grad.to_local().copy_(orthogonal(grad.to_local()))"
 )
-NORMALISED = {"MICROBATCHES = 2": "MICROBATCHES = 2\ndef normalised(x): return x / (x.norm(dim=0) + 1e-3)"}
+ORTHOGONAL = {
+    "MICROBATCHES = 2": "MICROBATCHES = 2\n"
+    "def orthogonal(x): return x @ (x.T @ x + 1e-3 * torch.eye(x.shape[1])).inverse()"
+}
 TP = {
     'mesh_dim_names=("dp",)': 'mesh_dim_names=("tp",)',
     "text.chunk(ranks)[rank]": "text",
@@ -211,9 +214,9 @@ STORIES = [
     Story(
         Fix.TRANSFORM_WHOLE,
         "`.full_tensor()`",
-        FSDP2 | NORMALISED | {CLIP: SHARDED_MUON},
-        {"normalised(grad.to_local())": "normalised(grad.full_tensor()).chunk(ranks)[rank]"},
-        FSDP2 | NORMALISED | {CLIP: SHARDED_MUON},
+        FSDP2 | ORTHOGONAL | {CLIP: SHARDED_MUON},
+        {"orthogonal(grad.to_local())": "orthogonal(grad.full_tensor()).chunk(ranks)[rank]"},
+        FSDP2 | ORTHOGONAL | {CLIP: SHARDED_MUON},
     ),
     Story(
         Fix.SAME_UPDATE,
@@ -252,12 +255,12 @@ def edited(source, edits):
 
 def judged(folder, story, source):
     (folder / "train.py").write_text(source)
-    job = ["2", str(folder / "train.py")]
+    job = warm_jobs.warm_job(folder / "train.py", 2)
     if story.fix is Fix.SYNC_EVERY_STEP:
         return warm_jobs.clipcheck(folder / "report", "record", "--", *job)
     if story.reference is None:
         return warm_jobs.check(folder / "report", job)
-    return warm_jobs.parity(folder / "report", ["1", str(folder / "reference.py")], job)
+    return warm_jobs.parity(folder / "report", warm_jobs.warm_job(folder / "reference.py", 1), job)
 
 
 @pytest.mark.ranks

@@ -89,8 +89,8 @@ def test_record_breaks_no_capture_and_changes_no_bit(recorder, tmp_path, capture
         ("step no-warm-up", 5, []),
     ],
 )
-def test_check_judges_what_a_graph_leaves_to_be_seen(recorder, arguments, code, causes):
-    done = recorder.check_alone(job("cuda_graph.py", 2, arguments), "--device=sim")
+def test_check_judges_what_a_graph_leaves_to_be_seen(warm_recorder, arguments, code, causes):
+    done = warm_recorder.check_alone(job("cuda_graph.py", 2, arguments), "--device=sim")
     assert (done.returncode, [cause.split()[0] for cause in done.causes]) == (code, causes), done.output
 
 

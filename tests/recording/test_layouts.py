@@ -45,9 +45,9 @@ def plain_job(common, ranks, own, causes):
 
 
 @pytest.mark.parametrize(("common", "ranks", "own", "causes"), [plain_job(*row) for row in PLAIN])
-def test_plain_torch(recorder, common, ranks, own, causes):
+def test_plain_torch(warm_recorder, common, ranks, own, causes):
     steps = ["--steps=1"] if "--precision" in own and not causes else []  # in 16 bits the weights then part
-    recorder.check(job("plain.py", 0, common), job("plain.py", ranks, f"{common} {own}"), causes, *steps)
+    warm_recorder.check(job("plain.py", 0, common), job("plain.py", ranks, f"{common} {own}"), causes, *steps)
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("accelerate"), reason="needs requirements/example.txt")
@@ -63,52 +63,53 @@ def test_the_trainer_of_transformers(recorder, own, causes):
 
 
 @pytest.mark.slow
-def test_declared_shards_are_compared_in_full(recorder, tmp_path):
+def test_declared_shards_are_compared_in_full(warm_recorder, tmp_path):
     shards = [("*.gate.weight", 0), ("*.up.weight", 0), ("*.down.weight", 1)]
     text = "".join(f'[[shard]]\nnames = "{names}"\ndim = {dim}\naxis = "tp"\n' for names, dim in shards)
     (tmp_path / "layout.toml").write_text(text)
-    recorder.check(job("plain.py"), job("plain.py", 2, "--plain-tp 2"), [], "--declare", tmp_path / "layout.toml")
+    warm_recorder.check(job("plain.py"), job("plain.py", 2, "--plain-tp 2"), [], "--declare", tmp_path / "layout.toml")
 
 
 @pytest.mark.slow
-def test_a_named_clip_has_its_norm_judged(recorder):
+def test_a_named_clip_has_its_norm_judged(warm_recorder):
     command = job("plain.py", 2, "--tp 2 --clip by-hand --bug replicas-counted")
-    assert (
-        "norm" in recorder.check(job("plain.py"), command, ["over-counted tp"], "--clip=plain:clip_by_hand")["failed"]
-    )
+    result = warm_recorder.check(job("plain.py"), command, ["over-counted tp"], "--clip=plain:clip_by_hand")
+    assert "norm" in result["failed"]
 
 
 @pytest.mark.slow
-def test_start_from_makes_other_weights_comparable(recorder):
+def test_start_from_makes_other_weights_comparable(warm_recorder):
     reference, command = job("plain.py"), job("plain.py", 2, "--fsdp 2 --meta-init")
-    code, result = recorder.compare(recorder.record(reference), recorder.record(command))
+    code, result = warm_recorder.compare(warm_recorder.record(reference), warm_recorder.record(command))
     assert code == 5
     assert "--keep-weights" in result["unlock"]
-    recorder.check(reference, command, [], "--start-from", recorder.record(reference, "--keep-weights"))
+    warm_recorder.check(reference, command, [], "--start-from", warm_recorder.record(reference, "--keep-weights"))
 
 
 @pytest.mark.slow
-def test_dropout_is_not_comparable(recorder):
-    folders = (recorder.record(job("plain.py", 0, f"--dropout 0.1 {own}")) for own in ("", "--accumulate 2"))
-    code, result = recorder.compare(*folders)
+def test_dropout_is_not_comparable(warm_recorder):
+    folders = (warm_recorder.record(job("plain.py", 0, f"--dropout 0.1 {own}")) for own in ("", "--accumulate 2"))
+    code, result = warm_recorder.compare(*folders)
     assert (code, "dropout" in result["reason"]) == (5, True)
 
 
-def test_norms_that_are_only_logged_are_not_taken_for_the_clip(recorder):
-    result = recorder.check(job("small.py"), job("small.py", 0, "--clip by-hand --accumulate 2"), [])
+def test_norms_that_are_only_logged_are_not_taken_for_the_clip(warm_recorder):
+    result = warm_recorder.check(job("small.py"), job("small.py", 0, "--clip by-hand --accumulate 2"), [])
     assert result["first_step"]["coefficient"]["values"][0] < 1
 
 
-def test_a_parameter_keeps_its_name_whichever_module_is_called(recorder):
-    recorder.check(job("small.py"), job("small.py", 0, "--wrap-later"), [])
+def test_a_parameter_keeps_its_name_whichever_module_is_called(warm_recorder):
+    warm_recorder.check(job("small.py"), job("small.py", 0, "--wrap-later"), [])
 
 
-def test_a_clip_after_the_update_fails_by_itself(recorder):
-    _, result, _ = read_lines(recorder.record(job("small.py", 0, "--clip late")))
+def test_a_clip_after_the_update_fails_by_itself(warm_recorder):
+    _, result, _ = read_lines(warm_recorder.record(job("small.py", 0, "--clip late")))
     assert result["diagnosis"].startswith("It clips only after the optimizer's step")
 
 
 @pytest.mark.slow
-def test_ddp_and_fsdp_give_the_same_bits_before_the_clip(recorder):
-    _, result = recorder.compare(*(recorder.record(job("plain.py", 2, own)) for own in ("--ddp 2", "--fsdp 2")))
+def test_ddp_and_fsdp_give_the_same_bits_before_the_clip(warm_recorder):
+    _, result = warm_recorder.compare(
+        *(warm_recorder.record(job("plain.py", 2, own)) for own in ("--ddp 2", "--fsdp 2"))
+    )
     assert (result["status"], {param["reference_grade"] for param in result["params"]}) == ("pass", {"bitwise"})

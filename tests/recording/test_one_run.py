@@ -93,7 +93,7 @@ def test_a_right_job_passes(tmp_path, arguments, words):
 @pytest.mark.parametrize(("arguments", "cause", "words"), WRONG)
 def test_a_wrong_job_fails_with_its_cause(tmp_path, arguments, cause, words):
     done = warm_jobs.check(tmp_path, accumulating(arguments))
-    said = done.result.get("diagnosis", "") + done.result.get("fix", "")
+    said = " ".join(f"{each['sentence']} {each['fix']}" for each in done.result.get("causes", ()))
     assert (done.code, done.causes, words in said) == (1, [cause], True), done.output
 
 
