@@ -1,25 +1,18 @@
-"""The `clipcheck` command."""
+"""The `clipcheck` command. Each subcommand imports only what it needs, which saves half a second."""
 
 import argparse
 import io
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-import pytest
-
-from clipcheck import diff, fuzzing, listing, repro
-from clipcheck.commands import check, compare, parity, record
-from clipcheck.commands import options as job_options
 from clipcheck.core.errors import NO_ROOM, InputError, cannot_write
 from clipcheck.core.exit_codes import INTERRUPTED, NOT_JUDGED, USAGE_ERROR
+from clipcheck.core.memory import without_collections
 from clipcheck.core.secrets import masked
 from clipcheck.core.version import __version__
-from clipcheck.fixtures.plugin.options import add_options, add_selection_options
-from clipcheck.fixtures.plugin.paths import SUITES, Invocation
-from clipcheck.known.writing import known_file
 from clipcheck.reports import reading, terminal, views
 
 _WITH_A_VERDICT = ("run", "fuzz", "diff", "check", "record", "compare", "parity")
@@ -31,6 +24,11 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _run(arguments: Sequence[str]) -> int:
+    import pytest
+
+    from clipcheck.fixtures.plugin.options import add_options
+    from clipcheck.fixtures.plugin.paths import SUITES, Invocation
+
     if "-h" in arguments or "--help" in arguments:
         parser = _Parser(prog="clipcheck run", epilog="pytest's own options, such as -n, -k and -x, work too.")
         add_options(parser.add_argument)
@@ -48,10 +46,13 @@ def _run(arguments: Sequence[str]) -> int:
 
 
 def _list(options: argparse.Namespace) -> int:
+    from clipcheck import listing
+
     print("\n".join(listing.lines(options)))
     return 0
 
 
+@without_collections()
 def _report(options: argparse.Namespace) -> int:
     results = reading.read(options.results)
     written = views.write_report(results, options.out)
@@ -60,6 +61,8 @@ def _report(options: argparse.Namespace) -> int:
 
 
 def _diff(options: argparse.Namespace) -> int:
+    from clipcheck import diff
+
     old, new = reading.read([options.old]), reading.read([options.new])
     changes = diff.compare(old, new)
     regressions = changes.regressions(options.bitwise, options.allow_missing)
@@ -74,6 +77,8 @@ def _diff(options: argparse.Namespace) -> int:
 
 
 def _known(options: argparse.Namespace) -> int:
+    from clipcheck.known.writing import known_file
+
     results = reading.read(options.results)
     if results.cut_short:
         print("clipcheck known: the run was cut short, so failures may be missing.", file=sys.stderr)
@@ -82,41 +87,63 @@ def _known(options: argparse.Namespace) -> int:
 
 
 def _repro(options: argparse.Namespace) -> int:
+    from clipcheck import repro
+
     print(repro.script(*repro.find(reading.read([options.results]), options.case_id, options.impl)), end="")
     return 0
 
 
-def _parser() -> _Parser:
-    parser = _Parser(prog="clipcheck", description="Checks distributed gradient-norm clipping against one device.")
-    parser.add_argument("--version", action="version", version=f"clipcheck {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True)
-    command = commands.add_parser("check", help="judge your own job from a few steps of one run")
-    job_options.add_check_options(command.add_argument)
-    command.set_defaults(action=check.check)
+def _set_up_job_command(command: argparse.ArgumentParser, name: str) -> None:
+    from clipcheck.commands import check, compare, options, parity, record
 
-    commands.add_parser("run", help="run the conformance suite")
+    add_options, action = {
+        "check": (options.add_check_options, check.check),
+        "parity": (options.add_parity_options, parity.parity),
+        "record": (options.add_record_options, record.record),
+        "compare": (options.add_compare_options, compare.compare),
+    }[name]
+    add_options(command.add_argument)
+    command.set_defaults(action=action)
 
-    command = commands.add_parser("fuzz", help="search generated cases for failures, and shrink each")
+
+def _set_up_fuzz(command: argparse.ArgumentParser) -> None:
+    from clipcheck import fuzzing
+
     fuzzing.add_options(command)
     command.set_defaults(action=fuzzing.fuzz)
 
-    command = commands.add_parser("parity", help="record your own jobs, and compare each with the first")
-    job_options.add_parity_options(command.add_argument)
-    command.set_defaults(action=parity.parity)
 
-    command = commands.add_parser("record", help="watch a real run of your own job, and judge it")
-    job_options.add_record_options(command.add_argument)
-    command.set_defaults(action=record.record)
+def _set_up_list(command: argparse.ArgumentParser) -> None:
+    from clipcheck import listing
+    from clipcheck.fixtures.plugin.options import add_selection_options
 
-    command = commands.add_parser("compare", help="compare recordings with the first")
-    job_options.add_compare_options(command.add_argument)
-    command.set_defaults(action=compare.compare)
-
-    command = commands.add_parser("list", help="list implementations, layouts, cases or features")
     command.add_argument("topic", nargs="?", choices=listing.TOPICS, help="default: implementations and layouts")
     add_selection_options(command.add_argument)
     command.add_argument("--trainer", action="store_true", help="list the cases of a trainer, not of a clip function")
     command.set_defaults(action=_list)
+
+
+def _parser(arguments: Sequence[str]) -> _Parser:
+    """Return a parser that lists every subcommand, and has the options of those that the arguments name."""
+    parser = _Parser(prog="clipcheck", description="Checks distributed gradient-norm clipping against one device.")
+    parser.add_argument("--version", action="version", version=f"clipcheck {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def add(name: str, help: str, set_up: Callable[[argparse.ArgumentParser], None]) -> None:
+        command = commands.add_parser(name, help=help)
+        if name in arguments:
+            set_up(command)
+
+    def add_for_jobs(name: str, help: str) -> None:
+        add(name, help, lambda command: _set_up_job_command(command, name))
+
+    add_for_jobs("check", "judge your own job from a few steps of one run")
+    commands.add_parser("run", help="run the conformance suite")
+    add("fuzz", "search generated cases for failures, and shrink each", _set_up_fuzz)
+    add_for_jobs("parity", "record your own jobs, and compare each with the first")
+    add_for_jobs("record", "watch a real run of your own job, and judge it")
+    add_for_jobs("compare", "compare recordings with the first")
+    add("list", "list implementations, layouts, cases or features", _set_up_list)
 
     command = commands.add_parser("report", help="merge results files, and write the reports")
     command.add_argument("results", nargs="+", type=Path, metavar="RESULTS", help="results files, or their folders")
@@ -151,7 +178,7 @@ def _command(arguments: list[str]) -> int:
             sys.stdout = os.fdopen(sys.stdout.fileno(), "w", encoding=sys.stdout.encoding, closefd=False)
         sys.stdout.reconfigure(errors="backslashreplace")  # diagnoses hold × and √, which an ASCII locale lacks
     try:
-        options = _parser().parse_args(arguments, argparse.Namespace(words=["clipcheck", *arguments]))
+        options = _parser(arguments).parse_args(arguments, argparse.Namespace(words=["clipcheck", *arguments]))
     except SystemExit as stop:  # it has printed its help, or refused the options
         return int(stop.code or 0)
     try:

@@ -44,6 +44,18 @@ def _optional_fields(kind: type[msgspec.Struct]) -> dict[str, Any]:
     return {field.name: field.default for field in msgspec.structs.fields(kind) if field.name not in kept}
 
 
+def _as_container(value: Any) -> Any:
+    if isinstance(value, msgspec.Struct):
+        return _written_fields(value)
+    return dict(value) if isinstance(value, Mapping) else list(value)
+
+
+_ENCODER = json.JSONEncoder(allow_nan=False, check_circular=False, separators=(",", ":"), default=_as_container)
+
+
 def to_json(value: Any) -> str:
     """Return the value as compact JSON. It is ASCII, so a file that is cut off never ends inside a character."""
-    return json.dumps(to_json_value(value), allow_nan=False, separators=(",", ":"))
+    try:
+        return _ENCODER.encode(value)
+    except ValueError:  # it holds a number that is not finite
+        return _ENCODER.encode(to_json_value(value))

@@ -241,6 +241,10 @@ def _worst_first(finding: Finding) -> tuple:
 
 def findings_of(group: tally.ImplResults) -> list[Finding]:
     """Return an implementation's findings, the worst first. A failure counts under each of its faults."""
+    return group.once(_findings)
+
+
+def _findings(group: tally.ImplResults) -> list[Finding]:
     failures = [(run, result) for run, result in group.cases.values() if result.status in BAD]
     sites = FaultSites(_causes(result) for _, result in failures)
     members: dict[_FindingKey, list[_Member]] = {}

@@ -9,12 +9,15 @@ from typing import Any
 import msgspec
 
 from clipcheck.core.errors import InputError
+from clipcheck.core.memory import Remembering, without_collections
 from clipcheck.core.results import SCHEMA, End, Line, Result, Run
-from clipcheck.core.text_files import MIB, read_text
+from clipcheck.core.text_files import MIB, read_lines
+from clipcheck.reports.sharing import PackedLines, SharedValues
 from clipcheck.reports.upgrading import upgraded_result, upgraded_run
 from clipcheck.reports.writing import FILE_NAME
 
 MOST_BYTES = 1024 * MIB
+_LINES = msgspec.json.Decoder(Line, strict=False)
 
 
 @dataclass
@@ -24,12 +27,12 @@ class Section:
     run: Run
     results: list[Result] = field(default_factory=list)
     end: End | None = None
-    lines: list[str] = field(default_factory=list)
+    lines: PackedLines = field(default_factory=PackedLines, compare=False)
     """Its lines as they were read, with any fields that this version does not know."""
 
 
 @dataclass
-class Results:
+class Results(Remembering):
     """Everything that was read from some results files. Iterating gives each result with its run."""
 
     sections: list[Section] = field(default_factory=list)
@@ -55,6 +58,7 @@ class Results:
         return any(section.end is None for section in self.sections)
 
 
+@without_collections()
 def read(paths: Iterable[Path]) -> Results:
     """Read results files, each only once. A folder stands for the results file in it."""
     results = Results()
@@ -67,22 +71,26 @@ def read(paths: Iterable[Path]) -> Results:
 
 
 def _read_file(path: Path, results: Results) -> None:
-    lines = [(n, line) for n, line in enumerate(read_text(path, MOST_BYTES).split("\n"), 1) if line.strip()]
-    if not lines:
-        raise InputError(f"{path} is empty: the run ended before its first case. Run it again.")
-    section = None
-    for index, (number, line) in enumerate(lines):
+    section, shared = None, SharedValues()
+    broken: InputError | None = None  # only the last line may be so
+    for number, line in enumerate(read_lines(path, MOST_BYTES), 1):
+        line = line.removesuffix("\n").removeprefix("\ufeff")  # files that were joined keep their byte order marks
+        if not line.strip():
+            continue
+        if broken:
+            raise broken
         where = f"{path}, line {number}"
-        line = line.removeprefix("\ufeff")  # files that were joined keep their byte order marks
+        if section is not None and (result := _sound_result(line)):
+            section.results.append(upgraded_result(shared.share(result)))
+            section.lines.append(line)
+            continue
         try:
             data = json.loads(line)
         except (ValueError, RecursionError) as error:
             if section is None:
                 raise _not_results(path) from error
-            if index < len(lines) - 1:
-                raise InputError(f"{where} is not JSON ({error}). Restore the file, or delete that line.") from error
-            results.warnings.append(f"The last line of {path.name} was cut off, and is left out.")
-            break
+            broken = InputError(f"{where} is not JSON ({error}). Restore the file, or delete that line.")
+            continue
         kind = data.get("kind") if isinstance(data, dict) else None
         if kind == "run":
             _check_schema(data.get("schema"), where)
@@ -97,6 +105,19 @@ def _read_file(path: Path, results: Results) -> None:
         else:
             raise InputError(f"{where} is not a run, a result or an end. Restore the file, or delete that line.")
         section.lines.append(line)
+    if section is None:
+        raise InputError(f"{path} is empty: the run ended before its first case. Run it again.")
+    if broken:
+        results.warnings.append(f"The last line of {path.name} was cut off, and is left out.")
+
+
+def _sound_result(line: str) -> Result | None:
+    """Return the result on a line that is as clipcheck writes it. Any other line is looked at more slowly."""
+    try:
+        record = _LINES.decode(line)
+    except (msgspec.DecodeError, RecursionError):
+        return None
+    return record if isinstance(record, Result) else None
 
 
 def _not_results(path: Path) -> InputError:

@@ -1,11 +1,13 @@
 """Counts results by implementation, layout and norm."""
 
+import functools
 import math
 import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from clipcheck.core.memory import Remembering
 from clipcheck.core.results import BAD, GENERATED, JUDGED, RECORDED, Result, Run
 from clipcheck.reports.reading import Results
 
@@ -15,7 +17,7 @@ OTHER_NORMS = "other"
 
 
 @dataclass
-class ImplResults:
+class ImplResults(Remembering):
     """One implementation in one environment."""
 
     label: str
@@ -33,7 +35,7 @@ class ImplResults:
         """Return whether any case was run to a verdict."""
         return any(result.status in JUDGED for result in self.results)
 
-    @property
+    @functools.cached_property
     def has_jobs(self) -> bool:
         """Return whether its cases are recorded jobs."""
         return any(result.suite == RECORDED for result in self.results)
@@ -99,6 +101,10 @@ def groups_of(results: Results) -> tuple[list[ImplResults], int]:
 
     An implementation that a run names has a group even if it got no case.
     """
+    return results.once(_groups)
+
+
+def _groups(results: Results) -> tuple[list[ImplResults], int]:
     groups: dict[tuple, ImplResults] = {}
     repeats = 0
     for section in results.sections:
@@ -142,6 +148,7 @@ def layout_axes(layout: str) -> list[tuple[str, int]]:
     return [(axis, int(size)) for axis, size in re.findall(r"([a-z]+)(\d{1,9})", layout)]
 
 
+@functools.lru_cache(maxsize=1024)
 def layout_order(layout: str) -> tuple[int, int, str]:
     """Return a sort key that puts the fewest ranks first, and then the fewest axes."""
     ranks = math.prod(size for axis, size in layout_axes(layout) if axis != "ep")

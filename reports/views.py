@@ -1,9 +1,11 @@
 """Writes the report files beside a results file."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from clipcheck.core.errors import InputError, cannot_write
+from clipcheck.core.memory import without_collections
 from clipcheck.core.text_files import write_whole
 from clipcheck.reports import html, markdown
 from clipcheck.reports.reading import Results
@@ -15,12 +17,12 @@ def wrote(paths: Sequence[Path]) -> str:
     return f"wrote {paths[0].parent}: {', '.join(path.name for path in paths)}"
 
 
+@without_collections()
 def write_views(results: Results, folder: Path) -> list[Path]:
     """Write report.md and report.html into the folder, and return their paths."""
-    written = []
-    for name, render in (("report.md", markdown.render), ("report.html", html.render)):
-        written.append(folder / name)
-        write_whole(written[-1], [render(results)])
+    written = [folder / "report.md", folder / "report.html"]
+    write_whole(written[0], [markdown.render(results)])
+    write_whole(written[1], html.pieces(results))
     return written
 
 
@@ -39,6 +41,13 @@ def write_report(results: Results, folder: Path) -> list[Path]:
         return write_views(results, folder)
     if not is_source:
         write_whole(folder / MERGED_MARK, ["results.jsonl here was merged from other files, and may be replaced.\n"])
-    records = (record for section in results.sections for record in (section.run, *section.results, section.end))
-    write_whole(merged, map(to_line, filter(None, records)))
+    write_whole(merged, _merged_lines(results))
     return [merged, *write_views(results, folder)]
+
+
+def _merged_lines(results: Results) -> Iterator[str]:
+    """Only a run's first line is written anew, since an earlier release may have left secrets in it."""
+    for section in results.sections:
+        yield to_line(section.run)
+        for line in itertools.islice(section.lines, 1, None):
+            yield f"{line}\n"

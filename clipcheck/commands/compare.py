@@ -10,11 +10,13 @@ from pathlib import Path
 from clipcheck import known
 from clipcheck.commands import reporting
 from clipcheck.core.errors import InputError
+from clipcheck.core.memory import without_collections
 from clipcheck.recording.reading import read_recording
 from clipcheck.recording.together import judge
 from clipcheck.reports import writing
 
 
+@without_collections()
 def compare(options: argparse.Namespace) -> int:
     """Judge the recordings, and return the exit code."""
     entries = known.read_entries(options.known)

@@ -37,7 +37,7 @@ _Grade = Annotated[str, Meta(extra_json_schema={"enum": ["bitwise", "within boun
 _State = Annotated[str, Meta(extra_json_schema={"enum": ["returned", "raised", "died", "waiting", "running"]})]
 
 
-class CheckRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class CheckRecord(Struct, frozen=True, kw_only=True, gc=False, omit_defaults=True):
     """The outcome of one check."""
 
     grade: _Grade = ""
@@ -54,7 +54,7 @@ class CheckRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """For the first step of training, the expected value."""
 
 
-class ExpectedRecord(Struct, frozen=True, kw_only=True):
+class ExpectedRecord(Struct, frozen=True, kw_only=True, gc=False):
     """What one device gives for the call whose values are shown."""
 
     norm: Number | None = None
@@ -62,7 +62,7 @@ class ExpectedRecord(Struct, frozen=True, kw_only=True):
     max_norm: Number | None = None
 
 
-class ParamRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class ParamRecord(Struct, frozen=True, kw_only=True, gc=False, omit_defaults=True):
     """How far one parameter's gradient is from the expected one."""
 
     name: str = ""
@@ -90,7 +90,7 @@ class ParamRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """In a case with such a value, "NaN" or "inf" if its gradient has it."""
 
 
-class GradientRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class GradientRecord(Struct, frozen=True, kw_only=True, gc=False, omit_defaults=True):
     """One parameter's whole gradient, beside that of one device or of the reference job."""
 
     name: str = ""
@@ -109,7 +109,7 @@ class GradientRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How far copies that differ are apart, as a share of their norm."""
 
 
-class WeightsRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class WeightsRecord(Struct, frozen=True, kw_only=True, gc=False, omit_defaults=True):
     """How much each backward pass of one step counts in the gradients of some parameters."""
 
     step: int = 0
@@ -125,7 +125,7 @@ class WeightsRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The row and the rank of each weight that is further from 1 than rounding explains."""
 
 
-class CallRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class CallRecord(Struct, frozen=True, kw_only=True, gc=False, omit_defaults=True):
     """The values of one among several calls or steps."""
 
     number: int = 0
@@ -138,7 +138,7 @@ class CallRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The checks that fail in this very call, each with the ranks at fault."""
 
 
-class StepRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class StepRecord(Struct, frozen=True, kw_only=True, gc=False, omit_defaults=True):
     """One step of training, beside the same step on one device or in the reference job."""
 
     norm: Number | None = None
@@ -151,7 +151,7 @@ class StepRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """In a recorded job, whose steps need not follow one another."""
 
 
-class RankRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class RankRecord(Struct, frozen=True, kw_only=True, gc=False, omit_defaults=True):
     """What became of one rank, and what it printed."""
 
     rank: int
@@ -161,7 +161,7 @@ class RankRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
     output: str = ""
 
 
-class CauseRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class CauseRecord(Struct, frozen=True, kw_only=True, gc=False, omit_defaults=True):
     """One cause of a failure, as a sentence and as data."""
 
     kind: str
@@ -186,7 +186,7 @@ class CauseRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
     simpler_features: Sequence[str] = ()
 
 
-class AdviceRecord(Struct, frozen=True, kw_only=True):
+class AdviceRecord(Struct, frozen=True, kw_only=True, gc=False):
     """Something that is worth changing, though it fails no check."""
 
     kind: str
@@ -194,7 +194,7 @@ class AdviceRecord(Struct, frozen=True, kw_only=True):
     sentence: str = ""
 
 
-class ImplRecord(Struct, frozen=True, kw_only=True):
+class ImplRecord(Struct, frozen=True, kw_only=True, gc=False):
     """What an implementation declares about itself."""
 
     kind: str = ""
@@ -229,7 +229,7 @@ class LooseEntry(Struct, frozen=True, kw_only=True):
     """Tight entries for those failures, in TOML. An earlier release let the loose ones cover them, and gave none."""
 
 
-class SearchRecord(Struct, frozen=True, kw_only=True):
+class SearchRecord(Struct, frozen=True, kw_only=True, gc=False):
     """What `clipcheck fuzz` did for one implementation, beyond the results that it lists."""
 
     impl: str = ""
@@ -267,7 +267,7 @@ class Run(Struct, frozen=True, kw_only=True, tag_field="kind", tag="run"):
         return shlex.join([*self.rerun, "--impl", impl, "--case", case_id])
 
 
-class Result(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="kind", tag="result"):
+class Result(Struct, frozen=True, kw_only=True, gc=False, omit_defaults=True, tag_field="kind", tag="result"):
     """What one implementation did on one case."""
 
     id: str

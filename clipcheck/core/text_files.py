@@ -1,11 +1,11 @@
 """The one place that reads users' text files, and that replaces a file whole."""
 
 import contextlib
-import io
 import os
+import re
 import shutil
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,23 +16,31 @@ from clipcheck.core.errors import InputError, cannot_write
 T = TypeVar("T")
 
 MIB = 1 << 20
+_UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 def read_text(path: Path, most_bytes: int = 64 * MIB) -> str:
     """Return the text of a UTF-8 file, which may have a byte order mark and any kind of line ending."""
+    return "".join(read_lines(path, most_bytes))
+
+
+def read_lines(path: Path, most_bytes: int) -> Iterator[str]:
+    """Yield the lines of such a file, with their endings."""
+    too_large = f"{path} is larger than the limit of {most_bytes // MIB:,} MiB. Check the path, or split the file."
     try:
-        with path.open("rb") as file:  # a pipe or a device does not tell its size
-            data = None if path.stat().st_size > most_bytes else file.read(most_bytes + 1)
-        if data is None or len(data) > most_bytes:
-            raise InputError(
-                f"{path} is larger than the limit of {most_bytes // MIB:,} MiB. Check the path, or split the file."
-            )
-        return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
+        if path.stat().st_size > most_bytes:
+            raise InputError(too_large)
+        with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+            number, left = 0, most_bytes  # a pipe or a device does not tell its size
+            while line := file.readline(left + 1):
+                number, left = number + 1, left - len(line)
+                if left < 0:
+                    raise InputError(too_large)
+                if not line.isascii() and _UNDECODED.search(line):
+                    raise InputError(f"{path}, line {number}, is not UTF-8 text. Save the file as UTF-8.")
+                yield line
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from error
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}, is not UTF-8 text. Save the file as UTF-8.") from error
 
 
 def read_toml(path: Path) -> dict[str, Any]:

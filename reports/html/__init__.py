@@ -4,6 +4,7 @@ import base64
 import hashlib
 import itertools
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import jinja2
@@ -43,6 +44,11 @@ def _prose(text: str) -> Markup:
 
 def render(results: Results) -> str:
     """Return the whole of report.html."""
+    return "".join(pieces(results))
+
+
+def pieces(results: Results) -> Iterator[str]:
+    """Return the page in pieces. As one string it would take several times its size in memory."""
     groups, repeats = tally.groups_of(results)
     findings = ranked_findings(groups)
     counts = [tally.count(group.results) for group in groups]
@@ -62,7 +68,7 @@ def render(results: Results) -> str:
     withheld = [(group, reason) for group in groups for reason in withheld_from(group)]
     summaries = Summaries(findings, advice_of(groups), sorted(withheld, key=lambda pair: -pair[1].cases))
     packed = pack(groups, summaries, GLYPHS)
-    return environment.get_template("report.html.jinja").render(
+    return environment.get_template("report.html.jinja").generate(
         verdict=summary_text.verdict(results, groups),
         is_red=any(map(tally.is_red, counts)),
         is_partial=summary_text.is_partial(results, groups),

@@ -2,16 +2,16 @@
 
 import base64
 import gzip
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
 
-from clipcheck.core.results import BAD, Result, Run
+from clipcheck.core.results import ALWAYS_PRESENT, BAD, CheckRecord, ParamRecord, Result, Run
 from clipcheck.reports import tally, terms
 from clipcheck.reports.advice import GroupedAdvice
 from clipcheck.reports.cause_text.phrases import with_few_digits
-from clipcheck.reports.encoding import to_json, to_json_value
+from clipcheck.reports.encoding import to_json
 from clipcheck.reports.failures import DIAGNOSIS_FAILED, fixes_of, ranks_at_fault, sentence_of
 from clipcheck.reports.findings import Finding
 from clipcheck.reports.html.comparisons import VOCABULARY, comparisons_of, steps_of, three_digits
@@ -23,9 +23,10 @@ DETAIL_BYTES = 8_500_000
 """Past this, cases are listed without their values, so that the page stays under 10 MB."""
 _PLAIN_DETAILS = (
     *("suite", "failed", "known", "diagnosis", "diagnosis_error", "reason", "unlock", "unlike_known", "advice"),
-    *("trouble", "features", "mesh", "mesh_ranks", "checks", "collectives", "params", "ranks", "reference", "notes"),
+    *("trouble", "features", "mesh", "mesh_ranks", "ranks", "reference", "notes"),
     *("not_judged", "step"),
 )
+_ROUNDED = frozenset({"error", "bound", "reference_error", "reference_bound", "copies_error"})
 
 
 class Packed(NamedTuple):
@@ -43,21 +44,24 @@ class Summaries(NamedTuple):
     withheld: Sequence[tuple[tally.ImplResults, Withheld]]
 
 
-def _block(value: Any) -> str:
-    return base64.b64encode(gzip.compress(to_json(value).encode(), 6, mtime=0)).decode()
+def _block(text: str) -> str:
+    return base64.b64encode(gzip.compress(text.encode(), 6, mtime=0)).decode()
+
+
+def _block_of_list(members: Iterable[Any]) -> str:
+    """Each is encoded by itself, since a NaN slows all that is encoded with it."""
+    return _block(f"[{','.join(map(to_json, members))}]")
 
 
 def _details(run: Run, result: Result, sentences: Mapping[int, tuple[str, str]]) -> dict[str, Any]:
-    fields = to_json_value(msgspec.structs.replace(result, before=(), after=(), first_step={}, causes=()))
-    details = {name: fields[name] for name in _PLAIN_DETAILS if name in fields}
+    details = {name: value for name in _PLAIN_DETAILS if (value := getattr(result, name)) or name in ALWAYS_PRESENT}
+    if result.collectives is not None:
+        details["collectives"] = result.collectives
     details |= {"rerun": run.rerun_command(result.impl, result.id), "calls": result.calls}
     if result.norms and not result.calls:  # the only call of a planted case has the number 0
         details["calls"] = [result.as_call(len(result.steps), result.failed)]
-    details["checks"] = {
-        name: _shortened(check) | {"grade": terms.grade_in_words(result.checks[name])}
-        for name, check in details.get("checks", {}).items()
-    }
-    details["params"] = [_shortened(param) for param in details.get("params", ())]
+    details["checks"] = {name: _shown_check(check) for name, check in result.checks.items()}
+    details["params"] = list(map(_shortened, result.params))
     if result.steps:
         details["steps"] = steps_of(result)
     if result.status in BAD:
@@ -69,14 +73,18 @@ def _details(run: Run, result: Result, sentences: Mapping[int, tuple[str, str]])
     return details
 
 
-def _shortened(record: Mapping[str, Any]) -> dict[str, Any]:
-    names = [
-        name for name in ("error", "bound", "reference_error", "reference_bound", "copies_error") if name in record
-    ]
-    rounded: dict[str, Any] = {name: three_digits(record[name]) for name in names if isinstance(record[name], float)}
-    if "message" in record:
-        rounded["message"] = with_few_digits(record["message"])
-    return {name: value for name, value in {**record, **rounded}.items() if name != "ulps"}
+def _shown_check(check: CheckRecord) -> dict[str, Any]:
+    return _shortened(check) | {"grade": terms.grade_in_words(check)}
+
+
+def _shortened(record: CheckRecord | ParamRecord) -> dict[str, Any]:
+    fields = msgspec.to_builtins(record)
+    fields.pop("ulps", None)
+    for name in fields.keys() & _ROUNDED:
+        fields[name] = three_digits(fields[name])
+    if "message" in fields:
+        fields["message"] = with_few_digits(fields["message"])
+    return fields
 
 
 def _sentences(findings: Sequence[Finding]) -> dict[tuple[str, str], dict[int, tuple[str, str]]]:
@@ -109,14 +117,11 @@ def pack(groups: Sequence[tally.ImplResults], summaries: Summaries, glyphs: Mapp
     cases = [(number, run, result) for number, group in enumerate(groups) for run, result in group.cases.values()]
     cases.sort(key=lambda case: (case[2].outcome not in BAD, case[2].status not in BAD, case[0], case[2].id))
     keys = [(groups[number].label, result.id) for number, _, result in cases]
-    comparisons = [comparisons_of(group) for group in groups]
-    blocks = {f"parity-{number}": _block(tables) for number, tables in enumerate(comparisons)}
-    compared = {
-        (group.label, column["id"])
-        for group, tables in zip(groups, comparisons, strict=True)
-        for table in tables
-        for column in table["columns"]
-    }
+    blocks, compared = {}, set()
+    for number, group in enumerate(groups):
+        tables = comparisons_of(group)
+        blocks[f"parity-{number}"] = _block_of_list(tables)
+        compared.update((group.label, column["id"]) for table in tables for column in table["columns"])
     results = [result for _, _, result in cases]
     norms = list(map(tally.norm_column, results))
     index = {
@@ -138,11 +143,11 @@ def pack(groups: Sequence[tally.ImplResults], summaries: Summaries, glyphs: Mapp
             },
         },
     }
-    blocks["index"] = _block(index | VOCABULARY)
+    blocks["index"] = _block(to_json(index | VOCABULARY))
     size, sentences = sum(map(len, blocks.values())), _sentences(summaries.findings)
     for start in range(0, len(cases), CASES_IN_A_BLOCK):
         numbers = range(start, min(start + CASES_IN_A_BLOCK, len(cases)))
-        block = _block([_details(*cases[number][1:], sentences.get(keys[number], {})) for number in numbers])
+        block = _block_of_list(_details(*cases[number][1:], sentences.get(keys[number], {})) for number in numbers)
         size += len(block)
         if size > DETAIL_BYTES:
             notice = f"To keep this page small, {plural(len(cases) - start, 'case')} are listed without their values."

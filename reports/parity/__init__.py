@@ -67,6 +67,10 @@ def layer_of(name: str) -> str:
 
 def tables(group: tally.ImplResults) -> list[ParityTable]:
     """Return one table for each set of logical gradients."""
+    return group.once(_tables)
+
+
+def _tables(group: tally.ImplResults) -> list[ParityTable]:
     all_tables = [*_of_suite(group.results), *_of_jobs(group.results), *_of_audits(group.results)]
     for table in all_tables:
         _classify(table)

@@ -9,6 +9,7 @@ The bits are not known if a trainer hides them, or if a job leaves them Partial 
 """
 
 import enum
+import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -42,9 +43,10 @@ class Agreement(enum.StrEnum):
 AGREEMENTS = tuple(Agreement)
 LEVELS = (Agreement.BITWISE, Agreement.BOUNDED, Agreement.BOTH_WRONG)
 """What it means for two figures to share the first, the second or only the third of their classes."""
+_RIGHT = frozenset({Agreement.BITWISE, Agreement.ROUNDED, Agreement.BOUNDED})
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Figure:
     """A number, one parameter's gradient or all the gradients, beside the reference's."""
 
@@ -105,11 +107,20 @@ def ratio(one: Figure, other: Figure) -> float | None:
 
 def classify(figures: Sequence[Figure]) -> None:
     """Give each figure its classes. Right figures are within their bounds of one another, by way of the reference."""
-    same_bits = _numbered(figures, lambda one, other: one.bits is not None and one.bits == other.bits)
-    close = _numbered(figures, _are_close)
-    alike = _numbered(figures, _may_be_close)
+    numbers: dict[Hashable, int] = {}
+    same_bits = [numbers.setdefault(figure if figure.bits is None else figure.bits, len(numbers)) for figure in figures]
+    if all(map(_is_right, figures)):
+        close = alike = [0] * len(figures)
+    else:
+        close, alike = _numbered(figures, _are_close), _numbered(figures, _may_be_close)
     for figure, *classes in zip(figures, same_bits, close, alike, strict=True):
-        figure.classes = tuple(classes)
+        figure.classes = _one_tuple(*classes)
+
+
+@functools.lru_cache(maxsize=4096)
+def _one_tuple(*classes: int) -> tuple[int, ...]:
+    """Most figures have the same few classes."""
+    return classes
 
 
 def _numbered(figures: Sequence[Figure], belong_together: Callable[[Figure, Figure], bool]) -> list[int]:
@@ -125,7 +136,7 @@ def _numbered(figures: Sequence[Figure], belong_together: Callable[[Figure, Figu
 
 
 def _is_right(figure: Figure) -> bool:
-    return figure.versus in (Agreement.BITWISE, Agreement.ROUNDED, Agreement.BOUNDED)
+    return figure.versus in _RIGHT
 
 
 def _are_close(one: Figure, other: Figure) -> bool:

@@ -61,9 +61,9 @@ class Sketches:
     def _by_source(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yield the places among the rows that each source has, and their sketches."""
         order = np.argsort(self.source[rows], kind="stable")
-        numbers, starts = np.unique(self.source[rows[order]], return_index=True)
-        for number, (start, stop) in zip(numbers, itertools.pairwise([*starts, len(rows)]), strict=True):
-            places, (read, factor) = order[start:stop], self.sources[number]
+        numbers = self.source[rows[order]]
+        for start, stop in itertools.pairwise([*np.flatnonzero(np.diff(numbers, prepend=-1)), len(rows)]):
+            places, (read, factor) = order[start:stop], self.sources[numbers[start]]
             positions = self.position[rows[places]]
             first = int(positions.min())
             values = read(first, int(positions.max()) + 1)[_as_slice(positions - first)]
@@ -74,7 +74,7 @@ class Sketches:
         totals = np.zeros((count, SIDE * SIDE))
         for places, values in self._by_source(rows):
             own_keys = keys[places]
-            if len(np.unique(own_keys)) == len(own_keys):
+            if np.diff(np.sort(own_keys)).all():  # no key comes twice
                 totals[_as_slice(own_keys)] += values
             else:
                 np.add.at(totals, own_keys, values)
