@@ -1,24 +1,26 @@
-"""Measures `clipcheck compare` on a made-up recording of 1,000 parameters on 256 ranks, where torch cannot load.
+"""Measures `clipcheck compare` on a made-up recording of 1,000 parameters on many ranks, where torch cannot load.
 
-python -m benchmarks.comparing
+python -m benchmarks.comparing [--ranks N] [--against COMMIT]
+
+The recording of 2,048 ranks takes 20 GB of disk.
 """
 
+import argparse
 import dataclasses
-import resource
-import subprocess
-import sys
+import shutil
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 
+from benchmarks import launching
 from clipcheck.core import recording_format as records
 from clipcheck.core.endings import Ending
 from clipcheck.core.pieces import SIDE, Piece
 from clipcheck.core.recording_format import Block, ClipCall, Line, Passes, Process, Update, to_json
 
-PARAMS, FSDP, TP, STEPS = 1000, 32, 8, 3
+PARAMS, TP, STEPS = 1000, 8, 3
+_MOST_SHARDS = 2048
 _WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from clipcheck.cli import main; sys.exit(main())"
 
 
@@ -29,7 +31,7 @@ def _rows(step: int, kind: int, shares: np.ndarray, factor: float) -> np.ndarray
     rows["piece"], rows["has_checksum"] = np.arange(PARAMS), True
     rows["sketch"] = factor * generator.normal(size=(PARAMS, SIDE * SIDE)) / shares[:, None]
     rows["powers"][:, 0] = factor**2 * generator.uniform(0.5, 1.5, PARAMS) / shares
-    rows["checksum"] = generator.integers(2**40, size=PARAMS) * (FSDP * TP // shares) * (1 + (factor != 1))
+    rows["checksum"] = generator.integers(2**40, size=PARAMS) * (_MOST_SHARDS // shares) * (1 + (factor != 1))
     return rows
 
 
@@ -70,18 +72,24 @@ def write(folder: Path, fsdp: int, tp: int, counts_copies: bool = False) -> Path
 
 def main() -> None:
     """Print the time of a pass, and that of a failure with its diagnosis."""
-    with tempfile.TemporaryDirectory() as name:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--ranks", type=int, default=256, choices=(64, 256, 1024, _MOST_SHARDS))
+    launching.add_against(parser)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name, launching.trees(options.against) as trees:
         folder = Path(name)
         reference = write(folder / "one", 1, 1)
         for job, code in (("right", 0), ("wrong", 1)):
-            words = ["compare", reference, write(folder / job, FSDP, TP, job == "wrong"), "--report-dir", folder]
-            start = time.perf_counter()
-            done = subprocess.run(
-                [sys.executable, "-c", _WITHOUT_TORCH, *map(str, words)], capture_output=True, text=True
-            )
-            seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
-            assert done.returncode == code and ("is counted 8 times" in done.stdout) == bool(code), done
-            print(f"A {job} job of {STEPS} steps: {seconds:.0f} s, with a peak of {peak / 2**20:.1f} GiB.", flush=True)
+            recording = write(folder / job, options.ranks // TP, TP, counts_copies=job == "wrong")
+            words = ["-c", _WITHOUT_TORCH, "compare", reference, recording, "--report-dir", folder]
+            for label, tree in trees.items():
+                used = launching.measured(tree, *words)
+                assert used.code == code and ("is counted 8 times" in used.output) == bool(code), used.output
+                print(
+                    f"A {job} job of {STEPS} steps, {label}: {used.seconds:.1f} s, {used.mebibytes:,.0f} MiB.",
+                    flush=True,
+                )
+            shutil.rmtree(recording)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,17 @@
 """Starts the processes that the benchmarks time."""
 
+import argparse
+import compileall
+import contextlib
 import json
 import os
 import subprocess
 import sys
 import tempfile
+import time
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 MARK = "measured: "
@@ -38,3 +43,43 @@ def suite(*arguments: str) -> Any:
     """Run pytest in one process, and return what `benchmarks.stopwatch` measured."""
     with tempfile.TemporaryDirectory() as folder:
         return python("-m", "pytest", "-q", "-p", "benchmarks.stopwatch", f"--report-dir={folder}", *arguments)
+
+
+def add_against(parser: argparse.ArgumentParser) -> None:
+    """Add the option that `trees` takes."""
+    parser.add_argument("--against", metavar="COMMIT", help="also measure that commit, in the same run")
+
+
+@contextlib.contextmanager
+def trees(against: str | None) -> Iterator[dict[str, Path]]:
+    """Give the folders whose code is to be measured, by label: that of a commit, if one is named, and this one."""
+    with tempfile.TemporaryDirectory() as folder:
+        found = {"now": ROOT}
+        if against:
+            archive = subprocess.run(["git", "archive", against], cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout
+            subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+            found = {against: Path(folder), **found}
+        for tree in found.values():
+            for package in ("clipcheck", "fixtures", "reports", "runners"):
+                compileall.compile_dir(tree / package, quiet=1)
+        yield found
+
+
+class Used(NamedTuple):
+    """What a process gave, and what it took."""
+
+    code: int
+    output: str
+    seconds: float
+    mebibytes: float
+    """The peak of its resident memory, on Linux."""
+
+
+def measured(tree: Path, *arguments: str | Path) -> Used:
+    """Run Python on the clipcheck in a folder."""
+    start, environment = time.perf_counter(), os.environ | VARIABLES | {"PYTHONPATH": str(tree)}
+    with subprocess.Popen([sys.executable, *arguments], cwd=tree, env=environment, stdout=subprocess.PIPE) as process:
+        assert process.stdout is not None
+        output = process.stdout.read().decode()
+        _, status, used = os.wait4(process.pid, 0)
+    return Used(os.waitstatus_to_exitcode(status), output, time.perf_counter() - start, used.ru_maxrss / 1024)

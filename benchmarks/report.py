@@ -1,16 +1,14 @@
 """The time, memory and page size of `clipcheck report` for a run's results, and for ten times as many.
 
-python -m benchmarks.report RESULTS_FOLDER
+python -m benchmarks.report RESULTS_FOLDER [--against COMMIT]
 
 The copies differ in the implementation's name and in every measured number, so that they do not compress away.
 """
 
+import argparse
 import json
-import os
 import random
 import shutil
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -19,7 +17,7 @@ from typing import Any
 
 from playwright.sync_api import sync_playwright
 
-from benchmarks.launching import ROOT
+from benchmarks import launching
 
 
 def varied(line: str, copy: int) -> str:
@@ -58,27 +56,34 @@ def in_browser(report: Path) -> list[float]:
         return seconds
 
 
+def write_copies(source: Path, copies: int, path: Path) -> None:
+    """Write so many copies of a results file into one."""
+    with path.open("w") as out:
+        for copy in range(copies):
+            with source.open() as lines:
+                out.writelines(varied(line, copy) for line in lines)
+
+
 def main() -> None:
     """Print a row of measurements for each size."""
-    source = Path(sys.argv[1], "results.jsonl")
-    print("| cases | time | peak memory | page | opens in | filters in | a cell opens in |")
-    for copies in (1, 10):
-        with tempfile.TemporaryDirectory() as name:
-            path, page = Path(name, "copies.jsonl"), Path(name, "report.html")
-            with path.open("w") as out:
-                for copy in range(copies):
-                    with source.open() as lines:
-                        out.writelines(varied(line, copy) for line in lines)
-            start = time.perf_counter()
-            command = [sys.executable, "-m", "clipcheck", "report", str(path), "--out", name]
-            _, status, used = os.wait4(subprocess.Popen(command, cwd=ROOT, stdout=subprocess.DEVNULL).pid, 0)
-            seconds = time.perf_counter() - start
-            if status:
-                raise SystemExit("clipcheck report failed")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("results", type=Path, metavar="RESULTS_FOLDER")
+    launching.add_against(parser)
+    options = parser.parse_args()
+    source = options.results / "results.jsonl"
+    print("| code | cases | time | peak memory | page | opens in | filters in | a cell opens in |")
+    with tempfile.TemporaryDirectory() as name, launching.trees(options.against) as trees:
+        path, page = Path(name, "copies.jsonl"), Path(name, "report.html")
+        for copies in (1, 10):
+            write_copies(source, copies, path)
             cases = copies * source.read_text().count('"kind":"result"')
-            cells = [f"{cases:,}", f"{seconds:.1f} s", f"{used.ru_maxrss / 1024:.0f} MiB"]
-            cells += [f"{page.stat().st_size / 1e6:.1f} MB", *(f"{each:.2f} s" for each in in_browser(page))]
-            print("|", " | ".join(cells), "|", flush=True)
+            for label, tree in trees.items():
+                used = launching.measured(tree, "-m", "clipcheck", "report", path, "--out", name)
+                if used.code:
+                    raise SystemExit("clipcheck report failed")
+                cells = [label, f"{cases:,}", f"{used.seconds:.1f} s", f"{used.mebibytes:.0f} MiB"]
+                cells += [f"{page.stat().st_size / 1e6:.1f} MB", *(f"{each:.2f} s" for each in in_browser(page))]
+                print("|", " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":

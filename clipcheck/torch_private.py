@@ -417,8 +417,9 @@ def parses_to_arguments(function: Any) -> bool:
 def from_dlpack(capsule: Any, like: Tensor) -> Tensor:
     """Return the tensor in a DLPack capsule, with the conjugate and negative bits of `like`, which DLPack drops."""
     tensor = torch._C._from_dlpack(capsule)
-    torch._C._set_conj(tensor, like.is_conj())
-    torch._C._set_neg(tensor, like.is_neg())
+    if like.is_conj() or like.is_neg():
+        torch._C._set_conj(tensor, like.is_conj())
+        torch._C._set_neg(tensor, like.is_neg())
     return tensor
 
 

@@ -30,6 +30,7 @@ _CPU = torch.device("cpu")
 _CPU_KERNEL = torch_private.dispatch_keys_of(_CPU)
 _DLPACK_CPU, _DLPACK_EXTENSION = 1, 12
 _DLPACK_DEVICE_OFFSET = 8
+_DLPackDevice = ctypes.c_int32 * 2
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
@@ -51,8 +52,8 @@ aten = torch.ops.aten
 
 def _relabel(tensor: Tensor, dlpack_device: int) -> Tensor:
     capsule = to_dlpack(tensor)
-    fields = (ctypes.c_int32 * 2).from_address(_capsule_pointer(capsule, b"dltensor") + _DLPACK_DEVICE_OFFSET)
-    fields[:] = [dlpack_device, 0]
+    device = _DLPackDevice.from_address(_capsule_pointer(capsule, b"dltensor") + _DLPACK_DEVICE_OFFSET)
+    device[0], device[1] = dlpack_device, 0
     return torch_private.from_dlpack(capsule, like=tensor)
 
 

@@ -1,5 +1,6 @@
 """Carries the simulated collectives over gloo. Every message says what it is, so that ranks can compare."""
 
+import functools
 import json
 import struct
 import threading
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-_FIRST_PART = 512
+_FIRST_PART = 8192
 """Most messages fit in this many bytes, and then take one round."""
 _LENGTHS = struct.Struct("<QQ")
 
@@ -23,37 +24,32 @@ class Message(NamedTuple):
     """These are flat, and on the CPU."""
 
 
-def _bytes_of(data: bytes) -> Tensor:
-    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
-
-
-def _encode(message: Message) -> Tensor:
+def _encode(message: Message) -> bytes:
     """Return the bytes of the whole length, of the header's length, of the header, and of each tensor."""
     kinds = [(str(tensor.dtype).removeprefix("torch."), tensor.numel()) for tensor in message.tensors]
     header = json.dumps([message.call, kinds]).encode()
-    values = [tensor.clone().view(torch.uint8) for tensor in message.tensors if tensor.numel()]
+    values = [tensor.clone().view(torch.uint8).numpy().tobytes() for tensor in message.tensors if tensor.numel()]
     length = _LENGTHS.size + len(header) + sum(map(len, values))
-    return torch.cat([_bytes_of(_LENGTHS.pack(length, len(header)) + header), *values])
+    return b"".join([_LENGTHS.pack(length, len(header)), header, *values])
 
 
-def _lengths(data: Tensor) -> tuple[int, ...]:
-    return _LENGTHS.unpack(data[: _LENGTHS.size].numpy().tobytes())
-
-
-def _decode(data: Tensor) -> Message:
-    start = _LENGTHS.size + _lengths(data)[1]
-    call, kinds = json.loads(data[_LENGTHS.size : start].numpy().tobytes())
+def _decode(data: memoryview) -> Message:
+    start = _LENGTHS.size + _LENGTHS.unpack_from(data)[1]
+    call, kinds = _read_header(bytes(data[_LENGTHS.size : start]))
     tensors = []
     for name, count in kinds:
         dtype = getattr(torch, name)
         size = count * dtype.itemsize
-        tensors.append(data[start : start + size].clone().view(dtype) if size else torch.empty(0, dtype=dtype))
+        tensors.append(_as_tensor(data[start : start + size], dtype) if size else torch.empty(0, dtype=dtype))
         start += size
     return Message(call, tensors)
 
 
-def _padded(data: Tensor, size: int) -> Tensor:
-    return data[:size] if len(data) >= size else torch.cat([data, data.new_zeros(size - len(data))])
+_read_header = functools.lru_cache(maxsize=256)(json.loads)
+
+
+def _as_tensor(data: bytes | memoryview, dtype: torch.dtype = torch.uint8) -> Tensor:
+    return torch.frombuffer(bytearray(data), dtype=dtype)
 
 
 class Wire:
@@ -74,20 +70,19 @@ class Wire:
             return [Message(message.call, [tensor.clone() for tensor in message.tensors])]
         encoded = _encode(message)
         received = self._gather(encoded, _FIRST_PART)
-        if (longest := max(_lengths(data)[0] for data in received)) > _FIRST_PART:
+        if (longest := max(_LENGTHS.unpack_from(data)[0] for data in received)) > _FIRST_PART:
             received = self._gather(encoded, longest)
         return list(map(_decode, received))
 
-    def _gather(self, data: Tensor, size: int) -> Sequence[Tensor]:
-        padded = _padded(data, size)
-        parts = [torch.empty_like(padded) for _ in range(self.size)]
-        self._gloo.allgather([parts], [padded]).wait()
-        return parts
+    def _gather(self, data: bytes, size: int) -> Sequence[memoryview]:
+        parts = torch.empty(self.size, size, dtype=torch.uint8)
+        self._gloo.allgather([list(parts.unbind())], [_as_tensor(data[:size].ljust(size))]).wait()
+        return [part.data for part in parts.numpy()]
 
     def send(self, message: Message, peer: int) -> Callable[[], object]:
         """Post a send, and return a function that waits for the peer's receive. As in NCCL, they match in order."""
         self._sends += 1
-        data = _encode(message)
+        data = _as_tensor(_encode(message))
         notice = self._gloo.send([torch.tensor([len(data), self._sends])], peer, 0)
         body = self._gloo.send([data], peer, self._sends)
         threading.Thread(target=body.wait, daemon=True).start()  # keeps the buffer until the peer has read it
@@ -103,6 +98,6 @@ class Wire:
             size, tag = notice.tolist()
             body = torch.empty(size, dtype=torch.uint8)
             self._gloo.recv([body], peer, tag).wait()
-            return _decode(body)
+            return _decode(body.numpy().data)
 
         return wait

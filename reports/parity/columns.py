@@ -1,6 +1,7 @@
 """Reads from one result the figures that are compared: the clip's three numbers, and every parameter's gradient."""
 
 import math
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -117,7 +118,14 @@ def _number(result: Result, quantity: Quantity, check: CheckRecord) -> Figure | 
         versus = Agreement.BOUNDED
     factor = 1.0 if value == due else value / due if due else math.inf
     ranks_differ = _ranks_differ(check) if quantity == Quantity.COEFFICIENT else len(values) > 1
-    return Figure(versus, frozenset(values), value, factor, bound=check.bound or 0.0, copies_differ=ranks_differ)
+    return Figure(
+        versus,
+        sys.intern(" ".join(sorted(values))),
+        value,
+        factor,
+        bound=check.bound or 0.0,
+        copies_differ=ranks_differ,
+    )
 
 
 def _ranks_differ(coefficient: CheckRecord) -> bool:
