@@ -117,7 +117,8 @@ def pack(groups: Sequence[tally.ImplResults], summaries: Summaries, glyphs: Mapp
     cases = [(number, run, result) for number, group in enumerate(groups) for run, result in group.cases.values()]
     cases.sort(key=lambda case: (case[2].outcome not in BAD, case[2].status not in BAD, case[0], case[2].id))
     keys = [(groups[number].label, result.id) for number, _, result in cases]
-    blocks, compared = {}, set()
+    blocks: dict[str, str] = {}
+    compared: set[tuple[str, str]] = set()
     for number, group in enumerate(groups):
         tables = comparisons_of(group)
         blocks[f"parity-{number}"] = _block_of_list(tables)

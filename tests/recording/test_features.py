@@ -9,6 +9,7 @@ import pytest
 from clipcheck.core.errors import InputError
 from clipcheck.fixtures import case_runner
 from tests import warm_jobs
+from tests.conftest import ROOT
 from tests.recorded_jobs import job
 from tests.warm_jobs import warm_job
 
@@ -70,7 +71,7 @@ def test_a_gradient_that_is_lost_in_every_step_is_not_also_stale(tmp_path):
 def test_record_breaks_no_capture_and_changes_no_bit(recorder, tmp_path, captured):
     words = job("cuda_graph.py", 2, captured)
     simulated = [*words[:-2], "-m", "clipcheck.sim", *words[-2:]]
-    environment = recorder.environment | {"PYTHONPATH": str(warm_jobs.ROOT / "tests/jobs")}
+    environment = recorder.environment | {"PYTHONPATH": str(ROOT / "tests/jobs")}
     alone = subprocess.run(simulated, env=environment, capture_output=True, text=True, check=True)
     recorded = recorder.clipcheck("record", "--out", tmp_path, "--device=sim", "--", *words)
     endings = re.findall(r"rank \d ends with [\d.e+-]+", alone.stdout)
