@@ -81,7 +81,7 @@ def main() -> None:
         reference = write(folder / "one", 1, 1)
         for job, code in (("right", 0), ("wrong", 1)):
             recording = write(folder / job, options.ranks // TP, TP, counts_copies=job == "wrong")
-            words = ["-c", _WITHOUT_TORCH, "compare", reference, recording, "--report-dir", folder]
+            words: list[str | Path] = ["-c", _WITHOUT_TORCH, "compare", reference, recording, "--report-dir", folder]
             for label, tree in trees.items():
                 used = launching.measured(tree, *words)
                 assert used.code == code and ("is counted 8 times" in used.output) == bool(code), used.output
