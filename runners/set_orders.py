@@ -34,7 +34,11 @@ def _has_a_seeded_hash(member: Any) -> bool:
 def _iterate(members: Any) -> Iterator[Any]:
     usual_iter = set.__iter__ if isinstance(members, set) else frozenset.__iter__
     listed = list(usual_iter(members))
-    if len(listed) < 2 or not all(map(_has_a_seeded_hash, listed)):
+    if len(listed) < 2:
+        return usual_iter(members)
+    if set(map(type, listed)) == {str}:  # torch walks such a set for every fake tensor
+        return iter(sorted(listed, reverse=bool(_is_reversed)))
+    if not all(map(_has_a_seeded_hash, listed)):
         return usual_iter(members)
     return iter(sorted(listed, key=_name_of, reverse=bool(_is_reversed)))
 

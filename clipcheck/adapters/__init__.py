@@ -62,3 +62,10 @@ ADAPTERS = {
     "nanotron": _adapter("nanotron:Nanotron", "nanotron", "nanotron==0.2", needs_cuda=True),
 }
 DEFAULTS = ("control", "torch")
+SHARE_RANKS = ("control", "torch")
+"""These import no framework and keep no state, so one set of ranks serves them all."""
+
+
+def rank_owner(name: str) -> str:
+    """Return the name of the implementation on whose ranks the named one runs."""
+    return SHARE_RANKS[0] if name in SHARE_RANKS else name

@@ -59,15 +59,16 @@ def _is_secret(name: str, value: str) -> bool:
     return not is_a_token_id and not _NO_SECRET.fullmatch(value)
 
 
-def _spans(text: str) -> list[tuple[int, int]]:
-    """Return where the secrets stand that the text itself gives away."""
+@functools.lru_cache(maxsize=64)  # ranks that fail alike have the same stack, case after case
+def _spans(text: str) -> tuple[tuple[int, int], ...]:
+    """Return where the secrets stand that the text itself gives away, in order."""
     spans = [match.span("value") for pattern in _UNNAMED for match in pattern.finditer(text)]
     for pattern in _NAMED:
         for match in pattern.finditer(text):
             is_prose = pattern is _NAMED[-1] and len(match["value"]) < _SHORTEST_UNNAMED
             if _is_secret(match["name"], match["value"]) and not is_prose:
                 spans.append(match.span("value"))
-    return spans
+    return tuple(sorted(spans))
 
 
 def _option_values(words: Sequence[str]) -> list[int]:
@@ -76,7 +77,8 @@ def _option_values(words: Sequence[str]) -> list[int]:
 
 
 def _known_values(words: Sequence[str]) -> Iterable[str]:
-    values = {value for name, value in os.environ.items() if _is_secret(name, value) and not value.startswith("/")}
+    variables = {name: os.environ[name] for name in os.environ if _is_secret_name(name)}
+    values = {value for name, value in variables.items() if _is_secret(name, value) and not value.startswith("/")}
     for command in (words, sys.argv):
         values.update(command[at] for at in _option_values(command))
         values.update(word[start:stop] for word in command for start, stop in _spans(word))
@@ -88,7 +90,7 @@ def masked(text: str, command: Sequence[str] = ()) -> str:
     if not text:
         return text
     kept, position = [], 0
-    spans = sorted(_spans(text))
+    spans = _spans(text)
     values = {text[start:stop] for start, stop in spans if stop - start >= _SHORTEST_UNNAMED}
     for start, stop in spans:
         if start >= position:

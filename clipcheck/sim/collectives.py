@@ -53,12 +53,15 @@ def _is_dense(tensor: Tensor) -> bool:
 
 def _require_contiguous(tensors: Sequence[Tensor]) -> None:
     formats = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
-    if not all(any(tensor.is_contiguous(memory_format=format) for format in formats) for tensor in tensors):
-        raise ValueError("Tensors must be contiguous")
+    for tensor in tensors:
+        if not any(tensor.is_contiguous(memory_format=format) for format in formats):
+            raise ValueError("Tensors must be contiguous")
 
 
 def _require_dense(tensors: Sequence[Tensor]) -> None:
     """From torch 2.16, "nccl" is a new backend, which has one rule for every operation."""
+    if all(map(Tensor.is_contiguous, tensors)):
+        return
     if torch.__version__ >= "2.16.0.dev0":
         _require_contiguous(tensors)
     if not all(map(_is_dense, tensors)):

@@ -139,10 +139,10 @@ def install() -> None:
     real_import = builtins.__import__
 
     def import_(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
-        library = name.partition(".")[0]
         try:
             return real_import(name, globals, locals, fromlist, level)
         except ModuleNotFoundError as error:
+            library = name.partition(".")[0]
             is_missing = not level and library in _LIBRARIES and error.name == library
             is_for_torch = (globals or {}).get("__name__", "").startswith("torch.")  # which always has a fallback
             if not is_missing or is_for_torch or _would_be_caught(sys._getframe()):

@@ -8,6 +8,8 @@ import sys
 import psutil
 import pytest
 
+from clipcheck.core.geometry import whole_mesh
+from clipcheck.core.layouts import parse_layout
 from clipcheck.core.rank_states import HarnessError, RanksFailed, RankState, raised_state
 from clipcheck.core.text import name_ranks
 from clipcheck.runners.devices import Target
@@ -88,6 +90,17 @@ def test_ranks_are_reused_and_run_under_the_elastic_agent(launcher):
         assert not pool.usable
     finally:
         pool.close()
+
+
+def test_control_and_torch_share_their_ranks_and_no_other_code_does(lab):
+    layout, process_id = parse_layout("fsdp2"), RemoteFunction("os", "getpid")
+    meshes = [whole_mesh(layout.axes)]
+    control, torch, other = (
+        lab.bench().run(lab.host(name), layout, meshes, process_id, [(), ()])
+        for name in ("control", "torch", "fault:tied-counted-twice")
+    )
+    assert control == torch
+    assert not set(control) & set(other)
 
 
 def test_a_derived_family_of_launchers_can_be_ended(launcher):
