@@ -1,14 +1,17 @@
 import gc
 import json
 import os
+import pickle
 import signal
 import subprocess
 import sys
 import time
+import uuid
 from pathlib import Path
 
 import psutil
 import pytest
+from filelock import FileLock
 from hypothesis import settings
 
 from clipcheck import subjects
@@ -87,6 +90,27 @@ def lab(launcher):
     made = Lab(launcher)
     yield made
     made.close()
+
+
+@pytest.fixture
+def run_fault(lab, tmp_path_factory, worker_id):
+    """Runs a fault of the catalogue, by default on the case that shows it. All tests and workers share each result."""
+    own = tmp_path_factory.getbasetemp()
+    folder = own if worker_id == "master" else own.parent
+
+    def run(name, case=None, seed=0):
+        from clipcheck.faults import catalogue  # it imports torch
+
+        fault = catalogue()[name]
+        case = case or fault.shown_by
+        saved = folder / f"fault-{uuid.uuid5(uuid.NAMESPACE_URL, f'{name} {case} {seed}')}"
+        with FileLock(saved.with_suffix(".lock")):
+            if not saved.exists():
+                result = lab.run(f"fault:{name}", case, SIM if fault.device == "sim" else CPU, seed=seed)
+                saved.write_bytes(pickle.dumps(result))
+            return pickle.loads(saved.read_bytes())
+
+    return run
 
 
 def read_lines(folder):

@@ -24,8 +24,6 @@ jobs:
           cache-dependency-path: requirements/*.txt
       - run: make test ARGS="-m slow"
       - if: ${{ !cancelled() }}
-        run: make check ARGS=-q
-      - if: ${{ !cancelled() }}
         run: make one-run
       - if: always()
         uses: ./.github/actions/publish

@@ -12,7 +12,7 @@ from clipcheck.fixtures.selection import Selection
 from clipcheck.fixtures.trained.trainer import TorchTrainer
 from clipcheck.reports.cause_text import TITLES
 from clipcheck.reports.cause_text.phrases import with_few_digits
-from tests.conftest import CPU, ROOT, SIM, cases
+from tests.conftest import ROOT, cases
 
 FAULTS = catalogue()
 SECOND_CAUSES = {"clips-those-of-the-first-step": ["uneven"], "frozen-gradients-skipped": ["uneven"]}
@@ -20,8 +20,8 @@ SECOND_CAUSES = {"clips-those-of-the-first-step": ["uneven"], "frozen-gradients-
 
 
 @pytest.mark.parametrize("name", FAULTS)
-def test_the_fault_is_caught_and_named(lab, name):
-    result = lab.run(f"fault:{name}", FAULTS[name].shown_by, SIM if FAULTS[name].device == "sim" else CPU)
+def test_the_fault_is_caught_and_named(run_fault, name):
+    result = run_fault(name)
     assert result.problems
     kinds = list(dict.fromkeys(cause.kind for cause in result.causes))
     assert kinds == [FAULTS[name].cause, *SECOND_CAUSES.get(name, [])], result.diagnosis
@@ -53,8 +53,8 @@ def test_the_quick_profile_holds_the_case_of_every_clip_fault_but_those_of_unusu
         ("gradless-rank-returns-early", "ranks 1, 2 waiting in all_reduce"),
     ],
 )
-def test_the_diagnosis_names_the_axis(lab, name, words):
-    assert words in lab.run(f"fault:{name}", FAULTS[name].shown_by).diagnosis
+def test_the_diagnosis_names_the_axis(run_fault, name, words):
+    assert words in run_fault(name).diagnosis
 
 
 @pytest.mark.parametrize(

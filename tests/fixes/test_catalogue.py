@@ -89,9 +89,9 @@ QUICK = ("summed-over-replicas", "expert-factor-missing", "local-norm-logged", "
 @pytest.mark.parametrize(
     "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in FAULTS]
 )
-def test_the_fix_turns_the_case_green(lab, name):
+def test_the_fix_turns_the_case_green(lab, run_fault, name):
     case, target = FAULTS[name].shown_by, SIM if FAULTS[name].device == "sim" else CPU
-    wrong = lab.run(f"fault:{name}", case, target)
+    wrong = run_fault(name)
     mended = "__".join([name.replace("-", "_"), *methods_for(wrong)])
     assert lab.run(f"tests.fixes.mended:{mended}", case, target).status == "pass", wrong.causes[0]
 

@@ -11,7 +11,6 @@ from clipcheck.faults import catalogue
 from clipcheck.faults.counting import ReplicatedOverCounted
 from clipcheck.known import sizes
 from clipcheck.reports import reading
-from tests.conftest import CPU, SIM
 from tests.samples import result, write
 
 FAULTS = catalogue()
@@ -58,26 +57,22 @@ def gates(tmp_path, capsys):
     return gates
 
 
-def run(lab, name, case, seed=0):
-    return lab.run(f"fault:{name}", case, SIM if FAULTS[name].device == "sim" else CPU, seed=seed)
-
-
 @pytest.mark.parametrize(("first", "second"), list(alike_pairs()))
-def test_a_known_fault_does_not_hide_another_of_its_kind(lab, gates, first, second):
-    old, new = (run(lab, name, FAULTS[second].shown_by) for name in (first, second))
+def test_a_known_fault_does_not_hide_another_of_its_kind(run_fault, gates, first, second):
+    old, new = (run_fault(name, FAULTS[second].shown_by) for name in (first, second))
     if old.status == "unsupported":
         old = replace(old, status="pass")
     assert gates([old], [new]) == (False, False)
 
 
 @pytest.mark.parametrize(("first", "second"), SAME_VALUES)
-def test_the_pairs_that_are_left_out_give_the_same_values(lab, first, second):
-    old, new = (run(lab, name, FAULTS[second].shown_by) for name in (first, second))
+def test_the_pairs_that_are_left_out_give_the_same_values(run_fault, first, second):
+    old, new = (run_fault(name, FAULTS[second].shown_by) for name in (first, second))
     assert old.failed and (old.checks, str(old.norms)) == (new.checks, str(new.norms))
 
 
-def test_fixing_half_of_a_fault_passes_the_gates_and_undoing_that_fails_them(lab, gates):
-    whole, half = (run(lab, name, FAULTS[HALF_FIXED[1]].shown_by) for name in HALF_FIXED)
+def test_fixing_half_of_a_fault_passes_the_gates_and_undoing_that_fails_them(run_fault, gates):
+    whole, half = (run_fault(name, FAULTS[HALF_FIXED[1]].shown_by) for name in HALF_FIXED)
     assert (gates([whole], [half]), gates([half], [whole])) == ((True, True), (False, False))
 
 
@@ -88,8 +83,8 @@ def test_fixing_half_of_a_fault_passes_the_gates_and_undoing_that_fails_them(lab
         *("max-drops-nan", "empty-shard-raises", "head-frozen", "clip-before-sync", "loss-per-shard"),
     ],
 )
-def test_the_same_fault_stays_known_under_another_seed(lab, gates, name):
-    old, new = (run(lab, name, FAULTS[name].shown_by, seed) for seed in (0, 1))
+def test_the_same_fault_stays_known_under_another_seed(run_fault, gates, name):
+    old, new = (run_fault(name, FAULTS[name].shown_by, seed) for seed in (0, 1))
     assert new.problems
     assert gates([old], [new], seed=1) == (True, True)
 
@@ -115,9 +110,9 @@ class AndCountsReplicas(ReplicatedOverCounted):
 
 
 @pytest.mark.parametrize("worse", ["AndTooLarge", "AndScalesTwice", "AndCountsReplicas"])
-def test_no_worse_fault_hides_behind_a_miscount_under_another_seed(lab, gates, worse):
+def test_no_worse_fault_hides_behind_a_miscount_under_another_seed(lab, run_fault, gates, worse):
     listed, others = "planted/fsdp2-tp2/L2/fp32/basic", ["planted/fsdp2-tp2/L1/fp32/basic"]
-    old = run(lab, "replicated-over-counted", listed)
+    old = run_fault("replicated-over-counted", listed)
     for case, seed in itertools.product([listed, *others], [1, 2]):
         assert gates([old], [lab.run(f"tests.known.test_known_pairs:{worse}", case, seed=seed)], seed) == (False, False)
 
