@@ -4,7 +4,7 @@ import math
 
 from clipcheck.core.causes import Cause, CauseKind
 from clipcheck.core.evidence import Norms, OnlyWith
-from clipcheck.core.floats import FORMATS
+from clipcheck.core.floats import FORMATS, round_to
 from clipcheck.core.probing import Trigger
 from clipcheck.core.verdict import CheckName
 from clipcheck.diagnosis.formula import narrower_format
@@ -37,7 +37,7 @@ def _kind(call: JudgedCall, check: CheckName, trigger: Trigger) -> CauseKind | N
         return CauseKind.TRIGGER
     if check is CheckName.NORM and not all(map(math.isfinite, norms)):
         return CauseKind.OVERFLOW
-    if trigger is Trigger.DTYPE:
+    if trigger is Trigger.DTYPE or (check is CheckName.NORM and _has_rounded_exponents(call)):
         return CauseKind.PRECISION
     is_subnormal = expected.dtype == "fp16" and max(norms) < 2 * expected.norm  # such squares can also round up
     if check is CheckName.NORM and expected.norm < 1 and (max(norms) < expected.norm or is_subnormal):
@@ -45,6 +45,19 @@ def _kind(call: JudgedCall, check: CheckName, trigger: Trigger) -> CauseKind | N
     if narrower_format(call.verdict.checks[check].error or math.inf, expected.dtype):
         return None  # the variant may pass only because a 16-bit gradient widens its bound
     return CauseKind.TRIGGER
+
+
+def _has_rounded_exponents(call: JudgedCall) -> bool:
+    """Return whether the norm is what p and 1/p give once they are rounded to 16 bits, as torch's `pow` may round them.
+
+    That error grows with the logarithm of the norm, so it looks like an underflow or an overflow that is setting in.
+    """
+    expected, p = call.expected, call.expected.p
+    if expected.dtype not in ("bf16", "fp16") or math.isinf(p) or not expected.norm:
+        return False
+    power = float(round_to(p, expected.dtype)) * float(round_to(1 / p, expected.dtype))
+    tolerance = 4 * FORMATS[expected.dtype].roundoff
+    return all(math.isclose(norm or 0.0, expected.norm**power, rel_tol=tolerance) for norm in call.norms)
 
 
 def _out_of_range(call: JudgedCall) -> CauseKind | None:

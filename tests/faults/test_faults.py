@@ -138,6 +138,18 @@ def test_a_mean_over_copies_is_not_blamed_for_another_fault(lab):
     assert lab.run("tests.subjects.unruly:averages_copies_in_fp32", "planted/ddp2/L2/fp64/basic").cause == "precision"
 
 
+@pytest.mark.parametrize(
+    ("case", "cause"),
+    [
+        ("L3/bf16/linear=4:fsdp=S0,call:salt=2:scale=-26", "precision"),
+        ("L3/bf16/linear=4:fsdp=S0,call:salt=2:scale=24", "precision"),
+        ("L3/fp16/linear=4:fsdp=S0,call:salt=2:scale=-12", "underflow"),
+    ],
+)
+def test_a_root_with_a_rounded_exponent_is_told_from_an_underflow(lab, case, cause):
+    assert lab.run("torch", f"generated/fsdp2/{case}").cause == cause
+
+
 def test_a_passing_case_is_never_probed_and_a_group_is_probed_once(lab, monkeypatch):
     bench, jobs = lab.bench(), []
     run = bench.run
