@@ -42,8 +42,9 @@ def on_new_ranks(subject: LoadedImplementation, cases: list[registry.AnyCase]) -
 def measure(subject: LoadedImplementation, layout: str, repeats: int, folder: Path) -> None:
     """Time one layout's cases in each way, and print the ratios."""
     selection = Selection(layouts=(parse_layout(layout),), patterns=("planted/*",))
-    # The bare loop has no way to survive a call that raises.
-    cases = on_new_ranks(subject, [case for case in registry.all_cases(selection) if "error-if" not in case.id])
+    # The bare loop has no way to survive a call that raises, and another order of the ranks would start new ones.
+    plain = [case for case in registry.all_cases(selection) if "error-if" not in case.id and not case.arrangement.order]
+    cases = on_new_ranks(subject, plain)
     ranks, count, every, one = cases[0].layout.ranks, len(cases), folder / "every", folder / "one"
     every.write_bytes(pickle.dumps((subject.subject, cases * 2)))
     one.write_bytes(pickle.dumps((subject.subject, cases[:1])))
