@@ -24,6 +24,8 @@ jobs:
           cache-dependency-path: requirements/*.txt
       - run: make test ARGS="-m slow"
       - if: ${{ !cancelled() }}
+        run: make check ARGS="-q --device=sim"
+      - if: ${{ !cancelled() }}
         run: make one-run
       - if: always()
         uses: ./.github/actions/publish

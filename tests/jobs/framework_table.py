@@ -130,7 +130,7 @@ JOBS = [
     ZERO.on("ZeRO 1", "--stage 1 --accumulate 2 --bf16", DIVIDED_TWICE),
     ZERO.on("ZeRO 2", "--stage 2 --accumulate 2", DIVIDED_TWICE),
     ZERO.on("ZeRO 3", "--stage 3 --accumulate 2 --bf16", AVERAGED_TWICE),
-    ZERO.on("ZeRO 3, offload", "--stage 3 --offload", AVERAGED_TWICE),
+    ZERO.on("ZeRO 3, offload", "--stage 3 --offload", AVERAGED_TWICE, in_ci=False),
     ZERO.on("ZeRO 2, offload", "--stage 2 --offload --accumulate 2", in_ci=False),
     DEEPSPEED.on("MoE", "", in_check("planted:norms-averaged", "reduce-op ep"), common="--experts"),
     DEEPSPEED.on("MoE, ZeRO 2", "--stage 2", common="--experts", in_ci=False),
