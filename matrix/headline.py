@@ -36,6 +36,8 @@ def photograph(report: Path, picture: Path) -> None:
         page = browser.new_page(viewport={"width": 1280, "height": 760})
         page.goto(f"{report.resolve().as_uri()}#impl=torchtitan 0.3.0")
         page.wait_for_selector("body[aria-busy=false]")
+        with_local_paths = page.locator("summary", has_text=re.compile(r"\d+ implementation")).first
+        with_local_paths.evaluate("summary => summary.parentElement.open = false")
         page.screenshot(path=picture)
 
 

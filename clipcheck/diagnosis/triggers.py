@@ -57,6 +57,8 @@ def _has_rounded_exponents(call: JudgedCall) -> bool:
         return False
     power = float(round_to(p, expected.dtype)) * float(round_to(1 / p, expected.dtype))
     tolerance = 4 * FORMATS[expected.dtype].roundoff
+    if math.isclose(expected.norm**power, expected.norm, rel_tol=tolerance / 2):
+        return False  # the exponents explain no more than rounding does
     return all(math.isclose(norm or 0.0, expected.norm**power, rel_tol=tolerance) for norm in call.norms)
 
 
