@@ -77,8 +77,7 @@ def _option_values(words: Sequence[str]) -> list[int]:
 
 
 def _known_values(words: Sequence[str]) -> Iterable[str]:
-    variables = {name: os.environ[name] for name in os.environ if _is_secret_name(name)}
-    values = {value for name, value in variables.items() if _is_secret(name, value) and not value.startswith("/")}
+    values = {value for name, value in os.environ.items() if _is_secret(name, value) and not value.startswith("/")}
     for command in (words, sys.argv):
         values.update(command[at] for at in _option_values(command))
         values.update(word[start:stop] for word in command for start, stop in _spans(word))
