@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from clipcheck.aligning.records import Array, KeptBuffers, KeptPiece, KeptWeights, OtherState, Weights
 from clipcheck.aligning.trials import TrialRun
+from clipcheck.core.piece_tables import region_of
 from clipcheck.judge.joining.model import JobModel
-from clipcheck.judge.joining.tensors import ReplicaSet, region_of
+from clipcheck.judge.joining.tensors import ReplicaSet
 
 Kept = dict[tuple[int, str], list[KeptPiece]]
 """The pieces of one step, by their rank and name."""

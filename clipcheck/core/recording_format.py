@@ -4,6 +4,7 @@ A later version may add fields that have defaults, and kinds of line. Anything e
 """
 
 import dataclasses
+import functools
 import json
 import math
 from collections.abc import Sequence
@@ -109,6 +110,7 @@ class Block:
     """For each small Partial term, its row, and the offset of all its elements in float64."""
 
 
+@functools.cache
 def row_type(norms: int, is_wide: bool) -> np.dtype:
     """Return the type of one row of a block."""
     return np.dtype(

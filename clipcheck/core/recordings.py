@@ -1,5 +1,6 @@
 """A recording once it has been opened: what each rank wrote, and what is known of the whole job."""
 
+import functools
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,7 +10,7 @@ import numpy as np
 
 from clipcheck.core.endings import Ending
 from clipcheck.core.errors import InputError
-from clipcheck.core.pieces import Piece
+from clipcheck.core.piece_tables import PieceTable
 from clipcheck.core.recording_format import (
     CONTRIBUTION_ROW,
     Alignment,
@@ -41,8 +42,8 @@ class RankLog:
 
     path: Path
     process: Process
+    pieces: PieceTable
     axes: dict[str, tuple[int, int]] = field(default_factory=dict)
-    pieces: list[Piece] = field(default_factory=list)
     kept: list[Kept] = field(default_factory=list)
     updates: dict[int, list[Update]] = field(default_factory=dict)
     """By step."""
@@ -64,9 +65,14 @@ class RankLog:
         """The updates of every step, in order."""
         return [update for step in sorted(self.updates) for update in self.updates[step]]
 
+    @functools.cached_property
+    def binary(self) -> Path:
+        """The file of its summaries and values."""
+        return self.path.with_suffix(".bin")
+
     def values(self, offset: int, count: int, dtype: Any) -> np.ndarray:
         """Return an array in the binary file. It is read only as it is used."""
-        path = self.path.with_suffix(".bin")
+        path = self.binary
         if not count:
             return np.zeros(0, dtype)
         try:
@@ -80,12 +86,12 @@ class RankLog:
         """Return the rows of a block."""
         rows = self.some_rows(block, 0, block.count)
         if rows["piece"].max(initial=0) >= max(len(self.pieces), 1):
-            raise damaged(self.path.with_suffix(".bin"), "it names a piece that does not exist")
+            raise damaged(self.binary, "it names a piece that does not exist")
         return rows
 
     def some_rows(self, block: Block, start: int, stop: int) -> np.ndarray:
         """Return consecutive rows of a block."""
-        kind, path = row_type(len(block.norms), block.is_wide), self.path.with_suffix(".bin")
+        kind, path = row_type(len(block.norms), block.is_wide), self.binary
         if start == stop:
             return np.zeros(0, kind)
         try:

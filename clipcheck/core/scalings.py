@@ -37,5 +37,9 @@ class ScaledPiece(NamedTuple):
 
     def is_scaled_by(self, factor: float, rtol: float) -> bool:
         """Return whether it was multiplied by this factor, give or take `rtol` and underflow."""
+        return not self.angle and self.has_factor(factor, rtol)
+
+    def has_factor(self, factor: float, rtol: float) -> bool:
+        """Return whether its norm was multiplied by this factor, whatever became of its direction."""
         underflow = 2.0 ** FORMATS[self.dtype].lowest_exponent * (1 + 1 / self.norm)
-        return not self.angle and abs(self.factor - factor) <= rtol * abs(factor) + underflow
+        return abs(self.factor - factor) <= rtol * abs(factor) + underflow

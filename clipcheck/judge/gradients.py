@@ -1,6 +1,7 @@
 """The checks on what the call did: `coefficient`, `grads`, `replicas_agree` and `untouched`."""
 
-import dataclasses
+import functools
+import itertools
 import math
 from collections.abc import Hashable, Iterable, Sequence
 
@@ -54,32 +55,39 @@ def _verdict(checks: dict[CheckName, Check], rows: Iterable[_Row], coefficient: 
 
 def _check_summaries(call: Observation) -> Verdict:
     """Make `coefficient` and `grads`. A ratio of two norms is not exact, so neither is bitwise."""
-    coefficient = call.expected.coefficient
-    rows: list[_Row] = []
-    factors, angles = [], []
-    for piece in call.scaled:
-        bound, error = call.expected.bounds.element(piece.dtype), relative_error(piece.factor, coefficient)
-        place = f"{piece.param} on {name_ranks(piece.ranks)}"
-        is_off = not piece._replace(angle=0.0).is_scaled_by(coefficient, bound)
-        message = f"{place} was scaled by {piece.factor!r}; should be {coefficient!r}"
-        factors.append(
-            Check(OUTSIDE, error, bound, None, message, piece.ranks) if is_off else Check(BOUNDED, error, bound)
+    coefficient, pieces = call.expected.coefficient, call.scaled
+    bound_of = functools.cache(call.expected.bounds.element)
+    bounds = [bound_of(piece.dtype) for piece in pieces]
+    errors = [relative_error(piece.factor, coefficient) for piece in pieces]
+    is_off = [not piece.has_factor(coefficient, bound) for piece, bound in zip(pieces, bounds, strict=True)]
+    shares = np.divide(errors, bounds)
+    worst = int(np.argmax(np.where(is_off, shares, -1.0) if any(is_off) else shares))
+    factors = Check(BOUNDED, errors[worst], bounds[worst])
+    if is_off[worst]:
+        message = f"{_place(pieces[worst])} was scaled by {pieces[worst].factor!r}; should be {coefficient!r}"
+        ranks = _ranks_of(itertools.compress(pieces, is_off))
+        factors = Check(OUTSIDE, errors[worst], bounds[worst], None, message, ranks)
+    grads = factors
+    if turned := [piece for piece in pieces if piece.angle]:
+        widest = max(turned, key=lambda piece: piece.angle)
+        message = (
+            f"the optimizer consumed a gradient for {_place(widest)} "
+            "that is no multiple of the one that the clip was given"
         )
-        if piece.angle:
-            message = (
-                f"the optimizer consumed a gradient for {place} that is no multiple of the one that the clip was given"
-            )
-            angles.append(Check(OUTSIDE, piece.angle, message=message, ranks=piece.ranks))
-        rows.append((piece, piece.factor, math.hypot(error, piece.angle), is_off or piece.angle > 0))
-
-    def joined(checks: Sequence[Check]) -> Check:
-        return dataclasses.replace(
-            _worst(checks), ranks=tuple(sorted({rank for check in checks for rank in check.ranks}))
-        )
-
-    return _verdict(
-        {CheckName.COEFFICIENT: joined(factors), CheckName.GRADS: joined(angles or factors)}, rows, coefficient
+        grads = Check(OUTSIDE, widest.angle, message=message, ranks=_ranks_of(turned))
+    rows = (
+        (piece, piece.factor, math.hypot(error, piece.angle), off or piece.angle > 0)
+        for piece, error, off in zip(pieces, errors, is_off, strict=True)
     )
+    return _verdict({CheckName.COEFFICIENT: factors, CheckName.GRADS: grads}, rows, coefficient)
+
+
+def _place(piece: ClippedShard | ScaledPiece) -> str:
+    return f"{piece.param} on {name_ranks(piece.ranks)}"
+
+
+def _ranks_of(pieces: Iterable[ClippedShard | ScaledPiece]) -> tuple[int, ...]:
+    return tuple(sorted({rank for piece in pieces for rank in piece.ranks}))
 
 
 class ElementTable:
@@ -156,14 +164,14 @@ class ElementTable:
         got, was = float(after[worst]), float(before[worst])
         step = float(spacing(self.coefficient * self.scale[where][worst], self.dtype))
         ulps = abs(got - float(round_to(self.coefficient * was, self.dtype))) / step if math.isfinite(got) else math.inf
-        place = f"{shard.param} on {name_ranks(shard.ranks)}"
+        place = _place(shard)
         if factors:
             message = f"{place} was scaled by {got / was!r}; should be {self.coefficient!r}"
         else:
             element = shard.position(positions[worst] - self.starts[index])
             message = f"{place}, local element {element}: {was!r} became {got!r}; should be {self.coefficient * was!r}"
         at_fault = np.unique(np.searchsorted(self.starts, positions[outside], side="right") - 1)
-        ranks = tuple(sorted({rank for i in at_fault for rank in self.shards[i].ranks}))
+        ranks = _ranks_of(self.shards[index] for index in at_fault)
         return Check(OUTSIDE if ranks else BOUNDED, float(error[worst]), self.bound, ulps, message, ranks)
 
 
@@ -220,7 +228,7 @@ def _check_untouched(call: Observation, shards: Sequence[ClippedShard]) -> Check
     shard = changed[0]
     at = int(np.argmax(shard.before != shard.after))
     message = (
-        f"{shard.param} on {name_ranks(shard.ranks)}, local element {shard.position(at)}: "
+        f"{_place(shard)}, local element {shard.position(at)}: "
         f"{float(shard.before[at])!r} became {float(shard.after[at])!r}; below the threshold it should keep its bits"
     )
-    return Check(OUTSIDE, message=message, ranks=tuple(sorted({r for p in changed for r in p.ranks})))
+    return Check(OUTSIDE, message=message, ranks=_ranks_of(changed))

@@ -118,7 +118,7 @@ def outline_of(checked: CheckedStep) -> StepOutline:
         step.groups,
         step.reduced_inside,
         step.unseen_coefficient is not None,
-        np.unique(step.before.slot),
+        np.flatnonzero(np.bincount(step.before.slot)),
         step.weighing.unexplained,
         _loss_terms(step.contributions),
         dropped_cause(step.contributions, main, ()) if main is not None and main.is_zero.any() else None,

@@ -10,6 +10,7 @@ import msgspec
 
 from clipcheck.core.endings import Ending
 from clipcheck.core.errors import InputError
+from clipcheck.core.piece_tables import PieceCatalogue, PieceTable
 from clipcheck.core.pieces import Piece
 from clipcheck.core.recording_format import (
     ALIGNMENT_FILE,
@@ -43,8 +44,8 @@ def read_recording(folder: Path, name: str | None = None) -> Recording:
     launches = [_read_launch(launch / LAUNCH_FILE) for launch in launch_folders]
     endings = [_decode_if_whole(launch / ENDING_FILE, Ending) for launch in launch_folders]
     paths = [path for launch in launch_folders for path in sorted(launch.glob("rank-*.jsonl"))]
-    shared: dict[Any, Any] = {}
-    processes = [rank for path in paths if (rank := _read_rank(path, shared))]
+    catalogue = PieceCatalogue()
+    processes = [rank for path in paths if (rank := _read_rank(path, catalogue))]
     ranks, stray_processes = _one_job(processes)
     alignment = _read_alignment(folder / ALIGNMENT_FILE)
     lost = [ALIGNMENT_FILE] if alignment is None and (folder / ALIGNMENT_FILE).exists() else []
@@ -128,20 +129,18 @@ def _lines(path: Path) -> Iterator[Line]:
         yield line
 
 
-def _read_rank(path: Path, shared: dict[Any, Any]) -> RankLog | None:
-    lines = _lines(path)
-    first = next(lines, None)
-    if first is None:
+def _read_rank(path: Path, catalogue: PieceCatalogue) -> RankLog | None:
+    lines = list(_lines(path))
+    if not lines:
         return None
+    first = lines[0]
     if first.process is None or not 0 <= first.process.rank < first.process.world_size:
         raise damaged(path, "its first line does not say which rank wrote it")
     if first.process.world_size > _MOST_RANKS:
         raise damaged(path, f"its world size is {first.process.world_size:,}, and the limit is {_MOST_RANKS:,}")
-    rank = RankLog(path, first.process)
-    for line in itertools.chain([first], lines):
+    rank = RankLog(path, first.process, _table_of_pieces(path, lines, catalogue))
+    for line in lines:
         rank.axes = line.axes or rank.axes
-        _share_fields(line.pieces, shared)
-        rank.pieces += line.pieces
         rank.kept += line.kept
         rank.error = rank.error or line.error
         if line.note:
@@ -167,21 +166,22 @@ def _read_rank(path: Path, shared: dict[Any, Any]) -> RankLog | None:
     return rank
 
 
-def _share_fields(pieces: Sequence[Piece], shared: dict[Any, Any]) -> None:
-    """Keep one object for each value. Ranks repeat them, and a thousand ranks have a million pieces."""
-    for name in ("name", "shape", "dtype", "runs", "span", "mesh", "axes", "places", "order"):
-        field = getattr(Piece, name)  # its slot, since a piece is frozen
-        for piece in pieces:
-            value = field.__get__(piece)
-            field.__set__(piece, shared.setdefault(value, value))
+def _table_of_pieces(path: Path, lines: Sequence[Line], catalogue: PieceCatalogue) -> PieceTable:
+    known_kinds, known_regions = len(catalogue.kinds), len(catalogue.regions)
+    table = catalogue.table([piece for line in lines for piece in line.pieces])
+    for piece in catalogue.kinds[known_kinds:] + catalogue.regions[known_regions:]:
+        if not _is_possible(piece):
+            raise damaged(path, f"it has a piece of {piece.name!r} that no recorder writes")
+    return table
 
 
 def _check_references(rank: RankLog) -> None:
     updates = rank.all_updates
-    numbers = {number for update in updates for call in update.clips for number in call.pieces}
-    numbers.update(number for update in updates for number in update.stalled)
-    numbers.update(number for update in updates for group in update.groups for number in group.pieces)
-    if not numbers.union(kept.piece for kept in rank.kept) <= set(range(len(rank.pieces))):
+    numbers = {kept.piece for kept in rank.kept}
+    for update in updates:
+        numbers.update(update.stalled, *(given.pieces for given in update.clips))
+        numbers.update(*(group.pieces for group in update.groups))
+    if numbers and not 0 <= min(numbers) <= max(numbers) < len(rank.pieces):
         raise damaged(rank.path, "it names a piece that does not exist")
     blocks = [final.weights for final in rank.final_weights]
     for update in updates:
@@ -197,9 +197,6 @@ def _check_references(rank: RankLog) -> None:
         rank.rows(max(blocks, key=_end_of))
     if not all(0 <= index < size <= rank.process.world_size for index, size in rank.axes.values()):
         raise damaged(rank.path, "it has an axis that does not fit its world size")
-    for piece in rank.pieces:
-        if not _is_possible(piece):
-            raise damaged(rank.path, f"it has a piece of {piece.name!r} that no recorder writes")
 
 
 def _end_of(block: Block) -> int:
@@ -208,6 +205,8 @@ def _end_of(block: Block) -> int:
 
 def _is_possible(piece: Piece) -> bool:
     if len(piece.runs) != len(piece.shape) or len(piece.axes) != len(piece.places) or min(piece.shape, default=0) < 0:
+        return False
+    if not 0 <= (piece.team or 0) < _MOST_RANKS:
         return False
     return 0 <= piece.span[0] <= piece.span[1] <= math.prod(piece.shape) < 2**53
 

@@ -205,7 +205,7 @@ class Clipping:
         recorder_error = _OWN_ROUNDINGS * FORMATS["fp64" if before.sketches.is_wide else "fp32"].roundoff
         shards = np.bincount(before.param[first])[before.param[first]]
         multiples = long_sum_multiple(shards)
-        rounding = float((multiples * before.torch_error[first]) @ column[first] / column[first].sum())
+        rounding = float((multiples * before.torch_error[first].astype(float)) @ column[first] / column[first].sum())
         # Where replicas differ, the clip may have taken any of them, or all.
         lowest, highest = column.copy(), column * (1 + before.doubt)
         inexact = np.flatnonzero(self.step.replicas.is_inexact)
@@ -244,19 +244,21 @@ class Clipping:
     def observation(self, rows: np.ndarray, params: Sequence[ParamLayout] = ()) -> Observation:
         """Return the call, with what it did to these rows."""
         step, before, scaled = self.step, self.step.before, self.step.scaled
-        powers, pieces = before.powers[:, before.norms.index(self.p)], []
-        for row in rows[~np.isnan(scaled.factor[rows])].tolist():
-            number = before.param[row]
-            piece = ScaledPiece(
-                param=step.model.params[number].name,
-                ranks=(int(before.rank[row]),),
-                dtype=step.dtypes[number],
-                replica=int(before.slot[row]),
-                norm=float(root(powers[row], self.p)),
-                factor=float(scaled.factor[row]),
-                angle=float(scaled.angle[row]),
-            )
-            pieces.append(piece)
+        rows = rows[~np.isnan(scaled.factor[rows])]
+        norms = root(before.powers[rows, before.norms.index(self.p)], self.p)
+        columns = (
+            before.param[rows],
+            before.rank[rows],
+            before.slot[rows],
+            norms,
+            scaled.factor[rows],
+            scaled.angle[rows],
+        )
+        names = [param.name for param in step.model.params]
+        dtypes, alone = step.dtypes, [(rank,) for rank in range(len(self.calls))]
+        pieces = []
+        for number, rank, slot, norm, factor, angle in zip(*(column.tolist() for column in columns), strict=True):
+            pieces.append(ScaledPiece(names[number], alone[rank], dtypes[number], slot, norm, factor, angle))
         # A rank that shows no norm has none to judge.
         usual = next((norm for norm in self.norms if norm is not None), self.expected.norm)
         readings = []
@@ -365,7 +367,8 @@ def _is_dropped_whole(step: RecordedStep, members: np.ndarray) -> np.ndarray:
     consumed, model = step.consumed, step.model
     owners = consumed.rank
     if len(set(model.axes.stages)) > 1:  # a rank may run several stages, each a model of its own
-        parts = [model.ranks[rank].pieces[piece].order[0] for rank, piece in zip(owners, consumed.piece, strict=True)]
+        rows = zip(owners.tolist(), consumed.piece.tolist(), strict=True)
+        parts = [model.ranks[rank].pieces.kind_of(piece).order[0] for rank, piece in rows]
         owners = owners + len(model.ranks) * np.array(parts, int)
     return ~np.isin(owners, owners[members[consumed.param]])
 

@@ -11,11 +11,13 @@ import numpy as np
 from clipcheck.core.axes import JobAxes
 from clipcheck.core.geometry import Place
 from clipcheck.core.param_layout import Placement
+from clipcheck.core.piece_tables import PieceCatalogue
 from clipcheck.core.pieces import Piece
 from clipcheck.core.recordings import Recording
 from clipcheck.core.text import name_ranks
+from clipcheck.judge.joining.grouping import groups_in_order
 from clipcheck.judge.joining.matching import match
-from clipcheck.judge.joining.tensors import ReplicaSet, find_replica_sets, region_of
+from clipcheck.judge.joining.tensors import ReplicaSet, find_replica_sets
 
 
 @dataclass(eq=False)
@@ -78,37 +80,43 @@ class JobModel:
         )
         self._number_slots()
 
-    def _number_slots(self) -> None:
-        owners: list[dict[str, tuple[int, int]]] = [{} for _ in self.ranks]
+    def _find_owners(self, kinds: Sequence[Piece]) -> list[int]:
+        """Note to which part each name belongs on each rank. Return the number of each part's parameter."""
+        self._names = {name: number for number, name in enumerate(dict.fromkeys(kind.name for kind in kinds))}
+        self._owners = np.full((len(self._names), len(self.ranks)), -1, np.int32)
+        holders = functools.cache(np.array)
+        part_params: list[int] = []
         for number, param in enumerate(self.params):
-            for index, part in enumerate(param.parts):
-                owner = number, index
+            for part in param.parts:
                 for tensor in part.tensors:
-                    for holder in tensor.ranks:
-                        owners[holder][tensor.piece.name] = owner
-        self._owners = owners
-        numbers: dict[tuple, int] = {}
-        sizes: list[int] = []
-        self.slots: list[np.ndarray] = []
-        self.teams: list[np.ndarray] = []
-        for rank, owner_of in zip(self.ranks, owners, strict=True):
-            slots = []
-            for piece in rank.pieces:
-                size = piece.size
-                if piece.name not in owner_of or not size:
-                    slots.append(-1)
-                    continue
-                slots.append(numbers.setdefault((owner_of[piece.name], region_of(piece)), len(numbers)))
-                if len(numbers) > len(sizes):
-                    sizes.append(size)
-                    if (param := self.params[owner_of[piece.name][0]]).piece.team is None:
-                        param.piece = piece
-                elif piece.team is not None:
-                    self.params[owner_of[piece.name][0]].piece = piece
-            self.slots.append(np.array(slots, int))
-            self.teams.append(np.array([-1 if piece.team is None else piece.team for piece in rank.pieces], int))
-        self.slot_params = np.array([number for (number, _), _ in numbers], int)
-        self.slot_sizes = np.array(sizes, int)
+                    self._owners[self._names[tensor.piece.name], holders(tensor.ranks)] = len(part_params)
+                part_params.append(number)
+        return part_params
+
+    def _number_slots(self) -> None:
+        """Give each piece of each rank its slot, or -1 if it is empty or of no parameter."""
+        tables = [rank.pieces for rank in self.ranks] or [PieceCatalogue().table([])]
+        catalogue, counts = tables[0].catalogue, list(map(len, tables))
+        self._part_params = np.array(self._find_owners(catalogue.kinds), np.int32)
+        rank, ends = np.repeat(np.arange(len(tables)), counts), np.cumsum(counts)
+        kind = np.concatenate([table.kind for table in tables])
+        region = np.concatenate([table.region for table in tables])
+        part = self._owners[np.array([self._names[each.name] for each in catalogue.kinds], int)[kind], rank]
+        size = np.array([each.size for each in catalogue.regions], int)[region]
+        team = np.array([-1 if each.team is None else each.team for each in catalogue.kinds], np.int32)[kind]
+
+        rows, slots = np.flatnonzero((part >= 0) & (size > 0)), np.full(len(kind), -1, np.int32)
+        slots[rows], firsts = groups_in_order(part[rows], region[rows])
+        self.slots, self.teams = np.split(slots, ends[:-1]), np.split(team, ends[:-1])
+        self.slot_params, self.slot_sizes = self._part_params[part[rows[firsts]]], size[rows[firsts]]
+
+        # A gradient's pieces come after those of the weights, and one that is Partial says most.
+        for candidates in (rows[firsts], rows[team[rows] >= 0]):
+            last = np.full(len(self.params), -1)
+            np.maximum.at(last, self._part_params[part[candidates]], candidates)
+            for param, row in zip(self.params, last.tolist(), strict=True):
+                if row >= 0:
+                    param.piece = tables[rank[row]][row - ends[rank[row]]]
 
     @functools.cached_property
     def sizes(self) -> np.ndarray:
@@ -117,8 +125,8 @@ class JobModel:
 
     def param_named(self, rank: int, name: str, mesh: str) -> int | None:
         """Return the number of a rank's parameter. Under ZeRO, it may be only other ranks that keep any of it."""
-        if name in self._owners[rank]:
-            return self._owners[rank][name][0]
+        if name in self._names and (part := self._owners[self._names[name], rank]) >= 0:
+            return int(self._part_params[part])
         by_mesh = self._by_stage_and_name.get((self.axes.stages[rank], name), {})
         return by_mesh.get(mesh, next(iter(by_mesh.values()), None))
 

@@ -61,10 +61,10 @@ class Sketches:
     def _by_source(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yield the places among the rows that each source has, and their sketches."""
         order = np.argsort(self.source[rows], kind="stable")
-        numbers = self.source[rows[order]]
+        numbers, all_positions = self.source[rows[order]], self.position[rows[order]]
         for start, stop in itertools.pairwise([*np.flatnonzero(np.diff(numbers, prepend=-1)), len(rows)]):
-            places, (read, factor) = order[start:stop], self.sources[numbers[start]]
-            positions = self.position[rows[places]]
+            places, positions = order[start:stop], all_positions[start:stop]
+            read, factor = self.sources[numbers[start]]
             first = int(positions.min())
             values = read(first, int(positions.max()) + 1)[_as_slice(positions - first)]
             yield places, values if factor == 1 else values * np.float64(factor)
@@ -73,9 +73,9 @@ class Sketches:
         """Return, for each key below `count`, the sum of those of the rows that have it."""
         totals = np.zeros((count, SIDE * SIDE))
         for places, values in self._by_source(rows):
-            own_keys = keys[places]
-            if np.diff(np.sort(own_keys)).all():  # no key comes twice
-                totals[_as_slice(own_keys)] += values
+            own_keys = _as_slice(keys[places])
+            if isinstance(own_keys, slice) or np.bincount(own_keys).max() == 1:  # no key comes twice
+                totals[own_keys] += values
             else:
                 np.add.at(totals, own_keys, values)
         return totals
@@ -107,4 +107,4 @@ class Sketches:
 
 def _as_slice(indices: np.ndarray) -> np.ndarray | slice:
     """A slice needs no copy, and indices are most often consecutive."""
-    return slice(indices[0], indices[-1] + 1) if (np.diff(indices) == 1).all() else indices
+    return slice(indices[0], indices[-1] + 1) if (indices[1:] - indices[:-1] == 1).all() else indices

@@ -13,6 +13,7 @@ from clipcheck.core.floats import FORMATS
 from clipcheck.core.recording_format import NORMS, Block
 from clipcheck.core.recordings import RankLog
 from clipcheck.core.shards import power
+from clipcheck.judge.joining import grouping
 from clipcheck.judge.joining.model import JobModel
 from clipcheck.judge.joining.sketches import Sketches, Source, in_chunks, lengths
 
@@ -124,11 +125,12 @@ class JobSnapshot:
     @functools.cached_property
     def first_replica(self) -> np.ndarray:
         """For each row, the first that holds the same elements."""
-        return _first_rows(self.slot, len(self.model.slot_params))[self.slot]
+        return grouping.first_rows(self.slot, len(self.model.slot_params)).astype(np.int32)[self.slot]
 
+    @functools.cached_property
     def first_rows(self) -> list[tuple[int, int]]:
-        """Return the number of each parameter that has rows, with the first of them."""
-        rows = _first_rows(self.param, len(self.model.params))
+        """The number of each parameter that has rows, with the first of them."""
+        rows = grouping.first_rows(self.param, len(self.model.params))
         return [(number, row) for number, row in enumerate(rows.tolist()) if row < len(self)]
 
     def distances_from_first(self, rows: np.ndarray) -> np.ndarray:
@@ -145,13 +147,13 @@ class JobSnapshot:
 
     def dtype(self, row: int) -> str:
         """Return the dtype of one row."""
-        return self.model.ranks[self.rank[row]].pieces[self.piece[row]].dtype
+        return self.model.ranks[self.rank[row]].pieces.kind_of(self.piece[row]).dtype
 
     @functools.cached_property
     def roundoffs(self) -> np.ndarray:
         """That of each parameter's dtype, or 0 if it has no row."""
         roundoffs = np.zeros(len(self.model.params))
-        for number, row in self.first_rows():
+        for number, row in self.first_rows:
             roundoffs[number] = FORMATS.get(self.dtype(row), FORMATS["bf16"]).roundoff
         return roundoffs
 
@@ -161,7 +163,7 @@ class JobSnapshot:
             return np.full(len(self), -1)
         if np.array_equal(self.slot, other.slot) and np.array_equal(self.rank, other.rank):
             return np.arange(len(self))
-        keys, other_keys = (snapshot.slot * len(self.model.ranks) + snapshot.rank for snapshot in (self, other))
+        keys, other_keys = (each.slot.astype(int) * len(self.model.ranks) + each.rank for each in (self, other))
         order = np.argsort(other_keys)
         nearest = order[np.searchsorted(other_keys, keys, sorter=order).clip(max=len(other) - 1)]
         return np.where(other_keys[nearest] == keys, nearest, -1)
@@ -170,7 +172,7 @@ class JobSnapshot:
     def _first_by_param(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The first replicas in the order of their parameters, those parameters, and where each starts."""
         rows = np.flatnonzero(self.is_first)
-        rows = rows[np.argsort(self.param[rows], kind="stable")]
+        rows = rows[np.argsort(self.param[rows], kind="stable")].astype(np.int32)
         starts = np.flatnonzero(np.diff(self.param[rows], prepend=-1))
         return rows, self.param[rows[starts]], starts
 
@@ -181,7 +183,7 @@ class JobSnapshot:
         totals[numbers] = (np.maximum if largest else np.add).reduceat(values[rows].astype(totals.dtype), starts)
         return totals
 
-    @property
+    @functools.cached_property
     def exists(self) -> np.ndarray:
         """Whether each parameter has a row."""
         return np.bincount(self.param, minlength=len(self.model.params)) > 0
@@ -202,13 +204,6 @@ class JobSnapshot:
             self.per_param(self.checksum),
             self.per_param((~self.has_checksum).astype(float)) == 0,
         )
-
-
-def _first_rows(keys: np.ndarray, count: int) -> np.ndarray:
-    """Return, for each key below `count`, the first row that has it, or else the number of rows."""
-    first = np.full(count, len(keys))
-    np.minimum.at(first, keys, np.arange(len(keys)))
-    return first
 
 
 def read_snapshot(
@@ -244,7 +239,7 @@ def _blank(model: JobModel, norms: tuple[float, ...], listed: Sequence[tuple[int
     sources = [Source(functools.partial(_stored_sketches, model.ranks[rank], block)) for rank, _, block in listed]
     is_wide = any(block.is_wide for _, _, block in listed)
     sketches = Sketches(sources, np.zeros(count, np.int32), np.zeros(count, np.int32), is_wide)
-    kinds = (np.int32, np.int32, np.int32, int, np.int32, np.uint64, bool, float)
+    kinds = (np.int32, np.int32, np.int32, np.int32, np.int32, np.uint64, bool, np.float32)
     powers = np.zeros((count, len(norms)))
     columns = (*(np.zeros(count, kind) for kind in kinds), powers, powers, np.zeros(count))
     return JobSnapshot(model, norms, sketches, *columns)
@@ -275,7 +270,7 @@ def _add_terms(snapshot: JobSnapshot, terms: dict[tuple[int, int], np.ndarray]) 
     if not partial.size:
         return
     snapshot.own_powers = snapshot.powers.copy()
-    keys = snapshot.slot[partial] * (int(snapshot.team.max()) + 1) + snapshot.team[partial]
+    keys = snapshot.slot[partial].astype(int) * (int(snapshot.team.max()) + 1) + snapshot.team[partial]
     for rows, length in _join(snapshot, partial, keys, is_mean=False):
         kept_terms = [terms.get((snapshot.rank[row], snapshot.piece[row])) for row in rows]
         if all(term is not None for term in kept_terms):

@@ -247,7 +247,7 @@ class RecordedStep:
         """The coarsest dtype in which each parameter's gradient is held, before or after the clip."""
         dtypes: list[set[str]] = [set() for _ in self.model.params]
         for snapshot in (self.before, self.consumed):
-            for number, row in snapshot.first_rows():
+            for number, row in snapshot.first_rows:
                 dtypes[number].add(snapshot.dtype(row))
         return [coarsest(held_in & FORMATS.keys()) for held_in in dtypes]
 
@@ -318,7 +318,7 @@ class RecordedStep:
     def _dtype_of_all(self, taken: JobSnapshot) -> str:
         dtypes: set[str] = set()
         for snapshot in (taken, self.consumed):
-            dtypes.update(snapshot.dtype(row) for _, row in snapshot.first_rows())
+            dtypes.update(snapshot.dtype(row) for _, row in snapshot.first_rows)
         return coarsest(dtypes & FORMATS.keys())
 
     def _is_a_divisor(self, divisor: float, slack: float, is_any_count: bool = True) -> bool:

@@ -5,45 +5,45 @@ different experts, or different layers of a pipeline. Equal bits are the evidenc
 """
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
 
 from clipcheck.core.pieces import Piece
 from clipcheck.core.recording_format import Block
 from clipcheck.core.recordings import RankLog
+from clipcheck.judge.joining.grouping import first_rows, groups_in_order, numbered
 
-Region = Hashable
-"""Says which elements of a tensor a piece holds."""
+_SIGHTING = np.dtype(
+    [
+        ("rank", np.int32),
+        ("name", np.int32),
+        ("piece", np.int32),
+        ("kind", np.int32),
+        ("region", np.int32),
+        ("checksum", np.uint64),
+        ("is_constant", bool),
+    ]
+)
+"""The first summary that one rank has of the weights or the gradient under one name."""
 
 
-def region_of(piece: Piece) -> Region:
-    """Return a key that is equal for pieces which hold the same elements."""
-    return piece.runs, piece.span
-
-
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class MeshTensor:
     """A parameter as the ranks of one mesh hold it."""
 
     piece: Piece
     """That of its first rank."""
     stage: int
-    ranks: list[int] = field(default_factory=list)
-    weights: dict[Region, int] = field(default_factory=dict)
-    gradients: dict[Region, int] = field(default_factory=dict)
-    """The checksums of its parts, when it first had a gradient."""
-    is_constant: bool = True
-    is_trained: bool = False
-
-    @property
-    def weight_bits(self) -> int:
-        """The checksum of all its weights."""
-        return sum(self.weights.values()) % 2**64
-
-    @property
-    def gradient_bits(self) -> int:
-        """The checksum of all its gradient, which is 0 for zeros."""
-        return sum(self.gradients.values()) % 2**64
+    ranks: tuple[int, ...]
+    weight_bits: int
+    """The checksum of all its weights."""
+    gradient_bits: int
+    """The checksum of all its first gradient, which is 0 for zeros."""
+    is_constant: bool
+    is_trained: bool
 
 
 @dataclass(eq=False)
@@ -83,49 +83,83 @@ def find_replica_sets(ranks: Sequence[RankLog], stages: Sequence[int]) -> list[R
     )
 
 
-def _first_rows(rank: RankLog, blocks: Iterator[Block | None]) -> dict[str, tuple[Piece, int, bool]]:
-    """Return each name's piece, checksum and constancy, in the first of the blocks that has it."""
-    rows_by_name: dict[str, tuple[Piece, int, bool]] = {}
-    names = [piece.name for piece in rank.pieces]
-    for rows in (rank.rows(block) for block in blocks if block is not None):
-        numbers = rows["piece"].tolist()
-        pieces = map(rank.pieces.__getitem__, numbers)
-        facts = zip(pieces, rows["checksum"].tolist(), rows["is_constant"].tolist(), strict=True)
-        for name, fact in zip(map(names.__getitem__, numbers), facts, strict=True):
-            rows_by_name.setdefault(name, fact)
-        if rows_by_name.keys() >= set(names):
+def _sightings(number: int, rank: RankLog, names: np.ndarray, blocks: Iterable[Block | None]) -> np.ndarray:
+    """Return a sighting of each name, from the first of the blocks that has it. `names` numbers them by kind."""
+    pieces, found = rank.pieces, [np.zeros(0, _SIGHTING)]
+    own_names = names[pieces.kind]
+    is_wanted = np.bincount(own_names) > 0
+    for block in filter(None, blocks):
+        if not is_wanted.any():
             break
-    return rows_by_name
+        rows = rank.rows(block)
+        firsts = first_rows(own_names[rows["piece"]], len(is_wanted))[is_wanted]
+        chosen = np.sort(firsts[firsts < len(rows)])
+        seen, piece = np.zeros(len(chosen), _SIGHTING), rows["piece"][chosen]
+        seen["rank"], seen["name"], seen["piece"] = number, own_names[piece], piece
+        seen["kind"], seen["region"] = pieces.kind[piece], pieces.region[piece]
+        seen["checksum"], seen["is_constant"] = rows["checksum"][chosen], rows["is_constant"][chosen]
+        is_wanted[seen["name"]] = False
+        found.append(seen)
+    return np.concatenate(found)
+
+
+def _weights_and_gradients(ranks: Sequence[RankLog], names: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the sightings of all ranks. A gradient is taken before the clip, if it was seen there."""
+    weights, gradients = [], []
+    for number, rank in enumerate(ranks):
+        updates = rank.all_updates
+        weights.append(_sightings(number, rank, names, [update.weights for update in updates]))
+        blocks = [update.before for update in updates if update.found_by != "backward"]
+        gradients.append(_sightings(number, rank, names, blocks + [update.consumed for update in updates]))
+    return np.concatenate(weights), np.concatenate(gradients)
 
 
 def _tensors(ranks: Sequence[RankLog], stages: Sequence[int]) -> list[MeshTensor]:
-    tensors: dict[tuple, MeshTensor] = {}
-    for number, rank in enumerate(ranks):
-        updates = rank.all_updates
-        weights = _first_rows(rank, (update.weights for update in updates))
-        taken = (update.before for update in updates if update.found_by != "backward")
-        gradients = _first_rows(rank, (update.consumed for update in updates)) | _first_rows(rank, taken)
-        for name, (piece, bits, is_constant) in (gradients | weights).items():
-            key = stages[number], name, piece.shape, piece.mesh
-            tensor = tensors.get(key) or tensors.setdefault(key, MeshTensor(piece, stages[number]))
-            tensor.ranks.append(number)
-            region = region_of(piece)
-            if name in weights:
-                tensor.weights.setdefault(region, bits)
-                tensor.is_constant &= bool(is_constant)
-            if name in gradients:
-                own, bits, _ = gradients[name]
-                tensor.gradients.setdefault(region if own is piece else region_of(own), bits)
-                tensor.is_trained = True
-    return list(tensors.values())
+    if not ranks:
+        return []
+    kinds = ranks[0].pieces.catalogue.kinds
+    weights, gradients = _weights_and_gradients(ranks, numbered(kind.name for kind in kinds))
+    # What one rank holds under one name is described by its weights, or else by its gradient.
+    both = np.concatenate([weights, gradients])
+    holding, firsts = groups_in_order(both["rank"], both["name"])
+    held = both[firsts]
+    keys = numbered((kind.name, kind.shape, kind.mesh) for kind in kinds)
+    order = np.argsort(held["rank"], kind="stable")
+    tensor, firsts = groups_in_order(np.array(stages)[held["rank"][order]], keys[held["kind"][order]])
+    of_weights, of_gradients = np.split(tensor[np.argsort(order)][holding], [len(weights)])
+    held, count = held[order], len(firsts)
+
+    holders = np.split(held["rank"][np.argsort(tensor, kind="stable")], np.cumsum(np.bincount(tensor))[:-1])
+    weight_bits, gradient_bits = _checksums(weights, of_weights, count), _checksums(gradients, of_gradients, count)
+    varies = np.bincount(of_weights[~weights["is_constant"]], minlength=count).tolist()
+    trained = np.bincount(of_gradients, minlength=count).tolist()
+    shared: dict[bytes, tuple[int, ...]] = {}
+    tensors = []
+    for number, (rank, piece) in enumerate(held[["rank", "piece"]][firsts].tolist()):
+        key = holders[number].tobytes()
+        if key not in shared:
+            shared[key] = tuple(holders[number].tolist())
+        facts = weight_bits[number], gradient_bits[number], not varies[number], bool(trained[number])
+        tensors.append(MeshTensor(ranks[rank].pieces[piece], stages[rank], shared[key], *facts))
+    return tensors
+
+
+def _checksums(sightings: np.ndarray, tensor: np.ndarray, count: int) -> list[int]:
+    """Return the sum, for each tensor, over the first sighting of each of its regions."""
+    _, firsts = groups_in_order(tensor, sightings["region"])
+    sums = np.zeros(count, np.uint64)
+    np.add.at(sums, tensor[firsts], sightings["checksum"][firsts])
+    return sums.tolist()
 
 
 def _contents(tensors: Sequence[MeshTensor], ranks: int) -> list[int]:
     """Return a number for each rank, which is equal on ranks that hold, or share in, the same weights."""
-    contents = [0] * ranks
+    by_holders: Counter[tuple[int, ...]] = Counter()
     for tensor in tensors:
-        digest = hash((tensor.piece.name, tensor.piece.shape, tensor.weight_bits))
-        for rank in tensor.ranks:
+        by_holders[tensor.ranks] += hash((tensor.piece.name, tensor.piece.shape, tensor.weight_bits))
+    contents = [0] * ranks
+    for holders, digest in by_holders.items():
+        for rank in holders:
             contents[rank] += digest
     return contents
 
