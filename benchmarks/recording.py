@@ -38,7 +38,7 @@ TINY = Model(96, 2, steps=300, has_biases=True)
 
 
 def train(spec: Model, result: Path) -> None:
-    """Train with one thread, and write each step's time, the clip's, a snapshot's, and the peak memory."""
+    """Train with one thread, and write the times of each step and its parts, and the peak memory."""
     import torch
 
     torch.set_num_threads(1)
@@ -50,15 +50,18 @@ def train(spec: Model, result: Path) -> None:
     with torch.no_grad():
         for layer in model:
             layer.get_parameter("weight").mul_(3**0.5)  # so that gradients do not vanish with depth
-    steps = []
+    steps, ends = [], []
     for _ in range(spec.steps):
         start = time.process_time()
         optimizer.zero_grad(set_to_none=False)
         model(torch.randn(4, spec.width, dtype=dtype)).square().mean().backward()
+        after_backward = time.process_time()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
         optimizer.step()
         steps.append(time.process_time() - start)
-    result.write_text(json.dumps({"steps": steps, "peak": resident("VmHWM"), **_clip_and_snapshot(model)}))
+        ends.append(time.process_time() - after_backward)
+    measured = {"steps": steps, "ends": ends, "peak": resident("VmHWM")}
+    result.write_text(json.dumps(measured | _clip_and_snapshot(model)))
 
 
 def _clip_and_snapshot(model: Any) -> dict[str, float]:
@@ -108,6 +111,12 @@ def added_memory(spec: Model) -> int:
     return peaks[1] - peaks[0]
 
 
+def added_time(times: list[float]) -> float:
+    """Return what recording adds to a part of a step, given that part's time in each."""
+    usual = min(own for number, own in enumerate(times, 1) if number > EVERY and number % EVERY)
+    return min(times[1:3] + times[EVERY - 1 : -1 : EVERY]) - usual
+
+
 def main() -> None:
     """Print the table or, in a job, train."""
     parser = argparse.ArgumentParser(description=__doc__)
@@ -119,21 +128,20 @@ def main() -> None:
         return
     bare, watched = (min(min(run(TINY, every)["steps"][5:]) for _ in range(2)) for every in (None, 10**6))
     print(f"An unwatched step of a tiny model takes {watched * 1e6:.0f} µs, and {bare * 1e6:.0f} µs without clipcheck.")
-    print("| parameters | tensors | the clip | a snapshot | a recorded step | the first | an unwatched one | memory |")
+    print("The contributions are taken in the backward pass, and the four snapshots after it.")
+    print("| parameters | tensors | the clip | a snapshot | after backward | a step | the first | unwatched | memory |")
     for spec in MODELS if options.row is None else [MODELS[options.row]]:
         recorded, alone = run(spec, EVERY), run(spec._replace(steps=3), None)
         steps, clip = recorded["steps"], recorded["clip"]
-        usual = min(own for number, own in enumerate(steps, 1) if number > EVERY and number % EVERY)
-        added = min(steps[1:3] + steps[EVERY - 1 : -1 : EVERY]) - usual
         size = f"{spec.layers * spec.width**2 / 1e6:,.0f} M {spec.dtype}"
-        ratios = (recorded["snapshot"], added, steps[0] - alone["steps"][0])
+        ratios = (recorded["snapshot"], added_time(recorded["ends"]), added_time(steps), steps[0] - alone["steps"][0])
         cells = [
             size,
             str(spec.layers * (1 + spec.has_biases)),
             f"{clip * 1e3:.0f} ms",
             *(f"{each / clip:.1f}" for each in ratios),
         ]
-        cells += [f"{(watched - bare) / usual:.3%}", f"{added_memory(spec) / MIB:.0f} MiB"]
+        cells += [f"{(watched - bare) / min(steps):.3%}", f"{added_memory(spec) / MIB:.0f} MiB"]
         print("|", " | ".join(cells), "|", flush=True)
 
 

@@ -28,7 +28,7 @@ from clipcheck.core.simulated import is_simulated
 
 _PERIOD = 1 << 13
 """Indices up to this have numbers of their own. A higher one has those of its remainder, with signs by its quotient."""
-_CPU_CHUNK = 1 << 20
+_CPU_CHUNK = 1 << 19
 _HIGH_WORD = 0x2545F4914F6CDD1D
 _CONSTANT_SAMPLE = 1024
 MOST_TERM_ELEMENTS = 1 << 16
