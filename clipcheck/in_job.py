@@ -13,6 +13,7 @@ from types import ModuleType
 from clipcheck import sim
 from clipcheck.aligning.rank import writes
 from clipcheck.core.importing import after_import
+from clipcheck.core.memory import without_collections
 from clipcheck.core.version import is_too_old
 from clipcheck.recording.rank import ray_workers
 
@@ -33,6 +34,7 @@ def _only_starts_ranks() -> bool:
     return is_torchrun and not any(word.rpartition("=")[2] in ("gpu", "auto") for word in sys.orig_argv)
 
 
+@without_collections()
 def _hook_into(folder: Path, torch: ModuleType) -> None:
     where = f"{sys.executable} (torch {torch.__version__})"
     if is_too_old(torch.__version__):

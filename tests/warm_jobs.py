@@ -31,7 +31,7 @@ from tests.conftest import read_lines
 from tests.recorded_jobs import LOOPBACK, VARIABLES, JobRecorder, causes_of, job
 
 FORKS = multiprocessing.get_context("forkserver")
-OF_TORCH = ("_dynamo", "distributed.pipelining", "distributed.fsdp", "distributed.tensor.parallel")
+OF_TORCH = ("_dynamo", "_inductor.compile_fx", "distributed.pipelining", "distributed.fsdp", "distributed.tensor.parallel")
 OF_CLIPCHECK = ("recording.rank.hooks", "recording.rank.recorder", "aligning.rank.trial")
 FORKS.set_forkserver_preload(
     [*(f"torch.{name}" for name in OF_TORCH), *(f"clipcheck.{name}" for name in OF_CLIPCHECK), __name__]
