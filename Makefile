@@ -10,7 +10,7 @@ check: $(READY)  ## Run the conformance suite. Pass options in ARGS.
 	$(BIN)/pytest suites/ -n auto $(ARGS)
 
 test: $(WITH_TRANSFORMERS)  ## Test the harness itself.
-	OMP_NUM_THREADS=1 $(BIN)/pytest tests/ -n 2 $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/ -n 3 --dist worksteal $(ARGS)
 
 test-fast: $(READY)  ## Only the tests that start no ranks.
 	OMP_NUM_THREADS=1 $(BIN)/pytest tests/ -n 2 --dist worksteal -m "not ranks" $(ARGS)

@@ -31,7 +31,13 @@ from tests.conftest import read_lines
 from tests.recorded_jobs import LOOPBACK, VARIABLES, JobRecorder, causes_of, job
 
 FORKS = multiprocessing.get_context("forkserver")
-OF_TORCH = ("_dynamo", "_inductor.compile_fx", "distributed.pipelining", "distributed.fsdp", "distributed.tensor.parallel")
+OF_TORCH = (
+    "_dynamo",
+    "_inductor.compile_fx",
+    "distributed.pipelining",
+    "distributed.fsdp",
+    "distributed.tensor.parallel",
+)
 OF_CLIPCHECK = ("recording.rank.hooks", "recording.rank.recorder", "aligning.rank.trial")
 FORKS.set_forkserver_preload(
     [*(f"torch.{name}" for name in OF_TORCH), *(f"clipcheck.{name}" for name in OF_CLIPCHECK), __name__]
@@ -39,7 +45,7 @@ FORKS.set_forkserver_preload(
 MOST_SECONDS, STRAGGLER_SECONDS = 240, 15
 
 
-def _rank(folder, rank, ranks, port, words):
+def _rank(folder, rank, ranks, port, words, is_recorded):
     import atexit
 
     import torch
@@ -51,7 +57,8 @@ def _rank(folder, rank, ranks, port, words):
     os.environ.update(VARIABLES, MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="True")
     if ranks > 1:
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
-    in_job.install(folder)
+    if is_recorded:
+        in_job.install(folder)
     sys.argv, sys.path[:0] = words, [str(Path(words[0]).parent)]
     runpy.run_path(words[0], run_name="__main__")
     atexit._run_exitfuncs()  # a forked process leaves without them
@@ -64,23 +71,27 @@ def _ranks_and_script(command):
     return int(words[2].removeprefix("--nproc-per-node=")), words[3 + len(LOOPBACK) :]
 
 
-def _launch(recording, command, settings, *_, **__):
+def run(folder, command, is_recorded=False):
+    """Run a job until it ends or parks. Return its ending, and what it printed."""
     import torch.distributed as dist
 
     ranks, words = _ranks_and_script(command)
-    launch = Launch(FORMAT, "", tuple(command), "", socket.gethostname(), datetime.now(UTC).isoformat(), settings)
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    processes = []
+    for rank in range(ranks):
+        processes.append(FORKS.Process(target=_rank, args=(folder, rank, ranks, store.port, words, is_recorded)))
+        processes[-1].start()
+    ending = _wait(folder, processes)
+    for process in processes:
+        process.kill()
+        process.join()
+    return ending, (folder / "output.txt").read_text()
+
+
+def _launch(recording, command, settings, *_, **__):
+    launch = Launch(FORMAT, "", tuple(command), "", socket.gethostname(), datetime.now(UTC).isoformat(), settings)
     with folders.new_launch(recording, launch) as folder:
-        processes = [
-            FORKS.Process(target=_rank, args=(folder, rank, ranks, store.port, words)) for rank in range(ranks)
-        ]
-        for process in processes:
-            process.start()
-        ending = _wait(folder, processes)
-        for process in processes:
-            process.kill()
-            process.join()
-        output = (folder / "output.txt").read_text()
+        ending, output = run(folder, command, is_recorded=True)
         if settings.device == "sim" and ending.how == "failed":
             ending = dataclasses.replace(ending, not_simulated=what_is_lacking(output))
         folders.end_launch(folder, ending)

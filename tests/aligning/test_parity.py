@@ -10,8 +10,6 @@ import pytest
 from tests.conftest import eventually, read_lines
 from tests.recorded_jobs import job, planted
 
-slow = pytest.mark.slow
-
 
 def on_gpus(recorder, common="", own="", ranks=2, *options, **variables):
     jobs = job("cuda_only.py", 0, common), job("cuda_only.py", ranks, f"{common} {own}")
@@ -50,21 +48,19 @@ def test_a_job_for_cuda_alone_gets_a_verdict_and_harms_nothing(recorder, tmp_pat
 
 FOR_CUDA = [
     ("", "--bug negated-later", 1, ["gradient-factor ddp", "gradient-factor"], "`mlp.0.weight` are -1 times"),
-    pytest.param(
-        "--loader --uneven", "--bug per-rank-mean", 1, ["token-weighting"], "through its DataLoader", marks=slow
-    ),
-    pytest.param("--loader --uneven", "", 0, [], "2 times as many samples", marks=slow),
-    pytest.param("", "--bug no-sync", 1, ["never-summed ddp"], "never summed", marks=slow),
-    pytest.param("", "--bug divided-twice", 1, ["gradient-factor ddp"], "1/2 times", marks=slow),
-    pytest.param("--uneven --dtype float32", "--batch 2", 5, [], "such as a count of tokens", marks=slow),
-    pytest.param("--uneven", "", 5, [], "such as a count of tokens", marks=slow),
-    pytest.param("--reduction sum", "", 0, [], "Its loss grows with their number", marks=slow),
-    pytest.param("--reduction sum", "--bug divided-twice", 1, ["gradient-factor ddp"], "1/2 times", marks=slow),
-    pytest.param("--dtype float16", "--accumulate 2", 0, [], "derived from fp16", marks=slow),
-    pytest.param("--least-gpus 4", "", 0, [], "may want more GPUs", marks=slow),
-    pytest.param("--least-gpus 40", "", 5, [], "This needs 40 GPUs.", marks=slow),
-    pytest.param("", "--bug uninitialised", 5, [], "`head.bias` were never initialised", marks=slow),
-    pytest.param("--kernel flash_attn", "", 5, [], "kernel `flash_attn.flash_attn_func` cannot run", marks=slow),
+    ("--loader --uneven", "--bug per-rank-mean", 1, ["token-weighting"], "through its DataLoader"),
+    ("--loader --uneven", "", 0, [], "2 times as many samples"),
+    ("", "--bug no-sync", 1, ["never-summed ddp"], "never summed"),
+    ("", "--bug divided-twice", 1, ["gradient-factor ddp"], "1/2 times"),
+    ("--uneven --dtype float32", "--batch 2", 5, [], "such as a count of tokens"),
+    ("--uneven", "", 5, [], "such as a count of tokens"),
+    ("--reduction sum", "", 0, [], "Its loss grows with their number"),
+    ("--reduction sum", "--bug divided-twice", 1, ["gradient-factor ddp"], "1/2 times"),
+    ("--dtype float16", "--accumulate 2", 0, [], "derived from fp16"),
+    ("--least-gpus 4", "", 0, [], "may want more GPUs"),
+    ("--least-gpus 40", "", 5, [], "This needs 40 GPUs."),
+    ("", "--bug uninitialised", 5, [], "`head.bias` were never initialised"),
+    ("--kernel flash_attn", "", 5, [], "kernel `flash_attn.flash_attn_func` cannot run"),
     ("--kernel triton", "", 5, [], "kernel `add_one` cannot run"),
 ]
 
@@ -75,13 +71,11 @@ def test_on_simulated_gpus(warm_recorder, common, own, code, causes, words):
     assert (done.returncode, done.causes, words in done.output) == (code, causes, True), done.output
 
 
-@slow
 def test_spawned_ranks_get_simulated_gpus(recorder, tmp_path):
     done = on_gpus(recorder, "", f"--spawn {tmp_path / 'rendezvous'}", 0)
     assert (done.returncode, done.result["mesh"]) == (0, [["ddp", 2]]), done.output
 
 
-@slow
 def test_record_takes_simulated_gpus_and_keeps_no_checkpoint_of_a_job_that_it_stops(recorder, tmp_path):
     words = job("cuda_only.py", 2, f"--save {tmp_path}")
     run, result, _ = read_lines(recorder.record(words, "--device=sim"))
@@ -91,18 +85,18 @@ def test_record_takes_simulated_gpus_and_keeps_no_checkpoint_of_a_job_that_it_st
 
 OTHER_SEEDS = [
     ("--dropout 0.1", 2, "--plain-tp 2", []),
-    pytest.param("--dropout 0.1", 2, "--plain-tp 2 --bug dropout-differs", ["dropout-differs"], marks=slow),
-    pytest.param("", 2, "--plain-tp 2 --bug unseeded-norm", ["weights-differ"], marks=slow),
-    pytest.param("", 2, "--ddp 2 --bug unseeded-norm", ["weights-differ"], marks=slow),
-    pytest.param("", 4, "--plain-tp 2 --ddp 2", [], marks=slow),
-    pytest.param("", 2, "--ddp 2 --accumulate 2 --closure --compile --dropout 0.1", [], marks=slow),
-    pytest.param("", 2, "--fsdp1 2", [], marks=slow),
-    pytest.param("", 2, "--fsdp 2 --two-optimizers --checkpoint --meta-init", [], marks=slow),
-    pytest.param("", 4, "--pp 2 --fsdp 2 --accumulate 2", [], marks=slow),
-    pytest.param("--precision master", 2, "--fsdp 2", [], marks=slow),
-    pytest.param("--precision scaler --loss-scale 1e6 --steps 20", 2, "--ddp 2", [], marks=slow),
-    pytest.param("--moe", 2, "--ep-plain 2", [], marks=slow),
-    pytest.param("--uneven-tokens", 2, "--ddp 2 --bug token-mean", ["token-weighting"], marks=slow),
+    ("--dropout 0.1", 2, "--plain-tp 2 --bug dropout-differs", ["dropout-differs"]),
+    ("", 2, "--plain-tp 2 --bug unseeded-norm", ["weights-differ"]),
+    ("", 2, "--ddp 2 --bug unseeded-norm", ["weights-differ"]),
+    ("", 4, "--plain-tp 2 --ddp 2", []),
+    ("", 2, "--ddp 2 --accumulate 2 --closure --compile --dropout 0.1", []),
+    ("", 2, "--fsdp1 2", []),
+    ("", 2, "--fsdp 2 --two-optimizers --checkpoint --meta-init", []),
+    ("", 4, "--pp 2 --fsdp 2 --accumulate 2", []),
+    ("--precision master", 2, "--fsdp 2", []),
+    ("--precision scaler --loss-scale 1e6 --steps 20", 2, "--ddp 2", []),
+    ("--moe", 2, "--ep-plain 2", []),
+    ("--uneven-tokens", 2, "--ddp 2 --bug token-mean", ["token-weighting"]),
 ]
 
 
@@ -113,31 +107,27 @@ def test_a_job_with_other_weights_and_data(warm_recorder, common, ranks, own, ca
     assert "simulated" not in done.output
 
 
-@slow
 def test_shards_that_are_never_summed_are_named(recorder):
     done = recorder.parity(job("plain.py"), planted("shards-not-summed", job("plain.py", 2, "--fsdp 2")))
     assert (done.returncode, done.causes) == (1, ["never-summed dp"]), done.output
 
 
-@slow
 def test_shards_that_differ_for_another_reason_are_not_called_unsummed(warm_recorder):
     done = warm_recorder.parity(job("plain.py", 0, "--moe"), job("plain.py", 2, "--moe --fsdp 2 --bug aux-loss"))
     assert ("samples reach its shards" in done.stderr, "never summed" in done.stdout) == (True, False), done.output
 
 
-@slow
 def test_a_sharded_reference_follows_too(warm_recorder):
     done = warm_recorder.parity(job("plain.py", 2, "--fsdp 2"), job("plain.py", 4, "--fsdp 2 --tp 2 --seed 1"))
     assert (done.returncode, "steps 1 to 3 with one" in done.output) == (0, True), done.output
 
 
-@slow
 def test_jobs_that_agree_are_compared_as_they_ran(warm_recorder):
     done = warm_recorder.parity(job("small.py"), job("small.py"), "--bitwise")
     assert (done.returncode, done.stderr.count("recording "), "as they ran" in done.stdout) == (0, 2, True), done.output
 
 
-@pytest.mark.parametrize(("factor", "causes"), [pytest.param(1, [], marks=slow), (0.5, ["gradient-factor"])])
+@pytest.mark.parametrize(("factor", "causes"), [(1, []), (0.5, ["gradient-factor"])])
 def test_a_clip_by_value_hides_no_factor(warm_recorder, factor, causes):
     by_value = "--clip by-value"
     done = warm_recorder.parity(job("small.py", 0, by_value), job("small.py", 0, f"{by_value} --loss-factor {factor}"))
@@ -148,12 +138,12 @@ IDLE = "--max-norm 100"
 PROBED = [
     (IDLE, "", 0, [], "made to act in a probe"),
     (f"{IDLE} --clip by-hand", "--norm-factor 1.5", 1, ["threshold"], "made to act in a probe"),
-    pytest.param("--clip none", "", 0, [], "It has no clip", marks=slow),
-    pytest.param(f"{IDLE} --clip by-hand", "", 0, [], "made to act in a probe", marks=slow),
-    pytest.param(IDLE, "--clip none", 1, ["not-scaled"], "", marks=slow),
-    pytest.param(IDLE, "--max-norm 200", 1, ["threshold"], "", marks=slow),
-    pytest.param(f"{IDLE} --clip late", "", 5, [], "only after the optimizer's step", marks=slow),
-    pytest.param("--zero-head --steps 20", "", 0, [], "steps 1 to 12 with one", marks=slow),
+    ("--clip none", "", 0, [], "It has no clip"),
+    (f"{IDLE} --clip by-hand", "", 0, [], "made to act in a probe"),
+    (IDLE, "--clip none", 1, ["not-scaled"], ""),
+    (IDLE, "--max-norm 200", 1, ["threshold"], ""),
+    (f"{IDLE} --clip late", "", 5, [], "only after the optimizer's step"),
+    ("--zero-head --steps 20", "", 0, [], "steps 1 to 12 with one"),
 ]
 
 
@@ -163,13 +153,11 @@ def test_what_three_steps_do_not_show_is_tried_further(warm_recorder, common, ow
     assert (done.returncode, done.causes, words in done.output) == (code, causes, True), done.output
 
 
-@slow
 def test_no_align_runs_the_jobs_as_typed(warm_recorder):
     done = warm_recorder.parity(job("small.py"), job("small.py", 0, "--unseeded"), "--no-align")
     assert (done.returncode, "starts from other weights" in done.stdout) == (5, True), done.output
 
 
-@slow
 def test_processes_that_each_train_alone_are_not_green(recorder):
     """That holds even if one has made all its steps before the other starts."""
     *torchrun, script = job("small.py", 2)
@@ -198,7 +186,7 @@ def test_a_simulator_that_does_not_load_is_an_error(recorder, tmp_path):
     )
 
 
-@pytest.mark.parametrize("ending", [pytest.param(signal.SIGTERM, marks=slow), signal.SIGKILL])
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
 def test_kept_weights_are_private_and_go_however_parity_ends(recorder, tmp_path, ending):
     command = shlex.join(job("small.py", 0, f"--hang-at 2 --pids {tmp_path / 'pids'}"))
     words = recorder.words("parity", f"--run=a={command}", f"--run=b={command}", "--report-dir", tmp_path / "report")

@@ -55,9 +55,7 @@ def audit_planted(lab, impl, case):
     return values[0]
 
 
-@pytest.mark.parametrize(
-    "layout", ["ddp2", "fsdp2-tp2", "fsdp2-ep2", pytest.param("pp2-fsdp2", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("layout", ["ddp2", "fsdp2-tp2", "fsdp2-ep2", "pp2-fsdp2"])
 def test_control_passes_on_every_kind_of_planted_gradient(lab, layout):
     chosen = cases("planted/*", layout=layout, profile="quick")
     results = {case.id: audit_planted(lab, "control", case) for case in chosen if can_be_audited(case)}

@@ -23,8 +23,6 @@ CAUSES = {
 }
 OF_SEVERAL_PASSES = {"not-cleared", "cleared-for-each-microbatch"}
 """An audit is called once, after the last backward pass, so it has no evidence of these."""
-QUICK = {"one-lost", "not-summed", "cleared-for-each-microbatch", "replicas-counted"}
-ON_NEW_RANKS = [pytest.param(fault, marks=() if fault in QUICK else pytest.mark.slow) for fault in CAUSES]
 
 
 def in_words(causes):
@@ -38,7 +36,7 @@ def two_ranks(launcher):
     pool.close()
 
 
-@pytest.mark.parametrize("fault", ON_NEW_RANKS)
+@pytest.mark.parametrize("fault", CAUSES)
 def test_the_suite_names_it(lab, fault):
     scenario = "adapters" if fault == "frozen-trained" else "mlp+3-microbatches"
     result = lab.run(f"tests.jobs.one_fault:with_{fault.replace('-', '_')}", f"trained/ddp2/L2/fp32/{scenario}")
@@ -51,7 +49,7 @@ def test_an_audit_names_it(two_ranks, fault):
     assert list(map(in_words, two_ranks.run(one_fault.audit_of, [(fault,)] * 2))) == [CAUSES[fault]] * 2
 
 
-@pytest.mark.parametrize("fault", ON_NEW_RANKS)
+@pytest.mark.parametrize("fault", CAUSES)
 def test_a_recording_names_it(warm_recorder, fault):
     commands = job("one_fault.py"), job("one_fault.py", 2, fault)
     named_clip = f"--clip={one_fault.__file__}:clip"

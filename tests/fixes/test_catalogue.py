@@ -83,12 +83,7 @@ def methods_for(result):
     return METHODS[fix].split()
 
 
-QUICK = ("summed-over-replicas", "expert-factor-missing", "local-norm-logged", "last-microbatch-not-synced")
-
-
-@pytest.mark.parametrize(
-    "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in FAULTS]
-)
+@pytest.mark.parametrize("name", FAULTS)
 def test_the_fix_turns_the_case_green(lab, run_fault, name):
     case, target = FAULTS[name].shown_by, SIM if FAULTS[name].device == "sim" else CPU
     wrong = run_fault(name)

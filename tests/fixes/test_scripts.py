@@ -242,7 +242,6 @@ class Reducing(torch.optim.SGD):
         {},
     ),
 ]
-QUICK = (Fix.SYNC_WITH_DDP, Fix.ADD_TO_TP_PLAN, Fix.EXPERTS_DIVIDE_FACTOR, Fix.CLIP_DTENSORS)
 IN_THE_LINE = {Call.BACKWARD: ("backward",), Call.CLIP: ("clip_grad_norm_", "norm = "), Call.STEP: ("optimizer.step",)}
 
 
@@ -264,10 +263,7 @@ def judged(folder, story, source):
 
 
 @pytest.mark.ranks
-@pytest.mark.parametrize(
-    "story",
-    [pytest.param(story, id=story.fix.name, marks=[pytest.mark.slow] * (story.fix not in QUICK)) for story in STORIES],
-)
+@pytest.mark.parametrize("story", STORIES, ids=lambda story: story.fix.name)
 def test_the_fix_turns_the_verdict_green(tmp_path, story):
     for module in ("language_model.py", "plain_model.py"):
         shutil.copy(ROOT / "tests/jobs" / module, tmp_path)

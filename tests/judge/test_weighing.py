@@ -23,7 +23,7 @@ def judged(folder, job, *options):
     return code, read_lines(folder)[-2]
 
 
-@pytest.mark.parametrize("dtype", [pytest.param("fp32", marks=pytest.mark.slow), "bf16"])
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_even_weights_pass_however_alike_the_contributions_are(tmp_path, shape, dtype):
     for seed, shared in enumerate([0.0, 1.0, 30.0, 1000.0]):

@@ -13,8 +13,6 @@ from tests.conftest import ROOT
 from tests.recorded_jobs import job
 from tests.warm_jobs import warm_job
 
-slow = pytest.mark.slow
-
 
 def accumulating(arguments, ranks=2):
     return warm_job("accumulating.py", ranks, arguments)
@@ -25,7 +23,7 @@ def accumulating(arguments, ranks=2):
     ("arguments", "words"),
     [
         ("ddp fused-adam scaler overflows --steps 20", "skipped steps 1"),
-        pytest.param("by-hand frozen-float8", "counts once", marks=slow),
+        ("by-hand frozen-float8", "counts once"),
     ],
 )
 def test_a_right_job_passes(tmp_path, arguments, words):
@@ -41,14 +39,13 @@ def test_a_right_job_passes(tmp_path, arguments, words):
         ("fsdp orthogonalises no-clip", "fsdp orthogonalises no-clip", "transformed-early", "split between ranks"),
     ],
 )
-@slow
 def test_a_difference_from_the_reference_gets_its_cause(tmp_path, reference, own, cause, words):
     done = warm_jobs.parity(tmp_path, accumulating(reference, 1), accumulating(own))
     assert (done.code, done.causes, words in done.result.get("diagnosis", "")) == (1, [cause], True), done.output
 
 
 @pytest.mark.ranks
-@pytest.mark.parametrize("has_reference", [False, pytest.param(True, marks=slow)])
+@pytest.mark.parametrize("has_reference", [False, True])
 def test_a_layer_that_lacks_a_collective_is_named_and_not_the_norm_before_it(tmp_path, has_reference):
     wrong = warm_job("plain.py", 2, "--plain-tp 2 --bug input-not-summed")
     done = (
@@ -61,13 +58,12 @@ def test_a_layer_that_lacks_a_collective_is_named_and_not_the_norm_before_it(tmp
 
 
 @pytest.mark.ranks
-@slow
 def test_a_gradient_that_is_lost_in_every_step_is_not_also_stale(tmp_path):
     done = warm_jobs.parity(tmp_path, accumulating("ddp", 1), accumulating("by-hand loses-embedding"))
     assert (done.code, done.causes) == (1, ["lost-gradient"]), done.output
 
 
-@pytest.mark.parametrize("captured", ["passes", pytest.param("step", marks=slow)])
+@pytest.mark.parametrize("captured", ["passes", "step"])
 def test_record_breaks_no_capture_and_changes_no_bit(recorder, tmp_path, captured):
     words = job("cuda_graph.py", 2, captured)
     simulated = [*words[:-2], "-m", "clipcheck.sim", *words[-2:]]
@@ -79,7 +75,6 @@ def test_record_breaks_no_capture_and_changes_no_bit(recorder, tmp_path, capture
     assert (recorded.returncode, "CUDA graph" in recorded.stdout) == (0, True), recorded.stdout
 
 
-@slow
 @pytest.mark.parametrize(
     ("arguments", "code", "causes"),
     [

@@ -29,22 +29,8 @@ PLAIN = [
     ("--moe", 2, "--ep 2 --bug experts-not-divided", ["gradient-factor dp"]),
 ]
 
-ON_EVERY_CHANGE = {
-    "--ddp 2 --bug sum-not-mean",
-    "--fsdp1 2 --orig-params --bug shard-norm",
-    "--fsdp 2 --two-optimizers --checkpoint",
-    "--fsdp 2 --tp 2 --bug norm-not-in-plan --bug sum-not-mean",
-    "--pp 2 --accumulate 2 --bug stage-norm",
-    "--precision scaler --bug no-unscale",
-}
 
-
-def plain_job(common, ranks, own, causes):
-    name = f"{common} {own}".strip()
-    return pytest.param(common, ranks, own, causes, id=name, marks=[] if name in ON_EVERY_CHANGE else pytest.mark.slow)
-
-
-@pytest.mark.parametrize(("common", "ranks", "own", "causes"), [plain_job(*row) for row in PLAIN])
+@pytest.mark.parametrize(("common", "ranks", "own", "causes"), PLAIN)
 def test_plain_torch(warm_recorder, common, ranks, own, causes):
     steps = ["--steps=1"] if "--precision" in own and not causes else []  # in 16 bits the weights then part
     warm_recorder.check(job("plain.py", 0, common), job("plain.py", ranks, f"{common} {own}"), causes, *steps)
@@ -54,7 +40,7 @@ def test_plain_torch(warm_recorder, common, ranks, own, causes):
 @pytest.mark.parametrize(
     ("own", "causes"),
     [
-        pytest.param("--batch 2 --accumulate 2", [], marks=pytest.mark.slow),
+        ("--batch 2 --accumulate 2", []),
         ("--batch 4 --per-rank-mean", ["token-weighting"]),
     ],
 )
@@ -62,7 +48,6 @@ def test_the_trainer_of_transformers(recorder, own, causes):
     recorder.check(job("hf_trainer.py"), job("hf_trainer.py", 2, own), causes)
 
 
-@pytest.mark.slow
 def test_declared_shards_are_compared_in_full(warm_recorder, tmp_path):
     shards = [("*.gate.weight", 0), ("*.up.weight", 0), ("*.down.weight", 1)]
     text = "".join(f'[[shard]]\nnames = "{names}"\ndim = {dim}\naxis = "tp"\n' for names, dim in shards)
@@ -70,14 +55,12 @@ def test_declared_shards_are_compared_in_full(warm_recorder, tmp_path):
     warm_recorder.check(job("plain.py"), job("plain.py", 2, "--plain-tp 2"), [], "--declare", tmp_path / "layout.toml")
 
 
-@pytest.mark.slow
 def test_a_named_clip_has_its_norm_judged(warm_recorder):
     command = job("plain.py", 2, "--tp 2 --clip by-hand --bug replicas-counted")
     result = warm_recorder.check(job("plain.py"), command, ["over-counted tp"], "--clip=plain:clip_by_hand")
     assert "norm" in result["failed"]
 
 
-@pytest.mark.slow
 def test_start_from_makes_other_weights_comparable(warm_recorder):
     reference, command = job("plain.py"), job("plain.py", 2, "--fsdp 2 --meta-init")
     code, result = warm_recorder.compare(warm_recorder.record(reference), warm_recorder.record(command))
@@ -86,7 +69,6 @@ def test_start_from_makes_other_weights_comparable(warm_recorder):
     warm_recorder.check(reference, command, [], "--start-from", warm_recorder.record(reference, "--keep-weights"))
 
 
-@pytest.mark.slow
 def test_dropout_is_not_comparable(warm_recorder):
     folders = (warm_recorder.record(job("plain.py", 0, f"--dropout 0.1 {own}")) for own in ("", "--accumulate 2"))
     code, result = warm_recorder.compare(*folders)
@@ -107,7 +89,6 @@ def test_a_clip_after_the_update_fails_by_itself(warm_recorder):
     assert result["diagnosis"].startswith("It clips only after the optimizer's step")
 
 
-@pytest.mark.slow
 def test_ddp_and_fsdp_give_the_same_bits_before_the_clip(warm_recorder):
     _, result = warm_recorder.compare(
         *(warm_recorder.record(job("plain.py", 2, own)) for own in ("--ddp 2", "--fsdp 2"))

@@ -1,7 +1,6 @@
 """Jobs that are judged from one run, on real ranks, with dropout on and other data on each rank."""
 
 import re
-import subprocess
 import sys
 
 import pytest
@@ -11,8 +10,6 @@ from clipcheck import cli
 from tests import warm_jobs
 from tests.recorded_jobs import job
 from tests.warm_jobs import warm_job
-
-slow = pytest.mark.slow
 
 
 def accumulating(arguments, ranks=2):
@@ -26,32 +23,27 @@ RIGHT = [
     ("ddp own-clip summed", "an L2 norm of 100, as measured"),
     ("by-hand reduces-in-step", "sums the ranks' gradients inside `step`"),
     ("ddp no-optimizer no-clip", "It has no clip"),
-    *(
-        pytest.param(*row, marks=slow)
-        for row in [
-            ("ddp summed", "The gradient is 3 times the mean over tokens"),
-            ("fsdp1 --bf16", "counts once"),
-            ("fsdp1 orig-params checkpoint", "counts once"),
-            ("ddp nan-batch skips", "taken for a warm-up or skipped batch"),
-            ("fsdp clips-by-value --max-norm 0.01", "limits each element to 0.01"),
-            ("ddp clips-by-value", "limits each element to 100"),
-            ("ddp clips-groups", "It clips 2 groups of parameters apart"),
-            ("fsdp --bf16", "summed in 16 bits"),
-            ("ddp compile", "counts once"),
-            ("ddp scaler overflows --steps 20", "Its GradScaler skipped steps 1"),
-            ("ddp two-optimizers", "counts once"),
-            ("by-hand gradient-penalty", "counts once"),
-            ("ddp sam --microbatches 1", "counts once"),
-            ("fsdp uneven-tokens", "every token or sample counts the same"),
-            ("fsdp same-data", "The gradient is the mean"),
-            ("ddp short-window-divided", "steps 1 to 6"),
-            ("ddp --steps 2", "made to act in a probe"),
-            ("ddp short-window-divided --steps 40", "Not checked: step 40"),
-            ("fsdp own-clip --max-norm 0.1", "an L2 norm of 0.1, as measured"),
-            ("by-hand own-clip-in-python", "an L2 norm of 100, as measured"),
-            ("by-hand own-clip-unseen --max-norm 0.1", "an L2 norm of 0.1, as measured"),
-        ]
-    ),
+    ("ddp summed", "The gradient is 3 times the mean over tokens"),
+    ("fsdp1 --bf16", "counts once"),
+    ("fsdp1 orig-params checkpoint", "counts once"),
+    ("ddp nan-batch skips", "taken for a warm-up or skipped batch"),
+    ("fsdp clips-by-value --max-norm 0.01", "limits each element to 0.01"),
+    ("ddp clips-by-value", "limits each element to 100"),
+    ("ddp clips-groups", "It clips 2 groups of parameters apart"),
+    ("fsdp --bf16", "summed in 16 bits"),
+    ("ddp compile", "counts once"),
+    ("ddp scaler overflows --steps 20", "Its GradScaler skipped steps 1"),
+    ("ddp two-optimizers", "counts once"),
+    ("by-hand gradient-penalty", "counts once"),
+    ("ddp sam --microbatches 1", "counts once"),
+    ("fsdp uneven-tokens", "every token or sample counts the same"),
+    ("fsdp same-data", "The gradient is the mean"),
+    ("ddp short-window-divided", "steps 1 to 6"),
+    ("ddp --steps 2", "made to act in a probe"),
+    ("ddp short-window-divided --steps 40", "Not checked: step 40"),
+    ("fsdp own-clip --max-norm 0.1", "an L2 norm of 0.1, as measured"),
+    ("by-hand own-clip-in-python", "an L2 norm of 100, as measured"),
+    ("by-hand own-clip-unseen --max-norm 0.1", "an L2 norm of 0.1, as measured"),
 ]
 WRONG = [
     ("fsdp1 drops-first --bf16", "microbatches-dropped", "nothing of microbatch 1 of 3"),
@@ -62,24 +54,19 @@ WRONG = [
     ("ddp orthogonalises --max-norm 1", "not-the-gradient", "Muon"),
     ("ddp nan-batch skips keeps-skipped", "stale", "a skipped step's gradients are not cleared"),
     ("ddp own-clip miscounts", "over-counted ddp", "counted 2 times"),
-    *(
-        pytest.param(*row, marks=slow)
-        for row in [
-            ("ddp scaler nan-batch skips keeps-skipped --steps 9", "stale", "gradients are not cleared"),
-            ("ddp nan-batch skips keeps-skipped --steps 3000", "stale", "gradients are not cleared"),
-            ("ddp bypasses-wrapper", "never-summed ddp", "never summed over"),
-            ("by-hand summed-each-microbatch --bf16 --microbatches 12", "token-weighting", "multiplied by 2"),
-            ("by-hand doubles-first", "token-weighting", "count 2, 1 and 1 times"),
-            ("by-hand broadcasts", "never-summed", "nothing from rank 1"),
-            ("by-hand fused drops-first", "microbatches-dropped", "microbatch 1 of 3"),
-            ("ddp no-optimizer drops-first", "microbatches-dropped", "microbatch 1 of 3"),
-            ("ddp mean-of-means", "token-weighting", "--policy mean-of-means"),
-            ("ddp short-window", "gradient-factor", "Step 6 has 2 of the usual 3 microbatches"),
-            ("fsdp own-clip miscounts", "never-reduced dim0", "its own shard"),
-            ("ddp own-clip-in-python miscounts", "over-counted ddp", "counted 2 times"),
-            ("fsdp clips-shards-in-step --lr 0.1", "never-reduced", "Inside the optimizer's step"),
-        ]
-    ),
+    ("ddp scaler nan-batch skips keeps-skipped --steps 9", "stale", "gradients are not cleared"),
+    ("ddp nan-batch skips keeps-skipped --steps 3000", "stale", "gradients are not cleared"),
+    ("ddp bypasses-wrapper", "never-summed ddp", "never summed over"),
+    ("by-hand summed-each-microbatch --bf16 --microbatches 12", "token-weighting", "multiplied by 2"),
+    ("by-hand doubles-first", "token-weighting", "count 2, 1 and 1 times"),
+    ("by-hand broadcasts", "never-summed", "nothing from rank 1"),
+    ("by-hand fused drops-first", "microbatches-dropped", "microbatch 1 of 3"),
+    ("ddp no-optimizer drops-first", "microbatches-dropped", "microbatch 1 of 3"),
+    ("ddp mean-of-means", "token-weighting", "--policy mean-of-means"),
+    ("ddp short-window", "gradient-factor", "Step 6 has 2 of the usual 3 microbatches"),
+    ("fsdp own-clip miscounts", "never-reduced dim0", "its own shard"),
+    ("ddp own-clip-in-python miscounts", "over-counted ddp", "counted 2 times"),
+    ("fsdp clips-shards-in-step --lr 0.1", "never-reduced", "Inside the optimizer's step"),
 ]
 pytestmark = pytest.mark.ranks
 
@@ -97,21 +84,18 @@ def test_a_wrong_job_fails_with_its_cause(tmp_path, arguments, cause, words):
     assert (done.code, done.causes, words in said) == (1, [cause], True), done.output
 
 
-@slow
 @pytest.mark.parametrize("arguments", ["ddp masks", "by-hand broadcasts-in-step"])
 def test_what_one_run_cannot_tell_asks_for_a_reference(tmp_path, arguments):
     done = warm_jobs.check(tmp_path, accumulating(arguments))
     assert (done.code, "clipcheck parity" in done.result["unlock"]) == (5, True), done.output
 
 
-@slow
 def test_applying_nan_is_a_fault_only_of_a_job_that_is_declared_to_skip_it(tmp_path):
     assert warm_jobs.check(tmp_path, accumulating("ddp nan-batch")).code == 5
     done = warm_jobs.check(tmp_path, accumulating("ddp nan-batch"), "--policy=skip-nonfinite")
     assert (done.code, done.causes) == (1, ["nonfinite-step"]), done.output
 
 
-@slow
 def test_a_declared_short_window_passes(tmp_path):
     assert warm_jobs.check(tmp_path, accumulating("ddp short-window"), "--policy=short-window").code == 0
 
@@ -120,9 +104,9 @@ def test_a_declared_short_window_passes(tmp_path):
     ("arguments", "causes", "words"),
     [
         ("ddp loses-sync --steps 12", ["weights-differ"], "equal after step 8, and differ after step 12"),
-        pytest.param("ddp loses-sync --steps 17", ["never-summed ddp"], "steps 1, 2, 3, 4, 8 and 1 more", marks=slow),
-        pytest.param("ddp short-window --steps 11", ["gradient-factor"], "Step 11 has 2", marks=slow),
-        pytest.param("fsdp --steps 11", [], "steps 1, 2, 3, 4 and 8", marks=slow),
+        ("ddp loses-sync --steps 17", ["never-summed ddp"], "steps 1, 2, 3, 4, 8 and 1 more"),
+        ("ddp short-window --steps 11", ["gradient-factor"], "Step 11 has 2"),
+        ("fsdp --steps 11", [], "steps 1, 2, 3, 4 and 8"),
     ],
 )
 def test_record_finds_late_faults(tmp_path, arguments, causes, words):
@@ -134,21 +118,16 @@ def test_record_finds_late_faults(tmp_path, arguments, causes, words):
     ("reference", "own", "options", "causes", "words"),
     [
         ("by-hand reduces-in-step", "by-hand sums-in-step", [], ["update-factor"], "2 times its length"),
-        *(
-            pytest.param(*row, marks=slow)
-            for row in [
-                ("ddp sgd", "ddp sgd --lr 0.02", [], [], "Its learning rate is 0.02, and that of one is 0.01"),
-                ("ddp", "fsdp --bf16", [], [], "the weights move as those of one do"),
-                ("ddp", "ddp sgd", [], [], "Not compared: the update"),
-                ("ddp no-optimizer", "ddp no-optimizer", [], [], "Not compared: accumulation"),
-                ("by-hand reduces-in-step", "by-hand reduces-in-step", [], [], "inside `step`"),
-                ("by-hand reduces-in-step", "by-hand broadcasts-in-step", [], ["update-factor"], "points elsewhere"),
-                ("ddp", "ddp steps-on-zeros", [], ["step-count"], "count of steps is 2, and the reference's is 1"),
-                ("ddp", "ddp drops-first", [], ["microbatches-dropped"], "microbatch 1 of 3"),
-                ("ddp", "ddp summed", ["--no-align"], ["gradient-factor"], "3 times the mean over its tokens"),
-                ("ddp --steps 2", "ddp --steps 2 --max-norm 50", [], ["threshold"], "L2 norm to 50"),
-            ]
-        ),
+        ("ddp sgd", "ddp sgd --lr 0.02", [], [], "Its learning rate is 0.02, and that of one is 0.01"),
+        ("ddp", "fsdp --bf16", [], [], "the weights move as those of one do"),
+        ("ddp", "ddp sgd", [], [], "Not compared: the update"),
+        ("ddp no-optimizer", "ddp no-optimizer", [], [], "Not compared: accumulation"),
+        ("by-hand reduces-in-step", "by-hand reduces-in-step", [], [], "inside `step`"),
+        ("by-hand reduces-in-step", "by-hand broadcasts-in-step", [], ["update-factor"], "points elsewhere"),
+        ("ddp", "ddp steps-on-zeros", [], ["step-count"], "count of steps is 2, and the reference's is 1"),
+        ("ddp", "ddp drops-first", [], ["microbatches-dropped"], "microbatch 1 of 3"),
+        ("ddp", "ddp summed", ["--no-align"], ["gradient-factor"], "3 times the mean over its tokens"),
+        ("ddp --steps 2", "ddp --steps 2 --max-norm 50", [], ["threshold"], "L2 norm to 50"),
     ],
 )
 def test_parity_compares_totals_thresholds_and_updates(tmp_path, reference, own, options, causes, words):
@@ -161,17 +140,12 @@ def test_parity_compares_totals_thresholds_and_updates(tmp_path, reference, own,
     [
         (2, "--tp 2 --tied --checkpoint --precision autocast", []),
         (2, "--ep-plain 2 --bug experts-not-divided", ["gradient-factor dp"]),
-        *(
-            pytest.param(*row, marks=slow)
-            for row in [
-                (4, "--fsdp 2 --tp 2 --dropout 0.1 --accumulate 2", []),
-                (4, "--pp 2 --fsdp 2 --accumulate 2 --schedule 1f1b", []),
-                (4, "--ep-plain 2 --ddp 2 --accumulate 2", []),
-                (2, "--plain-tp 2 --accumulate 2", []),
-                (2, "--tp 2 --precision mixed --bug replicas-counted --max-norm 10", ["over-counted tp"]),
-                (2, "--tp 2 --clip by-hand --bug replicas-counted --max-norm 10", ["over-counted tp"]),
-            ]
-        ),
+        (4, "--fsdp 2 --tp 2 --dropout 0.1 --accumulate 2", []),
+        (4, "--pp 2 --fsdp 2 --accumulate 2 --schedule 1f1b", []),
+        (4, "--ep-plain 2 --ddp 2 --accumulate 2", []),
+        (2, "--plain-tp 2 --accumulate 2", []),
+        (2, "--tp 2 --precision mixed --bug replicas-counted --max-norm 10", ["over-counted tp"]),
+        (2, "--tp 2 --clip by-hand --bug replicas-counted --max-norm 10", ["over-counted tp"]),
     ],
 )
 def test_a_split_model_is_judged_and_told_to_compare_its_graph(tmp_path, ranks, arguments, causes):
@@ -180,14 +154,14 @@ def test_a_split_model_is_judged_and_told_to_compare_its_graph(tmp_path, ranks, 
     assert causes or "clipcheck parity --run" in done.output
 
 
-@slow
 @pytest.mark.parametrize("arguments", ["fsdp own-clip --bf16", "by-hand no-optimizer", "by-hand reduces-in-step"])
-def test_record_changes_no_bit(recorder, tmp_path, arguments):
-    words = job("accumulating.py", 2, f"{arguments} --max-norm 0.1 --steps 9")
-    alone = subprocess.run(words, env=recorder.environment, capture_output=True, text=True, check=True)
-    recorded = recorder.clipcheck("record", "--out", tmp_path, "--", *words)
-    endings = re.findall(r"rank \d ends with [\d.e+-]+", alone.stdout)
-    assert len(endings) == 2 and all(ending in recorded.stdout for ending in endings), recorded.stdout
+def test_record_changes_no_bit(tmp_path, arguments):
+    words = accumulating(f"{arguments} --max-norm 0.1 --steps 9")
+    _, alone = warm_jobs.run(tmp_path, words)
+    assert warm_jobs.clipcheck(tmp_path / "run", "record", "--", *words).result["steps"]
+    (recorded,) = (path.read_text() for path in tmp_path.glob("run/*/output.txt"))
+    endings = re.findall(r"rank \d ends with [\d.e+-]+", alone)
+    assert len(endings) == 2 and all(ending in recorded for ending in endings), recorded
 
 
 def test_the_python_function_runs_a_real_command_and_the_probe_never_reaches_the_script(tmp_path):

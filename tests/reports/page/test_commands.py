@@ -75,7 +75,6 @@ FORMS = {
 
 
 @pytest.mark.ranks
-@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_of_command_gives_its_finding_again(visit, tmp_path, form):
     (tmp_path / "my audit.py").write_text(AUDIT)
