@@ -6,7 +6,7 @@ import pickle
 import selectors
 import signal
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from clipcheck.core.rank_states import HarnessError, RanksFailed, RankState, summarise
@@ -125,6 +125,17 @@ class Pool:
             self.close()
             raise
 
+    def _receive(self, dead: set[int]) -> Iterator[tuple[int, Any]]:
+        """Yield every message that has arrived, after a short wait for the first. Ranks that hang up join `dead`."""
+        wait = 0.1
+        while not dead and (ready := self._selector.select(wait)):
+            wait = 0
+            for key, _ in ready:
+                try:
+                    yield key.data, self._ranks[key.data].recv()
+                except (EOFError, OSError):
+                    dead.add(key.data)
+
     def _collect(self, watch: Watch, dead: set[int], timeout: float) -> list[Done]:
         done: dict[int, Done] = {}
         raised: dict[int, Raised] = {}
@@ -133,15 +144,10 @@ class Pool:
         start = last_raise = time.monotonic()
         lead = ""
         while pending and not dead and not lead:
-            for key, _ in self._selector.select(0.1):
-                number = key.data
-                try:
-                    message = self._ranks[number].recv()
-                except (EOFError, OSError):
-                    dead.add(number)
-                    continue
+            heartbeats: dict[int, list[Heartbeat]] = {}
+            for number, message in self._receive(dead):
                 if isinstance(message, Heartbeat):
-                    watch.record(number, message)
+                    heartbeats.setdefault(number, []).append(message)
                     continue
                 if isinstance(message, Excused):
                     excused[number] = message.is_excused
@@ -152,6 +158,8 @@ class Pool:
                     done[number] = message
                 else:
                     raised[number], last_raise = message, time.monotonic()
+            for number, sent in heartbeats.items():
+                watch.record(number, sent)
             now = time.monotonic()
             if raised and (watch.all_waiting(pending) or now - last_raise > _PEER_GRACE_SECONDS):
                 break

@@ -1,6 +1,6 @@
 """Decides from the ranks' heartbeats whether a job is stuck. It is pure, so it is tested without ranks."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from clipcheck.runners.messages import Heartbeat
@@ -34,10 +34,13 @@ class Watch:
         self._tracks: dict[int, _Track] = {}
         self._has_connected = False
 
-    def record(self, rank: int, heartbeat: Heartbeat) -> None:
-        """Take in a rank's heartbeat, and count it as progress if the rank has moved."""
-        self._has_connected |= heartbeat.connecting
-        track = self._tracks.get(rank)
+    def record(self, rank: int, heartbeats: Sequence[Heartbeat]) -> None:
+        """Take in all that a rank has sent since it was last read, and count it as progress if the rank has moved.
+
+        They count as one, since the earlier may be from before its peers moved.
+        """
+        self._has_connected |= any(heartbeat.connecting for heartbeat in heartbeats)
+        track, heartbeat = self._tracks.get(rank), heartbeats[-1]
         if track is None or track.latest.position != heartbeat.position:
             self.progress()
             self._tracks[rank] = _Track(heartbeat)

@@ -4,6 +4,9 @@ import os
 import pickle
 import subprocess
 import sys
+import threading
+from multiprocessing import Pipe
+from unittest import mock
 
 import psutil
 import pytest
@@ -13,7 +16,7 @@ from clipcheck.core.layouts import parse_layout
 from clipcheck.core.rank_states import HarnessError, RanksFailed, RankState, raised_state
 from clipcheck.core.text import name_ranks
 from clipcheck.runners.devices import Target
-from clipcheck.runners.messages import Heartbeat
+from clipcheck.runners.messages import Done, Heartbeat
 from clipcheck.runners.pool import Pool, watch_for
 from clipcheck.runners.rank_processes import Site
 from clipcheck.runners.remote_call import RemoteFunction
@@ -120,7 +123,7 @@ def feed(watch, heartbeats, collective="all_reduce", cpu=0.0, moving=False, conn
         for rank in (0, 1):
             position = i if moving else 0
             inside = collective if rank == 1 else "barrier"
-            watch.record(rank, Heartbeat(position, inside, "", "", i * cpu, 0.0, connecting and rank == 1))
+            watch.record(rank, [Heartbeat(position, inside, "", "", i * cpu, 0.0, connecting and rank == 1)])
     return watch
 
 
@@ -155,7 +158,7 @@ def test_a_step_that_dies_before_the_clip_is_not_charged_to_the_clip(lab):
 def test_time_without_a_core_does_not_count():
     watch = Watch(60)
     assert watch.timed_out(61)
-    watch.record(0, Heartbeat(0, "", "", "", 1.0, starved=50.0))
+    watch.record(0, [Heartbeat(0, "", "", "", 1.0, starved=50.0)])
     assert not watch.timed_out(100)
 
 
@@ -202,3 +205,15 @@ def test_rank_names():
 def test_reading_a_ranks_stack_never_crashes_it(lab):
     result = lab.run("tests.subjects.unruly:is_watched_closely", "planted/fsdp2/L2/fp32/basic")
     assert result.status == "pass", result.trouble
+
+
+def test_heartbeats_that_are_read_late_show_no_deadlock(monkeypatch):
+    """Rank 0 waited for rank 1 while the pool was kept from reading. Rank 1 has returned, and rank 0 is about to."""
+    ours, theirs = zip(Pipe(), Pipe(), strict=True)
+    processes = mock.Mock(ranks=dict(enumerate(ours)), examine=lambda ranks: dict.fromkeys(ranks, (None, "")))
+    monkeypatch.setattr("clipcheck.runners.pool.RankProcesses", lambda *_: processes)
+    for _ in range(3 * QUIET_HEARTBEATS):
+        theirs[0].send(Heartbeat(0, "all_reduce", "", "", 0.0, 0.0))
+    theirs[1].send(Done(1, {}, "", "", ""))
+    threading.Timer(0.3, theirs[0].send, [Done(0, {}, "", "", "")]).start()
+    assert Pool(None, 2, CPU, 60).run(print, [(), ()]) == [0, 1]
