@@ -71,11 +71,13 @@ def test_on_simulated_gpus(warm_recorder, common, own, code, causes, words):
     assert (done.returncode, done.causes, words in done.output) == (code, causes, True), done.output
 
 
+@pytest.mark.slow
 def test_spawned_ranks_get_simulated_gpus(recorder, tmp_path):
     done = on_gpus(recorder, "", f"--spawn {tmp_path / 'rendezvous'}", 0)
     assert (done.returncode, done.result["mesh"]) == (0, [["ddp", 2]]), done.output
 
 
+@pytest.mark.slow
 def test_record_takes_simulated_gpus_and_keeps_no_checkpoint_of_a_job_that_it_stops(recorder, tmp_path):
     words = job("cuda_only.py", 2, f"--save {tmp_path}")
     run, result, _ = read_lines(recorder.record(words, "--device=sim"))
@@ -107,6 +109,7 @@ def test_a_job_with_other_weights_and_data(warm_recorder, common, ranks, own, ca
     assert "simulated" not in done.output
 
 
+@pytest.mark.slow
 def test_shards_that_are_never_summed_are_named(recorder):
     done = recorder.parity(job("plain.py"), planted("shards-not-summed", job("plain.py", 2, "--fsdp 2")))
     assert (done.returncode, done.causes) == (1, ["never-summed dp"]), done.output
@@ -158,6 +161,7 @@ def test_no_align_runs_the_jobs_as_typed(warm_recorder):
     assert (done.returncode, "starts from other weights" in done.stdout) == (5, True), done.output
 
 
+@pytest.mark.slow
 def test_processes_that_each_train_alone_are_not_green(recorder):
     """That holds even if one has made all its steps before the other starts."""
     *torchrun, script = job("small.py", 2)

@@ -27,6 +27,7 @@ def verdicts(folder):
     return {(r["impl"], r["id"]): (r["status"], r["failed"], r["known"], r["diagnosis"]) for r in lines[1:-1]}
 
 
+@pytest.mark.slow
 def test_verdicts_do_not_depend_on_workers_or_order(run_suite, tmp_path):
     ways = {"serial": ["-n", "0"], "parallel": ["-n", "2"], "shuffled": ["-n", "0", "-p", "tests.shuffle"]}
     runs = {name: run_suite(*SMALL, *arguments, folder=name) for name, arguments in ways.items()}

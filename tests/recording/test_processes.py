@@ -58,6 +58,7 @@ def test_a_save_finishes_or_never_starts_and_no_handler_runs(recorder, tmp_path,
     assert len(read_lines(tmp_path / "run")[1]["params"]) == 2
 
 
+@pytest.mark.slow
 def test_a_job_with_no_optimizer_is_stopped_in_its_next_step_and_so_after_its_save(recorder, tmp_path):
     command = job("saves.py", 0, "--save-at 3 --optimizers 0")
     done = recorder.clipcheck("record", "--out=run", "--steps=3", "--", *command, cwd=tmp_path)
@@ -146,6 +147,7 @@ def test_a_recorder_that_cannot_write_leaves_the_job_alone(recorder, tmp_path):
     assert (done.returncode, "step 4 norm" in done.stdout, "The recorder gave up" in done.stdout) == (5, True, True)
 
 
+@pytest.mark.slow
 def test_nodes_write_to_folders_that_are_joined_later(recorder, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -175,6 +177,7 @@ def test_nodes_write_to_folders_that_are_joined_later(recorder, tmp_path):
     assert recorder.compare(recorder.record(job("plain.py")), tmp_path / "0")[0] == 0
 
 
+@pytest.mark.slow
 def test_parity_can_start_from_the_first_job_and_measure_the_bound(recorder, tmp_path):
     runs = {"one": small("--unseeded"), "two": small("--unseeded --accumulate 2")}
     result = clipcheck.parity(runs, start_from="one", measure=True, report_dir=tmp_path)

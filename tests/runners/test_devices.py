@@ -74,6 +74,7 @@ def test_a_lease_dies_with_its_holder(tmp_path):
     assert eventually(lambda: waiter, 10)
 
 
+@pytest.mark.slow
 def test_xdist_workers_lease_only_visible_gpus_and_never_share_them(runs, tmp_path):
     layouts = [f"--layout={layout}" for layout in ("fsdp1", "fsdp2", "ddp2", "tp3", "fsdp4", "fsdp2-tp3")]
     options = ["--impl", "tests.subjects.witness:clip", "--case", "planted/*/fp32/basic", "-p", "tests.made_up_gpus"]
@@ -89,6 +90,7 @@ def test_xdist_workers_lease_only_visible_gpus_and_never_share_them(runs, tmp_pa
         assert not gpus & others or max(times) < min(other_times) or max(other_times) < min(times)
 
 
+@pytest.mark.slow
 def test_ranks_start_once_for_each_layout_however_many_workers_need_the_parity_baseline(runs):
     layouts = [f"--layout={layout}" for layout in ("fsdp1", "fsdp2", "ddp2", "fsdp3")]
     cases = ["--case=planted/*/fp32/basic", "--case=parity/*", "--case=trained/*/L2/fp32/mlp*"]

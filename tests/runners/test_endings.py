@@ -31,6 +31,7 @@ def test_nothing_is_left_ten_seconds_after_a_signal(runs, tmp_path, capsys, how,
     assert "cut short" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_two_runs_at_once_do_not_collide(runs, tmp_path):
     first = runs.start(*BLOCKS, "-n", "0", "--case-timeout", "300")
     runs.wait_until_blocked()

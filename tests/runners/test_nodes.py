@@ -40,6 +40,7 @@ def test_two_nodes_give_one_report(runs, tmp_path):
     assert SECRET not in (tmp_path / "report/results.jsonl").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lost", [0, 1])
 def test_a_lost_node_ends_the_run_and_nobody_is_charged(runs, tmp_path, lost):
     nodes = start(runs, "--impl=tests.subjects.witness:then_blocks", "--case=planted/fsdp2/*/fp32/basic")

@@ -202,6 +202,7 @@ def test_rank_names():
     ]
 
 
+@pytest.mark.slow
 def test_reading_a_ranks_stack_never_crashes_it(lab):
     result = lab.run("tests.subjects.unruly:is_watched_closely", "planted/fsdp2/L2/fp32/basic")
     assert result.status == "pass", result.trouble

@@ -74,6 +74,7 @@ FORMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.ranks
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_of_command_gives_its_finding_again(visit, tmp_path, form):
