@@ -8,7 +8,7 @@ import msgspec
 
 from clipcheck.core.results import Result
 
-_MOST_REMEMBERED = 50_000
+_MOST_REMEMBERED = 10_000
 _WHOLE = (
     *("id", "impl", "suite", "layout", "norm", "dtype", "features", "mesh", "expected"),
     *("norms", "logged", "coefficients", "failed", "diagnosis", "cause", "cause_detail", "reason", "unlock"),

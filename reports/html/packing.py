@@ -112,17 +112,20 @@ def _members(summaries: Summaries, numbers: Mapping[tuple[str, str], int]) -> di
     }
 
 
-def pack(groups: Sequence[tally.ImplResults], summaries: Summaries, glyphs: Mapping[str, str]) -> Packed:
-    """Pack the cases for the page. Failures come first, so they are the last to lose their values."""
-    cases = [(number, run, result) for number, group in enumerate(groups) for run, result in group.cases.values()]
-    cases.sort(key=lambda case: (case[2].outcome not in BAD, case[2].status not in BAD, case[0], case[2].id))
-    keys = [(groups[number].label, result.id) for number, _, result in cases]
+def _overview(
+    groups: Sequence[tally.ImplResults],
+    cases: Sequence[tuple[int, Run, Result]],
+    summaries: Summaries,
+    glyphs: Mapping[str, str],
+) -> dict[str, str]:
+    """Return the blocks of the parity tables, and that of the index. Each case comes with its group's number."""
     blocks: dict[str, str] = {}
     compared: set[tuple[str, str]] = set()
     for number, group in enumerate(groups):
         tables = comparisons_of(group)
         blocks[f"parity-{number}"] = _block_of_list(tables)
         compared.update((group.label, column["id"]) for table in tables for column in table["columns"])
+    keys = [(groups[number].label, result.id) for number, _, result in cases]
     results = [result for _, _, result in cases]
     norms = list(map(tally.norm_column, results))
     index = {
@@ -145,10 +148,20 @@ def pack(groups: Sequence[tally.ImplResults], summaries: Summaries, glyphs: Mapp
         },
     }
     blocks["index"] = _block(to_json(index | VOCABULARY))
+    return blocks
+
+
+def pack(groups: Sequence[tally.ImplResults], summaries: Summaries, glyphs: Mapping[str, str]) -> Packed:
+    """Pack the cases for the page. Failures come first, so they are the last to lose their values."""
+    cases = [(number, run, result) for number, group in enumerate(groups) for run, result in group.cases.values()]
+    cases.sort(key=lambda case: (case[2].outcome not in BAD, case[2].status not in BAD, case[0], case[2].id))
+    blocks = _overview(groups, cases, summaries, glyphs)
     size, sentences = sum(map(len, blocks.values())), _sentences(summaries.findings)
     for start in range(0, len(cases), CASES_IN_A_BLOCK):
-        numbers = range(start, min(start + CASES_IN_A_BLOCK, len(cases)))
-        block = _block_of_list(_details(*cases[number][1:], sentences.get(keys[number], {})) for number in numbers)
+        block = _block_of_list(
+            _details(run, result, sentences.get((groups[number].label, result.id), {}))
+            for number, run, result in cases[start : start + CASES_IN_A_BLOCK]
+        )
         size += len(block)
         if size > DETAIL_BYTES:
             notice = f"To keep this page small, {plural(len(cases) - start, 'case')} are listed without their values."
