@@ -6,7 +6,6 @@ python -m benchmarks.one_run [step | memory | ranks]
 import argparse
 import json
 import os
-import resource
 import statistics
 import subprocess
 import sys
@@ -17,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks import launching
 from benchmarks.audit import MIB, resident
 from benchmarks.made_up_passes import MadeUpJob
 
@@ -87,12 +87,9 @@ def measure_ranks() -> None:
             weights[cells] = 0
         with tempfile.TemporaryDirectory() as folder:
             job = MadeUpJob(weights, params=148, dtype="bf16", steps=3, shared=0.1).write(Path(folder, "job"))
-            start = time.perf_counter()
-            words = [sys.executable, "-m", "clipcheck", "compare", str(job), f"--report-dir={folder}"]
-            done = subprocess.run(words, capture_output=True, text=True, check=False)
-            seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
-        assert done.returncode == bool(fault) and (fault or "counts once") in done.stdout, done
-        print(f"{fault or 'right'}: {seconds:.0f} s for 3 steps, with a peak of {peak / 2**20:.1f} GiB.", flush=True)
+            used = launching.measured(launching.ROOT, "-m", "clipcheck", "compare", job, f"--report-dir={folder}")
+        assert used.code == bool(fault) and (fault or "counts once") in used.output, used.output
+        print(f"{fault or 'right'}: {used.seconds:.0f} s for 3 steps, {used.mebibytes:,.0f} MiB.", flush=True)
 
 
 def main() -> None:
