@@ -98,7 +98,7 @@ class JobModel:
         tables = [rank.pieces for rank in self.ranks] or [PieceCatalogue().table([])]
         catalogue, counts = tables[0].catalogue, list(map(len, tables))
         self._part_params = np.array(self._find_owners(catalogue.kinds), np.int32)
-        rank, ends = np.repeat(np.arange(len(tables)), counts), np.cumsum(counts)
+        rank, starts = np.repeat(np.arange(len(tables)), counts), np.cumsum([0, *counts[:-1]])
         kind = np.concatenate([table.kind for table in tables])
         region = np.concatenate([table.region for table in tables])
         part = self._owners[np.array([self._names[each.name] for each in catalogue.kinds], int)[kind], rank]
@@ -107,7 +107,7 @@ class JobModel:
 
         rows, slots = np.flatnonzero((part >= 0) & (size > 0)), np.full(len(kind), -1, np.int32)
         slots[rows], firsts = groups_in_order(part[rows], region[rows])
-        self.slots, self.teams = np.split(slots, ends[:-1]), np.split(team, ends[:-1])
+        self.slots, self.teams = np.split(slots, starts[1:]), np.split(team, starts[1:])
         self.slot_params, self.slot_sizes = self._part_params[part[rows[firsts]]], size[rows[firsts]]
 
         # A gradient's pieces come after those of the weights, and one that is Partial says most.
@@ -116,7 +116,7 @@ class JobModel:
             np.maximum.at(last, self._part_params[part[candidates]], candidates)
             for param, row in zip(self.params, last.tolist(), strict=True):
                 if row >= 0:
-                    param.piece = tables[rank[row]][row - ends[rank[row]]]
+                    param.piece = tables[rank[row]][row - starts[rank[row]]]
 
     @functools.cached_property
     def sizes(self) -> np.ndarray:
